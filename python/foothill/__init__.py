@@ -1,0 +1,1 @@
+"""Runs programs written for Ascend NPUs, unchanged, on an ordinary CPU."""
