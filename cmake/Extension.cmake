@@ -29,6 +29,6 @@ target_precompile_headers(foothill_torch PRIVATE <ATen/core/Tensor.h> <torch/lib
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
-target_link_libraries(_C PRIVATE foothill_torch)
+target_link_libraries(_C PRIVATE foothill_torch ${torch_root}/lib/libtorch_python.so)
 target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O1>)
 install(TARGETS _C DESTINATION foothill)

@@ -1,0 +1,22 @@
+"""The module that becomes `torch.npu`."""
+
+
+def register() -> None:
+    """Gives PyTorch the `npu` device. A second call does nothing."""
+    from foothill._npu import _registration
+
+    _registration.register()
+
+
+# ruff: noqa: E402, F403
+# Importing torch calls `register`, so that comes first and the submodules last.
+import torch  # noqa: F401
+
+from foothill._npu._format import Format as Format
+from foothill._npu.random import *
+from foothill._npu.utils import *
+from foothill._npu.utils import _is_in_bad_fork as _is_in_bad_fork
+from foothill._npu.utils import _lazy_init as _lazy_init
+
+# Activation checkpointing restores a device's generator only if this is true.
+_initialized = True

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+namespace foothill {
+
+inline constexpr int kMaxDevices = 16;
+
+/// How many devices the machine has: FOOTHILL_DEVICES. Decided at the first call.
+int device_count();
+
+/// The bytes of memory on each device: FOOTHILL_MEMORY, or else the chip's, capped at an equal
+/// share of what the host and its control groups allow. Decided at the first call.
+std::int64_t device_capacity();
+
+}  // namespace foothill

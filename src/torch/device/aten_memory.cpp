@@ -1,0 +1,144 @@
+// The ATen operators that make, view, resize and copy memory. They cannot go through the fallback.
+
+#include <ATen/native/TensorFactories.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/_to_copy_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/copy_native.h>
+#include <ATen/ops/resize_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include "torch/device/empty.h"
+#include "torch/device/loan.h"
+#include "torch/device/runtime.h"
+#include "torch/device/storage.h"
+
+namespace foothill::npu {
+namespace {
+
+using std::optional;
+
+void check_options(optional<c10::Layout> layout, optional<bool> pin_memory) {
+  TORCH_CHECK_NOT_IMPLEMENTED(c10::layout_or_default(layout) == c10::kStrided,
+                              "An npu holds only dense tensors, but got layout ", *layout);
+  TORCH_CHECK(!c10::pinned_memory_or_default(pin_memory), "Only dense CPU tensors can be pinned");
+}
+
+at::Tensor filled_if_deterministic(at::Tensor tensor) {
+  const at::Context& context = at::globalContext();
+  if (context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory() &&
+      !c10::isQIntType(tensor.scalar_type())) {
+    at::native::fill_empty_deterministic_(tensor);
+  }
+  return tensor;
+}
+
+at::Tensor aten_empty(c10::IntArrayRef sizes, optional<c10::ScalarType> dtype,
+                      optional<c10::Layout> layout, optional<c10::Device> device,
+                      optional<bool> pin_memory, optional<c10::MemoryFormat> memory_format) {
+  check_options(layout, pin_memory);
+  at::Tensor tensor = empty(sizes, c10::dtype_or_default(dtype), resolve(device));
+  if (memory_format) tensor.unsafeGetTensorImpl()->empty_tensor_restride(*memory_format);
+  return filled_if_deterministic(std::move(tensor));
+}
+
+at::Tensor aten_empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                              optional<c10::ScalarType> dtype, optional<c10::Layout> layout,
+                              optional<c10::Device> device, optional<bool> pin_memory) {
+  check_options(layout, pin_memory);
+  return filled_if_deterministic(
+      empty_strided(sizes, strides, c10::dtype_or_default(dtype), resolve(device)));
+}
+
+const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes,
+                         optional<c10::MemoryFormat> memory_format) {
+  const c10::DeviceGuard guard(self.device());  // A storage grows on the current device.
+  drop_packed_copies(self.storage());
+  return at::native::resize_(self, sizes, memory_format);
+}
+
+at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, std::int64_t offset,
+                        c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  const c10::DeviceGuard guard(self.device());
+  return at::native::set_storage_cpu_(self, std::move(storage), offset, sizes, strides);
+}
+
+at::Tensor& set_empty(at::Tensor& self) {
+  return set_storage(self, empty({0}, at::kByte, self.device()).storage(), 0, {0}, {});
+}
+
+/// On an npu, quint4x2 is plain data: each element is a byte that holds two values. PyTorch's
+/// kernels refuse the dtype, so it is moved as bytes.
+bool is_packed(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kQUInt4x2 && !tensor.is_quantized();
+}
+
+at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
+  if (is_packed(self) && is_packed(source)) {
+    self.view(at::kByte).copy_(source.view(at::kByte));
+    return self;
+  }
+  Loan loan(self.is_privateuseone() ? self.device() : source.device());
+  at::Tensor host = loan.lend(self);
+  at::native::copy_(host, loan.lend(source), non_blocking);
+  drop_packed_copies(self.storage());
+  return self;
+}
+
+at::Tensor to_copy(const at::Tensor& self, optional<c10::ScalarType> dtype,
+                   optional<c10::Layout> layout, optional<c10::Device> device,
+                   optional<bool> pin_memory, bool non_blocking,
+                   optional<c10::MemoryFormat> memory_format) {
+  if (is_packed(self) && dtype.value_or(at::kQUInt4x2) == at::kQUInt4x2) {
+    return to_copy(self.view(at::kByte), at::kByte, layout, device, pin_memory, non_blocking,
+                   memory_format)
+        .view(at::kQUInt4x2);
+  }
+  return at::native::_to_copy(self, dtype, layout, device, pin_memory, non_blocking, memory_format);
+}
+
+/// Copy-on-write would need the storage's one write hook, which guards our packed copies.
+at::Tensor lazy_clone(const at::Tensor& self) {
+  const auto bytes = static_cast<std::int64_t>(self.storage().nbytes());
+  const at::Tensor whole = empty({0}, at::kByte, self.device()).set_(self.storage(), 0, {bytes});
+  return empty({0}, self.scalar_type(), self.device())
+      .set_(whole.clone().storage(), self.storage_offset(), self.sizes(), self.strides());
+}
+
+void record_stream(at::Tensor& /*self*/, c10::Stream /*stream*/) {}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("empty.memory_format", TORCH_FN(aten_empty));
+  m.impl("empty_strided", TORCH_FN(aten_empty_strided));
+  m.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
+  m.impl("view", TORCH_FN(at::native::view));
+  m.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
+  m.impl("unfold", TORCH_FN(at::native::unfold));
+  m.impl("view_as_real", TORCH_FN(at::native::view_as_real));
+  m.impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
+  m.impl("resize_", TORCH_FN(resize));
+  m.impl("set_", TORCH_FN(set_empty));
+  m.impl("set_.source_Storage", TORCH_FN(at::native::set_));
+  m.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
+  m.impl("set_.source_Tensor", TORCH_FN(at::native::set_tensor_));
+  m.impl("copy_", TORCH_FN(copy));
+  m.impl("_to_copy", TORCH_FN(to_copy));
+  m.impl("_lazy_clone", TORCH_FN(lazy_clone));
+  m.impl("record_stream", TORCH_FN(record_stream));
+}
+
+// PyTorch sends requests for quint4x2 here.
+TORCH_LIBRARY_IMPL(aten, QuantizedPrivateUse1, m) {
+  m.impl("empty.memory_format", TORCH_FN(aten_empty));
+  m.impl("empty_strided", TORCH_FN(aten_empty_strided));
+}
+
+}  // namespace foothill::npu

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/stack.h>
+
+namespace foothill::npu {
+
+/// A boxed npu kernel for any operator that has a CPU kernel, to which it lends the arguments.
+/// Tensors may be nested in lists to any depth, and must be on one device.
+///
+///     m.impl("allreduce_", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+/// Makes run_on_host the kernel of every operator that has no npu kernel of its own.
+void install_fallback();
+
+}  // namespace foothill::npu

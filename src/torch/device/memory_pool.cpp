@@ -1,0 +1,250 @@
+#include "torch/device/memory_pool.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "torch/device/runtime.h"
+
+namespace foothill::npu {
+namespace {
+
+using c10::CachingAllocator::format_size;
+using c10::CachingAllocator::Stat;
+using c10::CachingAllocator::StatArray;
+using c10::CachingAllocator::StatType;
+
+constexpr std::size_t kAlignment = 64;
+constexpr std::size_t kGranule = 512;        // Tensors count in these, as upstream's do.
+constexpr std::size_t kSmallSize = 1 << 20;  // Where the statistics' "small pool" ends.
+constexpr std::size_t kHugePage = 2 << 20;
+constexpr std::size_t kMaxCachedBytes = 1 << 30;
+
+constexpr std::size_t round_up(std::size_t n, std::size_t step) {
+  return (n + step - 1) / step * step;
+}
+
+/// Eight sizes to each power of two: near sizes share blocks, and at most an eighth is wasted.
+constexpr std::size_t block_size(std::size_t bytes) {
+  return round_up(bytes, std::max(kGranule, std::bit_floor(bytes) / 8));
+}
+
+/// Large blocks are mapped, so that giving them back really shrinks the process.
+void* take_from_host(std::size_t size) {
+  if (size < kSmallSize) return std::aligned_alloc(kAlignment, size);
+  // Map a huge page too much, and cut both ends so that the block starts on one.
+  void* mapping =
+      mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return nullptr;
+  const std::size_t lead = -reinterpret_cast<std::uintptr_t>(mapping) % kHugePage;
+  std::byte* data = static_cast<std::byte*>(mapping) + lead;
+  if (lead != 0) munmap(mapping, lead);
+  munmap(data + size, kHugePage - lead);
+  madvise(data, size, MADV_HUGEPAGE);
+  return data;
+}
+
+void give_to_host(void* data, std::size_t size) {
+  if (size < kSmallSize) {
+    std::free(data);
+  } else {
+    munmap(data, size);
+  }
+}
+
+std::size_t total(const StatArray& stats) {
+  return stats[static_cast<std::size_t>(StatType::AGGREGATE)].current;
+}
+
+void count(StatArray& stats, const MemoryPool::Block& block, std::size_t amount, bool up) {
+  const StatType pool = block.size <= kSmallSize ? StatType::SMALL_POOL : StatType::LARGE_POOL;
+  for (const StatType type : {StatType::AGGREGATE, pool}) {
+    Stat& stat = stats[static_cast<std::size_t>(type)];
+    up ? stat.increase(amount) : stat.decrease(amount);
+  }
+}
+
+void reset_each(MemoryPool::Stats& stats, void (Stat::*reset)()) {
+  for (StatArray* array : {&stats.allocation, &stats.segment, &stats.allocated_bytes,
+                           &stats.reserved_bytes, &stats.requested_bytes}) {
+    for (Stat& stat : *array) (stat.*reset)();
+  }
+}
+
+std::size_t capacity() { return device_capacity(); }
+
+}  // namespace
+
+MemoryPool& MemoryPool::instance() {
+  static MemoryPool& pool = *new MemoryPool;  // Tensors may outlive every static.
+  return pool;
+}
+
+MemoryPool::MemoryPool() {
+  // A forked child frees the tensors that it inherits, so it must not inherit a held lock.
+  const auto unlock = [] { instance().mutex_.unlock(); };
+  pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+}
+
+void* MemoryPool::allocate(c10::DeviceIndex device, std::size_t bytes, Use use) {
+  const std::scoped_lock lock(mutex_);
+  require_room(device, bytes);
+  Block& block = reserve(device, block_size(bytes));
+  block.requested = bytes;
+  block.use = use;
+  if (use == Use::kTensor) count_tensor(block, true);
+  return block.data;
+}
+
+bool MemoryPool::promote(c10::DeviceIndex device, void* data) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = blocks_.find(data);
+  if (found == blocks_.end()) return false;
+  Block& block = found->second;
+  if (block.use != Use::kWorkspace || block.device != device) return false;
+  require_room(device, block.requested);
+  block.use = Use::kTensor;
+  count_tensor(block, true);
+  return true;
+}
+
+bool MemoryPool::release(void* data) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = blocks_.find(data);
+  if (found == blocks_.end()) return false;
+  Block& block = found->second;
+  Books& books = books_[block.device];
+  if (block.use == Use::kTensor) count_tensor(block, false);
+  block.use = Use::kCached;
+  books.cached[block.size].push_back(&block);
+  books.cached_bytes += block.size;
+  trim(books, std::min(kMaxCachedBytes, capacity() / 2));
+  return true;
+}
+
+void MemoryPool::empty_cache() {
+  const std::scoped_lock lock(mutex_);
+  for (Books& books : books_) trim(books, 0);
+}
+
+std::vector<MemoryPool::Block> MemoryPool::blocks() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Block> all;
+  all.reserve(blocks_.size());
+  for (const auto& [data, block] : blocks_) all.push_back(block);
+  return all;
+}
+
+MemoryPool::Stats MemoryPool::stats(c10::DeviceIndex device) {
+  const std::scoped_lock lock(mutex_);
+  Stats stats = books_[device].stats;
+  // No stream ever holds on to a freed block, and no block is ever split.
+  stats.active = stats.allocation;
+  stats.active_bytes = stats.allocated_bytes;
+  stats.max_split_size = -1;
+  return stats;
+}
+
+void MemoryPool::reset_peaks(c10::DeviceIndex device) {
+  const std::scoped_lock lock(mutex_);
+  reset_each(books_[device].stats, &Stat::reset_peak);
+}
+
+void MemoryPool::reset_totals(c10::DeviceIndex device) {
+  const std::scoped_lock lock(mutex_);
+  Stats& stats = books_[device].stats;
+  reset_each(stats, &Stat::reset_accumulated);
+  stats.num_alloc_retries = stats.num_ooms = stats.num_device_alloc = stats.num_device_free = 0;
+}
+
+double MemoryPool::fraction(c10::DeviceIndex device) {
+  const std::scoped_lock lock(mutex_);
+  return books_[device].fraction;
+}
+
+void MemoryPool::set_fraction(c10::DeviceIndex device, double fraction) {
+  TORCH_CHECK_VALUE(fraction >= 0 && fraction <= 1, "Invalid fraction value: ", fraction,
+                    ". Allowed range: 0~1");
+  const std::scoped_lock lock(mutex_);
+  books_[device].fraction = fraction;
+}
+
+void MemoryPool::require_room(c10::DeviceIndex device, std::size_t bytes) {
+  const Books& books = books_[device];
+  const auto allowed = static_cast<std::size_t>(books.fraction * static_cast<double>(capacity()));
+  if (bytes > allowed || total(books.stats.allocated_bytes) + round_up(bytes, kGranule) > allowed) {
+    out_of_memory(device, bytes,
+                  books.fraction < 1 ? "set_per_process_memory_fraction allows only part of it"
+                                     : "FOOTHILL_MEMORY sets the capacity");
+  }
+}
+
+void MemoryPool::out_of_memory(c10::DeviceIndex device, std::size_t bytes, const char* reason) {
+  Stats& stats = books_[device].stats;
+  ++stats.num_ooms;
+  const std::size_t allocated = total(stats.allocated_bytes);
+  C10_THROW_ERROR(
+      OutOfMemoryError,
+      c10::str("NPU out of memory. Tried to allocate ", format_size(bytes), " (NPU ", int{device},
+               "; ", format_size(capacity()), " total capacity; ", format_size(allocated),
+               " already allocated; ", format_size(capacity() - allocated), " free). ", reason));
+}
+
+MemoryPool::Block& MemoryPool::reserve(c10::DeviceIndex device, std::size_t size) {
+  Books& books = books_[device];
+  if (auto& same_size = books.cached[size]; !same_size.empty()) {
+    Block& block = *same_size.back();
+    same_size.pop_back();
+    books.cached_bytes -= size;
+    return block;
+  }
+  if (total(books.stats.reserved_bytes) + size > capacity()) trim(books, 0);
+  void* data = take_from_host(size);
+  if (data == nullptr) {
+    ++books.stats.num_alloc_retries;
+    for (Books& any : books_) trim(any, 0);
+    data = take_from_host(size);
+  }
+  if (data == nullptr) out_of_memory(device, size, "The host has no memory left to back it");
+  Block& block = blocks_[data] = Block{data, size, 0, device, Use::kCached};
+  count(books.stats.segment, block, 1, true);
+  count(books.stats.reserved_bytes, block, size, true);
+  ++books.stats.num_device_alloc;
+  return block;
+}
+
+void MemoryPool::trim(Books& books, std::size_t cached_bytes) {
+  // The largest go first: that takes the fewest system calls.
+  for (auto bin = books.cached.rbegin(); books.cached_bytes > cached_bytes;) {
+    if (bin->second.empty()) {
+      ++bin;
+      continue;
+    }
+    const Block block = *bin->second.back();
+    bin->second.pop_back();
+    books.cached_bytes -= block.size;
+    count(books.stats.segment, block, 1, false);
+    count(books.stats.reserved_bytes, block, block.size, false);
+    ++books.stats.num_device_free;
+    blocks_.erase(block.data);
+    give_to_host(block.data, block.size);
+  }
+}
+
+void MemoryPool::count_tensor(const Block& block, bool live) {
+  Stats& stats = books_[block.device].stats;
+  const std::size_t bytes = round_up(block.requested, kGranule);
+  count(stats.allocation, block, 1, live);
+  count(stats.allocated_bytes, block, bytes, live);
+  count(stats.requested_bytes, block, block.requested, live);
+  if (c10::memoryProfilingEnabled()) {
+    c10::reportMemoryUsageToProfiler(block.data, (live ? 1 : -1) * static_cast<std::int64_t>(bytes),
+                                     total(stats.allocated_bytes), total(stats.reserved_bytes),
+                                     c10::Device(kNpu, block.device));
+  }
+}
+
+}  // namespace foothill::npu

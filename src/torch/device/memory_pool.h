@@ -1,0 +1,76 @@
+#pragma once
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "chip/machine.h"
+
+namespace foothill::npu {
+
+/// The memory of every device: blocks of host memory, 64-byte aligned, and the books on them.
+/// Freed blocks are kept, up to a bound, because touching fresh pages costs more than most kernels.
+class MemoryPool {
+ public:
+  using Stats = c10::CachingDeviceAllocator::DeviceStats;
+
+  /// Only tensors count as allocated, so the figures do not depend on what a CPU kernel needs for
+  /// scratch. Its results start out as workspace too, and are then promoted.
+  enum class Use : std::uint8_t { kCached, kWorkspace, kTensor };
+
+  struct Block {
+    void* data;
+    std::size_t size;
+    std::size_t requested;
+    c10::DeviceIndex device;
+    Use use;
+  };
+
+  static MemoryPool& instance();
+
+  /// Throws c10::OutOfMemoryError if `bytes` do not fit beside the device's tensors.
+  void* allocate(c10::DeviceIndex device, std::size_t bytes, Use use);
+  /// Counts workspace of `device` as a tensor from now on. False if `data` is anything else.
+  bool promote(c10::DeviceIndex device, void* data);
+  /// False if `data` is not the start of a block.
+  bool release(void* data);
+  void empty_cache();
+
+  std::vector<Block> blocks();
+  Stats stats(c10::DeviceIndex device);
+  void reset_peaks(c10::DeviceIndex device);
+  void reset_totals(c10::DeviceIndex device);
+
+  /// The share of the device's capacity that this process may allocate.
+  double fraction(c10::DeviceIndex device);
+  void set_fraction(c10::DeviceIndex device, double fraction);
+
+ private:
+  struct Books {
+    Stats stats;
+    double fraction = 1;
+    std::size_t cached_bytes = 0;
+    std::map<std::size_t, std::vector<Block*>> cached;  // By size, the latest last.
+  };
+
+  MemoryPool();
+
+  void require_room(c10::DeviceIndex device, std::size_t bytes);
+  [[noreturn]] void out_of_memory(c10::DeviceIndex device, std::size_t bytes, const char* reason);
+  Block& reserve(c10::DeviceIndex device, std::size_t size);
+  void trim(Books& books, std::size_t cached_bytes);
+  void count_tensor(const Block& block, bool live);
+
+  std::mutex mutex_;
+  std::unordered_map<void*, Block> blocks_;
+  std::array<Books, kMaxDevices> books_;
+};
+
+}  // namespace foothill::npu

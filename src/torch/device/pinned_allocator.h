@@ -1,0 +1,12 @@
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+namespace foothill::npu {
+
+/// Allocates ordinary host memory, and remembers it so that it can be reported as pinned.
+c10::Allocator* pinned_allocator();
+
+bool is_pinned(const void* data);
+
+}  // namespace foothill::npu

@@ -1,0 +1,51 @@
+#include "torch/device/runtime.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdint>
+
+#include "chip/machine.h"
+
+namespace foothill::npu {
+namespace {
+
+enum class State : std::uint8_t { kUnused, kInUse, kForkedInUse };
+
+std::atomic<State> state = State::kUnused;
+thread_local c10::DeviceIndex current = 0;
+
+}  // namespace
+
+c10::DeviceIndex current_device() { return current; }
+
+void set_current_device(c10::DeviceIndex index) {
+  current = resolve(c10::Device(kNpu, index)).index();
+}
+
+c10::Device resolve(std::optional<c10::Device> device) {
+  TORCH_CHECK(!device || device->type() == kNpu, "Expected an npu device, but got ", *device);
+  if (!device || !device->has_index()) return {kNpu, current};
+  TORCH_CHECK(device->index() < device_count(), "Invalid device ", *device, ": there are ",
+              device_count(), " devices (FOOTHILL_DEVICES sets how many)");
+  return *device;
+}
+
+void initialize() {
+  const State seen = state.load(std::memory_order_relaxed);
+  if (seen == State::kInUse) [[likely]] {
+    return;
+  }
+  TORCH_CHECK(seen == State::kUnused,
+              "Cannot re-initialize NPU in forked subprocess. To use NPU with multiprocessing, you "
+              "must use the 'spawn' start method");
+  if (state.exchange(State::kInUse) == State::kUnused) {
+    pthread_atfork(nullptr, nullptr, [] { state = State::kForkedInUse; });
+  }
+}
+
+bool is_initialized() { return state == State::kInUse; }
+
+bool is_in_bad_fork() { return state == State::kForkedInUse; }
+
+}  // namespace foothill::npu

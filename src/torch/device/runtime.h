@@ -1,0 +1,24 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <optional>
+
+namespace foothill::npu {
+
+inline constexpr c10::DeviceType kNpu = c10::DeviceType::PrivateUse1;
+
+/// This thread's current device.
+c10::DeviceIndex current_device();
+void set_current_device(c10::DeviceIndex index);
+
+/// `device` with its index filled in from the current device. Throws if there is no such npu.
+c10::Device resolve(std::optional<c10::Device> device);
+
+/// Notes that this process uses the device. As upstream does, throws in a child that was forked
+/// after that.
+void initialize();
+bool is_initialized();
+bool is_in_bad_fork();
+
+}  // namespace foothill::npu

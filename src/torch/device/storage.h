@@ -1,0 +1,29 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include <cstddef>
+
+#include "torch/device/format.h"
+
+namespace foothill::npu {
+
+/// An npu storage that owns `data` and can hold a format and packed copies.
+c10::Storage make_storage(c10::DataPtr data, std::size_t bytes, Format format);
+
+/// A resizable CPU storage over the same bytes, which keeps `owner` alive and tells it of writes.
+c10::Storage host_alias(const c10::Storage& owner);
+
+/// Gives the bytes of `host` to `owner`, in place of its own, and leaves `host` an alias of them.
+/// They are copied only if they do not lie in the workspace of the owner's device.
+void take_over(const c10::Storage& owner, const c10::Storage& host);
+
+/// Reallocates, keeping as many of the bytes as fit.
+void resize_storage(const c10::Storage& storage, std::size_t bytes);
+
+void drop_packed_copies(const c10::Storage& storage);
+
+/// Makes PyTorch use our allocator and our kind of storage for the device.
+void install_storage();
+
+}  // namespace foothill::npu

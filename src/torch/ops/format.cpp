@@ -1,0 +1,188 @@
+// Storage formats. A cast moves no element: it copies the logical bytes and changes the tag.
+
+#include "torch/device/format.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include <optional>
+
+#include "torch/device/empty.h"
+#include "torch/device/runtime.h"
+
+namespace foothill::npu {
+namespace {
+
+/// customize_dtype and input_dtype choose the width of a chip's blocks, which only its raw bytes
+/// would show. Every value gives the same logical tensor.
+using BlockHint = std::optional<std::int64_t>;
+
+/// The base format whose axes a format tiles; nothing if `code` is no format of a tensor.
+std::optional<Format> family_of(std::int64_t code) {
+  if (code < 0 || code > static_cast<std::int64_t>(Format::kFractalNzC08)) return std::nullopt;
+  switch (const auto format = static_cast<Format>(code)) {
+    case Format::kNchw:
+    case Format::kNc1hwc0:
+    case Format::kFractalZ:
+      return Format::kNchw;
+    case Format::kNhwc:
+      return Format::kNhwc;
+    case Format::kNcdhw:
+    case Format::kNdhwc:
+    case Format::kNdc1hwc0:
+    case Format::kFractalZ3d:
+      return Format::kNcdhw;
+    default:
+      return format == Format::kNd || is_nz(format) ? std::optional(Format::kNd) : std::nullopt;
+  }
+}
+
+Format checked_format(const char* op, std::int64_t code) {
+  TORCH_CHECK(family_of(code), op, ": acl_format must be one of 0 to 4, 27, 29, 30, 32, 33 or 50 ",
+              "to 54, but got ", code);
+  return static_cast<Format>(code);
+}
+
+void check_on_npu(const char* op, const char* argument, const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_privateuseone() || tensor.is_meta(), op,
+              ": Expected NPU tensor, please check whether the input tensor device is correct: ",
+              argument, " is on ", tensor.device());
+}
+
+/// The format that a new tensor gets when `wanted` is asked for: one that its rank can have.
+Format fitted(Format wanted, std::int64_t rank) {
+  if (rank == 0 || (is_nz(wanted) && rank < 2)) return Format::kNd;
+  if (wanted == Format::kNcdhw) return default_format(rank);
+  return wanted == Format::kNchw && rank != 4 ? Format::kNd : wanted;
+}
+
+std::int64_t get_npu_format(const at::Tensor& self) {
+  check_on_npu("get_npu_format", "self", self);
+  return static_cast<std::int64_t>(format_of(self));
+}
+
+at::Tensor format_cast(const at::Tensor& self, std::int64_t acl_format,
+                       BlockHint /*customize_dtype*/, BlockHint /*input_dtype*/) {
+  check_on_npu("npu_format_cast", "self", self);
+  Format to = checked_format("npu_format_cast", acl_format);
+  if (self.is_meta()) return self.clone();
+  const Format from = format_of(self);
+  if (is_nz(to) && self.dim() < 2) to = Format::kNd;
+  if (to == from) return self;
+  if (is_base(from) && is_base(to)) {
+    set_format(self, to);  // Upstream too relabels its input.
+    return self;
+  }
+  // Leaving a tiled format, ND at rank 4 is reported as NCHW.
+  if (to == Format::kNd && self.dim() == 4 && !is_nz(from)) to = Format::kNchw;
+  at::Tensor result =
+      self.is_non_overlapping_and_dense()
+          ? empty_strided(self.sizes(), self.strides(), self.scalar_type(), self.device())
+          : empty(self.sizes(), self.scalar_type(), self.device());
+  result.copy_(self);
+  set_format(result, fitted(to, self.dim()));
+  return result;
+}
+
+at::Tensor& format_cast_in_place(at::Tensor& self, std::int64_t acl_format,
+                                 BlockHint customize_dtype, BlockHint input_dtype) {
+  const at::AutoDispatchBelowADInplaceOrView values_stay_the_same;
+  const at::Tensor cast = format_cast(self, acl_format, customize_dtype, input_dtype);
+  // Only `self` moves to the new storage. Its other views keep the old one, as upstream's do.
+  return self.is_meta() || cast.is_same(self) ? self : self.set_(cast);
+}
+
+/// Writes `src` into `self`, which keeps its format.
+at::Tensor& format_cast_into(at::Tensor& self, const at::Tensor& src, BlockHint /*customize_dtype*/,
+                             BlockHint /*input_dtype*/) {
+  check_on_npu("npu_format_cast_", "self", self);
+  check_on_npu("npu_format_cast_", "src", src);
+  return self.copy_(src);
+}
+
+at::Tensor call_format_cast(const at::Tensor& self, std::int64_t acl_format,
+                            BlockHint customize_dtype, BlockHint input_dtype) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("npu::npu_format_cast", "")
+                             .typed<decltype(format_cast)>();
+  return op.call(self, acl_format, customize_dtype, input_dtype);
+}
+
+at::Tensor format_cast_like(const at::Tensor& self, const at::Tensor& dst,
+                            BlockHint customize_dtype, BlockHint input_dtype) {
+  check_on_npu("npu_format_cast", "dst", dst);
+  return call_format_cast(self, get_npu_format(dst), customize_dtype, input_dtype);
+}
+
+struct FormatCast : torch::autograd::Function<FormatCast> {
+  static constexpr bool is_traceable = true;
+
+  static at::Tensor forward(torch::autograd::AutogradContext* /*context*/, const at::Tensor& self,
+                            std::int64_t acl_format, BlockHint customize_dtype,
+                            BlockHint input_dtype) {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return call_format_cast(self, acl_format, customize_dtype, input_dtype);
+  }
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
+                                                 const torch::autograd::variable_list& gradients) {
+    return {gradients[0], {}, {}, {}};
+  }
+};
+
+at::Tensor format_cast_with_gradient(const at::Tensor& self, std::int64_t acl_format,
+                                     BlockHint customize_dtype, BlockHint input_dtype) {
+  if (self.requires_grad() && at::GradMode::is_enabled()) {
+    return FormatCast::apply(self, acl_format, customize_dtype, input_dtype);
+  }
+  return FormatCast::forward(nullptr, self, acl_format, customize_dtype, input_dtype);
+}
+
+at::Tensor empty_with_format(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype,
+                             std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                             std::optional<bool> pin_memory, std::int64_t acl_format,
+                             std::optional<std::int64_t> base_addr_aligned_kb) {
+  const Format format = checked_format("empty_with_format", acl_format);
+  TORCH_CHECK_NOT_IMPLEMENTED(!base_addr_aligned_kb,
+                              "empty_with_format: base_addr_aligned_kb is not implemented");
+  const bool meta = device && device->is_meta();
+  at::Tensor tensor =
+      at::empty(size, dtype, layout, meta ? *device : resolve(device), pin_memory, std::nullopt);
+  // Under FakeTensorMode the storage is a meta one, whatever the device.
+  if (tensor.storage().device_type() == kNpu) set_format(tensor, fitted(format, tensor.dim()));
+  return tensor;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(npu, m) {
+  const auto any_device = [](auto kernel) {
+    return torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, kernel);
+  };
+  m.def("get_npu_format(Tensor self) -> int", TORCH_FN(get_npu_format));
+  m.def(
+      "npu_format_cast(Tensor self, int acl_format, *, int? customize_dtype=None, "
+      "int? input_dtype=None) -> Tensor",
+      any_device(TORCH_FN(format_cast)));
+  m.impl("npu_format_cast", c10::DispatchKey::Autograd, TORCH_FN(format_cast_with_gradient));
+  m.def(
+      "npu_format_cast.Tensor(Tensor self, Tensor dst, *, int? customize_dtype=None, "
+      "int? input_dtype=None) -> Tensor",
+      TORCH_FN(format_cast_like));
+  m.def(
+      "npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, *, int? customize_dtype=None, "
+      "int? input_dtype=None) -> Tensor(a!)",
+      TORCH_FN(format_cast_in_place));
+  m.def(
+      "npu_format_cast_(Tensor(a!) self, Tensor src, *, int? customize_dtype=None, "
+      "int? input_dtype=None) -> Tensor(a!)",
+      TORCH_FN(format_cast_into));
+  m.def(
+      "empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, "
+      "Device? device=None, bool? pin_memory=None, int acl_format=2, "
+      "int? base_addr_aligned_kb=None) -> Tensor",
+      any_device(TORCH_FN(empty_with_format)));
+}
+
+}  // namespace foothill::npu
