@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(Foothill VERSION 0.1.0 LANGUAGES CXX)
 
-option(FOOTHILL_TORCH "Build the PyTorch device and the Python extension" ${SKBUILD})
+option(FOOTHILL_TORCH "Build the PyTorch device and the Python extension" OFF)
 option(FOOTHILL_TESTS "Build the C++ tests" OFF)
 option(FOOTHILL_WERROR "Treat warnings as errors" OFF)
 
@@ -18,7 +18,7 @@ endif()
 add_compile_options(-Wall -Wextra $<$<BOOL:${FOOTHILL_WERROR}>:-Werror>)
 
 include(cmake/Library.cmake)
-if(FOOTHILL_TORCH)
+if(FOOTHILL_TORCH OR SKBUILD)
   include(cmake/Extension.cmake)
 endif()
 if(FOOTHILL_TESTS)
