@@ -139,6 +139,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
 TORCH_LIBRARY_IMPL(aten, QuantizedPrivateUse1, m) {
   m.impl("empty.memory_format", TORCH_FN(aten_empty));
   m.impl("empty_strided", TORCH_FN(aten_empty_strided));
+  m.impl("_to_copy", TORCH_FN(to_copy));
 }
 
 }  // namespace foothill::npu

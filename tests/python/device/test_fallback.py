@@ -73,11 +73,11 @@ def test_scalars_and_indices_may_stay_on_the_cpu():
 
 def test_an_operator_from_another_library_needs_only_its_cpu_kernel():
     with torch.library._scoped_library("device_test", "DEF") as library:
-        library.define("first_doubled(Tensor[][] lists) -> Tensor[]")
+        library.define("firsts_times(Tensor[][] lists, Tensor factor) -> Tensor[]")
         library.define("no_kernel(Tensor x) -> Tensor")
-        library.impl("first_doubled", lambda lists: [row[0] * 2 for row in lists], "CPU")
+        library.impl("firsts_times", lambda lists, by: [row[0] * by for row in lists], "CPU")
         x = torch.ones(2, device="npu:1")
-        results = torch.ops.device_test.first_doubled([[x], [x + 1, x]])
+        results = torch.ops.device_test.firsts_times([[x], [x + 1, x]], x * 2)
         assert [(r.device, r.tolist()) for r in results] == [(x.device, [2, 2]), (x.device, [4, 4])]
         with pytest.raises(NotImplementedError, match="no_kernel is not implemented for npu"):
             torch.ops.device_test.no_kernel(x)
