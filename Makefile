@@ -1,7 +1,57 @@
+# Every target sets up what it needs in .venv. docs/install.md lists them.
+
 PYTHON ?= python3
 BIN := .venv/bin
+# The extension and the C++ tests share one CMake tree, so the kernels are compiled once.
+BUILD := build/extension
+GOOGLETEST := $(CURDIR)/build/googletest
+CXX_FILES = $(shell find $(wildcard bench examples include src tests) -name '*.cpp' -o -name '*.h')
 
-.PHONY: build
-build:
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --no-deps \
-	  --config-settings=build-dir=build/extension --editable .
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+# An editable install: changes to Python files take effect at once, changes to C++ at the next make.
+INSTALL := $(BIN)/pip install --quiet --no-build-isolation --editable . -Cbuild-dir=$(BUILD)
+
+.PHONY: build build-tests demo test lint format clean
+.NOTPARALLEL:
+
+build: .venv/has-build
+	@echo "Building Foothill. The first build takes a few minutes."
+	$(INSTALL) -Ccmake.define.FOOTHILL_TESTS=OFF
+
+build-tests: .venv/has-build
+	@echo "Building Foothill and its tests. The first build takes a few minutes."
+	tools/unpack_googletest.sh "$(GOOGLETEST)"
+	$(INSTALL) -Ccmake.define.FOOTHILL_TESTS=ON -Ccmake.define.GTest_ROOT="$(GOOGLETEST)/usr"
+
+demo: build
+	$(BIN)/foothill demo
+
+test: build-tests .venv/has-test
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
+	$(BIN)/pytest -q
+
+lint: build-tests .venv/has-lint .venv/has-test
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+	$(BIN)/python tools/tidy.py $(BUILD)
+
+format: .venv/has-lint
+	$(BIN)/ruff check --quiet --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf build dist
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
+	  "Foothill needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml | $(BIN)/pip
+	@echo "Installing the $* tools into .venv."
+	$(BIN)/pip install --quiet 'pip>=23.1' $$($(BIN)/python tools/requirements.py $*)
+	@touch $@

@@ -1,7 +1,146 @@
-"""What `import torch` calls, through the `torch.backends` entry point."""
+"""Decides, once in a process, whether PyTorch gets the `npu` device.
+
+Every `import torch` runs this, so it imports little. Nothing here imports torch before it is
+called: whichever of torch and torch_npu comes first, the other finds this module whole.
+"""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import sys
+
+import foothill
+
+_MODES = ("auto", "on", "off")
+# An editable install has two: the sources, and the metadata that the build made.
+_COMPAT_FOLDERS = [os.path.realpath(os.path.join(root, "compat")) for root in foothill.__path__]
 
 
 def autoload() -> None:
-    from foothill import _npu
+    """PyTorch's entry point. Registers the device, unless Foothill must stay dormant."""
+    import torch  # noqa: F401 (the first import calls this function again)
 
-    _npu.register()
+    _start()
+
+
+def require(name: str) -> None:
+    """Registers the device, or raises ImportError to say why the module `name` is unavailable.
+
+    Every top-level package in compat/ begins with `require(__name__)`.
+    """
+    autoload()
+    if reason := _start():
+        raise _unavailable(name, reason)
+
+
+@functools.cache
+def _start() -> str | None:
+    """Returns why Foothill is dormant, or None once the device is registered."""
+    reason = _reason_to_stay_dormant()
+    if reason:
+        _withdraw_upstream_names(reason)
+    else:
+        from foothill._npu import register
+
+        register()
+    return reason
+
+
+def _reason_to_stay_dormant() -> str | None:
+    mode = _read_mode()
+    if mode == "off":
+        return "FOOTHILL=off"
+    if reason := _rival_for_the_device():
+        return _announce(reason) if mode == "on" else reason
+    if mode == "auto" and (accelerator := _other_accelerator()):
+        return f"{accelerator} (FOOTHILL=on overrides this)"
+    if reason := _release_mismatch():
+        return _announce(reason)
+    return None
+
+
+def _read_mode() -> str:
+    value = os.environ.get("FOOTHILL", "").strip() or "auto"
+    if value.lower() not in _MODES:
+        raise RuntimeError(f"FOOTHILL must be one of {', '.join(_MODES)}, but got '{value}'")
+    return value.lower()
+
+
+def _rival_for_the_device() -> str | None:
+    """PyTorch has room for one out-of-tree device, so no setting overrides these."""
+    import torch
+
+    try:
+        spec = importlib.util.find_spec("torch_npu")
+    except ValueError:  # sys.modules holds a mock.
+        return "another torch_npu is imported"
+    if spec and spec.origin:
+        folder = os.path.dirname(spec.origin)
+        if os.path.realpath(os.path.dirname(folder)) not in _COMPAT_FOLDERS:
+            return f"another torch_npu is installed at {folder}"
+    owner = torch._C._get_privateuse1_backend_name()
+    if owner != "privateuseone" and "foothill._C" not in sys.modules:
+        return f"PyTorch's one out-of-tree device is already '{owner}'"
+    return None
+
+
+def _other_accelerator() -> str | None:
+    import torch
+
+    # Unlike is_available(), counting asks the management library and leaves fork usable.
+    for name, module in (("CUDA", torch.cuda), ("XPU", torch.xpu)):
+        if module.device_count() > 0:
+            return f"a {name} device is usable"
+    # Such a plug-in may load after us, and would find its place taken.
+    for plugin in importlib.metadata.entry_points(group="torch.backends"):
+        if plugin.module.partition(".")[0] not in ("foothill", "torch_npu"):
+            return f"the PyTorch device plug-in '{plugin.name}' is installed"
+    return None
+
+
+def _release_mismatch() -> str | None:
+    import torch
+
+    from foothill._build import TORCH_RELEASE
+
+    release = torch.__version__.partition("+")[0]
+    if release == TORCH_RELEASE:
+        return None
+    return (
+        f"it was built for PyTorch {TORCH_RELEASE}, not {release}; rebuild it with "
+        "`pip install --no-build-isolation .` in its source folder"
+    )
+
+
+def _announce(reason: str) -> str:
+    # Not a warning, which `-W error` would turn into a failure of `import torch`.
+    if sys.stderr is not None:
+        print(f"Foothill is dormant: {reason}", file=sys.stderr)
+    return reason
+
+
+def _unavailable(name: str, reason: str) -> ImportError:
+    return ModuleNotFoundError(f"{name} is unavailable. Foothill is dormant: {reason}", name=name)
+
+
+def _withdraw_upstream_names(reason: str) -> None:
+    """Libraries import torch_npu unguarded once `find_spec` has found it, so it must not."""
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) not in _COMPAT_FOLDERS]
+    sys.meta_path.append(_Explainer(reason))
+
+
+class _Explainer:
+    """The last finder: gives the reason when an import of one of upstream's names fails."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        # An import and a probe both come here through importlib's _find_spec.
+        if _is_upstream_name(name) and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+            raise _unavailable(name, self._reason)
+
+
+def _is_upstream_name(name: str) -> bool:
+    return any(os.path.isdir(os.path.join(folder, name)) for folder in _COMPAT_FOLDERS)

@@ -1,0 +1,23 @@
+"""Upstream's names for what Foothill implements."""
+
+
+def _autoload() -> None:
+    """The real package's entry point. PyTorch looks for it while the lines below import torch."""
+
+
+from foothill import _startup
+
+_startup.require(__name__)
+
+from foothill import _aliases, _operators
+from foothill import _npu as npu
+from foothill._npu import Format
+
+from . import version
+from ._dtypes import *
+from .version import __version__
+
+_aliases.alias_package(f"{__name__}.npu", npu)
+globals().update(_operators.operators())
+__getattr__ = _operators.find_operator
+__all__ = [name for name in _operators.operators() if not name.startswith("_")]

@@ -1,0 +1,2 @@
+from foothill._testing.distributed import init_pg, with_comms
+from foothill._testing.skips import skipIfUnsupportMultiNPU

@@ -1,0 +1,14 @@
+from foothill._testing.helpers import (
+    check_operators_in_prof,
+    freeze_rng_state,
+    get_npu_device,
+    is_iterable,
+    iter_indices,
+    set_npu_device,
+)
+from foothill._testing.skips import SkipIfNoLapack, SkipIfNotGteCANNVersion, SupportedDevices
+from foothill._testing.tensors import (
+    create_common_tensor,
+    create_dtype_tensor,
+    test_2args_broadcast,
+)

@@ -1,0 +1,1 @@
+from foothill._testing.variants import Dtypes, Formats, instantiate_tests

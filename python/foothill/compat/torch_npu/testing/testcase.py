@@ -1,0 +1,1 @@
+from foothill._testing.case import TestCase, run_tests

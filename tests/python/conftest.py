@@ -1,0 +1,47 @@
+import os
+import random
+import subprocess
+import sys
+import textwrap
+
+import hypothesis
+import numpy as np
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def run_python(tmp_path):
+    """Runs code in a new interpreter, in `tmp_path`. Other keywords are environment variables."""
+
+    def run(code, *, status=0, **variables):
+        script = tmp_path / "script.py"
+        script.write_text(textwrap.dedent(code))
+        result = subprocess.run(
+            [sys.executable, script],
+            cwd=tmp_path,
+            env=os.environ | {name: str(value) for name, value in variables.items()},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        return result
+
+    return run

@@ -1,0 +1,54 @@
+import importlib.metadata
+import os
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+import foothill
+from foothill import _cli
+
+
+def foothill_command(*arguments, **variables):
+    command = [Path(sys.executable).with_name("foothill"), *arguments]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+def test_version_and_help_need_no_device():
+    version = foothill_command("--version", FOOTHILL="nonsense")
+    assert version.stdout == f"foothill {importlib.metadata.version('foothill')}\n"
+    assert "demo" in foothill_command("--help", FOOTHILL="nonsense").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [([], "required: COMMAND"), (["dmeo"], "'dmeo'"), (["demo", "--fast\ner"], "--fast er")],
+)
+def test_bad_arguments_get_one_line(capsys, arguments, phrase):
+    with pytest.raises(SystemExit) as stop:
+        _cli.main(arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2
+    assert line.startswith("foothill: error: ") and phrase in line
+
+
+@pytest.mark.parametrize(
+    ("variables", "phrase"),
+    [({"FOOTHILL": "off"}, "FOOTHILL=off"), ({"FOOTHILL_CHIP": "Z80"}, "Ascend910B3")],
+)
+def test_bad_settings_get_one_line(variables, phrase):
+    result = foothill_command("demo", **variables)
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (2, "")
+    assert phrase in line
+
+
+def test_demo_passes_on_its_status_and_an_interrupt_is_quiet(monkeypatch):
+    def interrupted():
+        raise KeyboardInterrupt
+
+    for main, status in [(lambda: None, 0), (lambda: 1, 1), (interrupted, 130)]:
+        monkeypatch.setattr(foothill, "_demo", types.SimpleNamespace(main=main), raising=False)
+        assert _cli.main(["demo"]) == status
