@@ -1,6 +1,56 @@
 # The kernel library. It needs neither PyTorch nor Python.
 
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/support/*.cpp src/chip/*.cpp)
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
+  src/support/*.cpp src/chip/*.cpp src/kernels/*.cpp)
+set(every_target_sources ${library_sources})
+list(FILTER library_sources EXCLUDE REGEX "/target/[^/]*$")
+list(FILTER every_target_sources INCLUDE REGEX "/target/[^/]*$")
+list(FILTER every_target_sources EXCLUDE REGEX "/amx_[^/]*$")
+
 add_library(foothill STATIC ${library_sources})
 add_library(Foothill::foothill ALIAS foothill)
-target_include_directories(foothill PUBLIC include PRIVATE src)
+target_include_directories(foothill PUBLIC include PRIVATE src ${generated})
+target_compile_options(foothill PRIVATE -ffp-contract=off $<$<CONFIG:Release>:-O2>)
+
+# Compiles files of the `target` folders for one instruction set, into namespace foothill::<name>.
+# A file x.cpp defines install_x(KernelTable&).
+function(add_kernel_target name vector_bytes)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;OPTIONS")
+  add_library(foothill_${name} OBJECT ${arg_SOURCES})
+  target_include_directories(foothill_${name} PRIVATE include src)
+  target_compile_definitions(foothill_${name} PRIVATE
+    FOOTHILL_TARGET=${name} FOOTHILL_VECTOR_BYTES=${vector_bytes})
+  # Optimised in every configuration: a shared inline function that is left out of line could be
+  # linked, with this target's instructions, into code that runs on any CPU.
+  target_compile_options(foothill_${name} PRIVATE -O2 -ffp-contract=off ${arg_OPTIONS})
+  target_sources(foothill PRIVATE $<TARGET_OBJECTS:foothill_${name}>)
+  set_property(GLOBAL APPEND PROPERTY foothill_kernel_targets ${name})
+
+  set(declarations "")
+  set(calls "")
+  foreach(source ${arg_SOURCES})
+    cmake_path(GET source STEM stem)
+    string(APPEND declarations "void install_${stem}(KernelTable& table);\n")
+    string(APPEND calls "  install_${stem}(table);\n")
+  endforeach()
+  set(target_installers "${target_installers}namespace foothill::${name} {\n${declarations}\
+inline void install(KernelTable& table) {\n${calls}}\n}\n" PARENT_SCOPE)
+endfunction()
+
+add_kernel_target(portable 16 SOURCES ${every_target_sources})
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  set(integer_gemm src/kernels/gemm/target/integer_gemm.cpp)
+  file(GLOB amx_sources CONFIGURE_DEPENDS src/kernels/*/target/amx_*.cpp)
+  add_kernel_target(avx2 32 SOURCES ${every_target_sources} OPTIONS ${avx2})
+  add_kernel_target(avx_vnni 32 SOURCES ${integer_gemm} OPTIONS ${avx2} -mavxvnni -DFOOTHILL_VNNI)
+  add_kernel_target(avx512 64 SOURCES ${every_target_sources} OPTIONS ${avx512})
+  add_kernel_target(avx512_vnni 64 SOURCES ${integer_gemm}
+    OPTIONS ${avx512} -mavx512vnni -DFOOTHILL_VNNI)
+  add_kernel_target(amx 64 SOURCES ${amx_sources}
+    OPTIONS ${avx512} -mavx512vnni -mavx512bf16 -DFOOTHILL_VNNI)
+endif()
+configure_file(cmake/targets.h.in ${generated}/kernels/targets.h @ONLY)

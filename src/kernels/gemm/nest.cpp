@@ -1,0 +1,249 @@
+#include "kernels/gemm/nest.h"
+
+#include <algorithm>
+
+#include "kernels/cpu.h"
+#include "kernels/views.h"
+#include "support/integers.h"
+#include "support/memory.h"
+#include "support/parallel.h"
+
+namespace foothill {
+namespace {
+
+/// The left operand is packed this much at a time, for all threads to read.
+constexpr std::int64_t kSlabBytes = std::int64_t{16} << 20;
+/// Up to this size, each thread packs its own copy sooner than wait for the others.
+constexpr std::int64_t kPrivateLeftBytes = std::int64_t{64} << 10;
+/// A thread's sums, which wait between blocks of the depth.
+constexpr std::int64_t kSumsBytes = std::int64_t{2} << 20;
+
+const Microkernel& choose_kernel(const GemmFamily& family, const Product& product) {
+  const Microkernel& few = product.packed_right.data ? family.streaming : family.direct;
+  return product.left.rows <= few.most_rows ? few : family.tiled;
+}
+
+/// The sizes of a block. A task is one block of the output, through the whole depth.
+struct Plan {
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t depth;
+  int threads;
+  bool copies_right;
+};
+
+std::int64_t most_columns(const Microkernel& kernel, const Plan& plan) {
+  // A view is read in runs as long as its sums allow, which must stay in L1.
+  if (kernel.pack_right == nullptr) return 6144 / std::min<std::int64_t>(plan.rows, 4);
+  const std::int64_t budget = std::min(this_cpu().l2_bytes / 2, std::int64_t{768} << 10);
+  return std::min<std::int64_t>(budget / right_stride(kernel, plan.depth) * kPanelColumns, 1024);
+}
+
+Plan make_plan(const Microkernel& kernel, const Product& product, const Context& context) {
+  const std::int64_t m = product.left.rows;
+  const std::int64_t k = product.right.rows;
+  const std::int64_t n = product.right.columns;
+  const bool prepacked = product.packed_right.data != nullptr;
+  Plan plan{
+      .rows = m,
+      .columns = n,
+      .depth = piece_size(k, ceil_div(k, kernel.most_depth), kernel.line_depth),
+      .threads = useful_threads(context, product_cycles(kernel, m, k, n)),
+      .copies_right = prepacked ? kernel.expand_right != nullptr : kernel.pack_right != nullptr};
+
+  // Columns are split first, since that repeats no packing. A few tasks a thread absorb a stall.
+  const std::int64_t unit = std::max(kernel.columns, kColumnPadding);
+  const std::int64_t wanted = plan.threads == 1 ? 1 : plan.threads * (kernel.rows > 1 ? 4 : 1);
+  const std::int64_t fitting =
+      ceil_div(n, std::max(round_down(most_columns(kernel, plan), unit), unit));
+  const std::int64_t narrowest = m >= 16 * kernel.rows ? 128 : unit;
+  std::int64_t column_blocks = std::max(fitting, std::min(wanted, n / narrowest));
+  if (column_blocks >= plan.threads) column_blocks = round_up(column_blocks, plan.threads);
+  plan.columns = piece_size(n, column_blocks, unit);
+
+  const std::int64_t tasks = ceil_div(n, plan.columns);
+  std::int64_t row_blocks = 1;
+  if (tasks < wanted && tasks % plan.threads != 0) {
+    row_blocks =
+        std::min(ceil_div(wanted, tasks), std::max<std::int64_t>(m / (4 * kernel.rows), 1));
+  }
+  if (plan.depth < k) {
+    row_blocks = std::max(row_blocks, ceil_div(m * plan.columns * kWordBytes, kSumsBytes));
+  }
+  plan.rows = piece_size(m, row_blocks, kernel.rows);
+  return plan;
+}
+
+/// Rows of the left operand, packed, with what the right operand's offset adds to their sums.
+class PackedLeft {
+ public:
+  PackedLeft(const Microkernel& kernel, const Product& product, std::int64_t rows)
+      : kernel_(kernel),
+        product_(product),
+        memory_(left_bytes(kernel, rows, product.left.columns) + rows * kWordBytes),
+        panels_{memory_.data(), left_stride(kernel, product.left.columns)},
+        excess_(reinterpret_cast<std::int32_t*>(memory_.data() +
+                                                left_bytes(kernel, rows, product.left.columns))) {}
+
+  /// Packs rows `begin` to `end` of the product into their places; `begin` starts a panel.
+  void pack(std::int64_t begin, std::int64_t end, std::int64_t first_row) const {
+    const Matrix& left = product_.left;
+    std::int32_t* excess = excess_ + (begin - first_row);
+    kernel_.pack_left(left.block(begin, 0, end - begin, left.columns), panels(begin - first_row, 0),
+                      excess);
+    if (is_float(left.dtype)) return;
+    for (std::int64_t i = 0; i < end - begin; ++i) excess[i] *= right_offset(product_.right.dtype);
+  }
+
+  Panels panels(std::int64_t row, std::int64_t depth) const {
+    return {panels_.data + left_bytes(kernel_, row, product_.left.columns) +
+                left_stride(kernel_, depth),
+            panels_.stride};
+  }
+
+  const std::int32_t* excess(std::int64_t row) const { return excess_ + row; }
+
+ private:
+  const Microkernel& kernel_;
+  const Product& product_;
+  Scratch memory_;
+  Panels panels_;
+  std::int32_t* excess_;
+};
+
+/// One thread's memory, and the loop over the depth.
+class Worker {
+ public:
+  Worker(const Microkernel& kernel, const Product& product, const Plan& plan)
+      : kernel_(kernel),
+        product_(product),
+        plan_(plan),
+        // An odd number of lines keeps the rows of a tile out of each other's cache sets.
+        sums_stride_(plan.columns * kWordBytes | kLineBytes),
+        sums_(sums_stride_ *
+              (plan.depth < product.right.rows || kernel.rows == 1 ? plan.rows : kernel.rows)),
+        right_(plan.copies_right ? right_bytes(kernel, plan.depth, plan.columns) : 0) {}
+
+  /// Computes `rows` rows of the output from `row` on, which are those of `left` from `left_row`.
+  void run(const PackedLeft& left, std::int64_t left_row, std::int64_t row, std::int64_t rows,
+           std::int64_t column) const {
+    const Matrix& right = product_.right;
+    const std::int64_t columns = std::min(plan_.columns, right.columns - column);
+    Output output = product_.output;
+    output.matrix.data = output.matrix.at(row, 0);
+    output.row_excess = left.excess(left_row);
+    if (output.row_scale != nullptr) output.row_scale += row;
+
+    Block block;
+    block.sums = {sums_.data(), sums_stride_, rows, columns, 0, column};
+    for (std::int64_t step = 0; step < right.rows; step += plan_.depth) {
+      block.depth = std::min(plan_.depth, right.rows - step);
+      block.left = left.panels(left_row, step);
+      find_right(step, block);
+      block.accumulate = step > 0;
+      block.output = step + block.depth == right.rows ? &output : nullptr;
+      kernel_.multiply(block);
+    }
+  }
+
+ private:
+  void find_right(std::int64_t step, Block& block) const {
+    const Panels copy{right_.data(), right_stride(kernel_, block.depth)};
+    const Panels& packed = product_.packed_right;
+    if (packed.data == nullptr) {
+      block.right_view =
+          product_.right.block(step, block.sums.column, block.depth, block.sums.columns);
+      if (plan_.copies_right) kernel_.pack_right(block.right_view, copy);
+      block.right = copy;
+      return;
+    }
+    block.right = {packed.data + block.sums.column / kPanelColumns * packed.stride +
+                       step / kernel_.line_depth * kSquareBytes,
+                   packed.stride};
+    block.cold_right = !plan_.copies_right;
+    if (!plan_.copies_right) return;
+    kernel_.expand_right(block.right, ceil_div(block.depth, kernel_.line_depth), block.sums.columns,
+                         copy);
+    block.right = copy;
+  }
+
+  const Microkernel& kernel_;
+  const Product& product_;
+  const Plan& plan_;
+  std::int64_t sums_stride_;
+  Scratch sums_;
+  Scratch right_;
+};
+
+/// Each task packs the rows that it needs, unless its thread has them from the task before.
+void run_with_private_left(const Microkernel& kernel, const Product& product, const Plan& plan,
+                           const Context& context) {
+  const std::int64_t m = product.left.rows;
+  const std::int64_t column_blocks = ceil_div(product.right.columns, plan.columns);
+  run_workers(context, plan.threads, ceil_div(m, plan.rows) * column_blocks, [&](const auto& next) {
+    const Worker worker(kernel, product, plan);
+    const PackedLeft left(kernel, product, plan.rows);
+    std::int64_t packed_row = -1;
+    while (const auto task = next()) {
+      const std::int64_t row = *task / column_blocks * plan.rows;
+      const std::int64_t rows = std::min(plan.rows, m - row);
+      if (row != packed_row) left.pack(row, row + rows, row);
+      packed_row = row;
+      worker.run(left, 0, row, rows, *task % column_blocks * plan.columns);
+    }
+  });
+}
+
+void run_with_shared_left(const Microkernel& kernel, const Product& product, const Plan& plan,
+                          const Context& context) {
+  const std::int64_t m = product.left.rows;
+  const std::int64_t k = product.left.columns;
+  const std::int64_t slab_rows =
+      piece_size(m, ceil_div(left_bytes(kernel, m, k), kSlabBytes), kernel.rows);
+  const std::int64_t column_blocks = ceil_div(product.right.columns, plan.columns);
+  // Whole groups of a transposed operand, and whole bytes of nibbles.
+  const std::int64_t pack_rows = product.left.column_stride == 1 ? kernel.rows : 32 * kernel.rows;
+  const PackedLeft left(kernel, product, slab_rows);
+  for (std::int64_t first = 0; first < m; first += slab_rows) {
+    const std::int64_t end = std::min(first + slab_rows, m);
+    for_each_range(context, ceil_div(end - first, pack_rows),
+                   static_cast<double>(left_bytes(kernel, pack_rows, k)) / 8,
+                   [&](std::int64_t from, std::int64_t to) {
+                     left.pack(first + from * pack_rows, std::min(first + to * pack_rows, end),
+                               first);
+                   });
+    const std::int64_t row_blocks = ceil_div(end - first, plan.rows);
+    const std::int64_t rows = piece_size(end - first, row_blocks, kernel.rows);
+    run_workers(context, plan.threads, row_blocks * column_blocks, [&](const auto& next) {
+      const Worker worker(kernel, product, plan);
+      while (const auto task = next()) {
+        const std::int64_t row = first + *task % row_blocks * rows;
+        if (row >= end) continue;
+        worker.run(left, row - first, row, std::min(rows, end - row),
+                   *task / row_blocks * plan.columns);
+      }
+    });
+  }
+}
+
+}  // namespace
+
+void run_product(const GemmFamily& family, const Product& product, const Context& context) {
+  const Microkernel& kernel = choose_kernel(family, product);
+  Plan plan = make_plan(kernel, product, context);
+  const std::int64_t m = product.left.rows;
+  const std::int64_t k = product.left.columns;
+  if (plan.columns >= product.right.columns) {
+    // Each row is used once, so it is best packed just before that, into the cache.
+    const std::int64_t panels =
+        std::max<std::int64_t>(2 * this_cpu().l2_bytes / left_stride(kernel, k), 4);
+    plan.rows = std::min(plan.rows, piece_size(m, ceil_div(m, panels * kernel.rows), kernel.rows));
+    run_with_private_left(kernel, product, plan, context);
+  } else if (kernel.rows == 1 || left_bytes(kernel, m, k) <= kPrivateLeftBytes) {
+    run_with_private_left(kernel, product, plan, context);
+  } else {
+    run_with_shared_left(kernel, product, plan, context);
+  }
+}
+
+}  // namespace foothill

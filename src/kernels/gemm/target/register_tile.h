@@ -1,0 +1,138 @@
+// The microkernel of every target without matrix registers: a tile of sums stays in vector
+// registers, and each step multiplies a vector of the right operand by a word of each left row.
+//
+// An Arithmetic names its Encoding, the type Sum of a register, step(sum, left, right), and
+// total(sum), which gives the int32 or float32 values.
+
+#pragma once
+
+#include "kernels/gemm/target/pack.h"
+
+namespace foothill::FOOTHILL_TARGET {
+
+/// With two vectors of columns, this leaves a few registers for the operands.
+inline constexpr int kTileRows = kVectorBytes == 64 ? 12 : 6;
+inline constexpr int kTileVectors = 2;
+inline constexpr int kTileColumns = kTileVectors * kLanes;
+
+/// Calls `function.operator()<rows>()`, for 1 to kMost rows.
+template <int kMost, class Function>
+FOOTHILL_INLINE void with_rows(std::int64_t rows, Function&& function) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    with_constant<(kMost - kIndex)...>(rows, function);
+  }(std::make_integer_sequence<int, kMost>{});
+}
+
+template <class Arithmetic, int kRows, bool kCompact>
+FOOTHILL_INLINE void add_products(typename Arithmetic::Sum (&sums)[kRows][kTileVectors],
+                                  const std::byte* left, const std::byte* right,
+                                  std::int64_t next_vector, int plane) {
+  Words columns[kTileVectors];
+  FOOTHILL_UNROLL
+  for (int v = 0; v < kTileVectors; ++v) {
+    columns[v] = load<Words>(right + v * next_vector);
+    if constexpr (kCompact) {
+      columns[v] = Arithmetic::Encoding::template plane<Side::kRight>(plane, columns[v]);
+    }
+    pin(columns[v]);
+  }
+  FOOTHILL_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const Words word = splat(load<std::uint32_t>(left + r * kLineBytes));
+    FOOTHILL_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      sums[r][v] = Arithmetic::step(sums[r][v], word, columns[v]);
+      pin(sums[r][v]);
+    }
+  }
+}
+
+/// One tile. With kCompact the right operand is a PackedMatrix, and its planes are made here.
+template <class Arithmetic, int kRows, bool kCompact>
+FOOTHILL_INLINE void multiply_tile(const std::byte* left, const std::byte* right,
+                                   std::int64_t panel_stride, std::int64_t words, std::byte* out,
+                                   std::int64_t out_stride, bool accumulate) {
+  constexpr int kPlanes = Arithmetic::Encoding::kPlanes;
+  constexpr int kUnroll = 4;
+  constexpr std::int64_t kPlaneBytes = kTileRows * kLineBytes;
+  const std::int64_t next_vector = kLanes == kPanelColumns ? panel_stride : kVectorBytes;
+  typename Arithmetic::Sum sums[kRows][kTileVectors] = {};
+
+  for (; words > 0; words -= kLineWords) {
+    const std::int64_t steps = smaller(words, kLineWords);
+    for (std::int64_t step = 0; step < steps; step += kUnroll) {
+      FOOTHILL_UNROLL
+      for (int i = 0; i < kUnroll; ++i) {
+        const std::byte* line = right + (step + i) * kLineBytes;
+        if constexpr (kCompact) {
+          prefetch(line, 2 * kSquareBytes);
+          if (kLanes == kPanelColumns) prefetch(line + panel_stride, 2 * kSquareBytes);
+        }
+        FOOTHILL_UNROLL
+        for (int p = 0; p < kPlanes; ++p) {
+          add_products<Arithmetic, kRows, kCompact>(
+              sums, left + p * kPlaneBytes + (step + i) * kWordBytes,
+              line + (kCompact ? 0 : p * kSquareBytes), next_vector, p);
+        }
+      }
+    }
+    left += kPlanes * kPlaneBytes;
+    right += (kCompact ? 1 : kPlanes) * kSquareBytes;
+  }
+
+  FOOTHILL_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    FOOTHILL_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      std::byte* address = out + r * out_stride + v * kVectorBytes;
+      auto total = Arithmetic::total(sums[r][v]);
+      if (accumulate) total += load<decltype(total)>(address);
+      store(address, total);
+    }
+  }
+}
+
+/// One panel of rows, which stays in L1, by all the columns of a block.
+template <class Arithmetic, int kRows, bool kCompact>
+[[gnu::noinline]] void multiply_strip(const Block& block, const std::byte* left, std::byte* out) {
+  const std::int64_t words = ceil_div(block.depth, Arithmetic::Encoding::kDepth);
+  for (std::int64_t column = 0; column < block.sums.columns; column += kTileColumns) {
+    multiply_tile<Arithmetic, kRows, kCompact>(left, right_column(block.right, column),
+                                               block.right.stride, words, out + column * kWordBytes,
+                                               block.sums.stride, block.accumulate);
+  }
+}
+
+template <class Arithmetic, bool kCompact>
+void multiply_tiles(const Block& block) {
+  const bool keeps_sums = block.accumulate || block.output == nullptr;
+  const std::byte* left = block.left.data;
+  Sums strip = block.sums;
+  for (std::int64_t row = 0; row < block.sums.rows; row += kTileRows) {
+    strip.rows = smaller(block.sums.rows - row, kTileRows);
+    with_rows<kTileRows>(strip.rows, [&]<int kRows> {
+      multiply_strip<Arithmetic, kRows, kCompact>(block, left, strip.data);
+    });
+    if (block.output != nullptr) block.output->finish(*block.output, strip);
+    left += block.left.stride;
+    strip.row += kTileRows;
+    if (keeps_sums) strip.data += kTileRows * strip.stride;
+  }
+}
+
+/// `speed` is in multiply-adds per lane and cycle.
+template <class Arithmetic, bool kCompact = false>
+constexpr Microkernel register_tile_kernel(std::int64_t most_words, double speed) {
+  using Encoding = typename Arithmetic::Encoding;
+  return {.rows = kTileRows,
+          .columns = kTileColumns,
+          .line_depth = kLineWords * Encoding::kDepth,
+          .planes = Encoding::kPlanes,
+          .most_depth = most_words * Encoding::kDepth,
+          .speed = speed * kLanes,
+          .pack_left = pack_left<Encoding, kTileRows>,
+          .pack_right = pack_right<Encoding>,
+          .multiply = multiply_tiles<Arithmetic, kCompact>};
+}
+
+}  // namespace foothill::FOOTHILL_TARGET

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "kernels/simd/vector.h"
+
+namespace foothill::FOOTHILL_TARGET {
+
+/// The polynomial with these coefficients, the constant first.
+template <int kCount>
+FOOTHILL_INLINE Floats polynomial(const float (&coefficients)[kCount], Floats x) {
+  Floats sum = splat(coefficients[kCount - 1]);
+  FOOTHILL_UNROLL
+  for (int i = kCount - 2; i >= 0; --i) sum = multiply_add(sum, x, splat(coefficients[i]));
+  return sum;
+}
+
+/// GELU is x * Phi(x). The tail Phi(-t) falls by nine decades from t = 0 to 6, but its 16th root is
+/// smooth enough for one polynomial, so a tail that is right in relative terms needs no exp, no
+/// division and no table lookup. These are weighted minimax fits of that root.
+using GeluTail = float[9];
+
+/// Relative error 2.1e-6.
+inline constexpr GeluTail kErfTail = {0.957603335F,     -0.0477549285F,  -0.0178511944F,
+                                      -0.00126755051F,  0.000590615266F, -2.4620233e-06F,
+                                      -9.56174972e-06F, 1.00124112e-06F, -3.67409285e-08F};
+/// Relative error 2.0e-5.
+inline constexpr GeluTail kTanhTail = {0.957604408F,     -0.0477895252F,  -0.0176694505F,
+                                       -0.00157526892F,  0.000906996313F, -8.97238206e-05F,
+                                       -3.58510624e-05F, 1.13844862e-05F, -8.92553089e-07F};
+
+/// As in PyTorch, infinity gives infinity and minus infinity gives NaN.
+FOOTHILL_INLINE Floats gelu(Floats x, const GeluTail& root) {
+  const Floats t = abs(x);
+  Floats tail = t < 6.0F ? polynomial(root, t) : Floats{};
+  FOOTHILL_UNROLL
+  for (int i = 0; i < 4; ++i) tail *= tail;
+  return x * (x > 0.0F ? 1.0F - tail : tail);
+}
+
+}  // namespace foothill::FOOTHILL_TARGET

@@ -1,0 +1,42 @@
+#include "kernels/table.h"
+
+#include <array>
+
+#include "kernels/cpu.h"
+#include "kernels/targets.h"
+
+namespace foothill {
+namespace {
+
+/// A tier starts from the portable kernels, and each target overwrites what it does better.
+KernelTable assemble([[maybe_unused]] Isa isa) {
+  KernelTable table{};
+  portable::install(table);
+#if defined(__x86_64__)
+  const Cpu& cpu = this_cpu();
+  if (isa == Isa::kAvx2 && cpu.avx2) {
+    avx2::install(table);
+    if (cpu.avx_vnni) avx_vnni::install(table);
+  }
+  if (isa >= Isa::kAvx512 && cpu.avx512) {
+    avx512::install(table);
+    if (cpu.avx512_vnni) avx512_vnni::install(table);
+    if (isa == Isa::kAmx && cpu.amx) amx::install(table);
+  }
+#endif
+  return table;
+}
+
+}  // namespace
+
+const KernelTable& kernel_table(Isa isa) {
+  static const auto tables = [] {
+    std::array<KernelTable, kIsaCount> all{};
+    for (std::size_t i = 0; i < all.size(); ++i) all[i] = assemble(static_cast<Isa>(i));
+    return all;
+  }();
+  require_available("Context: isa", isa);
+  return tables[static_cast<std::size_t>(isa)];
+}
+
+}  // namespace foothill

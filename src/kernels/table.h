@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+
+#include "foothill/isa.h"
+#include "kernels/gemm/microkernel.h"
+
+namespace foothill {
+
+inline constexpr std::size_t kIsaCount = 5;
+
+/// Everything that one tier does differently from another. Code outside the `target` folders is
+/// compiled once, and reaches vector instructions only through this table.
+struct KernelTable {
+  /// Converts `count` elements through float32. Integer outputs round to even and saturate.
+  void (*convert)(const void* in, DType from, void* out, DType to, std::int64_t count);
+  GemmTable gemm;
+};
+
+/// Throws if this machine cannot run the tier.
+const KernelTable& kernel_table(Isa isa);
+
+/// Throws an Error that names `source` if this machine cannot run the tier.
+void require_available(const char* source, Isa isa);
+
+}  // namespace foothill

@@ -1,0 +1,26 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  set(BUILD_GMOCK OFF)
+  FetchContent_Declare(googletest SYSTEM
+    GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(googletest)
+endif()
+find_package(Threads REQUIRED)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(foothill_tests ${test_sources})
+target_include_directories(foothill_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(foothill_tests PRIVATE foothill GTest::gtest_main Threads::Threads)
+target_compile_options(foothill_tests PRIVATE $<$<CONFIG:Release>:-O1>)
+add_test(NAME library COMMAND foothill_tests --gtest_brief=1)
+
+get_property(kernel_targets GLOBAL PROPERTY foothill_kernel_targets)
+list(REMOVE_ITEM kernel_targets portable)
+foreach(name ${kernel_targets})
+  add_test(NAME ${name}_shares_no_code
+    COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DNAMESPACE=${name}
+            "-DOBJECTS=$<TARGET_OBJECTS:foothill_${name}>"
+            -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
+endforeach()

@@ -1,0 +1,263 @@
+#include "foothill/matmul.h"
+
+#include <array>
+#include <cmath>
+#include <numbers>
+#include <vector>
+
+#include "fixtures.h"
+
+namespace foothill::test {
+namespace {
+
+using enum DType;
+using enum Order;
+
+struct Shape {
+  std::int64_t m, k, n;
+};
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+  return out << shape.m << "x" << shape.k << "x" << shape.n;
+}
+
+/// Each side of every tile size, few-row limit and block size.
+constexpr std::array<Shape, 16> kShapes{{{1, 1, 1},
+                                         {1, 259, 301},
+                                         {2, 64, 128},
+                                         {3, 131, 47},
+                                         {4, 1030, 257},
+                                         {5, 7, 3},
+                                         {7, 65, 33},
+                                         {11, 4200, 20},
+                                         {16, 128, 64},
+                                         {17, 300, 130},
+                                         {33, 63, 1100},
+                                         {46, 40, 17},
+                                         {49, 530, 70},
+                                         {130, 1100, 40},
+                                         {201, 70, 290},
+                                         {1, 20, 6500}}};
+
+Buffer random_operand(std::mt19937& random, DType dtype, std::int64_t rows, std::int64_t columns) {
+  Buffer buffer(dtype, rows, columns, random() % 2 == 0 ? kRowMajor : kColumnMajor,
+                static_cast<std::int64_t>(random() % 3));
+  if (dtype == kInt8) return buffer.fill(random, -128, 127);
+  return dtype == kInt4 ? buffer.fill(random, -8, 7) : buffer.fill(random, -1, 1);
+}
+
+std::vector<double> product(const Buffer& left, const Buffer& right) {
+  const std::int64_t n = right.view().columns;
+  std::vector<double> sums(left.view().rows * n);
+  std::vector<double> row(n);
+  for (std::int64_t k = 0; k < left.view().columns; ++k) {
+    for (std::int64_t j = 0; j < n; ++j) row[j] = right.get(k, j);
+    for (std::int64_t i = 0; i < left.view().rows; ++i) {
+      const double factor = left.get(i, k);
+      for (std::int64_t j = 0; j < n; ++j) sums[i * n + j] += factor * row[j];
+    }
+  }
+  return sums;
+}
+
+testing::AssertionResult near(const Buffer& out, const std::vector<double>& expected,
+                              double relative = 0, double absolute = 0) {
+  const std::int64_t n = out.view().columns;
+  for (std::int64_t i = 0; i < std::ssize(expected); ++i) {
+    const double got = out.get(i / n, i % n);
+    const double wanted = expected[i];
+    if (got == wanted || (std::isnan(got) && std::isnan(wanted))) continue;
+    if (std::isfinite(wanted) && std::abs(got - wanted) <= absolute + relative * std::abs(wanted))
+      continue;
+    return testing::AssertionFailure()
+           << "(" << i / n << ", " << i % n << ") is " << got << ", not " << wanted;
+  }
+  return testing::AssertionSuccess();
+}
+
+double activate(Activation activation, double x) {
+  if (activation == Activation::kNone) return x;
+  if (activation == Activation::kGeluErf) return x * std::erfc(-x / std::numbers::sqrt2) / 2;
+  return x / (1 + std::exp(-2 * std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
+
+FOOTHILL_TEST_ON_EVERY_TIER(Matmul);
+
+TEST_P(Matmul, IntegerSumsAreExact) {
+  for (const Shape& shape : kShapes) {
+    for (const auto& [a, b] :
+         {std::pair{kInt8, kInt8}, {kInt8, kInt4}, {kInt4, kInt4}, {kInt4, kInt8}}) {
+      SCOPED_TRACE(testing::Message() << shape << " " << name(a) << " by " << name(b));
+      const Buffer left = random_operand(random, a, shape.m, shape.k);
+      const Buffer right = random_operand(random, b, shape.k, shape.n);
+      const auto expected = product(left, right);
+      Buffer out(kInt32, shape.m, shape.n, kRowMajor, 1);
+      matmul(left.view(), right.view(), out.view(), {}, context());
+      EXPECT_TRUE(near(out, expected));
+      if (b == kInt4) continue;
+      matmul(left.view(), PackedMatrix(right.view(), context()), out.fill(0).view(), {}, context());
+      EXPECT_TRUE(near(out, expected)) << "packed";
+    }
+  }
+}
+
+TEST_P(Matmul, FewRowsReadEitherOrderOfEveryType) {
+  for (const DType dtype : {kInt8, kInt4, kFloat16, kBFloat16, kFloat32}) {
+    for (const Order order : {kRowMajor, kColumnMajor}) {
+      for (std::int64_t m = 1; m <= 13; ++m) {
+        const Buffer left = Buffer(dtype, m, 149, order).fill(random, -7, 7);
+        const Buffer right = Buffer(dtype, 149, 139, order).fill(random, -7, 7);
+        const Buffer out(kFloat32, m, 139);
+        matmul(left.view(), right.view(), out.view(), {}, context());
+        EXPECT_TRUE(near(out, product(left, right), 0, 5e-3)) << name(dtype) << " " << m;
+      }
+    }
+  }
+}
+
+TEST_P(Matmul, ExtremeIntegersDoNotSaturate) {
+  for (const Shape& shape :
+       {Shape{1, 64, 16}, {50, 64, 40}, {2, kMaxIntegerDepth, 2}, {7, kMaxIntegerDepth, 2}}) {
+    for (const DType dtype : {kInt8, kInt4}) {
+      const double low = dtype == kInt8 ? -128 : -8;
+      for (const auto& [a, b] : {std::pair{low, low}, {-low - 1, -low - 1}, {low, -low - 1}}) {
+        const Buffer left = Buffer(dtype, shape.m, shape.k).fill(a);
+        const Buffer right = Buffer(dtype, shape.k, shape.n, kColumnMajor).fill(b);
+        const std::vector<double> expected(shape.m * shape.n, a * b * static_cast<double>(shape.k));
+        const Buffer out(kInt32, shape.m, shape.n);
+        matmul(left.view(), right.view(), out.view(), {}, context());
+        EXPECT_TRUE(near(out, expected)) << shape << " " << a << " by " << b;
+      }
+    }
+  }
+}
+
+TEST_P(Matmul, FloatSumsHaveFloat32Accuracy) {
+  for (const Shape& shape : kShapes) {
+    for (const DType dtype : {kFloat16, kBFloat16, kFloat32}) {
+      const Buffer left = random_operand(random, dtype, shape.m, shape.k);
+      const Buffer right = random_operand(random, dtype, shape.k, shape.n);
+      const Buffer out(kFloat32, shape.m, shape.n);
+      matmul(left.view(), right.view(), out.view(), {}, context());
+      // AMX leaves out up to 2^-16 of each float16 product.
+      const double unit = GetParam() == Isa::kAmx && dtype == kFloat16 ? 8e-6 : 2e-6;
+      EXPECT_TRUE(near(out, product(left, right), 0, unit * std::sqrt(shape.k)))
+          << shape << name(dtype);
+    }
+  }
+}
+
+TEST_P(Matmul, NanAndInfinityStayInTheirRows) {
+  for (const DType dtype : {kFloat16, kBFloat16, kFloat32}) {
+    for (const std::int64_t m : {3, 32}) {
+      Buffer left = Buffer(dtype, m, 33).fill(NAN);
+      Buffer right = Buffer(dtype, 33, 64).fill(1);
+      for (int k = 0; k < 33; ++k) {
+        left.set(0, k, 1);
+        left.set(1, k, k == 32 ? INFINITY : 1);
+      }
+      right.set(32, 5, -1.001);
+      const Buffer out(kFloat32, m, 64);
+      matmul(left.view(), right.view(), out.view(), {}, context());
+      EXPECT_TRUE(near(out, product(left, right), 1e-6)) << name(dtype) << " " << m;
+    }
+  }
+}
+
+TEST_P(Matmul, EpilogueFollowsItsFormula) {
+  const std::array<std::pair<DType, double>, 4> outputs{
+      {{kFloat32, 3e-5}, {kFloat16, 5.2e-4}, {kBFloat16, 4e-3}, {kInt8, 0}}};
+  for (int round = 0; round < 48; ++round) {
+    const Shape shape = std::array<Shape, 3>{{{2, 70, 37}, {19, 40, 64}, {70, 600, 45}}}[round % 3];
+    const auto [out_type, relative] = outputs[round % 4];
+    const Buffer left = random_operand(random, kInt8, shape.m, shape.k);
+    const Buffer right = random_operand(random, kInt8, shape.k, shape.n);
+    const Buffer integer_bias = Buffer(kInt32, 1, shape.n).fill(random, -30000, 30000);
+    const Buffer column_scale =
+        Buffer(round % 2 == 0 ? kFloat32 : kBFloat16, 1, shape.n).fill(random, -4e-3, 4e-3);
+    const Buffer row_scale = Buffer(kFloat32, shape.m, 1, kRowMajor, 2).fill(random, 5e-3, 1e-2);
+    const Buffer bias = Buffer(kFloat16, 1, shape.n).fill(random, -2, 2);
+    const bool per_tensor = random() % 4 == 0;
+    const Epilogue epilogue{
+        .integer_bias = random() % 2 == 0 ? integer_bias.vector() : Vector{},
+        .column_scale = {column_scale.view().data, column_scale.view().dtype, per_tensor ? 0 : 1},
+        .row_scale = {row_scale.view().data, kFloat32, 3},
+        .bias = random() % 2 == 0 ? bias.vector() : Vector{},
+        .activation = static_cast<Activation>(random() % 3)};
+
+    auto expected = product(left, right);
+    for (std::int64_t i = 0; i < std::ssize(expected); ++i) {
+      const std::int64_t column = i % shape.n;
+      double x = expected[i] + (epilogue.integer_bias ? integer_bias.get(0, column) : 0);
+      x *= column_scale.get(0, per_tensor ? 0 : column) * row_scale.get(i / shape.n, 0);
+      expected[i] = activate(epilogue.activation, x + (epilogue.bias ? bias.get(0, column) : 0));
+    }
+    const Buffer out(out_type, shape.m, shape.n);
+    matmul(left.view(), right.view(), out.view(), epilogue, context());
+    EXPECT_TRUE(near(out, expected, relative, out_type == kInt8 ? 0.5001 : 2e-6)) << round;
+  }
+}
+
+TEST_P(Matmul, GeluHoldsOverItsWholeRange) {
+  std::vector<double> inputs{0, 1e-30, 1e4, -1e4, 3e38, -3e38, INFINITY, -INFINITY, NAN};
+  for (int i = -2048; i < 2048; ++i) inputs.push_back(i / 256.0);
+  const std::int64_t n = std::ssize(inputs);
+  Buffer bias(kFloat32, 1, n);
+  for (std::int64_t i = 0; i < n; ++i) bias.set(0, i, inputs[i]);
+  for (const Activation activation : {Activation::kGeluErf, Activation::kGeluTanh}) {
+    std::vector<double> expected(n);
+    for (std::int64_t i = 0; i < n; ++i) expected[i] = activate(activation, bias.get(0, i));
+    const Buffer out(kFloat32, 1, n);
+    matmul({nullptr, kInt8, 1, 0}, Matrix{nullptr, kInt8, 0, n}, out.view(),
+           {.bias = bias.vector(), .activation = activation}, context());
+    EXPECT_TRUE(near(out, expected, 3e-5, 1e-7));
+  }
+}
+
+TEST_P(Matmul, IntegerBiasMayCarryASumPast32Bits) {
+  const Buffer left = Buffer(kInt8, 1, 64).fill(127);
+  Buffer right = Buffer(kInt8, 64, 2).fill(127);
+  for (int k = 0; k < 64; ++k) right.set(k, 1, -127);
+  Buffer bias(kInt32, 1, 2);
+  bias.set(0, 0, INT32_MAX);
+  bias.set(0, 1, INT32_MIN);
+  const Buffer out(kFloat32, 1, 2);
+  matmul(left.view(), right.view(), out.view(), {.integer_bias = bias.vector()}, context());
+  EXPECT_TRUE(near(out, {1032256.0 + INT32_MAX, -1032256.0 + INT32_MIN}, 2e-7));
+}
+
+TEST_P(Matmul, ThreadsChangeNoBit) {
+  for (const Shape& shape : {Shape{3, 700, 900}, {150, 600, 300}, {700, 300, 30}}) {
+    const Buffer left = random_operand(random, kBFloat16, shape.m, shape.k);
+    const Buffer right = random_operand(random, kBFloat16, shape.k, shape.n);
+    const Buffer alone(kFloat32, shape.m, shape.n);
+    matmul(left.view(), right.view(), alone.view(), {}, context(1));
+    for (const int threads : {2, 7, 64}) {
+      const Buffer out(kFloat32, shape.m, shape.n);
+      matmul(left.view(), right.view(), out.view(), {}, context(threads));
+      EXPECT_TRUE(out.raw() == alone.raw()) << shape << " on " << threads;
+    }
+  }
+}
+
+TEST(MatmulChecks, NameWhatCame) {
+  const Buffer a(kInt8, 2, 3);
+  const Buffer b(kInt8, 3, 4);
+  const Buffer out(kFloat32, 2, 4);
+  EXPECT_EQ(error_of([&] { matmul(a.view(), a.view(), out.view()); }),
+            "matmul: right must have 3 rows, as left has columns, but got 2");
+  EXPECT_EQ(error_of([&] { matmul(a.view(), b.view(), b.view()); }),
+            "matmul: out must be 2 x 4, but got 3 x 4");
+  EXPECT_EQ(error_of([&] { matmul(a.view(), out.view(), out.view()); }),
+            "matmul: left and right must be int8 or int4, or share a float type, but got int8 and "
+            "float32");
+  EXPECT_EQ(error_of([&] { matmul({a.view().data, kInt8, 2, 3, 6, 2}, b.view(), out.view()); }),
+            "matmul: left must have a stride of 1, but got 6 and 2");
+  EXPECT_EQ(error_of([&] { matmul(a.view(), b.view(), out.view(), {.bias = b.vector()}); }),
+            "matmul: bias must have a float type, but got int8");
+  EXPECT_EQ(error_of([&] { matmul(a.view(), b.view(), out.view(), {}, {.threads = 2}); }),
+            "Context: 2 threads need a parallel_for, but got none");
+}
+
+}  // namespace
+}  // namespace foothill::test
