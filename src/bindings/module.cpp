@@ -6,10 +6,16 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
 
+#include <bit>
+
+#include "bindings/memory_history.h"
 #include "chip/chip.h"
 #include "chip/machine.h"
+#include "torch/device/capture.h"
 #include "torch/device/generator.h"
+#include "torch/device/graph.h"
 #include "torch/device/install.h"
+#include "torch/device/memory_pool.h"
 #include "torch/device/runtime.h"
 
 namespace foothill::npu {
@@ -34,11 +40,57 @@ void bind_runtime(py::module_& module) {
   module.def("initialize", initialize);
   module.def("is_initialized", is_initialized);
   module.def("is_in_bad_fork", is_in_bad_fork);
+  module.def("set_stopped", set_stopped);
   module.def("current_device", current_device);
   module.def("set_current_device", set_current_device);
   module.def("default_generator", [](c10::DeviceIndex device) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(default_generator(device)));
   });
+}
+
+void bind_graph(py::module_& module) {
+  py::class_<Graph>(module, "Graph")
+      .def(py::init())
+      .def_static("new_pool", Graph::new_pool)
+      .def("capture_begin", &Graph::capture_begin)
+      .def("capture_end", &Graph::capture_end)
+      .def("replay", &Graph::replay, py::call_guard<py::gil_scoped_release>())
+      .def("reset", &Graph::reset, py::call_guard<py::gil_scoped_release>())
+      .def("pool", &Graph::pool)
+      .def("describe", &Graph::describe)
+      .def("end_group", &Graph::end_group)
+      .def("update_begin", &Graph::update_begin)
+      .def("update_end", &Graph::update_end, py::call_guard<py::gil_scoped_release>())
+      .def("update_lengths", &Graph::update_lengths, py::call_guard<py::gil_scoped_release>());
+  module.def("is_capturing", is_capturing);
+}
+
+void bind_memory(py::module_& module) {
+  using Arena = MemoryPool::Arena;
+  using Block = MemoryPool::Block;
+  py::class_<Arena>(module, "Arena")
+      .def(py::init([](std::uint64_t id, std::uintptr_t allocate, std::uintptr_t release) {
+        return Arena{id, std::bit_cast<decltype(Arena::allocate)>(allocate),
+                     std::bit_cast<decltype(Arena::release)>(release)};
+      }));
+  module.def("exchange_arena", MemoryPool::exchange_arena);
+  module.def("set_default_arena",
+             [](Arena arena) { MemoryPool::instance().set_default_arena(arena); });
+  module.def("memory_fraction",
+             [](c10::DeviceIndex device) { return MemoryPool::instance().fraction(device); });
+  module.def("set_memory_fraction", [](c10::DeviceIndex device, double fraction) {
+    MemoryPool::instance().set_fraction(device, fraction);
+  });
+  module.def("memory_blocks", [] {
+    py::list blocks;
+    for (const Block& block : MemoryPool::instance().blocks()) {
+      blocks.append(py::make_tuple(int{block.device}, std::bit_cast<std::uintptr_t>(block.data),
+                                   block.size, block.requested,
+                                   block.use != MemoryPool::Use::kCached, block.arena.id));
+    }
+    return blocks;
+  });
+  bind_memory_history(module);
 }
 
 }  // namespace
@@ -49,4 +101,6 @@ PYBIND11_MODULE(_C, module) {
       [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
   foothill::npu::bind_machine(module);
   foothill::npu::bind_runtime(module);
+  foothill::npu::bind_graph(module);
+  foothill::npu::bind_memory(module);
 }

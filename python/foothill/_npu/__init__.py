@@ -12,10 +12,22 @@ def register() -> None:
 # Importing torch calls `register`, so that comes first and the submodules last.
 import torch  # noqa: F401
 
+from foothill._npu import amp as amp
 from foothill._npu._format import Format as Format
+from foothill._npu._mstx import mstx as mstx
+from foothill._npu._tensor_types import *
+from foothill._npu.autocast_utils import *
+from foothill._npu.graphs import *
+from foothill._npu.memory import *
+from foothill._npu.npu_config import *
 from foothill._npu.random import *
+from foothill._npu.random import _get_rng_state_offset as _get_rng_state_offset
+from foothill._npu.random import _set_rng_state_offset as _set_rng_state_offset
+from foothill._npu.streams import *
 from foothill._npu.utils import *
+from foothill._npu.utils import _get_device_index as _get_device_index
 from foothill._npu.utils import _is_in_bad_fork as _is_in_bad_fork
+from foothill._npu.utils import _lazy_call as _lazy_call
 from foothill._npu.utils import _lazy_init as _lazy_init
 
 # Activation checkpointing restores a device's generator only if this is true.

@@ -1,11 +1,13 @@
 """What PyTorch must be told, and have changed, for `npu` to be a device."""
 
+import enum
+import functools
 import sys
 from typing import Any
 
 import torch
 
-from foothill import _C
+from foothill import _C, _aliases
 
 
 class _CallingThreadEngine(torch._C._ImperativeEngine):
@@ -19,6 +21,19 @@ class _CallingThreadEngine(torch._C._ImperativeEngine):
             return super().run_backward(*args, **kwargs)
 
 
+def _name_the_device_in_dlpack() -> None:
+    """PyTorch's method knows the device only by the name it had before it became `npu`."""
+    original = torch.Tensor.__dlpack_device__
+
+    @functools.wraps(original)
+    def dlpack_device(self: torch.Tensor) -> tuple[enum.IntEnum, int]:
+        if self.device.type != "npu":
+            return original(self)
+        return torch.utils.dlpack.DLDeviceType.kDLExtDev, self.device.index
+
+    torch.Tensor.__dlpack_device__ = dlpack_device  # type: ignore[method-assign]
+
+
 def register() -> None:
     module = sys.modules["foothill._npu"]
     if getattr(torch, "npu", None) is module:
@@ -26,5 +41,9 @@ def register() -> None:
     _C.install()
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", module)
+    _aliases.alias_package("torch.npu", module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    lazy_parameter = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
+    lazy_parameter._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]
+    _name_the_device_in_dlpack()
     torch.autograd.Variable._execution_engine = _CallingThreadEngine()

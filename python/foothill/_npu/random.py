@@ -63,3 +63,11 @@ def seed_all() -> None:
 
 def initial_seed() -> int:
     return _generator().initial_seed()
+
+
+def _get_rng_state_offset(device: Device = "npu") -> int:
+    return _generator(device).get_offset()
+
+
+def _set_rng_state_offset(offset: int, device: Device = "npu") -> None:
+    _generator(device).set_offset(offset)

@@ -87,7 +87,7 @@ c10::Allocator* device_allocator() {
 }
 
 c10::DataPtr allocate(c10::Device device, std::size_t bytes) {
-  initialize();
+  begin_work(device.index());
   if (bytes == 0) return {nullptr, device};
   void* data = pool().allocate(device.index(), bytes, MemoryPool::Use::kTensor);
   return {data, data, release, device};

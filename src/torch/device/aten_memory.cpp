@@ -18,6 +18,7 @@
 #include "torch/device/loan.h"
 #include "torch/device/runtime.h"
 #include "torch/device/storage.h"
+#include "torch/device/twin.h"
 
 namespace foothill::npu {
 namespace {
@@ -56,17 +57,33 @@ at::Tensor aten_empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
       empty_strided(sizes, strides, c10::dtype_or_default(dtype), resolve(device)));
 }
 
+/// PyTorch changes the shape before it grows the storage. If memory then runs out, the tensor must
+/// not be left larger than its bytes.
+template <class Reshape>
+void reshape_or_restore(const at::Tensor& self, const Reshape& reshape) {
+  const c10::DeviceGuard guard(self.device());  // A storage grows on the current device.
+  const at::Tensor before = twin(self, self.storage());
+  try {
+    reshape();
+  } catch (...) {
+    follow(self, before, before.storage());
+    throw;
+  }
+}
+
 const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes,
                          optional<c10::MemoryFormat> memory_format) {
-  const c10::DeviceGuard guard(self.device());  // A storage grows on the current device.
   drop_packed_copies(self.storage());
-  return at::native::resize_(self, sizes, memory_format);
+  reshape_or_restore(self, [&] { at::native::resize_(self, sizes, memory_format); });
+  return self;
 }
 
 at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, std::int64_t offset,
                         c10::IntArrayRef sizes, c10::IntArrayRef strides) {
-  const c10::DeviceGuard guard(self.device());
-  return at::native::set_storage_cpu_(self, std::move(storage), offset, sizes, strides);
+  reshape_or_restore(self, [&] {
+    at::native::set_storage_cpu_(self, std::move(storage), offset, sizes, strides);
+  });
+  return self;
 }
 
 at::Tensor& set_empty(at::Tensor& self) {
@@ -111,6 +128,17 @@ at::Tensor lazy_clone(const at::Tensor& self) {
       .set_(whole.clone().storage(), self.storage_offset(), self.sizes(), self.strides());
 }
 
+/// Whether `self.data = from` is allowed. PyTorch's list of devices leaves ours out, and without it
+/// Module.to() would replace parameters, cutting them off from optimisers and from tied weights.
+bool can_take_data(const at::Tensor& self, const at::Tensor& from) {
+  const auto is_ours = [](const at::Tensor& tensor) {
+    return (tensor.is_cpu() || tensor.is_privateuseone()) && !tensor.is_nested() &&
+           !tensor.is_quantized() && (tensor.layout() == c10::kStrided || tensor.is_sparse());
+  };
+  return self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set()) ||
+         (is_ours(self) && is_ours(from) && self.layout() == from.layout());
+}
+
 void record_stream(at::Tensor& /*self*/, c10::Stream /*stream*/) {}
 
 }  // namespace
@@ -133,6 +161,11 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_to_copy", TORCH_FN(to_copy));
   m.impl("_lazy_clone", TORCH_FN(lazy_clone));
   m.impl("record_stream", TORCH_FN(record_stream));
+  m.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_take_data));
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {
+  m.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_take_data));
 }
 
 // PyTorch sends requests for quint4x2 here.
@@ -140,6 +173,7 @@ TORCH_LIBRARY_IMPL(aten, QuantizedPrivateUse1, m) {
   m.impl("empty.memory_format", TORCH_FN(aten_empty));
   m.impl("empty_strided", TORCH_FN(aten_empty_strided));
   m.impl("_to_copy", TORCH_FN(to_copy));
+  m.impl("copy_", TORCH_FN(copy));
 }
 
 }  // namespace foothill::npu

@@ -3,18 +3,21 @@
 #include <torch/library.h>
 
 #include <algorithm>
-#include <array>
+#include <initializer_list>
 #include <optional>
-#include <string_view>
+#include <span>
+#include <vector>
 
 #include "torch/device/generator.h"
 #include "torch/device/ivalues.h"
 #include "torch/device/loan.h"
 #include "torch/device/runtime.h"
+#include "torch/device/widening.h"
 
 namespace foothill::npu {
 namespace {
 
+using c10::DispatchKey;
 using Arguments = c10::ArrayRef<c10::IValue>;
 
 bool is_generator(const c10::Argument& argument) {
@@ -61,31 +64,19 @@ c10::IValue host_argument(const c10::Argument& argument, const c10::IValue& valu
   return map_tensors(value, [&](const at::Tensor& tensor) { return loan.lend(tensor); });
 }
 
-/// Composite operators that we run whole on the host, because their bodies look at the device.
-constexpr std::array<std::string_view, 1> kDeviceBoundComposites{"aten::mode"};
-
-/// A composite kernel outranks a fallback, so an operator with both must be claimed by name.
-bool must_be_claimed(const c10::OperatorHandle& op) {
-  using c10::DispatchKey;
-  const std::string& name = op.operator_name().name;
-  if (!name.starts_with("aten::") || op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) {
-    return false;
-  }
-  if (std::ranges::find(kDeviceBoundComposites, name) != kDeviceBoundComposites.end()) {
-    return !op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
-  }
-  return op.hasKernelForDispatchKey(DispatchKey::CPU) &&
-         (op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional) ||
-          op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
-          op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd));
+/// The key of the CPU kernels that serve the npu key `key`.
+constexpr DispatchKey host_key(DispatchKey key) {
+  return c10::toRuntimePerBackendFunctionalityKey(c10::toFunctionalityKey(key),
+                                                  c10::BackendComponent::CPUBit);
 }
 
-}  // namespace
+bool asks_for_cpu(const c10::IValue& value) {
+  return value.isDevice() && value.toDevice().is_cpu();
+}
 
-void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+/// Leaves the stack as it was if the kernel throws.
+void lend_and_call(const c10::OperatorHandle& op, DispatchKey kernel, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
-                              op.operator_name(), " is not implemented for npu");
   const std::size_t count = schema.arguments().size();
   const Arguments arguments = torch::jit::last(*stack, count);
   const c10::Device device = common_device(schema, arguments);
@@ -96,32 +87,87 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (std::size_t i = 0; i < count; ++i) {
     host.push_back(host_argument(schema.arguments()[i], arguments[i], device, loan));
   }
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &host);
+  op.redispatchBoxed(c10::DispatchKeySet(kernel), &host);
 
   for (std::size_t i = 0; i < count; ++i) {
     if (!is_written(schema.arguments()[i])) continue;
     for_each_tensor(arguments[i], [&](const at::Tensor& tensor) { loan.settle(tensor); });
   }
+  const bool stays_on_cpu = std::ranges::any_of(arguments, asks_for_cpu);
   torch::jit::drop(*stack, count);
   for (const c10::IValue& result : host) {
-    stack->push_back(map_tensors(result, [&](const at::Tensor& made) { return loan.adopt(made); }));
+    stack->push_back(map_tensors(
+        result, [&](const at::Tensor& made) { return stays_on_cpu ? made : loan.adopt(made); }));
   }
 }
 
-void install_fallback() {
-  const auto kernel = [] { return torch::CppFunction::makeFromBoxedFunction<&run_on_host>(); };
+template <DispatchKey kKey>
+void lending_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  constexpr DispatchKey kKernel = host_key(kKey);
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(kKernel), op.operator_name(),
+                              " is not implemented for npu (", kKey, ")");
+  const auto call = [&](torch::jit::Stack* arguments) { lend_and_call(op, kKernel, arguments); };
+  try {
+    call(stack);
+  } catch (const c10::Error& refusal) {
+    if (!retry_widened(op.schema(), refusal, stack, call)) throw;
+  }
+}
+
+template <DispatchKey kKey>
+void direct_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(host_key(kKey)), stack);
+}
+
+/// A composite kernel outranks a fallback, so an operator with both must be claimed by name.
+bool must_be_claimed(const c10::OperatorHandle& op, DispatchKey key) {
+  return op.hasKernelForDispatchKey(host_key(key)) && !op.hasKernelForDispatchKey(key) &&
+         (op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional) ||
+          op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
+          op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd));
+}
+
+/// `direct` names operators whose CPU kernels work on any device, and may span two.
+template <DispatchKey kKey>
+void install_for(std::span<const c10::OperatorHandle> aten_operators,
+                 std::initializer_list<const char*> direct) {
+  using torch::CppFunction;
   const auto library = [](const char* name) {
-    return new torch::Library(torch::Library::IMPL, name, c10::DispatchKey::PrivateUse1, __FILE__,
-                              __LINE__);
+    return new torch::Library(torch::Library::IMPL, name, kKey, __FILE__, __LINE__);
   };
   static auto* const everything = library("_");
   static auto* const aten = library("aten");
-  everything->fallback(kernel());
+  everything->fallback(CppFunction::makeFromBoxedFunction<&lending_kernel<kKey>>());
+  for (const char* name : direct) {
+    aten->impl(name, CppFunction::makeFromBoxedFunction<&direct_kernel<kKey>>());
+  }
+  for (const c10::OperatorHandle& op : aten_operators) {
+    if (!must_be_claimed(op, kKey)) continue;
+    aten->impl(c10::toString(op.operator_name()).c_str(),
+               CppFunction::makeFromBoxedFunction<&lending_kernel<kKey>>());
+  }
+}
+
+}  // namespace
+
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  lending_kernel<DispatchKey::PrivateUse1>(op, stack);
+}
+
+void install_fallback() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  std::vector<c10::OperatorHandle> aten;
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findOp(name);
-    if (op && must_be_claimed(*op)) aten->impl(c10::toString(name).c_str(), kernel());
+    if (op && name.name.starts_with("aten::")) aten.push_back(*op);
   }
+  install_for<DispatchKey::PrivateUse1>(aten, {"_nested_view_from_buffer"});
+  install_for<DispatchKey::QuantizedPrivateUse1>(aten, {});
+  install_for<DispatchKey::SparsePrivateUse1>(aten,
+                                              {"copy_", "copy_sparse_to_sparse_", "empty_like"});
+  install_for<DispatchKey::NestedTensorPrivateUse1>(
+      aten, {"_to_copy", "copy_", "empty_like", "_nested_tensor_size", "_nested_tensor_strides",
+             "_nested_tensor_storage_offsets"});
 }
 
 }  // namespace foothill::npu

@@ -11,7 +11,8 @@ namespace foothill::npu {
 ///     m.impl("allreduce_", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
-/// Makes run_on_host the kernel of every operator that has no npu kernel of its own.
+/// Makes run_on_host the kernel of every operator that has no npu kernel of its own, and does
+/// the like for sparse, nested and quantised tensors.
 void install_fallback();
 
 }  // namespace foothill::npu

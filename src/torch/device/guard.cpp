@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "chip/machine.h"
+#include "torch/device/capture.h"
 #include "torch/device/runtime.h"
 
 namespace foothill::npu {
@@ -57,9 +58,16 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return previous;
   }
   bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
-  void synchronizeStream(const c10::Stream& /*stream*/) const override {}
+  bool isStreamCapturing(const c10::Stream& /*stream*/) const override { return is_capturing(); }
+  void* getStreamNativeHandle(c10::Stream stream) const override {
+    return reinterpret_cast<void*>(stream.hash());  // NOLINT(performance-no-int-to-ptr)
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    synchronizeDevice(stream.device_index());
+  }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     resolve(c10::Device(kNpu, index));
+    refuse_if_capturing("synchronize");
   }
 
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,

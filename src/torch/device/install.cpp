@@ -70,6 +70,7 @@ void install() {
     torch::autograd::Engine::get_default_engine().initialize_device_threads_pool();
     install_guard();
     install_storage();
+    install_pinned_allocator();
     at::RegisterPrivateUse1HooksInterface(new Hooks);
     install_fallback();
     return true;

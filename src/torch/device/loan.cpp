@@ -4,37 +4,13 @@
 
 #include "torch/device/runtime.h"
 #include "torch/device/storage.h"
+#include "torch/device/twin.h"
 
 namespace foothill::npu {
 namespace {
 
-using c10::DispatchKey;
-
 const void* address_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
 const void* address_of(const c10::Storage& storage) { return storage.unsafeGetStorageImpl(); }
-
-void copy_geometry(const at::Tensor& to, const at::Tensor& from) {
-  to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(),
-                                                  from.storage_offset());
-}
-
-/// `like` over another storage, on the backend that `key` names.
-at::Tensor rebind(const at::Tensor& like, c10::Storage storage, DispatchKey key) {
-  TORCH_CHECK_NOT_IMPLEMENTED(like.layout() == c10::kStrided && !like.is_nested(),
-                              "An npu holds only dense tensors, but got ", like.toString());
-  c10::DispatchKeySet keys(key);
-  for (const DispatchKey bit :
-       {DispatchKey::Conjugate, DispatchKey::Negative, DispatchKey::ZeroTensor}) {
-    if (like.key_set().has(bit)) keys = keys.add(bit);
-  }
-  at::Tensor twin =
-      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
-  copy_geometry(twin, like);
-  if (like.unsafeGetTensorImpl()->is_wrapped_number()) {
-    twin.unsafeGetTensorImpl()->set_wrapped_number(true);
-  }
-  return twin;
-}
 
 }  // namespace
 
@@ -69,13 +45,16 @@ Loan::Loan(c10::Device device)
       workspace_(device_.index()),
       below_autograd_(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                       c10::autocast_dispatch_keyset) {
-  initialize();
+  begin_work(device_.index());
 }
 
 at::Tensor Loan::lend(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_privateuseone()) return tensor;
   if (const auto* known = tensors_.find(address_of(tensor))) return known->host;
-  return tensors_.add(tensor, rebind(tensor, lend(tensor.storage()), DispatchKey::CPU)).host;
+  at::Tensor host = tensor.is_sparse()
+                        ? sparse_twin(tensor, [&](const at::Tensor& part) { return lend(part); })
+                        : twin(tensor, lend(storage_of(tensor)));
+  return tensors_.add(tensor, std::move(host)).host;
 }
 
 c10::Storage Loan::lend(const c10::Storage& storage) {
@@ -87,24 +66,25 @@ void Loan::settle(const at::Tensor& tensor) {
   const auto* pair = tensors_.find(address_of(tensor));
   if (pair == nullptr) return;
   const at::Tensor& host = pair->host;
+  if (tensor.is_sparse()) {
+    return follow_sparse(tensor, host, [&](const at::Tensor& part) {
+      at::Tensor adopted = adopt(part);
+      settle(adopted);
+      return adopted;
+    });
+  }
   c10::Storage storage = adopt(host.storage(), host.dim());
   drop_packed_copies(storage);
-  if (!storage.is_alias_of(tensor.storage())) {
-    tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
-  }
-  if (host.sizes() != tensor.sizes() || host.strides() != tensor.strides() ||
-      host.storage_offset() != tensor.storage_offset()) {
-    copy_geometry(tensor, host);
-  }
-  // Some linear algebra conjugates its `out` lazily.
-  if (host.is_conj() != tensor.is_conj()) tensor._set_conj(host.is_conj());
+  follow(tensor, host, std::move(storage));
 }
 
 at::Tensor Loan::adopt(const at::Tensor& host) {
   if (!host.defined() || !host.is_cpu()) return host;
   if (const auto* known = tensors_.find(address_of(host))) return known->device;
-  c10::Storage storage = host.has_storage() ? adopt(host.storage(), host.dim()) : c10::Storage();
-  return rebind(host, std::move(storage), DispatchKey::PrivateUse1);
+  if (host.is_sparse()) {
+    return sparse_twin(host, [&](const at::Tensor& part) { return adopt(part); });
+  }
+  return twin(host, adopt(storage_of(host), host.dim()));
 }
 
 c10::Storage Loan::adopt(const c10::Storage& host, std::int64_t rank) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <utility>
 
 #include "torch/device/runtime.h"
 
@@ -74,6 +75,8 @@ void reset_each(MemoryPool::Stats& stats, void (Stat::*reset)()) {
   }
 }
 
+thread_local std::array<MemoryPool::Arena, kMaxDevices> thread_arenas;
+
 std::size_t capacity() { return device_capacity(); }
 
 }  // namespace
@@ -90,17 +93,21 @@ MemoryPool::MemoryPool() {
 }
 
 void* MemoryPool::allocate(c10::DeviceIndex device, std::size_t bytes, Use use) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   require_room(device, bytes);
   Block& block = reserve(device, block_size(bytes));
   block.requested = bytes;
   block.use = use;
-  if (use == Use::kTensor) count_tensor(block, true);
-  return block.data;
+  void* data = block.data;
+  if (use == Use::kTensor) {
+    count_tensor(block, true);
+    notify(lock, block, true);
+  }
+  return data;
 }
 
 bool MemoryPool::promote(c10::DeviceIndex device, void* data) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   const auto found = blocks_.find(data);
   if (found == blocks_.end()) return false;
   Block& block = found->second;
@@ -108,21 +115,37 @@ bool MemoryPool::promote(c10::DeviceIndex device, void* data) {
   require_room(device, block.requested);
   block.use = Use::kTensor;
   count_tensor(block, true);
+  notify(lock, block, true);
   return true;
 }
 
 bool MemoryPool::release(void* data) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   const auto found = blocks_.find(data);
   if (found == blocks_.end()) return false;
-  Block& block = found->second;
-  Books& books = books_[block.device];
+  const Block block = found->second;
   if (block.use == Use::kTensor) count_tensor(block, false);
-  block.use = Use::kCached;
-  books.cached[block.size].push_back(&block);
-  books.cached_bytes += block.size;
-  trim(books, std::min(kMaxCachedBytes, capacity() / 2));
+  if (block.arena.id != 0) {
+    give_back(block);
+  } else {
+    Books& books = books_[block.device];
+    found->second.use = Use::kCached;
+    books.cached[block.size].push_back(&found->second);
+    books.cached_bytes += block.size;
+    trim(books, std::min(kMaxCachedBytes, capacity() / 2));
+  }
+  if (block.use == Use::kTensor) notify(lock, block, false);
   return true;
+}
+
+MemoryPool::Arena MemoryPool::exchange_arena(c10::DeviceIndex device, Arena arena) {
+  return std::exchange(thread_arenas[device], arena);
+}
+
+void MemoryPool::set_default_arena(Arena arena) {
+  const std::scoped_lock lock(mutex_);
+  TORCH_CHECK(!is_initialized(), "Can't swap an already initialized allocator");
+  default_arena_ = arena;
 }
 
 void MemoryPool::empty_cache() {
@@ -195,21 +218,25 @@ void MemoryPool::out_of_memory(c10::DeviceIndex device, std::size_t bytes, const
 
 MemoryPool::Block& MemoryPool::reserve(c10::DeviceIndex device, std::size_t size) {
   Books& books = books_[device];
-  if (auto& same_size = books.cached[size]; !same_size.empty()) {
+  const Arena& arena = thread_arenas[device].id != 0 ? thread_arenas[device] : default_arena_;
+  if (auto& same_size = books.cached[size]; arena.id == 0 && !same_size.empty()) {
     Block& block = *same_size.back();
     same_size.pop_back();
     books.cached_bytes -= size;
     return block;
   }
   if (total(books.stats.reserved_bytes) + size > capacity()) trim(books, 0);
-  void* data = take_from_host(size);
+  const auto take = [&] {
+    return arena.allocate != nullptr ? arena.allocate(size, device, nullptr) : take_from_host(size);
+  };
+  void* data = take();
   if (data == nullptr) {
     ++books.stats.num_alloc_retries;
     for (Books& any : books_) trim(any, 0);
-    data = take_from_host(size);
+    data = take();
   }
   if (data == nullptr) out_of_memory(device, size, "The host has no memory left to back it");
-  Block& block = blocks_[data] = Block{data, size, 0, device, Use::kCached};
+  Block& block = blocks_[data] = Block{data, size, 0, device, Use::kCached, arena};
   count(books.stats.segment, block, 1, true);
   count(books.stats.reserved_bytes, block, size, true);
   ++books.stats.num_device_alloc;
@@ -223,15 +250,28 @@ void MemoryPool::trim(Books& books, std::size_t cached_bytes) {
       ++bin;
       continue;
     }
-    const Block block = *bin->second.back();
+    books.cached_bytes -= bin->first;
+    give_back(*bin->second.back());
     bin->second.pop_back();
-    books.cached_bytes -= block.size;
-    count(books.stats.segment, block, 1, false);
-    count(books.stats.reserved_bytes, block, block.size, false);
-    ++books.stats.num_device_free;
-    blocks_.erase(block.data);
+  }
+}
+
+void MemoryPool::give_back(Block block) {
+  Stats& stats = books_[block.device].stats;
+  count(stats.segment, block, 1, false);
+  count(stats.reserved_bytes, block, block.size, false);
+  ++stats.num_device_free;
+  blocks_.erase(block.data);
+  if (block.arena.release != nullptr) {
+    block.arena.release(block.data, block.size, block.device, nullptr);
+  } else {
     give_to_host(block.data, block.size);
   }
+}
+
+void MemoryPool::notify(std::unique_lock<std::mutex>& lock, Block block, bool live) {
+  lock.unlock();
+  if (const Observer observer = observer_.load(std::memory_order_relaxed)) observer(block, live);
 }
 
 void MemoryPool::count_tensor(const Block& block, bool live) {

@@ -3,11 +3,11 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <mutex>
-#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -25,13 +25,25 @@ class MemoryPool {
   /// scratch. Its results start out as workspace too, and are then promoted.
   enum class Use : std::uint8_t { kCached, kWorkspace, kTensor };
 
+  /// A group of blocks that a program has set apart, with torch.npu.MemPool or its own allocator.
+  /// They are never cached. Without the two functions, they come from the host as usual.
+  struct Arena {
+    std::uint64_t id = 0;
+    void* (*allocate)(std::size_t bytes, int device, void* stream) = nullptr;
+    void (*release)(void* data, std::size_t bytes, int device, void* stream) = nullptr;
+  };
+
   struct Block {
     void* data;
     std::size_t size;
     std::size_t requested;
     c10::DeviceIndex device;
     Use use;
+    Arena arena;
   };
+
+  /// Told, outside the lock, of each block that starts or stops being a tensor's.
+  using Observer = void (*)(const Block& block, bool live);
 
   static MemoryPool& instance();
 
@@ -42,6 +54,12 @@ class MemoryPool {
   /// False if `data` is not the start of a block.
   bool release(void* data);
   void empty_cache();
+
+  /// Where this thread's new blocks on `device` come from. Returns the previous arena.
+  static Arena exchange_arena(c10::DeviceIndex device, Arena arena);
+  /// The arena for threads that have none. Throws once the process has used a device.
+  void set_default_arena(Arena arena);
+  void set_observer(Observer observer) { observer_ = observer; }
 
   std::vector<Block> blocks();
   Stats stats(c10::DeviceIndex device);
@@ -66,11 +84,15 @@ class MemoryPool {
   [[noreturn]] void out_of_memory(c10::DeviceIndex device, std::size_t bytes, const char* reason);
   Block& reserve(c10::DeviceIndex device, std::size_t size);
   void trim(Books& books, std::size_t cached_bytes);
+  void give_back(Block block);
   void count_tensor(const Block& block, bool live);
+  void notify(std::unique_lock<std::mutex>& lock, Block block, bool live);
 
   std::mutex mutex_;
   std::unordered_map<void*, Block> blocks_;
   std::array<Books, kMaxDevices> books_;
+  Arena default_arena_;
+  std::atomic<Observer> observer_ = nullptr;
 };
 
 }  // namespace foothill::npu

@@ -1,5 +1,6 @@
 #include "torch/device/pinned_allocator.h"
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
 
@@ -9,10 +10,12 @@
 #include <map>
 #include <mutex>
 
+#include "torch/device/runtime.h"
+
 namespace foothill::npu {
 namespace {
 
-class PinnedAllocator final : public c10::Allocator {
+class PinnedAllocator final : public at::HostAllocator {
  public:
   static PinnedAllocator& instance() {
     static PinnedAllocator& allocator = *new PinnedAllocator;
@@ -20,8 +23,8 @@ class PinnedAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(std::size_t bytes) override {
-    bytes =
-        std::max<std::size_t>(bytes, 1);  // An empty tensor too needs an address to be known by.
+    // An empty tensor too needs an address to be known by.
+    bytes = std::max<std::size_t>(bytes, 1);
     void* data = c10::alloc_cpu(bytes);
     const std::scoped_lock lock(mutex_);
     ends_[data] = static_cast<std::byte*>(data) + bytes;
@@ -31,6 +34,15 @@ class PinnedAllocator final : public c10::Allocator {
   void copy_data(void* to, const void* from, std::size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
+
+  // Nothing is cached, and no copy is ever pending.
+  bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override {
+    return true;
+  }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { refuse_statistics(); }
+  void reset_accumulated_stats() override { refuse_statistics(); }
+  void reset_peak_stats() override { refuse_statistics(); }
 
   bool contains(const void* data) {
     const std::scoped_lock lock(mutex_);
@@ -43,6 +55,10 @@ class PinnedAllocator final : public c10::Allocator {
     // A DataLoader forks its workers while another's pinning thread may hold the lock.
     const auto unlock = [] { instance().mutex_.unlock(); };
     pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  [[noreturn]] static void refuse_statistics() {
+    C10_THROW_ERROR(NotImplementedError, "Statistics of pinned memory are not implemented");
   }
 
   static void release(void* data) {
@@ -58,6 +74,8 @@ class PinnedAllocator final : public c10::Allocator {
 }  // namespace
 
 c10::Allocator* pinned_allocator() { return &PinnedAllocator::instance(); }
+
+void install_pinned_allocator() { at::setHostAllocator(kNpu, &PinnedAllocator::instance()); }
 
 bool is_pinned(const void* data) { return PinnedAllocator::instance().contains(data); }
 

@@ -7,6 +7,8 @@ namespace foothill::npu {
 /// Allocates ordinary host memory, and remembers it so that it can be reported as pinned.
 c10::Allocator* pinned_allocator();
 
+void install_pinned_allocator();
+
 bool is_pinned(const void* data);
 
 }  // namespace foothill::npu

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 
@@ -13,6 +14,7 @@ namespace {
 enum class State : std::uint8_t { kUnused, kInUse, kForkedInUse };
 
 std::atomic<State> state = State::kUnused;
+std::array<std::atomic<bool>, kMaxDevices> stopped_devices{};
 thread_local c10::DeviceIndex current = 0;
 
 }  // namespace
@@ -47,5 +49,16 @@ void initialize() {
 bool is_initialized() { return state == State::kInUse; }
 
 bool is_in_bad_fork() { return state == State::kForkedInUse; }
+
+void set_stopped(c10::DeviceIndex index, bool stopped) {
+  stopped_devices[resolve(c10::Device(kNpu, index)).index()] = stopped;
+}
+
+void begin_work(c10::DeviceIndex index) {
+  initialize();
+  TORCH_CHECK(!stopped_devices[index].load(std::memory_order_relaxed),
+              "FORCE STOP: npu:", int{index},
+              " was stopped by torch.npu.stop_device; restart_device resumes it");
+}
 
 }  // namespace foothill::npu

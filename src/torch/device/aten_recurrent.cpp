@@ -1,0 +1,130 @@
+// LSTM and GRU. Off the CPU, PyTorch calls fused cells that have no CPU kernel. Everything here is
+// made of differentiable operators, and so is registered above autograd too.
+
+#include <ATen/Context.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/dropout.h>
+#include <ATen/ops/lstm_native.h>
+#include <ATen/ops/mkldnn_rnn_layer.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros_like.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <tuple>
+#include <vector>
+
+namespace foothill::npu {
+namespace {
+
+using at::Tensor;
+using Bias = std::optional<Tensor>;
+
+Tensor biased(const Tensor& gates, const Bias& bias) {
+  return bias && bias->defined() ? gates.add(*bias) : gates;
+}
+
+/// The last result of a cell is the workspace of a fused backward, which we do not have.
+Tensor no_workspace(const Tensor& like) { return like.new_empty({0}); }
+
+std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& input_gates, const Tensor& hidden_gates,
+                                             const Tensor& cx, const Bias& input_bias,
+                                             const Bias& hidden_bias) {
+  const auto gates =
+      biased(input_gates, input_bias).add(biased(hidden_gates, hidden_bias)).chunk(4, 1);
+  const Tensor cy = gates[1].sigmoid().mul(cx).addcmul(gates[0].sigmoid(), gates[2].tanh());
+  return {gates[3].sigmoid().mul(cy.tanh()), cy, no_workspace(cx)};
+}
+
+std::tuple<Tensor, Tensor> gru_cell(const Tensor& input_gates, const Tensor& hidden_gates,
+                                    const Tensor& hx, const Bias& input_bias,
+                                    const Bias& hidden_bias) {
+  const auto input = biased(input_gates, input_bias).chunk(3, 1);
+  const auto hidden = biased(hidden_gates, hidden_bias).chunk(3, 1);
+  const Tensor reset = input[0].add(hidden[0]).sigmoid();
+  const Tensor update = input[1].add(hidden[1]).sigmoid();
+  const Tensor candidate = input[2].addcmul(reset, hidden[2]).tanh();
+  return {candidate.addcmul(update, hx.sub(candidate)), no_workspace(hx)};
+}
+
+/// Whether oneDNN's whole-layer kernel, which the CPU uses, can run this LSTM. It checks nothing,
+/// so whatever is irregular goes cell by cell and meets the checks there.
+bool suits_onednn(const Tensor& input, at::TensorList state, at::TensorList params, bool has_biases,
+                  std::int64_t layers, std::int64_t directions, bool batch_first) {
+  const auto plain = [&](const Tensor& tensor) {
+    return tensor.scalar_type() == at::kFloat && tensor.device() == input.device() &&
+           !tensor.key_set().has(c10::DispatchKey::Python);
+  };
+  const std::int64_t per_pass = has_biases ? 4 : 2;
+  if (!at::hasMKLDNN() || !at::globalContext().userEnabledMkldnn() ||
+      !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastPrivateUse1) ||
+      state.size() != 2 || std::ssize(params) != layers * directions * per_pass || !plain(input) ||
+      !std::ranges::all_of(state, plain) || !std::ranges::all_of(params, plain) ||
+      input.dim() != 3 || input.numel() == 0 || state[0].dim() != 3) {
+    return false;
+  }
+  const std::int64_t hidden = state[0].size(2);
+  const auto has_shape = [](const Tensor& tensor, c10::IntArrayRef sizes) {
+    return tensor.sizes() == sizes;
+  };
+  bool regular =
+      has_shape(state[0], {layers * directions, input.size(batch_first ? 0 : 1), hidden}) &&
+      has_shape(state[1], state[0].sizes());
+  for (std::int64_t pass = 0; pass < layers * directions; ++pass) {
+    const at::TensorList own = params.slice(pass * per_pass, per_pass);
+    const std::int64_t width = pass < directions ? input.size(2) : directions * hidden;
+    regular = regular && has_shape(own[0], {4 * hidden, width}) &&
+              has_shape(own[1], {4 * hidden, hidden}) &&
+              (!has_biases || (has_shape(own[2], {4 * hidden}) && has_shape(own[3], {4 * hidden})));
+  }
+  return regular;
+}
+
+std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& input, at::TensorList state,
+                                        at::TensorList params, bool has_biases, std::int64_t layers,
+                                        double dropout, bool train, bool bidirectional,
+                                        bool batch_first) {
+  const std::int64_t directions = bidirectional ? 2 : 1;
+  if (!suits_onednn(input, state, params, has_biases, layers, directions, batch_first)) {
+    return at::native::lstm(input, state, params, has_biases, layers, dropout, train, bidirectional,
+                            batch_first);
+  }
+  constexpr std::int64_t kLstmMode = 2;
+  const std::int64_t per_pass = has_biases ? 4 : 2;
+  Tensor sequence = (batch_first ? input.transpose(0, 1) : input).contiguous();
+  std::vector<Tensor> last_hidden;
+  std::vector<Tensor> last_cell;
+  for (std::int64_t layer = 0; layer < layers; ++layer) {
+    if (layer > 0) sequence = at::dropout(sequence, dropout, train);
+    std::vector<Tensor> outputs;
+    for (std::int64_t direction = 0; direction < directions; ++direction) {
+      const std::int64_t pass = layer * directions + direction;
+      const at::TensorList own = params.slice(pass * per_pass, per_pass);
+      const auto bias = [&](int i) { return has_biases ? own[2 + i] : at::zeros_like(own[i]); };
+      const auto [output, hidden, cell, workspace] = at::mkldnn_rnn_layer(
+          sequence, own[0].contiguous(), own[1].contiguous(), bias(0).contiguous(),
+          bias(1).contiguous(), state[0][pass].contiguous(), state[1][pass].contiguous(),
+          /*reverse=*/direction == 1, /*batch_sizes=*/{}, kLstmMode, state[0].size(2), layers,
+          has_biases, bidirectional, batch_first, train);
+      outputs.push_back(output);
+      last_hidden.push_back(hidden);
+      last_cell.push_back(cell);
+    }
+    sequence = bidirectional ? at::cat(outputs, -1) : outputs[0];
+  }
+  return {batch_first ? sequence.transpose(0, 1) : sequence, at::stack(last_hidden),
+          at::stack(last_cell)};
+}
+
+void register_kernels(torch::Library& m) {
+  m.impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
+  m.impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
+  m.impl("lstm.input", TORCH_FN(lstm));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) { register_kernels(m); }
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) { register_kernels(m); }
+
+}  // namespace foothill::npu

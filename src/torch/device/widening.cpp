@@ -1,0 +1,92 @@
+#include "torch/device/widening.h"
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "torch/device/ivalues.h"
+
+namespace foothill::npu {
+namespace {
+
+struct Widening {
+  c10::ScalarType narrow;
+  c10::ScalarType wide;
+  bool narrows_results;  ///< True for values. Indices go in, and leave the results as they are.
+};
+
+/// PyTorch has no error type for a refused dtype, but its wording is regular.
+std::optional<Widening> cure_for(const std::string& message) {
+  const auto says = [&](const std::string& text) { return message.find(text) != message.npos; };
+  for (const c10::ScalarType narrow : {at::kHalf, at::kBFloat16}) {
+    if (says(c10::str("not implemented for '", narrow, "'"))) {
+      return Widening{narrow, at::kFloat, true};
+    }
+  }
+  const bool wants_int64 = says("Long") || says("long") || says("int64");
+  if (wants_int64 && !says("not implemented for")) return Widening{at::kInt, at::kLong, false};
+  return std::nullopt;
+}
+
+/// Other int32 arguments hold values, and a mix of value dtypes stays an error.
+bool holds_indices(const c10::FunctionSchema& schema, const c10::Argument& argument) {
+  const std::string& name = argument.name();
+  return !is_written(argument) && (name.starts_with("ind") || name.ends_with("indices") ||
+                                   name.starts_with("target") || schema.name() == "aten::one_hot");
+}
+
+}  // namespace
+
+bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
+                   torch::jit::Stack* stack, c10::function_ref<void(torch::jit::Stack*)> call) {
+  const std::optional<Widening> cure = cure_for(refusal.msg());
+  if (!cure) return false;
+  const c10::impl::ExcludeDispatchKeyGuard below_autograd(
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
+
+  const std::size_t count = schema.arguments().size();
+  std::vector<std::pair<at::Tensor, at::Tensor>> written;  // The original, and its stand-in.
+  bool any_widened = false;
+  torch::jit::Stack wide;
+  for (std::size_t i = 0; i < count; ++i) {
+    const c10::Argument& argument = schema.arguments()[i];
+    const bool concerned = cure->narrows_results || holds_indices(schema, argument);
+    wide.push_back(map_tensors(torch::jit::peek(*stack, i, count), [&](const at::Tensor& tensor) {
+      if (!concerned || tensor.scalar_type() != cure->narrow) return tensor;
+      any_widened = true;
+      at::Tensor widened = tensor.to(cure->wide);
+      if (is_written(argument)) written.emplace_back(tensor, widened);
+      return widened;
+    }));
+  }
+  if (!any_widened) return false;
+  try {
+    call(&wide);
+  } catch (const c10::Error& second) {
+    // A complaint about a dtype that the caller never passed would only mislead.
+    if (second.msg().find(c10::toString(cure->wide)) != std::string::npos) return false;
+    throw;
+  }
+
+  for (const auto& [original, widened] : written) {
+    if (original.sizes() != widened.sizes()) original.resize_(widened.sizes());
+    original.copy_(widened);
+  }
+  torch::jit::drop(*stack, count);
+  for (const c10::IValue& result : wide) {
+    stack->push_back(map_tensors(result, [&](const at::Tensor& made) {
+      for (const auto& [original, widened] : written) {
+        if (made.is_same(widened)) return original;
+      }
+      const bool narrows = cure->narrows_results && made.scalar_type() == cure->wide;
+      return narrows ? made.to(cure->narrow) : made;
+    }));
+  }
+  return true;
+}
+
+}  // namespace foothill::npu

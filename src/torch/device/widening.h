@@ -1,0 +1,16 @@
+#pragma once
+
+#include <ATen/core/function_schema.h>
+#include <ATen/core/stack.h>
+#include <c10/util/FunctionRef.h>
+
+namespace foothill::npu {
+
+/// The chip takes narrow dtypes in places where PyTorch's CPU kernels want wide ones. If `refusal`
+/// is about such a dtype, this repeats `call` on widened arguments and narrows what it gives.
+///
+/// Returns false, with the stack unchanged, if the refusal is about something else.
+bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
+                   torch::jit::Stack* stack, c10::function_ref<void(torch::jit::Stack*)> call);
+
+}  // namespace foothill::npu

@@ -1,0 +1,185 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+
+def captured(function, **options):
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph, **options):
+        assert torch.npu.is_current_stream_capturing()
+        result = function()
+    assert not torch.npu.is_current_stream_capturing()
+    return graph, result
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_replay_recomputes_from_the_captured_buffers(mode):
+    def function():
+        y = (x.t().reshape(2, 3) @ x).relu()
+        y[0] += torch.tensor([1.0, 2.0], device=x.device).mul_(2)
+        return y[:, index].softmax(0), y.t()
+
+    with mode():
+        x, index = torch.randn(3, 2, device="npu:1"), torch.tensor([1, 0], device="npu:1")
+        graph, results = captured(function)
+        addresses = [result.data_ptr() for result in results]
+        for _ in range(3):
+            x.normal_()
+            index.random_(2)
+            graph.replay()
+            assert_close(results, function(), rtol=0, atol=0)
+    assert [result.data_ptr() for result in results] == addresses
+
+
+def test_capture_itself_has_no_effect():
+    counter, norm = torch.zeros(2, device="npu"), nn.BatchNorm1d(2).npu()
+    x = torch.ones(3, 2, device="npu")
+    graph, noise = captured(lambda: (counter.add_(1), norm(x), torch.rand(5, device="npu"))[2])
+    assert counter.tolist() == norm.running_mean.tolist() == [0, 0]
+    draws = []
+    for _ in range(2):
+        graph.replay()
+        draws.append(noise.clone())
+    assert counter.tolist() == [2, 2]
+    assert norm.running_mean.tolist() == pytest.approx([0.19, 0.19])
+    torch.manual_seed(0)
+    assert_close(draws, [torch.rand(5, device="npu") for _ in range(2)])
+
+
+def test_python_values_and_host_scalars_are_frozen():
+    x, scalar, calls = torch.ones(2, device="npu"), torch.tensor(3.0), []
+    graph, y = captured(lambda: calls.append(1) or x * scalar + len(calls))
+    scalar.fill_(100)
+    x.fill_(2)
+    graph.replay()
+    assert (y.tolist(), calls) == ([7, 7], [1])
+
+
+def test_a_whole_training_step():
+    model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 1)).npu()
+    eager, x = copy.deepcopy(model), torch.randn(5, 4, device="npu")
+
+    def step(model):
+        with torch.autocast("npu", torch.bfloat16, cache_enabled=False):
+            model(x).square().mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        model.zero_grad()
+
+    graph, _ = captured(lambda: step(model))
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        step(eager)
+    assert_close(list(model.parameters()), list(eager.parameters()), rtol=0, atol=0)
+
+
+def test_a_graph_holds_no_memory_for_intermediate_values():
+    def chain():
+        y = x
+        for _ in range(20):
+            y = y + 1
+        return y
+
+    x = torch.zeros(1024, device="npu")
+    before = torch.npu.memory_allocated()
+    graph, y = captured(chain)
+    torch.npu.reset_peak_memory_stats()
+    graph.replay()
+    assert y[0] == 20
+    assert torch.npu.memory_allocated() <= before + x.nbytes
+    assert torch.npu.max_memory_allocated() <= before + 3 * x.nbytes
+
+
+def test_copies_to_and_from_pinned_memory_are_replayed():
+    source, target = torch.zeros(2).pin_memory(), torch.zeros(2).pin_memory()
+    graph, _ = captured(lambda: target.copy_(source.npu(non_blocking=True) + 1, non_blocking=True))
+    assert target.tolist() == [0, 0]
+    source.fill_(4)
+    graph.replay()
+    assert target.tolist() == [5, 5]
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.cpu(),
+        lambda x: x.nonzero(),
+        lambda x: x[x > 0],
+        lambda x: torch.npu.synchronize(),
+    ],
+)
+def test_waiting_for_the_device_spoils_a_capture(wait):
+    x, graph = torch.ones(2, device="npu"), torch.npu.NPUGraph()
+    with pytest.raises(RuntimeError, match="not permitted while"), torch.npu.graph(graph):
+        wait(x.add_(1))
+    assert x.tolist() == [1, 1]
+    assert torch.npu.current_stream() == torch.npu.default_stream()
+    with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+        graph.replay()
+
+
+def test_misuse():
+    with pytest.raises(RuntimeError, match="non-default stream"):
+        torch.npu.NPUGraph().capture_begin()
+    pool = torch.npu.graph_pool_handle()
+    graph, _ = captured(lambda: torch.ones(1, device="npu"), pool=pool)
+    assert graph.pool() == pool != torch.npu.graph_pool_handle()
+    with pytest.raises(RuntimeError, match="already owns a captured graph"), torch.npu.graph(graph):
+        pass
+    with pytest.raises(RuntimeError, match="auto_dispatch_capture"):
+        graph.update([{}])
+
+
+def test_a_task_group_takes_new_arguments():
+    x, out = torch.ones(2, device="npu"), torch.empty(2, device="npu")
+    graph, event, stream = torch.npu.NPUGraph(), torch.npu.ExternalEvent(), torch.npu.Stream()
+    with torch.npu.graph(graph, stream=stream):
+        doubled = x * 2
+        event.wait(stream)
+        event.reset(stream)
+        torch.npu.graph_task_group_begin(stream)
+        torch.add(doubled, x, alpha=1, out=out)
+        handle = torch.npu.graph_task_group_end(stream)
+        result = out * 10
+    for alpha in (5, 7):
+        torch.npu.graph_task_update_begin(stream, handle)
+        torch.add(doubled, x, alpha=alpha, out=out)
+        torch.npu.graph_task_update_end(stream)
+        event.record(stream)
+        graph.replay()
+        assert result.tolist() == [10 * (2 + alpha)] * 2
+    torch.npu.graph_task_update_begin(stream, handle)
+    torch.mul(doubled, x, out=out)
+    with pytest.raises(RuntimeError, match="must call the operators of its task group"):
+        torch.npu.graph_task_update_end(stream)
+
+
+def test_update_changes_sequence_lengths():
+    def prefix_sum(x, actual_seq_lengths):
+        return x[: actual_seq_lengths[0]].sum()
+
+    with torch.library._scoped_library("graph_test", "DEF") as library:
+        library.define("prefix_sum(Tensor x, SymInt[]? actual_seq_lengths) -> Tensor")
+        library.impl("prefix_sum", prefix_sum, "CPU")
+        x, op = torch.ones(9, device="npu"), torch.ops.graph_test.prefix_sum
+        graph, y = captured(lambda: op(x, [1]) + 10 * op(x, [2]), auto_dispatch_capture=True)
+        for lengths, expected in [([3], 33), ([4, 5], 54)]:
+            graph.update([{"actual_seq_lengths": [length]} for length in lengths])
+            graph.replay()
+            assert y == expected
+        graph.reset()
+
+
+def test_the_accelerator_graph(tmp_path):
+    x, graph = torch.zeros(2, device="npu"), torch.accelerator.Graph()
+    with torch.Stream() as stream, graph:
+        assert stream.is_capturing()
+        x.add_(1)
+    graph.replay()
+    assert x.tolist() == [1, 1]
+    graph.debug_dump(str(tmp_path / "graph"))
+    assert (tmp_path / "graph").read_text() == "aten::add_.Tensor Float[2]\n"

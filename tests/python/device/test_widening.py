@@ -1,0 +1,55 @@
+"""Narrow dtypes that the chip takes and PyTorch's CPU kernels refuse."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_computed_in_float32(dtype):
+    a, b = torch.randn(3, 5).to(dtype), torch.randn(4, 5).to(dtype)
+    with pytest.raises(NotImplementedError):
+        torch.cdist(a, b)
+    exact, x = a.double().requires_grad_(), a.npu().requires_grad_()
+    expected, actual = (exact[:, None] - b).norm(dim=-1), torch.cdist(x, b.npu())
+    (expected.sum() + actual.sum().cpu()).backward()
+    assert_close(actual.cpu(), expected.to(dtype))
+    assert_close(x.grad.cpu(), exact.grad.to(dtype), rtol=0, atol=0.03)
+
+
+def test_a_widened_out_is_resized_and_written():
+    x = torch.arange(8.0, device="npu").half().view(1, 1, 2, 2, 2)
+    out = torch.empty(0, dtype=torch.float16, device="npu")
+    assert torch.ops.aten.avg_pool3d.out(x, [2, 2, 2], out=out) is out
+    assert (out.shape, out.dtype, out.item()) == ((1,) * 5, torch.float16, 3.5)
+
+
+def test_int32_class_targets():
+    logits, target = torch.randn(4, 3), torch.tensor([2, 0, 1, 1], dtype=torch.int32)
+    x = logits.npu().requires_grad_()
+    loss = F.cross_entropy(x, target.npu())
+    loss.backward()
+    hot = torch.eye(3)[target]
+    assert_close(loss.cpu(), -(logits.log_softmax(1) * hot).sum() / 4)
+    assert_close(x.grad.cpu(), (logits.softmax(1) - hot) / 4)
+
+
+def test_int32_indices():
+    index = torch.tensor([2, 0], dtype=torch.int32, device="npu")
+    assert F.one_hot(index, 3).tolist() == [[0, 0, 1], [1, 0, 0]]
+    values = torch.zeros(3, dtype=torch.int32, device="npu")
+    filled = values.index_fill(0, index, 7)
+    assert (filled.dtype, filled.tolist()) == (torch.int32, [7, 0, 7])
+
+
+def test_other_refusals_stand():
+    x = torch.ones(2, 2, device="npu")
+    with pytest.raises(RuntimeError, match="same dtype"):
+        x.half() @ x
+    with pytest.raises(RuntimeError, match="same dtype"):
+        x.int() @ x.long()
+    with pytest.raises(NotImplementedError, match="not implemented for 'Int'"):
+        x.int().softmax(0)
+    with pytest.raises(IndexError, match="Target 5 is out of bounds"):
+        F.nll_loss(x, torch.tensor([0, 5], dtype=torch.int32, device="npu"))

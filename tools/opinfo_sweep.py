@@ -1,0 +1,169 @@
+"""Runs PyTorch's OpInfo samples on the npu and on the CPU, and reports the entries that differ.
+
+An entry agrees in a dtype if, for every sample that the CPU runs, the results, the gradients and
+the in-place and out= forms lie on the npu and match at torch.testing's default tolerances.
+Random and uninitialised results are compared by shape and dtype.
+"""
+
+import argparse
+import collections
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import OpInfo, SampleInput
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+DTYPES = ("float32", "float16", "bfloat16")
+TARGET = 0.99
+
+Form = Callable[[OpInfo, Any, Any, dict[str, Any]], Any]
+
+
+def copied(value: Any, device: str) -> Any:
+    """`value` on a device, with its strides. What a sample keeps on the CPU stays there."""
+    if isinstance(value, str | torch.device) and str(value).startswith("npu"):
+        return device
+    if not isinstance(value, torch.Tensor):
+        return value
+    source = value.detach()
+    target = device if source.device.type == "npu" else "cpu"
+    if source.layout != torch.strided or source.is_conj() or source.is_neg():
+        return source.to(target, copy=True).requires_grad_(value.requires_grad)
+    whole = source.new_empty(0).set_(source.untyped_storage()).to(target, copy=True)
+    copy = whole.as_strided(source.shape, source.stride(), source.storage_offset())
+    return copy.detach().requires_grad_(value.requires_grad)
+
+
+def tensors_in(*trees: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
+
+
+def with_gradients(op: OpInfo, first: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    results = [r for r in tensors_in(op(first, *args, **kwargs)) if r.requires_grad]
+    inputs = [t for t in tensors_in(first, args, kwargs) if t.requires_grad]
+    weights = [torch.arange(r.numel()).cos().view(r.shape).to(r.device, r.dtype) for r in results]
+    return torch.autograd.grad(results, inputs, weights, allow_unused=True)
+
+
+@torch.no_grad()
+def plain(op: OpInfo, first: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op(first, *args, **kwargs)
+
+
+@torch.no_grad()
+def in_place(op: OpInfo, first: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    op.inplace_variant(first, *args, **kwargs)
+    return first
+
+
+@torch.no_grad()
+def into_out(op: OpInfo, first: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    results = op(first, *args, **kwargs)
+    out = tree_map(lambda result: result.new_empty(0), results)
+    op(first, *args, **kwargs, out=out)
+    return out
+
+
+def forms_of(op: OpInfo, differentiable: bool) -> Iterator[Form]:
+    yield plain
+    if differentiable:
+        yield with_gradients
+    if op.inplace_variant is not None:
+        yield in_place
+    if op.supports_out:
+        yield into_out
+
+
+def run(form: Form, op: OpInfo, sample: SampleInput, device: str) -> Any:
+    first, args, kwargs = tree_map(
+        lambda value: copied(value, device), (sample.input, sample.args, sample.kwargs)
+    )
+    return form(op, first, args, kwargs)
+
+
+class RandomnessProbe(TorchDispatchMode):
+    found = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The CPU's attention kernel is tagged, though it takes no dropout.
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func):
+            self.found = True
+        return func(*args, **(kwargs or {}))
+
+
+def has_no_fixed_values(op: OpInfo, sample: SampleInput) -> bool:
+    with RandomnessProbe() as probe:
+        run(plain, op, sample, "cpu")
+    return probe.found or "empty" in op.name or op.name in ("resize_", "resize_as_")
+
+
+def compare(form: Form, op: OpInfo, sample: SampleInput, expected: Any) -> None:
+    actual = run(form, op, sample, "npu")
+    inputs = tensors_in(sample.input, sample.args, sample.kwargs)
+    if inputs and all(t.device.type == "npu" for t in inputs) and op.name not in ("to", "cpu"):
+        devices = {t.device.type for t in tensors_in(actual)}
+        assert devices <= {"npu"}, f"results are on {devices}"
+    try:
+        torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)
+    except AssertionError:
+        if not has_no_fixed_values(op, sample):
+            raise
+        kinds = [[(t.shape, t.dtype) for t in tensors_in(side)] for side in (actual, expected)]
+        assert kinds[0] == kinds[1], kinds
+
+
+def check(op: OpInfo, dtype: torch.dtype, max_samples: int | None) -> str:
+    """Returns "agrees", "skipped" if the CPU runs no sample, or else the first difference."""
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    verdict = "skipped"
+    form: Form = plain
+    try:
+        samples = list(op.sample_inputs("npu", dtype, requires_grad=differentiable))
+        for sample in samples[:: max(1, len(samples) // max_samples) if max_samples else 1]:
+            for form in forms_of(op, differentiable):
+                try:
+                    expected = run(form, op, sample, "cpu")
+                except Exception:
+                    continue
+                compare(form, op, sample, expected)
+                verdict = "agrees"
+    except Exception as error:
+        return f"{form.__name__}: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    return verdict
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="entries to run; all by default")
+    parser.add_argument("--dtypes", nargs="+", default=DTYPES)
+    parser.add_argument("--part", default="0/1", help="I/N: every Nth entry, from the Ith")
+    parser.add_argument("--max-samples", type=int, help="about this many samples of each entry")
+    options = parser.parse_args()
+    start, step = map(int, options.part.split("/"))
+    ops = [op for op in op_db if not options.names or op.full_name in options.names][start::step]
+    warnings.simplefilter("ignore")
+
+    met = True
+    for name in options.dtypes:
+        dtype = getattr(torch, name)
+        counts: collections.Counter[str] = collections.Counter()
+        for op in ops:
+            if dtype not in op.supported_dtypes("cpu"):
+                continue
+            verdict = check(op, dtype, options.max_samples)
+            counts[verdict] += 1
+            if verdict not in ("agrees", "skipped"):
+                print(f"{op.full_name} {name} {verdict}", flush=True)
+        ran = counts.total() - counts["skipped"]
+        print(f"{name}: {counts['agrees']} of {ran} entries agree", flush=True)
+        met = met and ran > 0 and counts["agrees"] >= TARGET * ran
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
