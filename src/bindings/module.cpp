@@ -17,6 +17,7 @@
 #include "torch/device/install.h"
 #include "torch/device/memory_pool.h"
 #include "torch/device/runtime.h"
+#include "torch/ops/tier.h"
 
 namespace foothill::npu {
 namespace {
@@ -33,6 +34,9 @@ void bind_machine(py::module_& module) {
   module.def("current_chip", current_chip, py::return_value_policy::reference);
   module.def("device_count", device_count);
   module.def("device_capacity", device_capacity);
+  module.def("available_tiers", available_tiers);
+  module.def("current_tier", [] { return name(current_isa()); });
+  module.def("use_tier", use_tier);
 }
 
 void bind_runtime(py::module_& module) {

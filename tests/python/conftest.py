@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 
+from foothill import _C
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -24,6 +26,15 @@ def _seeded():
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=_C.available_tiers())
+def tier(request):
+    """Runs a test once on each ISA tier that this machine has."""
+    before = _C.current_tier()
+    _C.use_tier(request.param)
+    yield request.param
+    _C.use_tier(before)
 
 
 @pytest.fixture
