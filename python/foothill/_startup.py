@@ -41,9 +41,10 @@ def _start() -> str | None:
     if reason:
         _withdraw_upstream_names(reason)
     else:
-        from foothill._npu import register
+        from foothill import _distributed, _npu
 
-        register()
+        _npu.register()
+        _distributed.register()
     return reason
 
 

@@ -8,6 +8,8 @@
 
 #include <bit>
 
+#include "bindings/direct_call.h"
+#include "bindings/distributed.h"
 #include "bindings/memory_history.h"
 #include "chip/chip.h"
 #include "chip/machine.h"
@@ -107,4 +109,6 @@ PYBIND11_MODULE(_C, module) {
   foothill::npu::bind_runtime(module);
   foothill::npu::bind_graph(module);
   foothill::npu::bind_memory(module);
+  foothill::npu::bind_direct_call(module);
+  foothill::npu::bind_distributed(module);
 }

@@ -136,7 +136,7 @@ def set_device(device: Device) -> None:
 
 
 def synchronize(device: Device = None) -> None:
-    """Returns at once: every operator has finished by the time its call returns."""
+    """Waits for hccl work. Every other operator has finished by the time its call returns."""
     torch._C._accelerator_synchronizeDevice(_get_device_index(device))
 
 

@@ -13,6 +13,7 @@
 #include "chip/machine.h"
 #include "torch/device/capture.h"
 #include "torch/device/runtime.h"
+#include "torch/distributed/jobs.h"
 
 namespace foothill::npu {
 namespace {
@@ -63,11 +64,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return reinterpret_cast<void*>(stream.hash());  // NOLINT(performance-no-int-to-ptr)
   }
   void synchronizeStream(const c10::Stream& stream) const override {
-    synchronizeDevice(stream.device_index());
+    resolve(stream.device());
+    refuse_if_capturing("synchronize");
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     resolve(c10::Device(kNpu, index));
     refuse_if_capturing("synchronize");
+    wait_for_communication();  // On a chip, that runs on streams of its own.
   }
 
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,

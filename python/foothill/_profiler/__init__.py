@@ -1,0 +1,1 @@
+"""What `torch_npu.profiler` names, on PyTorch's profiler."""

@@ -1,0 +1,116 @@
+"""Recording a profile."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerAction
+
+from foothill._profiler.config import ProfilerActivity, _ExperimentalConfig
+
+
+def schedule(
+    wait: int,
+    active: int,
+    warmup: int = 0,
+    repeat: int = 0,
+    skip_first: int = 0,
+    skip_first_wait: int = 0,
+) -> Callable[[int], ProfilerAction]:
+    """PyTorch's schedule in upstream's order. As upstream does, it mends a bad count and warns."""
+    counts = {
+        "wait": wait,
+        "active": active,
+        "warmup": warmup,
+        "repeat": repeat,
+        "skip_first": skip_first,
+    }
+    for name, count in counts.items():
+        least = 1 if name == "active" else 0
+        if not isinstance(count, int) or count < least:
+            warnings.warn(f"Invalid parameter {name}={count!r}, reset it to {least}.", stacklevel=2)
+            counts[name] = least
+    return torch.profiler.schedule(**counts, skip_first_wait=skip_first_wait)
+
+
+class profile(torch.profiler.profile):
+    """An npu's operators run on the host, so both activities give the same events and times."""
+
+    def __init__(
+        self,
+        *,
+        activities: Iterable[object] | None = None,
+        experimental_config: Any = None,
+        use_cuda: bool | None = None,
+        **options: Any,
+    ) -> None:
+        for activity in activities or ():
+            if not isinstance(activity, ProfilerActivity | torch.profiler.ProfilerActivity):
+                raise TypeError(
+                    f"profile: activities must be ProfilerActivity, but got {activity!r}"
+                )
+        if use_cuda is not None:
+            warnings.warn("This is npu environment, use_cuda is invalid", stacklevel=2)
+        if isinstance(experimental_config, _ExperimentalConfig):
+            if missing := experimental_config._not_collected():
+                warnings.warn(
+                    f"A profile here has host times, and nothing for: {', '.join(missing)}",
+                    stacklevel=2,
+                )
+            experimental_config = None
+        if options.get("with_stack") and experimental_config is None:
+            # Without it, PyTorch's events have no stacks to export.
+            experimental_config = torch._C._profiler._ExperimentalConfig(verbose=True)
+        super().__init__(
+            activities=[torch.profiler.ProfilerActivity.CPU],
+            experimental_config=experimental_config,
+            **options,
+        )
+        self.metadata: dict[str, Any] = {}
+        self._is_running = False
+
+    # Upstream lets a program stop twice, step after the stop, and add metadata at any time.
+
+    def start(self) -> None:
+        super().start()
+        self._is_running = True
+
+    def stop(self) -> None:
+        if self._is_running:
+            self._is_running = False
+            super().stop()
+
+    def step(self) -> None:
+        if self._is_running:
+            super().step()
+        else:
+            warnings.warn("Profiler is stopped, step takes no effect!", stacklevel=2)
+
+    def add_metadata(self, key: str, value: str) -> None:
+        self.metadata[key] = value
+
+    def add_metadata_json(self, key: str, value: str) -> None:
+        self.metadata[key] = json.loads(value)
+
+    def stop_trace(self) -> None:
+        for key, value in self.metadata.items():
+            # PyTorch's writer spoils escapes. Such entries are in profiler_metadata.json alone.
+            if "\\" not in json.dumps([key, value], ensure_ascii=False):
+                super().add_metadata_json(key, json.dumps(value, ensure_ascii=False))
+        super().stop_trace()
+
+    def export_chrome_trace(self, output_path: str | Path) -> None:  # type: ignore[override]
+        # PyTorch's writer only logs a failure.
+        Path(output_path).parent.mkdir(parents=True, exist_ok=True)
+        Path(output_path).touch()
+        super().export_chrome_trace(os.fspath(output_path))
+
+    def export_stacks(self, output_path: str, metric: str = "self_cpu_time_total") -> None:
+        super().export_stacks(output_path, metric.replace("self_npu_", "self_cpu_"))
+
+    def export_memory_timeline(self, output_path: str, device: str | None = None) -> None:
+        super().export_memory_timeline(output_path, device or "npu:0")

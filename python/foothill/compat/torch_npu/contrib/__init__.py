@@ -1,0 +1,1 @@
+"""Importing `transfer_to_npu` from here redirects a CUDA script."""

@@ -1,0 +1,3 @@
+from foothill._transfer import redirect_cuda
+
+redirect_cuda()

@@ -1,0 +1,1 @@
+from foothill._profiler.dynamic import init, set_state, start, step

@@ -1,0 +1,1 @@
+from foothill._chip_only import NpuExtension

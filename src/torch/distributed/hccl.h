@@ -1,0 +1,92 @@
+#pragma once
+
+// PyTorch's distributed headers include all of ATen.
+#undef TORCH_ASSERT_ONLY_METHOD_OPERATORS
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "torch/distributed/collectives.h"
+#include "torch/distributed/jobs.h"
+
+namespace foothill::npu {
+
+using Collective = std::function<void(const Collectives&)>;
+
+/// The `hccl` backend of torch.distributed. It refuses what HCCL refuses, and lends the rest to a
+/// Gloo backend without a copy. A group's collectives run in the order of their calls.
+class HcclBackend final : public c10d::Backend {
+ public:
+  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+  using TensorLists = std::vector<Tensors>;
+  using Splits = std::vector<std::int64_t>;
+
+  explicit HcclBackend(c10::intrusive_ptr<c10d::Backend> gloo);
+
+  WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override;
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs,
+                 const c10d::GatherOptions& options) override;
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs,
+                  const c10d::ScatterOptions& options) override;
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& options) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override;
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ReduceScatterOptions& options) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, Splits& output_splits,
+                        Splits& input_splits, const c10d::AllToAllOptions& options) override;
+  /// As on HCCL, tags play no part: messages from one rank arrive in the order they were sent.
+  WorkPtr send(Tensors& tensors, int to, int tag) override;
+  WorkPtr recv(Tensors& tensors, int from, int tag) override;
+
+  bool supportsCoalescing() const override { return true; }
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  const std::string getBackendName() const override { return "hccl"; }
+  void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
+  void setSequenceNumberForGroup() override {}
+  std::uint64_t getSequenceNumberForGroup() override { return collectives_so_far_; }
+  void waitForPendingWorks() override;
+  void shutdown() override { waitForPendingWorks(); }
+
+ private:
+  using Start = decltype(&Collectives::start_send);
+
+  WorkPtr enqueue(const char* call, Tensors results, Transport::Timeout timeout, Collective run);
+  WorkPtr start_transfer(const char* call, const Tensors& tensors, int peer, Start start);
+  WorkPtr work_for(JobDone done, Tensors results);
+  int checked_rank(const char* call, std::int64_t rank) const;
+  /// CPU aliases of a list that has a tensor for each rank, all like `like`.
+  Tensors lend_per_rank(const char* call, const Tensors& tensors, const at::Tensor& like) const;
+  /// CPU aliases of the equal parts of `whole`, which holds a `part` for each rank.
+  Tensors lend_parts(const char* call, const at::Tensor& whole, const at::Tensor& part) const;
+  Tensors split_rows(const at::Tensor& tensor, const Splits& splits) const;
+
+  c10::intrusive_ptr<c10d::Backend> gloo_;
+  std::shared_ptr<Transport> transport_;
+  JobQueue queue_;
+  std::atomic<std::uint64_t> collectives_so_far_ = 0;
+  std::optional<std::vector<JobDone>> coalescing_;
+};
+
+}  // namespace foothill::npu

@@ -1,0 +1,417 @@
+"""Checks that every rank runs, under torchrun with any number of ranks from two up.
+
+test_hccl.py starts them once, since starting the ranks takes longer than all the checks.
+"""
+
+import copy
+import datetime
+import json
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch_npu
+from torch import nn
+from torch.distributed import ReduceOp
+from torch.testing import assert_close
+
+RANK, SIZE = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+RANKS = range(SIZE)
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def values(rank, *shape, dtype=torch.float32):
+    """What `rank` contributes: small whole numbers, so every dtype reduces them exactly."""
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randint(-3, 4, shape, generator=generator).to(dtype)
+
+
+def everyones(*shape):
+    return torch.stack([values(rank, *shape) for rank in RANKS])
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.full(shape, 99, dtype=torch.float32).to(dtype).npu()
+
+
+def same(actual, expected):
+    assert actual.device == torch.device("npu", torch.npu.current_device())
+    assert_close(actual.cpu(), expected, rtol=0, atol=0)
+
+
+@check
+def all_reduce_with_every_operator_and_dtype():
+    everything = everyones(5, 7).double()
+    expected = {
+        ReduceOp.SUM: everything.sum(0),
+        ReduceOp.AVG: everything.mean(0),
+        ReduceOp.MAX: everything.amax(0),
+        ReduceOp.MIN: everything.amin(0),
+        ReduceOp.PRODUCT: everything.prod(0),
+    }
+    floats = [torch.float32, torch.float16, torch.bfloat16]
+    for dtype in [*floats, torch.int8, torch.int16, torch.int32, torch.int64]:
+        for op, result in expected.items():
+            tensor = values(RANK, 5, 7, dtype=dtype).npu()
+            dist.all_reduce(tensor, op)
+            assert_close(tensor.cpu(), result.to(dtype))
+    flags = (values(RANK, 35) > 1).npu()
+    dist.all_reduce(flags)
+    same(flags.view(torch.uint8), (everyones(35) > 1).any(0).to(torch.uint8))
+    tensor = values(RANK, 5, 7).npu()
+    dist.all_reduce(tensor, dist._make_nccl_premul_sum(0.5))
+    same(tensor, everything.sum(0).float() / 2)
+
+
+@check
+def odd_tensors():
+    scalar, nothing = torch.tensor(1.0).npu(), empty(0)
+    image = values(RANK, 2, 3, 4, 5).npu()
+    image = image.contiguous(memory_format=torch.channels_last) if RANK else image
+    with torch.inference_mode():
+        inferred = torch.ones(3).npu()
+        dist.all_reduce(inferred)
+    base = values(RANK, 10).npu()
+    for tensor in (scalar, nothing, image, base[2:5]):
+        dist.all_reduce(tensor)
+        dist.broadcast(tensor, 0)
+    same(scalar, torch.tensor(float(SIZE)))
+    same(inferred, torch.full([3], float(SIZE)))
+    same(image, everyones(2, 3, 4, 5).sum(0))
+    same(base[2:5], everyones(10).sum(0)[2:5])
+    same(base[5:], values(RANK, 10)[5:])
+
+
+@check
+def reduce_changes_only_the_root():
+    tensor = values(RANK, 9).npu()
+    dist.reduce(tensor, dst=1)
+    same(tensor, everyones(9).sum(0) if RANK == 1 else values(RANK, 9))
+
+
+@check
+def broadcast_and_gathers_move_any_dtype():
+    for dtype in (torch.float64, torch.int16, torch.bool, torch.float8_e4m3fn, torch.complex64):
+        expected = everyones(3, 2).to(dtype)
+        tensor = expected[RANK].npu()
+        whole = empty(SIZE, 3, 2, dtype=dtype)
+        dist.all_gather_into_tensor(whole, tensor)
+        same(whole.view(torch.uint8), expected.view(torch.uint8))
+        dist.broadcast(tensor, src=SIZE - 1)
+        same(tensor.view(torch.uint8), expected[-1].view(torch.uint8))
+
+
+@check
+def all_gather_uneven_and_in_place():
+    parts = [empty(rank, 2) for rank in RANKS]
+    dist.all_gather(parts, values(RANK, RANK, 2).npu())
+    for rank in RANKS:
+        same(parts[rank], values(rank, rank, 2))
+    whole = empty(sum(RANKS), 2)
+    torch_npu.distributed.all_gather_into_tensor_uneven(whole, parts[RANK], list(RANKS))
+    same(whole, torch.cat(parts).cpu())
+    whole = empty(SIZE, 4)
+    whole[RANK] = values(RANK, 4).npu()
+    dist.all_gather_into_tensor(whole, whole[RANK])
+    same(whole, everyones(4))
+
+
+@check
+def gather_and_scatter():
+    parts = [empty(4) for _ in RANKS] if RANK == 1 else None
+    dist.gather(values(RANK, 4).npu(), parts, dst=1)
+    if parts:
+        same(torch.stack(parts), everyones(4))
+    returned = empty(4)
+    dist.scatter(returned, parts, src=1)
+    same(returned, values(RANK, 4))
+
+
+@check
+def reduce_scatter_in_every_form():
+    mine, total = values(RANK, SIZE, 3).npu(), everyones(SIZE, 3).sum(0)
+    from_list, from_tensor = empty(3), empty(3)
+    dist.reduce_scatter(from_list, list(mine))
+    dist.reduce_scatter_tensor(from_tensor, mine, ReduceOp.AVG)
+    same(from_list, total[RANK])
+    assert_close(from_tensor.cpu(), total[RANK] / SIZE)
+    same(mine, values(RANK, SIZE, 3))
+    sizes, uneven = [rank + 1 for rank in RANKS], empty(RANK + 1)
+    torch_npu.distributed.reduce_scatter_tensor_uneven(
+        uneven, values(RANK, sum(sizes)).npu(), sizes
+    )
+    same(uneven, everyones(sum(sizes)).sum(0).split(sizes)[RANK])
+
+
+@check
+def all_to_all_in_every_form():
+    parts = [empty(RANK + 2 * rank) for rank in RANKS]
+    sent = [values(RANK, rank + 2 * RANK).npu() for rank in RANKS]
+    expected = torch.cat([values(rank, RANK + 2 * rank) for rank in RANKS])
+    dist.all_to_all(parts, sent)
+    same(torch.cat(parts), expected)
+    whole = empty(len(expected))
+    dist.all_to_all_single(whole, torch.cat(sent), list(map(len, parts)), list(map(len, sent)))
+    same(whole, expected)
+    in_place = values(RANK, SIZE, 500_000).npu()
+    dist.all_to_all_single(in_place, in_place)
+    same(in_place, everyones(SIZE, 500_000)[:, RANK])
+
+
+@check
+def sends_that_cross_and_batches():
+    after, before = (RANK + 1) % SIZE, (RANK - 1) % SIZE
+    large, received = values(RANK, 2_000_000).npu(), empty(2_000_000)
+    sending = dist.isend(large, after)
+    dist.recv(received, before)
+    assert sending.wait() and sending.wait() and sending.is_completed()
+    same(received, values(before, 2_000_000))
+    first, second = empty(2), empty(3)
+    batch = [dist.P2POp(dist.isend, values(RANK, n).npu(), after) for n in (2, 3)]
+    batch += [dist.P2POp(dist.irecv, tensor, before) for tensor in (first, second)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    same(torch.cat([first, second]), torch.cat([values(before, 2), values(before, 3)]))
+
+
+@check
+def async_work_runs_in_order_and_synchronize_waits():
+    tensor = torch.ones(100_000).npu()
+    if RANK == 0:
+        time.sleep(0.2)
+    for _ in range(5):
+        dist.all_reduce(tensor, async_op=True)
+    torch.npu.synchronize()
+    same(tensor, torch.full([100_000], float(SIZE**5)))
+    (result,) = dist.all_reduce(tensor, ReduceOp.MAX, async_op=True).get_future().wait()
+    assert result is tensor
+
+
+@check
+def async_work_returns_before_the_others_arrive():
+    tensor, signal = torch.ones(1).npu(), empty(1)
+    if RANK == 0:
+        work = dist.all_reduce(tensor, async_op=True)
+        with pytest.raises(dist.DistBackendError, match="did not end within 20 ms"):
+            work.wait(datetime.timedelta(milliseconds=20))
+        assert not work.is_completed()
+        dist.send(signal, 1)
+        work.wait()
+    else:
+        if RANK == 1:
+            dist.recv(signal, 0)
+        dist.all_reduce(tensor)
+    assert tensor.item() == SIZE
+
+
+@check
+def coalesced_and_functional_collectives():
+    from torch.distributed import _functional_collectives as functional
+
+    tensors = [values(RANK, n).npu() for n in (2, 3)]
+    with dist._coalescing_manager(device=tensors[0].device):
+        for tensor in tensors:
+            dist.all_reduce(tensor)
+    same(tensors[1], everyones(3).sum(0))
+    mine, world = values(RANK, SIZE).npu(), dist.group.WORLD
+    same(functional.all_reduce(mine, "sum", world) + 0, everyones(SIZE).sum(0))
+    same(functional.all_gather_tensor(mine, 0, world) + 0, everyones(SIZE).flatten())
+
+
+@check
+def objects():
+    gathered = [None] * SIZE
+    dist.all_gather_object(gathered, {"rank": "x" * RANK})
+    assert gathered == [{"rank": "x" * rank} for rank in RANKS]
+    shared = [RANK]
+    dist.broadcast_object_list(shared, src=1)
+    assert shared == [1]
+
+
+@check
+def sub_groups_and_other_backends():
+    options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+    options.hccl_config = {"hccl_buffer_size": 200}
+    groups = [dist.new_group(list(RANKS[1:]), pg_options=options), dist.new_group([0])]
+    own = groups[RANK == 0]
+    tensor = values(RANK, 4).npu()
+    dist.all_reduce(tensor, group=own)
+    same(tensor, everyones(4)[1:].sum(0) if RANK else values(0, 4))
+    backend = own._get_backend(torch.device("npu"))
+    assert backend.get_hccl_comm_name(RANK) == own.group_name
+    dist.destroy_process_group(own)
+    for name in ("gloo", "cpu:gloo,npu:hccl"):
+        group, host = dist.new_group(backend=name), torch.ones(1)
+        dist.all_reduce(host, group=group)
+        dist.barrier(group)
+        assert host.item() == SIZE and group._get_sequence_number_for_group() >= 0
+
+
+@check
+def refusals():
+    tensor = empty(4, 6)
+    for phrase, call in {
+        "No backend type associated with device type cpu": lambda: dist.all_reduce(torch.ones(1)),
+        "Unsupported data type at::kDouble": lambda: dist.all_reduce(empty(1, dtype=torch.double)),
+        "Cannot use ReduceOp.BOR with HCCL": lambda: dist.all_reduce(tensor.int(), ReduceOp.BOR),
+        "Tensors must be contiguous": lambda: dist.broadcast(tensor.t(), 0),
+        "times the elements": lambda: dist.all_gather_into_tensor(tensor, tensor),
+        "identical type": lambda: dist.all_gather_into_tensor(tensor, tensor.half()),
+        "recvAnysource": lambda: dist.recv(tensor),
+        "one for each rank": lambda: dist.all_to_all([tensor], [tensor]),
+        "splits not equal": lambda: dist.all_to_all_single(tensor, tensor, [4], [4]),
+        "expected a rank from 0": lambda: dist.group.WORLD.broadcast(tensor, SIZE),
+    }.items():
+        with pytest.raises((RuntimeError, ValueError), match=phrase):
+            call()
+
+
+@check
+def ranks_that_disagree_all_get_an_error_and_can_go_on():
+    with pytest.raises(
+        dist.DistBackendError, match="rank 0 sends 4 bytes to rank 1, which expects 8"
+    ):
+        dist.all_reduce(empty(RANK + 1))
+    with pytest.raises(
+        dist.DistBackendError, match="rank 0 called barrier, but rank 1 called all_r"
+    ):
+        dist.all_reduce(empty(1)) if RANK else dist.barrier()
+    with pytest.raises(dist.DistBackendError, match=r"SUM of Float.*SUM of Int"):
+        dist.all_reduce(empty(1, dtype=torch.int32 if RANK else torch.float32))
+    tensor = torch.ones(1).npu()
+    dist.all_reduce(tensor)
+    assert tensor.item() == SIZE
+
+
+def assert_trains_like_one_process(parallelize, model=None, **tolerances):
+    """Each rank takes a share of every batch; a model on the CPU takes all of it."""
+    torch.manual_seed(0)
+    model = model or nn.Sequential(nn.Linear(6, 11), nn.GELU(), nn.Linear(11, 3))
+    parallel = parallelize(copy.deepcopy(model).npu())
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, parallel)]
+    for step in range(4):
+        batch = everyones(4, 6) + step
+        expected, actual = model(batch.flatten(0, 1)), parallel(batch[RANK].npu())
+        assert_close(actual.cpu(), expected.chunk(SIZE)[RANK], **tolerances)
+        for output, optimizer in zip((expected, actual), optimizers, strict=True):
+            optimizer.zero_grad()
+            (output - 1).square().mean().backward()
+            optimizer.step()
+    return model, parallel
+
+
+@check
+def ddp():
+    device_ids = [torch.npu.current_device()]
+    for options in (
+        {},
+        {"gradient_as_bucket_view": True},
+        {"find_unused_parameters": True},
+        {"static_graph": True},
+    ):
+        assert_trains_like_one_process(
+            lambda model, options=options: nn.parallel.DistributedDataParallel(
+                model, device_ids, **options
+            )
+        )
+
+
+@check
+def ddp_with_a_hook_whose_callback_communicates():
+    def in_two_stages(state, bucket):
+        def second(future):
+            (gradient,) = future.value()
+            assert gradient.device.type == "npu"
+            return dist.all_reduce(gradient, async_op=True).get_future().wait()[0] / SIZE**2
+
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(second)
+
+    def parallelize(model):
+        model = nn.parallel.DistributedDataParallel(model)
+        model.register_comm_hook(None, in_two_stages)
+        return model
+
+    assert_trains_like_one_process(parallelize)
+
+
+@check
+def fsdp():
+    from torch.distributed.fsdp import FullyShardedDataParallel, wrap
+
+    policy = wrap.ModuleWrapPolicy({nn.Linear})
+    model, parallel = assert_trains_like_one_process(
+        lambda model: FullyShardedDataParallel(model, auto_wrap_policy=policy)
+    )
+    assert_close(parallel.state_dict(), model.state_dict(), check_device=False)
+
+
+@check
+def fully_shard_and_a_distributed_checkpoint():
+    from torch.distributed import checkpoint
+    from torch.distributed.fsdp import fully_shard
+
+    def parallelize(model):
+        fully_shard(model[0])
+        return fully_shard(model)
+
+    model, parallel = assert_trains_like_one_process(parallelize)
+    state = parallel.state_dict()
+    checkpoint.save(state, checkpoint_id="checkpoint")
+    loaded = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
+    checkpoint.load(loaded, checkpoint_id="checkpoint")
+    assert_close(
+        {name: t.full_tensor().cpu() for name, t in loaded.items()}, dict(model.state_dict())
+    )
+
+
+@check
+def tensor_parallel():
+    from torch.distributed.tensor import parallel as tp
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 4 * SIZE), nn.GELU(), nn.Linear(4 * SIZE, 3))
+    plan = {"0": tp.ColwiseParallel(), "2": tp.RowwiseParallel()}
+    mesh = dist.init_device_mesh("npu", (SIZE,))
+    split = tp.parallelize_module(copy.deepcopy(model).npu(), mesh, plan)
+    assert_close(split(values(0, 5, 6).npu()).cpu(), model(values(0, 5, 6)))
+
+
+@check
+def a_graph_replays_its_collectives():
+    tensor, graph = torch.zeros(100_000).npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        total = tensor + 1
+        dist.all_reduce(total)
+        dist.all_reduce(total, async_op=True).wait()
+        result = total * 2
+    tensor.copy_(values(RANK, 100_000))
+    graph.replay()
+    same(result, (everyones(100_000) + 1).sum(0) * SIZE * 2)
+
+
+def main():
+    torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("hccl", timeout=datetime.timedelta(seconds=60))
+    failures = {}
+    for name in sys.argv[1:] or CHECKS:
+        try:
+            CHECKS[name]()
+            failures[name] = None
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+        Path(f"rank{RANK}.json").write_text(json.dumps(failures))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
