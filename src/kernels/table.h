@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "foothill/isa.h"
+#include "kernels/attention/row_kernels.h"
 #include "kernels/gemm/microkernel.h"
 
 namespace foothill {
@@ -15,6 +16,7 @@ struct KernelTable {
   /// Converts `count` elements through float32. Integer outputs round to even and saturate.
   void (*convert)(const void* in, DType from, void* out, DType to, std::int64_t count);
   GemmTable gemm;
+  AttentionTable attention;
 };
 
 /// Throws if this machine cannot run the tier.

@@ -111,7 +111,8 @@ struct SequenceGradients {
 
 void attention_forward(const Attention& attention, const Context& context);
 
-/// Needs the out, max and sum of the forward pass.
+/// Needs the out, max and sum of the forward pass. Score gradients that a mask hides may be left
+/// unwritten.
 void attention_backward(const Attention& attention,
                         const std::function<SequenceGradients(std::int64_t index)>& gradients,
                         const Context& context);

@@ -91,6 +91,9 @@ struct Microkernel {
   void (*expand_right)(Panels compact, std::int64_t lines, std::int64_t columns,
                        Panels out) = nullptr;
   void (*multiply)(const Block& block) = nullptr;
+  /// If not null, calls `work(argument)` with the registers set up that multiply() would otherwise
+  /// set up on every call.
+  void (*hold_registers)(void (*work)(const void*), const void* argument) = nullptr;
 };
 
 /// The microkernels for one pair of operand types.
@@ -113,6 +116,13 @@ struct GemmTable {
 
   const GemmFamily& family(DType left, DType right) const;
 };
+
+/// Runs `work()`, which calls the kernel on many small blocks.
+template <class Work>
+void with_registers_held(const Microkernel& kernel, const Work& work) {
+  if (kernel.hold_registers == nullptr) return work();
+  kernel.hold_registers([](const void* held) { (*static_cast<const Work*>(held))(); }, &work);
+}
 
 /// A rough cost of a product on one core, with the reading and writing.
 double product_cycles(const Microkernel& kernel, std::int64_t rows, std::int64_t depth,

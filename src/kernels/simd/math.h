@@ -13,6 +13,29 @@ FOOTHILL_INLINE Floats polynomial(const float (&coefficients)[kCount], Floats x)
   return sum;
 }
 
+/// 2^x for x below 128, with a relative error of 2e-7. Below -100 it is exactly 0: weights that
+/// small add nothing to a softmax, and their subnormal products would be very slow.
+FOOTHILL_INLINE Floats exp2(Floats x) {
+  // A minimax fit from -1/2 to 1/2.
+  static constexpr float kFraction[] = {1.0F,          0.693147004F,   0.240222424F,
+                                        0.0555073358F, 0.00967151299F, 0.00132647273F};
+  constexpr float kLeast = -100;
+#if FOOTHILL_VECTOR_BYTES == 64
+  const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(kLeast), _CMP_NLT_UQ),
+                                polynomial(kFraction, fraction), x - fraction);
+#else
+  // Adding this rounds x, and leaves the biased exponent of its whole part in the low bits.
+  constexpr float kShift = 0x1.8p23F + 127;
+  const Floats shifted = x + kShift;
+  const auto whole = as<Floats>(as<Words>(shifted) << 23);
+  const Floats power = polynomial(kFraction, x - (shifted - kShift)) * whole;
+  return x < kLeast ? Floats{} : power;
+#endif
+}
+
+inline constexpr float kLog2E = 1.44269504F;
+
 /// GELU is x * Phi(x). The tail Phi(-t) falls by nine decades from t = 0 to 6, but its 16th root is
 /// smooth enough for one polynomial, so a tail that is right in relative terms needs no exp, no
 /// division and no table lookup. These are weighted minimax fits of that root.

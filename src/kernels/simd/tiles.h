@@ -15,11 +15,13 @@ class TileScope {
     static constexpr Configuration kOurs{
         1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
     asm volatile("sttilecfg %0" : "=m"(saved_));
-    asm volatile("ldtilecfg %0" : : "m"(kOurs));
+    nested_ = _mm512_cmpneq_epi32_mask(load<__m512i>(&saved_), load<__m512i>(&kOurs)) == 0;
+    if (!nested_) asm volatile("ldtilecfg %0" : : "m"(kOurs));
   }
   TileScope(const TileScope&) = delete;
   TileScope& operator=(const TileScope&) = delete;
   ~TileScope() {
+    if (nested_) return;
     if (saved_.palette == 0) {
       asm volatile("tilerelease");
     } else {
@@ -36,6 +38,7 @@ class TileScope {
     std::uint8_t rows[16];
   };
   Configuration saved_;
+  bool nested_;
 };
 
 template <int kTile>

@@ -152,6 +152,11 @@ void multiply(const Block& block) {
   background.drain();
 }
 
+void hold_registers(void (*work)(const void*), const void* argument) {
+  const TileScope scope;
+  work(argument);
+}
+
 template <class Encoding>
 constexpr Microkernel tile_kernel() {
   constexpr std::int64_t kLineDepth = kLineWords * Encoding::kDepth;
@@ -164,7 +169,8 @@ constexpr Microkernel tile_kernel() {
           .speed = 160.0 * Encoding::kDepth / Encoding::kPlanes,
           .pack_left = pack_left<Encoding, kSide>,
           .pack_right = pack_right<Encoding>,
-          .multiply = multiply<Encoding>};
+          .multiply = multiply<Encoding>,
+          .hold_registers = hold_registers};
 }
 
 }  // namespace
