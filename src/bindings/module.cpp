@@ -34,6 +34,7 @@ void bind_machine(py::module_& module) {
       .def_readonly("vector_cores", &Chip::vector_cores)
       .def_readonly("l2_bytes", &Chip::l2_bytes);
   module.def("current_chip", current_chip, py::return_value_policy::reference);
+  module.def("use_chip", use_chip);
   module.def("device_count", device_count);
   module.def("device_capacity", device_capacity);
   module.def("available_tiers", available_tiers);

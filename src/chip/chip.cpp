@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 
+#include "support/check.h"
 #include "support/settings.h"
 
 namespace foothill {
@@ -26,17 +28,26 @@ constexpr std::array kChips{
 constexpr std::size_t kDefaultChip = 2;
 static_assert(kChips[kDefaultChip].name == "Ascend910B3");
 
+std::atomic<const Chip*> chosen_chip = nullptr;
+
 }  // namespace
 
 std::span<const Chip> chips() { return kChips; }
 
 const Chip& current_chip() {
+  if (const Chip* chosen = chosen_chip) return *chosen;
   static const std::size_t index = [] {
     std::array<std::string_view, kChips.size()> names;
     std::ranges::transform(kChips, names.begin(), &Chip::name);
     return read_choice("FOOTHILL_CHIP", names).value_or(kDefaultChip);
   }();
   return kChips[index];
+}
+
+void use_chip(std::string_view name) {
+  const auto found = std::ranges::find(kChips, name, &Chip::name);
+  require(found != kChips.end(), "use_chip: name must be a chip's, but got '", name, "'");
+  chosen_chip = &*found;
 }
 
 }  // namespace foothill

@@ -39,4 +39,7 @@ std::span<const Chip> chips();
 /// The chip that FOOTHILL_CHIP names. Decided at the first call.
 const Chip& current_chip();
 
+/// Overrides FOOTHILL_CHIP, so that one process can test the operators of every chip.
+void use_chip(std::string_view name);
+
 }  // namespace foothill

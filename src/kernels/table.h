@@ -5,6 +5,7 @@
 #include "foothill/isa.h"
 #include "kernels/attention/row_kernels.h"
 #include "kernels/gemm/microkernel.h"
+#include "kernels/quantize/steps.h"
 
 namespace foothill {
 
@@ -17,6 +18,7 @@ struct KernelTable {
   void (*convert)(const void* in, DType from, void* out, DType to, std::int64_t count);
   GemmTable gemm;
   AttentionTable attention;
+  QuantizeTable quantize;
 };
 
 /// Throws if this machine cannot run the tier.

@@ -38,6 +38,15 @@ def tier(request):
 
 
 @pytest.fixture
+def ascend950():
+    """Runs a test on the chip that has the small floats."""
+    before = _C.current_chip().name
+    _C.use_chip("Ascend950PR")
+    yield
+    _C.use_chip(before)
+
+
+@pytest.fixture
 def run_python(tmp_path):
     """Runs code in a new interpreter, in `tmp_path`. Other keywords are environment variables."""
 

@@ -1,0 +1,68 @@
+// Tensors of codes, and the integers with which upstream's operators name their types.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "foothill/matrix.h"
+#include "kernels/quantize/codes.h"
+#include "torch/ops/checks.h"
+
+namespace foothill::npu {
+
+/// What a dtype argument names.
+struct ElementType {
+  std::string_view name;
+  c10::ScalarType carrier;  ///< The dtype of a tensor that holds it.
+  std::optional<Code> code;
+};
+
+/// Reads PyTorch's number for a dtype, or 256 plus the ACL code. Nothing for any other integer.
+std::optional<ElementType> element_type(std::int64_t dtype);
+ElementType element_type(c10::ScalarType dtype);
+ElementType element_type(Code code);
+
+/// Throws, naming the setting, unless the chip is an Ascend 950.
+void require_950(const Checks& check, std::string_view what);
+
+/// The code that a dtype argument names, which must be `allowed` and exist on this chip.
+Code checked_code(const Checks& check, const char* argument, std::int64_t dtype,
+                  std::initializer_list<Code> allowed);
+
+/// The dtype that an argument names, which must be `allowed`.
+c10::ScalarType checked_dtype(const Checks& check, const char* argument, std::int64_t dtype,
+                              std::initializer_list<c10::ScalarType> allowed);
+
+/// What the largest magnitude is scaled to: the code's largest value, or for HiFloat8 a
+/// `dst_type_max` that is not 0.
+float checked_largest(const Checks& check, Code code, double dst_type_max);
+
+/// An uninitialised tensor for the codes of `x`. Along the last dimension, which must divide, int4
+/// codes are eight to an int32 and four-bit floats two to a uint8.
+at::Tensor new_codes(const Checks& check, const at::Tensor& x, Code code);
+
+/// A contiguous tensor as rows of `columns` elements.
+Matrix rows_of(const at::Tensor& tensor, std::int64_t columns);
+MutableMatrix mutable_rows_of(const at::Tensor& tensor, std::int64_t columns);
+
+/// The elements of a tensor of floats, int8, uint8 or int32, in their logical order. None for an
+/// undefined tensor.
+std::vector<float> floats_of(const at::Tensor& tensor);
+
+/// Rows that belong together.
+struct Band {
+  std::int64_t first;
+  std::int64_t count;
+};
+
+/// The groups that an int32 vector of cumulative ends cuts `rows` rows into.
+std::vector<Band> checked_groups(const Checks& check, const char* argument, const at::Tensor& ends,
+                                 std::int64_t rows);
+
+}  // namespace foothill::npu
