@@ -7,7 +7,7 @@ file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
 set(every_target_sources ${library_sources})
 list(FILTER library_sources EXCLUDE REGEX "/target/[^/]*$")
 list(FILTER every_target_sources INCLUDE REGEX "/target/[^/]*$")
-list(FILTER every_target_sources EXCLUDE REGEX "/amx_[^/]*$")
+list(FILTER every_target_sources EXCLUDE REGEX "/(amx|bf16)_[^/]*$")
 
 add_library(foothill STATIC ${library_sources})
 add_library(Foothill::foothill ALIAS foothill)
@@ -50,6 +50,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_target(avx512 64 SOURCES ${every_target_sources} OPTIONS ${avx512})
   add_kernel_target(avx512_vnni 64 SOURCES ${integer_gemm}
     OPTIONS ${avx512} -mavx512vnni -DFOOTHILL_VNNI)
+  add_kernel_target(avx512_bf16 64 SOURCES src/kernels/gemm/target/bf16_gemm.cpp
+    src/kernels/attention/target/bf16_softmax.cpp OPTIONS ${avx512} -mavx512bf16)
   add_kernel_target(amx 64 SOURCES ${amx_sources}
     OPTIONS ${avx512} -mavx512vnni -mavx512bf16 -DFOOTHILL_VNNI)
 endif()

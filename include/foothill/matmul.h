@@ -24,8 +24,8 @@ struct Epilogue {
 /// The deepest integer product whose sums always fit 32 bits.
 inline constexpr std::int64_t kMaxIntegerDepth = 131071;
 
-/// A copy of an int8 right operand in the order that the microkernels read it. The layout is
-/// private and may change, so store the matrix itself. Copies share their memory.
+/// A copy of an int8 or float right operand in the order that one tier's microkernels read it. The
+/// layout is private and may change, so store the matrix itself. Copies share their memory.
 class PackedMatrix {
  public:
   explicit PackedMatrix(const Matrix& matrix, const Context& context = {});
@@ -37,6 +37,7 @@ class PackedMatrix {
   std::shared_ptr<std::byte> panels_;
   std::int64_t panel_stride_ = 0;
   Matrix shape_;
+  Isa isa_;
 };
 
 /// `out = epilogue(left @ right)`.

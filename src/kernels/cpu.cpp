@@ -38,6 +38,7 @@ void read_features(Cpu& cpu) {
   constexpr unsigned kAvxVnni = 1U << 4;
   constexpr unsigned kAvx512Bf16 = 1U << 5;
   constexpr unsigned kAmxBf16TileInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  cpu.amd = cpuid(0, 0).ebx == signature_AMD_ebx;
   if (!has(cpuid(1, 0).ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return;
   const unsigned state = saved_registers();
   const Leaf main = cpuid(7, 0);

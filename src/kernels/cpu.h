@@ -11,6 +11,7 @@ struct Cpu {
   bool avx512 = false;
   bool avx512_vnni = false;
   bool avx512_bf16 = false;
+  bool amd = false;
   bool amx = false;  ///< The process still needs may_use_amx().
   std::int64_t l2_bytes = 0;
 };

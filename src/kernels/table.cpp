@@ -21,6 +21,8 @@ KernelTable assemble([[maybe_unused]] Isa isa) {
   if (isa >= Isa::kAvx512 && cpu.avx512) {
     avx512::install(table);
     if (cpu.avx512_vnni) avx512_vnni::install(table);
+    // On Intel's cores, the dot product of pairs is no faster than two multiply-adds.
+    if (cpu.avx512_bf16 && cpu.amd) avx512_bf16::install(table);
     if (isa == Isa::kAmx && cpu.amx) amx::install(table);
   }
 #endif

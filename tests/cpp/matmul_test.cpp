@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "fixtures.h"
+#include "kernels/gemm/scaled_weights.h"
 
 namespace foothill::test {
 namespace {
@@ -137,12 +138,14 @@ TEST_P(Matmul, FloatSumsHaveFloat32Accuracy) {
     for (const DType dtype : {kFloat16, kBFloat16, kFloat32}) {
       const Buffer left = random_operand(random, dtype, shape.m, shape.k);
       const Buffer right = random_operand(random, dtype, shape.k, shape.n);
-      const Buffer out(kFloat32, shape.m, shape.n);
+      const auto expected = product(left, right);
+      Buffer out(kFloat32, shape.m, shape.n);
       matmul(left.view(), right.view(), out.view(), {}, context());
       // AMX leaves out up to 2^-16 of each float16 product.
       const double unit = GetParam() == Isa::kAmx && dtype == kFloat16 ? 8e-6 : 2e-6;
-      EXPECT_TRUE(near(out, product(left, right), 0, unit * std::sqrt(shape.k)))
-          << shape << name(dtype);
+      EXPECT_TRUE(near(out, expected, 0, unit * std::sqrt(shape.k))) << shape << name(dtype);
+      matmul(left.view(), PackedMatrix(right.view(), context()), out.fill(0).view(), {}, context());
+      EXPECT_TRUE(near(out, expected, 0, unit * std::sqrt(shape.k))) << shape << " packed";
     }
   }
 }
@@ -224,6 +227,35 @@ TEST_P(Matmul, IntegerBiasMayCarryASumPast32Bits) {
   const Buffer out(kFloat32, 1, 2);
   matmul(left.view(), right.view(), out.view(), {.integer_bias = bias.vector()}, context());
   EXPECT_TRUE(near(out, {1032256.0 + INT32_MAX, -1032256.0 + INT32_MIN}, 2e-7));
+}
+
+TEST_P(Matmul, ScaledWeightsFollowTheirFormula) {
+  for (int round = 0; round < 40; ++round) {
+    const Shape shape = std::array<Shape, 5>{
+        {{1, 200, 300}, {3, 65, 37}, {4, 1100, 18}, {9, 96, 70}, {40, 1100, 41}}}[round % 5];
+    const DType dtype = random() % 2 == 0 ? kFloat16 : kBFloat16;
+    const std::int64_t group = random() % 2 == 0 ? shape.k : 96;
+    const std::int64_t groups = (shape.k + group - 1) / group;
+    const bool has_offsets = random() % 2 == 0;
+    const Buffer left = random_operand(random, dtype, shape.m, shape.k);
+    const Buffer values = random_operand(random, round % 2 == 0 ? kInt8 : kInt4, shape.k, shape.n);
+    const Buffer scales = random_operand(random, dtype, groups, shape.n);
+    const Buffer offsets = random_operand(random, dtype, groups, shape.n);
+    Buffer weights(shape.m > kMostUnroundedRows ? dtype : kFloat32, shape.k, shape.n);
+    for (std::int64_t i = 0; i < shape.k; ++i) {
+      for (std::int64_t j = 0; j < shape.n; ++j) {
+        const double sum = values.get(i, j) + (has_offsets ? offsets.get(i / group, j) : 0);
+        weights.set(
+            i, j, rounded(weights.view().dtype, rounded(kFloat32, sum)) * scales.get(i / group, j));
+      }
+    }
+    const Buffer out(kFloat32, shape.m, shape.n);
+    matmul_scaled(left.view(),
+                  {values.view(), scales.view(), has_offsets ? offsets.view() : Matrix{}, group},
+                  out.view(), {}, context());
+    const double largest = round % 2 == 0 ? 128 : 8;
+    EXPECT_TRUE(near(out, product(left, weights), 0, 5e-6 * largest * std::sqrt(shape.k))) << round;
+  }
 }
 
 TEST_P(Matmul, ThreadsChangeNoBit) {

@@ -183,8 +183,4 @@ Panels right_from(const Microkernel& kernel, Panels whole, std::int64_t depth,
           whole.stride};
 }
 
-Sums float_sums(float* data, std::int64_t stride, std::int64_t rows, std::int64_t columns) {
-  return {reinterpret_cast<std::byte*>(data), stride * kWordBytes, rows, columns};
-}
-
 }  // namespace foothill

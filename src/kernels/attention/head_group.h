@@ -110,6 +110,4 @@ std::int64_t strip_rows(const Microkernel& kernel);
 /// The part of a packed right operand from `column` and `depth` on, which start a panel and a line.
 Panels right_from(const Microkernel& kernel, Panels whole, std::int64_t depth, std::int64_t column);
 
-Sums float_sums(float* data, std::int64_t stride, std::int64_t rows, std::int64_t columns);
-
 }  // namespace foothill

@@ -1,4 +1,4 @@
-// The public matmul: checks, and the epilogue's arrays.
+// The public matmul and its checks.
 
 #include "foothill/matmul.h"
 
@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "kernels/gemm/nest.h"
+#include "kernels/gemm/output.h"
 #include "kernels/table.h"
 #include "kernels/views.h"
 #include "support/check.h"
@@ -56,30 +57,6 @@ void check_epilogue(const Epilogue& epilogue, DType left, DType out) {
   require(!is_float(left), "matmul: integer_bias needs integer operands, but got ", name(left));
 }
 
-/// A vector of an epilogue as T, dense, and readable to the end of its last line.
-template <class T>
-class DenseVector {
- public:
-  DenseVector(const KernelTable& table, const Vector& vector, std::int64_t count)
-      : data_(static_cast<const T*>(vector.data)),
-        copy_(!vector || (vector.dtype == kType && vector.stride == 1 && count % kLineWords == 0)
-                  ? 0
-                  : round_up(count, kLineWords) * kWordBytes) {
-    T* copy = copy_.data<T>();
-    if (copy == nullptr) return;
-    gather(table, vector, count, kType, copy);
-    std::fill(copy + count, copy + round_up(count, kLineWords), T{});
-    data_ = copy;
-  }
-
-  const T* data() const { return data_; }
-
- private:
-  static constexpr DType kType = std::is_integral_v<T> ? DType::kInt32 : DType::kFloat32;
-  const T* data_;
-  Scratch copy_;
-};
-
 /// With no depth, every sum is 0.
 void finish_zeros(Output output) {
   const std::int64_t size =
@@ -98,33 +75,27 @@ void multiply(const Matrix& left_view, const Matrix& right, Panels packed_right,
   const KernelTable& table = kernel_table(context.isa);
   if (out.rows == 0 || out.columns == 0) return;
 
-  const DenseVector<std::int32_t> integer_bias(table, epilogue.integer_bias, out.columns);
-  const DenseVector<float> column_scale(table, epilogue.column_scale, out.columns);
-  const DenseVector<float> row_scale(table, epilogue.row_scale, out.rows);
-  const DenseVector<float> bias(table, epilogue.bias, out.columns);
-  const Output output{.finish = table.gemm.choose_finish(!is_float(left.dtype), out.dtype),
-                      .matrix = {out.data, out.dtype, out.rows, out.columns, out.row_stride},
-                      .integer_bias = integer_bias.data(),
-                      .column_scale = column_scale.data(),
-                      .row_scale = row_scale.data(),
-                      .bias = bias.data(),
-                      .activation = epilogue.activation};
-  if (left.columns == 0) return finish_zeros(output);
-  run_product(table.gemm.family(left.dtype, right.dtype), {left, right, packed_right, output},
+  const PreparedOutput output(table, !is_float(left.dtype), out, epilogue);
+  if (left.columns == 0) return finish_zeros(output.get());
+  run_product(table.gemm.family(left.dtype, right.dtype),
+              {.left = left, .right = right, .packed_right = packed_right, .output = output.get()},
               context);
 }
 
 }  // namespace
 
 PackedMatrix::PackedMatrix(const Matrix& matrix, const Context& context)
-    : shape_{nullptr, matrix.dtype, matrix.rows, matrix.columns} {
+    : shape_{nullptr, matrix.dtype, matrix.rows, matrix.columns}, isa_(context.isa) {
   const Matrix view = checked_view("PackedMatrix", "matrix", matrix);
-  require(view.dtype == DType::kInt8, "PackedMatrix: matrix must be int8, but got ",
-          name(view.dtype));
-  require(view.rows <= kMaxIntegerDepth, "PackedMatrix: matrix must have at most ",
-          kMaxIntegerDepth, " rows, but got ", view.rows);
-  const Microkernel& kernel = kernel_table(context.isa).gemm.by_int8.streaming;
-  panel_stride_ = ceil_div(view.rows, kernel.line_depth) * kSquareBytes;
+  const bool floats = is_float(view.dtype);
+  require(floats || view.dtype == DType::kInt8,
+          "PackedMatrix: matrix must be int8 or have a float type, but got ", name(view.dtype));
+  require(floats || view.rows <= kMaxIntegerDepth,
+          "PackedMatrix: an int8 matrix must have at most ", kMaxIntegerDepth, " rows, but got ",
+          view.rows);
+  const GemmFamily& family = kernel_table(context.isa).gemm.family(view.dtype, view.dtype);
+  const Microkernel& kernel = floats ? family.tiled : family.streaming;
+  panel_stride_ = right_stride(kernel, view.rows) / (floats ? 1 : kernel.planes);
   if (view.data == nullptr) return;
   panels_ =
       allocate_aligned(round_up(view.columns, kColumnPadding) / kPanelColumns * panel_stride_);
@@ -148,6 +119,8 @@ void matmul(const Matrix& left, const Matrix& right, const MutableMatrix& out,
 
 void matmul(const Matrix& left, const PackedMatrix& right, const MutableMatrix& out,
             const Epilogue& epilogue, const Context& context) {
+  require(context.isa == right.isa_, "matmul: right must be packed for the tier in use, ",
+          name(context.isa), ", but was packed for ", name(right.isa_));
   multiply(left, right.shape_, {right.panels_.get(), right.panel_stride_}, out, epilogue, context);
 }
 

@@ -4,6 +4,10 @@
 
 namespace foothill {
 
+Sums float_sums(float* data, std::int64_t stride, std::int64_t rows, std::int64_t columns) {
+  return {reinterpret_cast<std::byte*>(data), stride * kWordBytes, rows, columns};
+}
+
 const GemmFamily& GemmTable::family(DType left, DType right) const {
   switch (right) {
     case DType::kInt8:

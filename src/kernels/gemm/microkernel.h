@@ -46,6 +46,9 @@ struct Sums {
   std::int64_t column = 0;
 };
 
+/// `stride` counts floats.
+Sums float_sums(float* data, std::int64_t stride, std::int64_t rows, std::int64_t columns);
+
 /// An Epilogue as dense arrays, and where its results go. Any array may be null.
 struct Output {
   using Finish = void (*)(const Output& output, const Sums& sums);
@@ -101,7 +104,7 @@ struct GemmFamily {
   Microkernel tiled;
   /// For few rows, where memory is the limit: unpacks the right view in registers.
   Microkernel direct;
-  /// The same for a PackedMatrix, which its pack_right() makes.
+  /// The same for an int8 PackedMatrix, which its pack_right() makes.
   Microkernel streaming;
 };
 
@@ -112,6 +115,14 @@ struct GemmTable {
   GemmFamily float16;
   GemmFamily bfloat16;
   GemmFamily float32;
+  Microkernel float_by_integers;  ///< A direct kernel.
+  /// `out = (values + offset) * scale` by column, with both steps rounded to the type of `out`,
+  /// which lies as `values` does. The offsets may be null.
+  void (*dequantize)(const Matrix& values, const float* offsets, const float* scales,
+                     const MutableMatrix& out) = nullptr;
+  /// `totals += (sums + offsets * left_sum) * scales`, in whole lines.
+  void (*add_group)(const float* sums, const float* offsets, float left_sum, const float* scales,
+                    float* totals, std::int64_t count) = nullptr;
   Output::Finish (*choose_finish)(bool integer_sums, DType out) = nullptr;
 
   const GemmFamily& family(DType left, DType right) const;

@@ -19,6 +19,7 @@ constexpr std::int64_t kPrivateLeftBytes = std::int64_t{64} << 10;
 constexpr std::int64_t kSumsBytes = std::int64_t{2} << 20;
 
 const Microkernel& choose_kernel(const GemmFamily& family, const Product& product) {
+  if (product.decode_right) return family.tiled;
   const Microkernel& few = product.packed_right.data ? family.streaming : family.direct;
   return product.left.rows <= few.most_rows ? few : family.tiled;
 }
@@ -122,7 +123,8 @@ class Worker {
         sums_stride_(plan.columns * kWordBytes | kLineBytes),
         sums_(sums_stride_ *
               (plan.depth < product.right.rows || kernel.rows == 1 ? plan.rows : kernel.rows)),
-        right_(plan.copies_right ? right_bytes(kernel, plan.depth, plan.columns) : 0) {}
+        right_(plan.copies_right ? right_bytes(kernel, plan.depth, plan.columns) : 0),
+        decoded_(product.decode_right ? bytes(product.left.dtype, plan.depth * plan.columns) : 0) {}
 
   /// Computes `rows` rows of the output from `row` on, which are those of `left` from `left_row`.
   void run(const PackedLeft& left, std::int64_t left_row, std::int64_t row, std::int64_t rows,
@@ -151,14 +153,20 @@ class Worker {
     const Panels copy{right_.data(), right_stride(kernel_, block.depth)};
     const Panels& packed = product_.packed_right;
     if (packed.data == nullptr) {
+      const MutableMatrix spare{decoded_.data(), product_.left.dtype, block.depth,
+                                block.sums.columns};
       block.right_view =
-          product_.right.block(step, block.sums.column, block.depth, block.sums.columns);
+          product_.decode_right
+              ? product_.decode_right(step, block.sums.column, spare)
+              : product_.right.block(step, block.sums.column, spare.rows, spare.columns);
       if (plan_.copies_right) kernel_.pack_right(block.right_view, copy);
       block.right = copy;
       return;
     }
+    const std::int64_t line_bytes =
+        packed.stride / ceil_div(product_.right.rows, kernel_.line_depth);
     block.right = {packed.data + block.sums.column / kPanelColumns * packed.stride +
-                       step / kernel_.line_depth * kSquareBytes,
+                       step / kernel_.line_depth * line_bytes,
                    packed.stride};
     block.cold_right = !plan_.copies_right;
     if (!plan_.copies_right) return;
@@ -173,6 +181,7 @@ class Worker {
   std::int64_t sums_stride_;
   Scratch sums_;
   Scratch right_;
+  Scratch decoded_;
 };
 
 /// Each task packs the rows that it needs, unless its thread has them from the task before.

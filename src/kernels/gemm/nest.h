@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "foothill/context.h"
 #include "kernels/gemm/microkernel.h"
 
@@ -8,9 +10,12 @@ namespace foothill {
 /// A checked product that is not empty.
 struct Product {
   Matrix left;
-  Matrix right;         ///< Only its type and shape count if there is a packed copy.
-  Panels packed_right;  ///< Of a PackedMatrix, or none.
-  Output output;        ///< All but row_excess.
+  Matrix right;              ///< Only its type and shape count if it is packed or decoded.
+  Panels packed_right = {};  ///< Of a PackedMatrix, or none.
+  /// If set, gives each block of the right operand in the left's type, using the room in `spare`.
+  std::function<Matrix(std::int64_t row, std::int64_t column, const MutableMatrix& spare)>
+      decode_right = nullptr;
+  Output output;  ///< All but row_excess.
 };
 
 /// The one loop nest: cuts a product into blocks that fit the caches, packs them, and shares them

@@ -49,11 +49,16 @@ Vector advanced(Vector vector, std::int64_t elements) {
 
 using PackedStack = std::vector<PackedMatrix>;
 
-std::shared_ptr<const PackedStack> packed_weights(const MatrixStack& right,
+std::shared_ptr<const PackedStack> packed_weights(const MatrixStack& right, const at::Tensor& out,
                                                   const Context& context) {
+  // Packed floats may be twice as wide, and a few rows are as fast as memory without them.
+  constexpr std::int64_t kFewRows = 4;
   const at::Tensor& tensor = right.tensor();
-  if (tensor.scalar_type() != at::kChar || !is_nz(format_of(tensor))) return nullptr;
-  return packed_copy<PackedStack>(tensor, 0, [&] {
+  const bool pays = tensor.is_floating_point()
+                        ? out.numel() / out.size(-1) > kFewRows * right.count()
+                        : tensor.scalar_type() == at::kChar;
+  if (!pays || !is_nz(format_of(tensor))) return nullptr;
+  return packed_copy<PackedStack>(tensor, static_cast<std::int64_t>(context.isa), [&] {
     PackedStack stack;
     stack.reserve(right.count());
     for (std::int64_t i = 0; i < right.count(); ++i) {
@@ -149,7 +154,7 @@ void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const at
                      const BatchEpilogue& epilogue) {
   if (out.numel() == 0) return;
   const Context context = kernel_context();
-  const auto packed = packed_weights(right, context);
+  const auto packed = packed_weights(right, out, context);
   const c10::IntArrayRef batch = batch_of(out);
   const std::int64_t count = c10::multiply_integers(batch);
   const MutableMatrix first_out{out.mutable_data_ptr(), kernel_dtype(out.scalar_type()),

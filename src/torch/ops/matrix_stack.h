@@ -52,8 +52,8 @@ struct BatchEpilogue {
 /// Takes a bias `(n,)` or `(batch, 1, n)`, if defined: int32 before the scales, and a float after.
 void set_bias(BatchEpilogue& epilogue, const at::Tensor& bias);
 
-/// Fills `out`, whose rows are contiguous. An int8 right operand in the NZ format is packed once,
-/// and that copy serves until something writes to it.
+/// Fills `out`, whose rows are contiguous. An int8 or float right operand in the NZ format is
+/// packed once, and that copy serves until something writes to it.
 void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const at::Tensor& out,
                      const BatchEpilogue& epilogue = {});
 

@@ -16,6 +16,7 @@ struct FewRows {
   Source right;
   Sums sums;
   bool accumulate;
+  std::int64_t columns_ahead;  ///< How far to prefetch, if columns are contiguous.
 };
 
 /// Source rows that one pass over the sums takes. More would evict each other from L1, whose
@@ -117,7 +118,7 @@ FOOTHILL_INLINE void dot_columns(const FewRows& job, std::int64_t column,
   using Encoding = typename Arithmetic::Encoding;
   constexpr int kStep = kLanes * Encoding::kDepth;
   const Source& right = job.right;
-  const std::int64_t ahead = (right.stride < 1024 ? 32 : kColumns) * right.stride;
+  const std::int64_t ahead = job.columns_ahead * right.stride;
   const std::byte* rows[kRows];
   const std::byte* columns[kColumns];
   // Past the edge, the last row or column is read again and its sums are never used.
@@ -190,7 +191,8 @@ void multiply_few_rows(const Block& block) {
       {static_cast<const std::byte*>(view.data),
        bytes(view.dtype, across ? view.row_stride : view.column_stride), view.columns, view.rows},
       block.sums,
-      block.accumulate};
+      block.accumulate,
+      smaller(4 + 4096 / larger(bytes(view.dtype, view.rows), 1), 64)};
   for (std::int64_t row = 0; row < block.sums.rows; row += kFewRows) {
     job.sums.rows = smaller(block.sums.rows - row, kFewRows);
     with_constant<kTypes...>(view.dtype, [&]<DType kType> {
