@@ -2,11 +2,13 @@
 
 An entry agrees in a dtype if, for every sample that the CPU runs, the results, the gradients and
 the in-place and out= forms lie on the npu and match at torch.testing's default tolerances.
+A half-precision entry also agrees, and is counted apart, if it matches the CPU's float32 result.
 Random and uninitialised results are compared by shape and dtype.
 """
 
 import argparse
 import collections
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,6 +22,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 DTYPES = ("float32", "float16", "bfloat16")
 TARGET = 0.99
+# In rising order: the CPU runs no sample, the npu matches it, or matches only its float32 result.
+VERDICTS = ("skipped", "same", "finer")
 
 Form = Callable[[OpInfo, Any, Any, dict[str, Any]], Any]
 
@@ -46,7 +50,8 @@ def tensors_in(*trees: Any) -> list[torch.Tensor]:
 def with_gradients(op: OpInfo, first: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     results = [r for r in tensors_in(op(first, *args, **kwargs)) if r.requires_grad]
     inputs = [t for t in tensors_in(first, args, kwargs) if t.requires_grad]
-    weights = [torch.arange(r.numel()).cos().view(r.shape).to(r.device, r.dtype) for r in results]
+    # Small whole numbers, which every dtype holds exactly.
+    weights = [(torch.arange(r.numel()) % 5 - 2).view(r.shape).to(r) for r in results]
     return torch.autograd.grad(results, inputs, weights, allow_unused=True)
 
 
@@ -86,6 +91,18 @@ def run(form: Form, op: OpInfo, sample: SampleInput, device: str) -> Any:
     return form(op, first, args, kwargs)
 
 
+def run_in_float32(form: Form, op: OpInfo, sample: SampleInput, dtype: torch.dtype) -> Any:
+    def widened(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.dtype != dtype:
+            return value
+        return value.detach().float().requires_grad_(value.requires_grad)
+
+    first, args, kwargs = tree_map(
+        lambda value: widened(copied(value, "cpu")), (sample.input, sample.args, sample.kwargs)
+    )
+    return form(op, first, args, kwargs)
+
+
 class RandomnessProbe(TorchDispatchMode):
     found = False
 
@@ -102,23 +119,33 @@ def has_no_fixed_values(op: OpInfo, sample: SampleInput) -> bool:
     return probe.found or "empty" in op.name or op.name in ("resize_", "resize_as_")
 
 
-def compare(form: Form, op: OpInfo, sample: SampleInput, expected: Any) -> None:
+def compare(form: Form, op: OpInfo, sample: SampleInput, expected: Any, dtype: torch.dtype) -> bool:
+    """Raises at a difference. Returns whether it took the float32 result to settle one."""
     actual = run(form, op, sample, "npu")
     inputs = tensors_in(sample.input, sample.args, sample.kwargs)
-    if inputs and all(t.device.type == "npu" for t in inputs) and op.name not in ("to", "cpu"):
+    may_leave = op.name == "to" or sample.kwargs.get("device") == "cpu"
+    if inputs and all(t.device.type == "npu" for t in inputs) and not may_leave:
         devices = {t.device.type for t in tensors_in(actual)}
         assert devices <= {"npu"}, f"results are on {devices}"
+    close = functools.partial(torch.testing.assert_close, equal_nan=True, check_device=False)
     try:
-        torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)
+        close(actual, expected)
     except AssertionError:
-        if not has_no_fixed_values(op, sample):
-            raise
         kinds = [[(t.shape, t.dtype) for t in tensors_in(side)] for side in (actual, expected)]
         assert kinds[0] == kinds[1], kinds
+        if has_no_fixed_values(op, sample):
+            return False
+        if dtype == torch.float32:
+            raise
+        exact = tensors_in(run_in_float32(form, op, sample, dtype))
+        for got, wanted in zip(tensors_in(actual), exact, strict=True):
+            close(got, wanted.to(got.dtype))
+        return True
+    return False
 
 
 def check(op: OpInfo, dtype: torch.dtype, max_samples: int | None) -> str:
-    """Returns "agrees", "skipped" if the CPU runs no sample, or else the first difference."""
+    """Returns one of VERDICTS, or else the first difference."""
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     verdict = "skipped"
     form: Form = plain
@@ -130,8 +157,8 @@ def check(op: OpInfo, dtype: torch.dtype, max_samples: int | None) -> str:
                     expected = run(form, op, sample, "cpu")
                 except Exception:
                     continue
-                compare(form, op, sample, expected)
-                verdict = "agrees"
+                finer = compare(form, op, sample, expected, dtype)
+                verdict = max(verdict, "finer" if finer else "same", key=VERDICTS.index)
     except Exception as error:
         return f"{form.__name__}: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
     return verdict
@@ -157,11 +184,12 @@ def main() -> int:
                 continue
             verdict = check(op, dtype, options.max_samples)
             counts[verdict] += 1
-            if verdict not in ("agrees", "skipped"):
+            if verdict not in ("same", "skipped"):
                 print(f"{op.full_name} {name} {verdict}", flush=True)
         ran = counts.total() - counts["skipped"]
-        print(f"{name}: {counts['agrees']} of {ran} entries agree", flush=True)
-        met = met and ran > 0 and counts["agrees"] >= TARGET * ran
+        agreed = counts["same"] + counts["finer"]
+        print(f"{name}: {agreed} of {ran} entries agree, {counts['finer']} with float32 only")
+        met = met and ran > 0 and agreed >= TARGET * ran
     return 0 if met else 1
 
 

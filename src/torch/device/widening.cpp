@@ -22,13 +22,12 @@ struct Widening {
 /// PyTorch has no error type for a refused dtype, but its wording is regular.
 std::optional<Widening> cure_for(const std::string& message) {
   const auto says = [&](const std::string& text) { return message.find(text) != message.npos; };
+  const bool lacks_kernel = says("not implemented") || says("not supported") || says("Unsupported");
   for (const c10::ScalarType narrow : {at::kHalf, at::kBFloat16}) {
-    if (says(c10::str("not implemented for '", narrow, "'"))) {
-      return Widening{narrow, at::kFloat, true};
-    }
+    if (lacks_kernel && says(c10::toString(narrow))) return Widening{narrow, at::kFloat, true};
   }
   const bool wants_int64 = says("Long") || says("long") || says("int64");
-  if (wants_int64 && !says("not implemented for")) return Widening{at::kInt, at::kLong, false};
+  if (wants_int64 && !lacks_kernel) return Widening{at::kInt, at::kLong, false};
   return std::nullopt;
 }
 
@@ -39,12 +38,9 @@ bool holds_indices(const c10::FunctionSchema& schema, const c10::Argument& argum
                                    name.starts_with("target") || schema.name() == "aten::one_hot");
 }
 
-}  // namespace
-
-bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
-                   torch::jit::Stack* stack, c10::function_ref<void(torch::jit::Stack*)> call) {
-  const std::optional<Widening> cure = cure_for(refusal.msg());
-  if (!cure) return false;
+/// Returns false, and calls nothing, if no argument is narrow.
+bool call_widened(const c10::FunctionSchema& schema, const Widening& cure, torch::jit::Stack* stack,
+                  BoxedCall call) {
   const c10::impl::ExcludeDispatchKeyGuard below_autograd(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
 
@@ -54,23 +50,17 @@ bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
   torch::jit::Stack wide;
   for (std::size_t i = 0; i < count; ++i) {
     const c10::Argument& argument = schema.arguments()[i];
-    const bool concerned = cure->narrows_results || holds_indices(schema, argument);
+    const bool concerned = cure.narrows_results || holds_indices(schema, argument);
     wide.push_back(map_tensors(torch::jit::peek(*stack, i, count), [&](const at::Tensor& tensor) {
-      if (!concerned || tensor.scalar_type() != cure->narrow) return tensor;
+      if (!concerned || tensor.scalar_type() != cure.narrow) return tensor;
       any_widened = true;
-      at::Tensor widened = tensor.to(cure->wide);
+      at::Tensor widened = tensor.to(cure.wide);
       if (is_written(argument)) written.emplace_back(tensor, widened);
       return widened;
     }));
   }
   if (!any_widened) return false;
-  try {
-    call(&wide);
-  } catch (const c10::Error& second) {
-    // A complaint about a dtype that the caller never passed would only mislead.
-    if (second.msg().find(c10::toString(cure->wide)) != std::string::npos) return false;
-    throw;
-  }
+  call(&wide);
 
   for (const auto& [original, widened] : written) {
     if (original.sizes() != widened.sizes()) original.resize_(widened.sizes());
@@ -82,11 +72,30 @@ bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
       for (const auto& [original, widened] : written) {
         if (made.is_same(widened)) return original;
       }
-      const bool narrows = cure->narrows_results && made.scalar_type() == cure->wide;
-      return narrows ? made.to(cure->narrow) : made;
+      const bool narrows = cure.narrows_results && made.scalar_type() == cure.wide;
+      return narrows ? made.to(cure.narrow) : made;
     }));
   }
   return true;
+}
+
+}  // namespace
+
+bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
+                   torch::jit::Stack* stack, BoxedCall call) {
+  const std::optional<Widening> cure = cure_for(refusal.msg());
+  try {
+    return cure && call_widened(schema, *cure, stack, call);
+  } catch (const c10::Error& second) {
+    // A complaint about a dtype that the caller never passed would only mislead.
+    if (second.msg().find(c10::toString(cure->wide)) != std::string::npos) return false;
+    throw;
+  }
+}
+
+void call_in_float32(const c10::FunctionSchema& schema, c10::ScalarType narrow,
+                     torch::jit::Stack* stack, BoxedCall call) {
+  if (!call_widened(schema, {narrow, at::kFloat, true}, stack, call)) call(stack);
 }
 
 }  // namespace foothill::npu

@@ -6,11 +6,17 @@
 
 namespace foothill::npu {
 
+using BoxedCall = c10::function_ref<void(torch::jit::Stack*)>;
+
 /// The chip takes narrow dtypes in places where PyTorch's CPU kernels want wide ones. If `refusal`
 /// is about such a dtype, this repeats `call` on widened arguments and narrows what it gives.
 ///
 /// Returns false, with the stack unchanged, if the refusal is about something else.
 bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
-                   torch::jit::Stack* stack, c10::function_ref<void(torch::jit::Stack*)> call);
+                   torch::jit::Stack* stack, BoxedCall call);
+
+/// Runs `call` with the tensors of dtype `narrow` in float32, and rounds its results to `narrow`.
+void call_in_float32(const c10::FunctionSchema& schema, c10::ScalarType narrow,
+                     torch::jit::Stack* stack, BoxedCall call);
 
 }  // namespace foothill::npu

@@ -71,6 +71,13 @@ def test_scalars_and_indices_may_stay_on_the_cpu():
     assert x[torch.tensor([1, 0])].tolist() == [2, 1]
 
 
+def test_device_indices_may_write_to_the_cpu_but_not_read_from_it():
+    host, index = torch.zeros(3), torch.tensor([2], device="npu")
+    assert host.index_put_((index,), torch.ones(1)).tolist() == [0, 0, 1]
+    with pytest.raises(RuntimeError, match="same device"):
+        host[index]
+
+
 def test_an_operator_from_another_library_needs_only_its_cpu_kernel():
     with torch.library._scoped_library("device_test", "DEF") as library:
         library.define("firsts_times(Tensor[][] lists, Tensor factor) -> Tensor[]")

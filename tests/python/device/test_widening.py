@@ -1,5 +1,7 @@
 """Narrow dtypes that the chip takes and PyTorch's CPU kernels refuse."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,6 +25,22 @@ def test_a_widened_out_is_resized_and_written():
     out = torch.empty(0, dtype=torch.float16, device="npu")
     assert torch.ops.aten.avg_pool3d.out(x, [2, 2, 2], out=out) is out
     assert (out.shape, out.dtype, out.item()) == ((1,) * 5, torch.float16, 3.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "layer", [torch.nn.LayerNorm(2), torch.nn.BatchNorm1d(2), torch.nn.Conv1d(2, 2, 1)]
+)
+def test_gradients_of_parameters_are_summed_in_float32(layer, dtype):
+    layer = copy.deepcopy(layer).to("npu", dtype)
+    layer(torch.randn(8192, 2, 2, device="npu", dtype=dtype)).sum().backward()
+    assert (layer.bias.grad.dtype, layer.bias.grad.tolist()) == (dtype, [16384, 16384])
+
+
+def test_gradients_of_embeddings_are_summed_in_float32():
+    table = torch.zeros(1, 1, dtype=torch.bfloat16, device="npu", requires_grad=True)
+    F.embedding(torch.zeros(1024, dtype=torch.long, device="npu"), table).sum().backward()
+    assert table.grad.item() == 1024
 
 
 def test_int32_class_targets():
