@@ -49,6 +49,12 @@ Vector vector_of(const at::Tensor& tensor) {
           shared ? 0 : tensor.stride(-1)};
 }
 
+Vector advanced(Vector vector, std::int64_t elements) {
+  if (vector)
+    vector.data = static_cast<const std::byte*>(vector.data) + bytes(vector.dtype, elements);
+  return vector;
+}
+
 at::Tensor new_output(c10::SymIntArrayRef sizes, c10::ScalarType dtype, const at::Tensor& like) {
   if (like.is_meta()) return at::empty_symint(sizes, at::device(at::kMeta).dtype(dtype));
   return empty(C10_AS_INTARRAYREF_SLOW(sizes), dtype, like.device());

@@ -19,6 +19,9 @@ DType kernel_dtype(c10::ScalarType dtype);
 /// The last dimension of a tensor, which one of size 1 broadcasts. None for an undefined tensor.
 Vector vector_of(const at::Tensor& tensor);
 
+/// A vector that starts `elements` further on in memory.
+Vector advanced(Vector vector, std::int64_t elements);
+
 /// A new contiguous tensor on the device of `like`, which may be meta.
 at::Tensor new_output(c10::SymIntArrayRef sizes, c10::ScalarType dtype, const at::Tensor& like);
 

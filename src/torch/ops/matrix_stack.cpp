@@ -41,12 +41,6 @@ std::int64_t offset_in(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::In
   return offset;
 }
 
-Vector advanced(Vector vector, std::int64_t elements) {
-  if (vector)
-    vector.data = static_cast<const std::byte*>(vector.data) + bytes(vector.dtype, elements);
-  return vector;
-}
-
 using PackedStack = std::vector<PackedMatrix>;
 
 std::shared_ptr<const PackedStack> packed_weights(const MatrixStack& right, const at::Tensor& out,
