@@ -21,6 +21,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--pretrained", action="store_true", help="download and test real models")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     random.seed(0)
