@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from foothill import _startup
@@ -37,6 +38,16 @@ def _demo(arguments: argparse.Namespace) -> int | None:
     return _demo.main()
 
 
+def _bench(arguments: argparse.Namespace) -> int | None:
+    _load_device()
+    from foothill import _bench
+
+    try:
+        return _bench.main(arguments.words, arguments.rounds, arguments.json, arguments.chart)
+    except (OSError, _bench.UsageError) as error:
+        _fail(str(error))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="foothill",
@@ -48,6 +59,18 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "run a quantised feed-forward layer on npu, and print its error and speed"
     commands.add_parser("demo", help=summary, description=summary).set_defaults(run=_demo)
+
+    summary = "time each kernel beside its fastest peer, and against this machine's ceiling"
+    bench = commands.add_parser("bench", help=summary, description=summary)
+    bench.add_argument(
+        "words", nargs="*", metavar="WORD", help="only cases whose name has all of these"
+    )
+    bench.add_argument(
+        "--rounds", type=int, default=7, metavar="N", help="timings of each (default 7)"
+    )
+    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
+    bench.add_argument("--chart", type=Path, metavar="FILE", help="also draw the speed-ups as SVG")
+    bench.set_defaults(run=_bench)
     return parser
 
 

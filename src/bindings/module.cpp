@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include <bit>
 
@@ -13,12 +14,14 @@
 #include "bindings/memory_history.h"
 #include "chip/chip.h"
 #include "chip/machine.h"
+#include "kernels/ceiling.h"
 #include "torch/device/capture.h"
 #include "torch/device/generator.h"
 #include "torch/device/graph.h"
 #include "torch/device/install.h"
 #include "torch/device/memory_pool.h"
 #include "torch/device/runtime.h"
+#include "torch/ops/kernel_call.h"
 #include "torch/ops/tier.h"
 
 namespace foothill::npu {
@@ -40,6 +43,11 @@ void bind_machine(py::module_& module) {
   module.def("available_tiers", available_tiers);
   module.def("current_tier", [] { return name(current_isa()); });
   module.def("use_tier", use_tier);
+  module.def("multiply_ceiling", [](at::ScalarType dtype) {
+    return multiply_ceiling(kernel_dtype(dtype), kernel_context());
+  });
+  module.def("read_ceiling",
+             [](std::int64_t size) { return read_ceiling(size, kernel_context()); });
 }
 
 void bind_runtime(py::module_& module) {

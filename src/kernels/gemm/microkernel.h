@@ -63,6 +63,13 @@ struct Output {
   Activation activation = Activation::kNone;
 };
 
+/// Factors for the partial sums of each column, one for each run of `size` steps along the depth.
+struct GroupScales {
+  const float* data = nullptr;
+  std::int64_t stride = 0;  ///< From one group to the next. It leaves room for whole lines.
+  std::int64_t size = 0;    ///< A multiple of 32, or the whole depth.
+};
+
 /// The work of one call of a microkernel: a right operand that fits the cache, by any number of
 /// rows.
 struct Block {
@@ -75,6 +82,8 @@ struct Block {
   Sums sums;
   bool accumulate = false;         ///< Adds to the sums, and does not overwrite them.
   const Output* output = nullptr;  ///< Takes the sums, if they are complete after this block.
+  /// Needed by float_by_integers when columns are contiguous, and read by no other.
+  GroupScales scales = {};
 };
 
 struct Microkernel {
@@ -94,6 +103,8 @@ struct Microkernel {
   void (*expand_right)(Panels compact, std::int64_t lines, std::int64_t columns,
                        Panels out) = nullptr;
   void (*multiply)(const Block& block) = nullptr;
+  /// Multiplies registers, with no loads, and returns the number of multiply-adds: the ceiling.
+  std::int64_t (*spin)(std::int64_t rounds) = nullptr;
   /// If not null, calls `work(argument)` with the registers set up that multiply() would otherwise
   /// set up on every call.
   void (*hold_registers)(void (*work)(const void*), const void* argument) = nullptr;

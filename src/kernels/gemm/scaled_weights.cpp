@@ -83,31 +83,48 @@ void multiply_few_rows(const KernelTable& table, const Matrix& left, const Scale
     left_sums[i] = static_cast<float>(std::reduce(part, part + depth_of(i / m), 0.0));
   }
 
-  // Contiguous rows are read in long runs; contiguous columns, a few at a time to their ends.
+  // Contiguous rows are read a group at a time, in long runs. Contiguous columns are read to their
+  // ends, so the kernel takes every group's scales, and only the offsets' part is added here.
+  const bool by_group = weights.values.column_stride == 1;
   const int threads = useful_threads(context, product_cycles(kernel, m, k, n));
-  const std::int64_t widest = weights.values.column_stride == 1 ? 6144 / m : 64;
-  const std::int64_t width = piece_size(n, round_up(ceil_div(n, widest), threads), 64);
+  const std::int64_t width =
+      piece_size(n, round_up(ceil_div(n, by_group ? 6144 / m : 256), threads), 64);
+  const std::int64_t scale_stride = width + kLineWords;
   run_workers(context, threads, ceil_div(n, width), [&](const auto& next) {
     const GroupFactors factors(table, weights, width);
-    const Scratch memory(2 * m * width * kWordBytes);
+    const Scratch memory((2 * m * width + (by_group ? 0 : groups * scale_stride)) * kWordBytes);
     auto* sums = memory.data<float>();
     float* totals = sums + m * width;
+    float* all_scales = totals + m * width;
     while (const auto task = next()) {
       const std::int64_t column = *task * width;
       const std::int64_t columns = smaller(width, n - column);
       std::fill_n(sums, 2 * m * width, 0.0F);
       for (std::int64_t group = 0; group < groups; ++group) {
-        kernel.multiply({.left = {part_of(0, group), rows.stride},
-                         .right = {},
-                         .right_view = weights.values.block(group * weights.group_size, column,
-                                                            depth_of(group), columns),
-                         .depth = depth_of(group),
-                         .sums = float_sums(sums, width, m, columns)});
         factors.read(group, column, columns);
-        for (std::int64_t row = 0; row < m; ++row) {
+        if (by_group) {
+          kernel.multiply({.left = {part_of(0, group), rows.stride},
+                           .right = {},
+                           .right_view = weights.values.block(group * weights.group_size, column,
+                                                              depth_of(group), columns),
+                           .depth = depth_of(group),
+                           .sums = float_sums(sums, width, m, columns)});
+        } else {
+          std::copy_n(factors.scales(), width, all_scales + group * scale_stride);
+        }
+        for (std::int64_t row = 0; row < m && (by_group || factors.offsets() != nullptr); ++row) {
           table.gemm.add_group(sums + row * width, factors.offsets(), left_sums[group * m + row],
                                factors.scales(), totals + row * width, columns);
         }
+      }
+      if (!by_group) {
+        kernel.multiply({.left = rows,
+                         .right = {},
+                         .right_view = weights.values.block(0, column, k, columns),
+                         .depth = k,
+                         .sums = float_sums(totals, width, m, columns),
+                         .accumulate = true,
+                         .scales = {all_scales, scale_stride, weights.group_size}});
       }
       Sums finished = float_sums(totals, width, m, columns);
       finished.column = column;

@@ -9,7 +9,7 @@ struct ScaledWeights {
   Matrix values;   ///< int8 or int4.
   Matrix scales;   ///< A row for each group. Any type but int4, and any strides.
   Matrix offsets;  ///< The same, or none.
-  /// Rows of `values` in a group: all of them, or a multiple of 16.
+  /// Rows of `values` in a group: all of them, or a multiple of 32.
   std::int64_t group_size = 0;
 };
 

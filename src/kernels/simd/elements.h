@@ -49,17 +49,20 @@ FOOTHILL_INLINE ByteLanes low_bytes(Ints x) {
 #endif
 }
 
-FOOTHILL_INLINE Ints load_int4(const void* address) {
-  const Ints lane = lane_indices();
+/// Gives each lane the 32 bits that hold its nibble.
+FOOTHILL_INLINE Words spread_nibbles(const void* address) {
 #if FOOTHILL_VECTOR_BYTES == 64
   const auto* words = static_cast<const std::uint32_t*>(address);
-  const Words packed =
-      lane < 8 ? splat(load<std::uint32_t>(words)) : splat(load<std::uint32_t>(words + 1));
+  return lane_indices() < 8 ? splat(load<std::uint32_t>(words))
+                            : splat(load<std::uint32_t>(words + 1));
 #else
   using Packed = std::conditional_t<kLanes == 8, std::uint32_t, std::uint16_t>;
-  const Words packed = splat<std::uint32_t>(load<Packed>(address));
+  return splat<std::uint32_t>(load<Packed>(address));
 #endif
-  return as<Ints>(packed << as<Words>(28 - 4 * (lane & 7))) >> 28;
+}
+
+FOOTHILL_INLINE Ints load_int4(const void* address) {
+  return as<Ints>(spread_nibbles(address) << as<Words>(28 - 4 * (lane_indices() & 7))) >> 28;
 }
 
 /// Stores the low four bits of each lane.
@@ -118,7 +121,13 @@ FOOTHILL_INLINE Floats load_floats(const void* address) {
     return to_floats(load_int8(address));
   } else {
     static_assert(kType == DType::kInt4);
+#if FOOTHILL_VECTOR_BYTES == 64
+    // A permutation looks only at the low four bits of each index.
+    const Words codes = spread_nibbles(address) >> as<Words>(4 * (lane_indices() & 7));
+    return _mm512_permutexvar_ps(as<Native>(codes), to_floats((lane_indices() ^ 8) - 8));
+#else
     return to_floats(load_int4(address));
+#endif
   }
 }
 

@@ -127,6 +127,10 @@ template <class V>
 FOOTHILL_INLINE void pin([[maybe_unused]] V& value) {
 #if defined(FOOTHILL_X86)
   asm volatile("" : "+v"(value));
+#elif defined(__x86_64__)
+  asm volatile("" : "+x"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(value));
 #endif
 }
 

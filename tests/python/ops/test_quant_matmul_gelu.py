@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import torch_npu
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from low_precision import pack_int4
 from torch._subclasses import FakeTensorMode
 
 NZ = 29
@@ -16,12 +17,6 @@ SHAPES = [(1, 1, 1), (1, 259, 301), (4, 64, 40), (13, 131, 47), (33, 1100, 70), 
 
 def integers(*shape, limit=128):
     return torch.randint(-limit, limit, shape, dtype=torch.int8)
-
-
-def pack_int4(values):
-    """Element 8j + i goes to bits 4i to 4i + 3 of word j."""
-    nibbles = (values.long() & 15).unflatten(-1, (-1, 8))
-    return (nibbles << torch.arange(0, 32, 4)).sum(-1).to(INT32)
 
 
 def scales(m, k, n, limit=128, dtype=FP32):

@@ -3,17 +3,14 @@ import re
 import pytest
 import torch
 import torch_npu
-from test_quant_matmul_gelu import integers, pack_int4
+from low_precision import call, pack_int4
+from test_quant_matmul_gelu import integers
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
 
 def run(*arguments, **options):
-    def moved(value):
-        return value.npu() if isinstance(value, torch.Tensor) else value
-
-    options = {name: moved(value) for name, value in options.items()}
-    return torch_npu.npu_weight_quant_batchmatmul(*map(moved, arguments), **options).cpu()
+    return call(torch_npu.npu_weight_quant_batchmatmul, *arguments, **options)
 
 
 def reference(x, weight, scale, offset=None, group_size=0):
@@ -81,27 +78,22 @@ def test_a_packed_antiquant_scale():
     check(out, x.double() @ (weight.double() + offset) * scale + bias, FP16)
 
 
-def test_small_float_weights(run_python):
-    code = """
-        import torch, torch_npu
-
-        x = torch.randn(5, 96).half()
-        codes = torch.randint(16, (96, 136))
-        table = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-        words = (codes.view(96, -1, 8) << torch.arange(0, 32, 4)).sum(-1).int()
-        fp8 = torch.randn(136, 96).to(torch.float8_e4m3fn).T
-        for weight, values in [
-            (fp8, fp8.half()),
-            (words.view(torch.float32), torch.cat([table, -table])[codes].half()),
-        ]:
-            scale = torch.rand(3, 136).half()
-            out = torch_npu.npu_weight_quant_batchmatmul(
-                x.npu(), weight.npu(), scale.npu(), antiquant_group_size=32
-            )
-            expected = x.double() @ (values * scale.repeat_interleave(32, 0)).double()
-            torch.testing.assert_close(out.cpu().double(), expected, rtol=5e-4, atol=1e-3)
-    """
-    run_python(code, FOOTHILL_CHIP="Ascend950PR")
+def test_small_float_weights(ascend950):
+    x = torch.randn(5, 96).half()
+    codes = torch.randint(16, (96, 136))
+    table = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    words = (codes.view(96, -1, 8) << torch.arange(0, 32, 4)).sum(-1).int()
+    fp8 = torch.randn(136, 96).to(torch.float8_e4m3fn).T
+    for weight, values in [
+        (fp8, fp8.half()),
+        (words.view(torch.float32), torch.cat([table, -table])[codes].half()),
+    ]:
+        scale = torch.rand(3, 136).half()
+        out = torch_npu.npu_weight_quant_batchmatmul(
+            x.npu(), weight.npu(), scale.npu(), antiquant_group_size=32
+        )
+        expected = x.double() @ (values * scale.repeat_interleave(32, 0)).double()
+        torch.testing.assert_close(out.cpu().double(), expected, rtol=5e-4, atol=1e-3)
 
 
 def halves(*shape):

@@ -152,6 +152,18 @@ void multiply(const Block& block) {
   background.drain();
 }
 
+template <class Encoding>
+std::int64_t spin(std::int64_t rounds) {
+  const TileScope scope;
+  for (std::int64_t round = 0; round < rounds; ++round) {
+    add_product<Encoding::kIsInteger, 0, 4, 6>();
+    add_product<Encoding::kIsInteger, 1, 4, 7>();
+    add_product<Encoding::kIsInteger, 2, 5, 6>();
+    add_product<Encoding::kIsInteger, 3, 5, 7>();
+  }
+  return rounds * kSide * kSide * kLineWords * Encoding::kDepth / Encoding::kPlanes;
+}
+
 void hold_registers(void (*work)(const void*), const void* argument) {
   const TileScope scope;
   work(argument);
@@ -170,6 +182,7 @@ constexpr Microkernel tile_kernel() {
           .pack_left = pack_left<Encoding, kSide>,
           .pack_right = pack_right<Encoding>,
           .multiply = multiply<Encoding>,
+          .spin = spin<Encoding>,
           .hold_registers = hold_registers};
 }
 

@@ -16,7 +16,7 @@ struct FewRows {
   Source right;
   Sums sums;
   bool accumulate;
-  std::int64_t columns_ahead;  ///< How far to prefetch, if columns are contiguous.
+  GroupScales scales;
 };
 
 /// Source rows that one pass over the sums takes. More would evict each other from L1, whose
@@ -118,7 +118,7 @@ FOOTHILL_INLINE void dot_columns(const FewRows& job, std::int64_t column,
   using Encoding = typename Arithmetic::Encoding;
   constexpr int kStep = kLanes * Encoding::kDepth;
   const Source& right = job.right;
-  const std::int64_t ahead = job.columns_ahead * right.stride;
+  const std::int64_t ahead = (right.stride < 1024 ? 32 : kColumns) * right.stride;
   const std::byte* rows[kRows];
   const std::byte* columns[kColumns];
   // Past the edge, the last row or column is read again and its sums are never used.
@@ -131,12 +131,17 @@ FOOTHILL_INLINE void dot_columns(const FewRows& job, std::int64_t column,
     columns[c] = right.data + smaller(column + c, right.lanes - 1) * right.stride;
   }
 
-  typename Arithmetic::Sum sums[kRows][kColumns] = {};
-  const auto add = [&](std::int64_t step, std::int64_t length) __attribute__((always_inline)) {
+  // Narrow elements take several vectors to a cache line, and one prefetch is enough for them.
+  constexpr int kRun = Encoding::kIsInteger ? kStep : 32;
+  constexpr bool kScaled = !Encoding::kIsInteger && !is_float(kType);
+  typename Arithmetic::Sum sums[kRows][kColumns];
+  typename Arithmetic::Sum totals[kRows][kColumns] = {};
+  const auto add = [&](std::int64_t step, int within,
+                       std::int64_t length) __attribute__((always_inline)) {
     FOOTHILL_UNROLL
     for (int c = 0; c < kColumns; ++c) {
-      const std::byte* address = columns[c] + (step * bits(kType) >> 3);
-      prefetch<2>(address, ahead);
+      const std::byte* address = columns[c] + (step * bits(kType) >> 3) + bytes(kType, within);
+      if (bytes(kType, within) % kLineBytes == 0) prefetch<2>(address, ahead);
       const Patch<kType, 1, kStep> patch(address, 0, 1, length);
       Words planes[Encoding::kPlanes];
       Encoding::template along<kType, Side::kRight>(patch.data, planes);
@@ -144,17 +149,38 @@ FOOTHILL_INLINE void dot_columns(const FewRows& job, std::int64_t column,
       for (int i = 0; i < kRows * Encoding::kPlanes; ++i) {
         const int r = i / Encoding::kPlanes;
         const int p = i % Encoding::kPlanes;
-        const std::int64_t word = left_word<Encoding>(1, step / Encoding::kDepth, p);
+        const std::int64_t word =
+            left_word<Encoding>(1, step / Encoding::kDepth, p) + within * kWordBytes;
         sums[r][c] = Arithmetic::step(sums[r][c], load<Words>(rows[r] + word), planes[p]);
       }
     }
   };
-  std::int64_t step = 0;
-  for (; step + kStep <= right.depth; step += kStep) add(step, kStep);
-  if (step < right.depth) add(step, right.depth - step);
+  const float* scales = kScaled ? job.scales.data + column : nullptr;
+  for (std::int64_t step = 0; step < right.depth;) {
+    const std::int64_t end = kScaled ? smaller(step + job.scales.size, right.depth) : right.depth;
+    FOOTHILL_UNROLL
+    for (int i = 0; i < kRows * kColumns; ++i)
+      sums[i / kColumns][i % kColumns] = typename Arithmetic::Sum{};
+    for (; step + kRun <= end; step += kRun) {
+      FOOTHILL_UNROLL
+      for (int within = 0; within < kRun; within += kStep) add(step, within, kStep);
+    }
+    for (; step < end; step += kStep) add(step, 0, end - step);
+    FOOTHILL_UNROLL
+    for (int i = 0; i < kRows * kColumns; ++i) {
+      auto& total = totals[i / kColumns][i % kColumns];
+      const auto sum = sums[i / kColumns][i % kColumns];
+      if constexpr (kScaled) {
+        total = multiply_add(sum, splat(scales[i % kColumns]), total);
+      } else {
+        total = sum;
+      }
+    }
+    if constexpr (kScaled) scales += job.scales.stride;
+  }
   FOOTHILL_UNROLL
   for (int i = 0; i < kRows * kColumns; ++i) {
-    out[i / kColumns * out_stride + i % kColumns] = sums[i / kColumns][i % kColumns];
+    out[i / kColumns * out_stride + i % kColumns] = totals[i / kColumns][i % kColumns];
   }
 }
 
@@ -192,7 +218,7 @@ void multiply_few_rows(const Block& block) {
        bytes(view.dtype, across ? view.row_stride : view.column_stride), view.columns, view.rows},
       block.sums,
       block.accumulate,
-      smaller(4 + 4096 / larger(bytes(view.dtype, view.rows), 1), 64)};
+      block.scales};
   for (std::int64_t row = 0; row < block.sums.rows; row += kFewRows) {
     job.sums.rows = smaller(block.sums.rows - row, kFewRows);
     with_constant<kTypes...>(view.dtype, [&]<DType kType> {

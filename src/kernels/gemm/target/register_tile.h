@@ -120,6 +120,22 @@ void multiply_tiles(const Block& block) {
   }
 }
 
+template <class Arithmetic>
+std::int64_t spin_registers(std::int64_t rounds) {
+  constexpr int kSums = kTileRows * kTileVectors;
+  typename Arithmetic::Sum sums[kSums] = {};
+  Words factor{};
+  for (std::int64_t round = 0; round < rounds; ++round) {
+    FOOTHILL_UNROLL
+    for (auto& sum : sums) {
+      pin(factor);
+      sum = Arithmetic::step(sum, factor, factor);
+      pin(sum);
+    }
+  }
+  return rounds * kSums * kLanes * Arithmetic::Encoding::kDepth / Arithmetic::Encoding::kPlanes;
+}
+
 /// `speed` is in multiply-adds per lane and cycle.
 template <class Arithmetic, bool kCompact = false>
 constexpr Microkernel register_tile_kernel(std::int64_t most_words, double speed) {
@@ -132,7 +148,8 @@ constexpr Microkernel register_tile_kernel(std::int64_t most_words, double speed
           .speed = speed * kLanes,
           .pack_left = pack_left<Encoding, kTileRows>,
           .pack_right = pack_right<Encoding>,
-          .multiply = multiply_tiles<Arithmetic, kCompact>};
+          .multiply = multiply_tiles<Arithmetic, kCompact>,
+          .spin = spin_registers<Arithmetic>};
 }
 
 }  // namespace foothill::FOOTHILL_TARGET
