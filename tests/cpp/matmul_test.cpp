@@ -102,6 +102,24 @@ TEST_P(Matmul, IntegerSumsAreExact) {
   }
 }
 
+TEST_P(Matmul, LargeIntegerSumsAreExact) {
+  for (const Shape& shape : {Shape{97, 515, 257}, {387, 1290, 270}}) {
+    Buffer left = random_operand(random, kInt8, shape.m, shape.k);
+    Buffer right = random_operand(random, kInt8, shape.k, shape.n);
+    Buffer out(kInt32, shape.m, shape.n);
+    const auto expected = product(left, right);
+    matmul(left.view(), right.view(), out.view(), {}, context());
+    EXPECT_TRUE(near(out, expected)) << shape;
+    matmul(left.view(), PackedMatrix(right.view(), context()), out.fill(0).view(), {}, context(1));
+    EXPECT_TRUE(near(out, expected)) << shape;
+  }
+  const Shape deep{384, 2600, 256};
+  const Buffer out(kInt32, deep.m, deep.n);
+  matmul(Buffer(kInt8, deep.m, deep.k).fill(-128).view(),
+         Buffer(kInt8, deep.k, deep.n).fill(127).view(), out.view(), {}, context(1));
+  EXPECT_TRUE(near(out, std::vector<double>(deep.m * deep.n, -128.0 * 127 * deep.k)));
+}
+
 TEST_P(Matmul, FewRowsReadEitherOrderOfEveryType) {
   for (const DType dtype : {kInt8, kInt4, kFloat16, kBFloat16, kFloat32}) {
     for (const Order order : {kRowMajor, kColumnMajor}) {

@@ -60,7 +60,7 @@ void check_epilogue(const Epilogue& epilogue, DType left, DType out) {
 /// With no depth, every sum is 0.
 void finish_zeros(Output output) {
   const std::int64_t size =
-      std::max(output.matrix.rows, round_up(output.matrix.columns, kLineWords));
+      std::max(output.matrix.rows, round_up(output.matrix.columns, kColumnPadding));
   const Scratch zeros(size * kWordBytes);
   std::memset(zeros.data(), 0, size * kWordBytes);
   output.row_excess = zeros.data<std::int32_t>();

@@ -116,7 +116,9 @@ struct GemmFamily {
   /// For few rows, where memory is the limit: unpacks the right view in registers.
   Microkernel direct;
   /// The same for an int8 PackedMatrix, which its pack_right() makes.
-  Microkernel streaming;
+  Microkernel streaming = {};
+  /// Optional, for large products. It blocks for the cache itself, and needs room for all sums.
+  Microkernel large = {};
 };
 
 struct GemmTable {

@@ -10,19 +10,20 @@
 
 namespace foothill {
 
-/// A vector of an epilogue as T, dense, and readable to the end of its last line.
+/// A vector of an epilogue as T, dense, and padded as packed columns are.
 template <class T>
 class DenseVector {
  public:
   DenseVector(const KernelTable& table, const Vector& vector, std::int64_t count)
       : data_(static_cast<const T*>(vector.data)),
-        copy_(!vector || (vector.dtype == kType && vector.stride == 1 && count % kLineWords == 0)
+        copy_(!vector ||
+                      (vector.dtype == kType && vector.stride == 1 && count % kColumnPadding == 0)
                   ? 0
-                  : round_up(count, kLineWords) * kWordBytes) {
+                  : round_up(count, kColumnPadding) * kWordBytes) {
     T* copy = copy_.data<T>();
     if (copy == nullptr) return;
     gather(table, vector, count, kType, copy);
-    std::fill(copy + count, copy + round_up(count, kLineWords), T{});
+    std::fill(copy + count, copy + round_up(count, kColumnPadding), T{});
     data_ = copy;
   }
 

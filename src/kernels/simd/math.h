@@ -50,13 +50,36 @@ inline constexpr GeluTail kTanhTail = {0.957604408F,     -0.0477895252F,  -0.017
                                        -0.00157526892F,  0.000906996313F, -8.97238206e-05F,
                                        -3.58510624e-05F, 1.13844862e-05F, -8.92553089e-07F};
 
-/// As in PyTorch, infinity gives infinity and minus infinity gives NaN.
-FOOTHILL_INLINE Floats gelu(Floats x, const GeluTail& root) {
-  const Floats t = abs(x);
-  Floats tail = t < 6.0F ? polynomial(root, t) : Floats{};
+/// As in PyTorch, infinity gives infinity and minus infinity gives NaN. Each step waits for the
+/// last, so several vectors are taken through them together.
+template <int kCount>
+FOOTHILL_INLINE void gelu(Floats (&x)[kCount], const GeluTail& root) {
+  constexpr int kDegree = std::extent_v<GeluTail> - 1;
+  Floats t[kCount];
+  Floats tail[kCount];
   FOOTHILL_UNROLL
-  for (int i = 0; i < 4; ++i) tail *= tail;
-  return x * (x > 0.0F ? 1.0F - tail : tail);
+  for (int i = 0; i < kCount; ++i) {
+    t[i] = abs(x[i]);
+    tail[i] = splat(root[kDegree]);
+  }
+  FOOTHILL_UNROLL
+  for (int power = kDegree - 1; power >= 0; --power) {
+    const Floats coefficient = splat(root[power]);
+    FOOTHILL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      tail[i] = multiply_add(tail[i], t[i], coefficient);
+      pin(tail[i]);
+    }
+  }
+  FOOTHILL_UNROLL
+  for (int i = 0; i < kCount; ++i) tail[i] = t[i] < 6.0F ? tail[i] : Floats{};
+  FOOTHILL_UNROLL
+  for (int i = 0; i < 4 * kCount; ++i) {
+    tail[i % kCount] *= tail[i % kCount];
+    pin(tail[i % kCount]);
+  }
+  FOOTHILL_UNROLL
+  for (int i = 0; i < kCount; ++i) x[i] *= x[i] > 0.0F ? 1.0F - tail[i] : tail[i];
 }
 
 }  // namespace foothill::FOOTHILL_TARGET

@@ -17,7 +17,7 @@ constexpr std::int64_t kSide = 2 * kHalf;
 class Background {
  public:
   Background(const Block& block, std::int64_t steps)
-      : output_(block.output), rows_per_step_(ceil_div(kSide, steps)) {}
+      : output_(block.output), rows_per_step_(piece_size(kSide, steps, 2)) {}
 
   /// Spreads the loading of `size` bytes into L2 over the next `steps` steps.
   void fetch(const std::byte* address, std::int64_t size, std::int64_t steps) {

@@ -3,6 +3,7 @@
 #include "kernels/simd/elements.h"
 #include "kernels/simd/math.h"
 #include "kernels/table.h"
+#include "support/integers.h"
 
 namespace foothill::FOOTHILL_TARGET {
 namespace {
@@ -15,39 +16,82 @@ FOOTHILL_INLINE Floats add_without_overflow(Words sums, Words bias) {
   return overflowed ? to_floats(as<Ints>(sums)) + to_floats(as<Ints>(bias)) : value;
 }
 
-/// The arrays of an Output are padded, so only the stores need care at a ragged end.
-template <bool kIntegerSums, DType kOut>
-void finish(const Output& output, const Sums& sums) {
-  const auto from_first_column = [&](auto* array) { return array ? array + sums.column : array; };
-  const std::int32_t* integer_bias = from_first_column(output.integer_bias);
-  const float* column_scale = from_first_column(output.column_scale);
-  const float* bias = from_first_column(output.bias);
-  const bool has_gelu = output.activation != Activation::kNone;
-  const GeluTail& tail = output.activation == Activation::kGeluTanh ? kTanhTail : kErfTail;
-  const std::int64_t out_stride = output.matrix.row_stride * (bits(kOut) / 8);
-  std::byte* out = static_cast<std::byte*>(output.matrix.data) + sums.row * out_stride +
-                   sums.column * (bits(kOut) / 8);
-  const std::byte* in = sums.data;
+/// Enough independent work to fill the pipelines.
+constexpr int kTogether = 4;
+constexpr int kRunVectors = smaller(kColumnPadding / kLanes, kTogether);
+constexpr int kRunColumns = kRunVectors * kLanes;
 
-  for (std::int64_t row = sums.row; row < sums.row + sums.rows; ++row) {
-    const Words excess = kIntegerSums ? as<Words>(splat(output.row_excess[row])) : Words{};
-    const Floats row_scale = splat(output.row_scale ? output.row_scale[row] : 1.0F);
-    for_each_vector(sums.columns, [&](std::int64_t i, auto count) {
-      const Words sum = load<Words>(in + i * kWordBytes) - excess;
-      if constexpr (kOut == DType::kInt32) {
-        const Words total = integer_bias ? sum + load<Words>(integer_bias + i) : sum;
-        store_floats<DType::kFloat32>(out, i, count, as<Floats>(total));  // Only moves the bits.
-      } else {
-        Floats value = !kIntegerSums  ? as<Floats>(sum)
-                       : integer_bias ? add_without_overflow(sum, load<Words>(integer_bias + i))
-                                      : to_floats(as<Ints>(sum));
-        if (column_scale) value *= load<Floats>(column_scale + i);
-        value = bias ? multiply_add(value, row_scale, load<Floats>(bias + i)) : value * row_scale;
-        store_floats<kOut>(out, i, count, has_gelu ? gelu(value, tail) : value);
-      }
+/// Finishes kRunColumns columns of kRows rows, from a place within `sums`. The sums and the arrays
+/// of an Output are padded, so only the stores need care at a ragged end.
+template <bool kIntegerSums, DType kOut, int kRows>
+FOOTHILL_INLINE void finish_run(const Output& output, const Sums& sums, std::int64_t row,
+                                std::int64_t column) {
+  constexpr int kCount = kRows * kRunVectors;
+  const auto for_each = [](const auto& body) __attribute__((always_inline)) {
+    FOOTHILL_UNROLL
+    for (int i = 0; i < kCount; ++i) body(i, i / kRunVectors, i % kRunVectors * kLanes);
+  };
+  const std::byte* in = sums.data + row * sums.stride + column * kWordBytes;
+  const std::int64_t top = sums.row + row;
+  const std::int64_t left = sums.column + column;
+  Floats x[kCount];
+
+  for_each([&](int i, int r, int c) {
+    auto sum = load<Words>(in + r * sums.stride + c * kWordBytes);
+    if constexpr (kIntegerSums) sum -= as<Words>(splat(output.row_excess[top + r]));
+    x[i] = as<Floats>(sum);
+  });
+  if (kIntegerSums && output.integer_bias != nullptr) {
+    for_each([&](int i, int /*r*/, int c) {
+      const auto bias = load<Words>(output.integer_bias + left + c);
+      x[i] = kOut == DType::kInt32 ? as<Floats>(as<Words>(x[i]) + bias)
+                                   : add_without_overflow(as<Words>(x[i]), bias);
     });
-    in += sums.stride;
-    out += out_stride;
+  } else if (kIntegerSums && kOut != DType::kInt32) {
+    for_each([&](int i, int /*r*/, int /*c*/) { x[i] = to_floats(as<Ints>(x[i])); });
+  }
+  if (output.column_scale != nullptr) {
+    for_each(
+        [&](int i, int /*r*/, int c) { x[i] *= load<Floats>(output.column_scale + left + c); });
+  }
+  if (output.row_scale != nullptr) {
+    for_each([&](int i, int r, int /*c*/) { x[i] *= output.row_scale[top + r]; });
+  }
+  if (output.bias != nullptr) {
+    for_each([&](int i, int /*r*/, int c) { x[i] += load<Floats>(output.bias + left + c); });
+  }
+  if (kOut != DType::kInt32 && output.activation != Activation::kNone) {
+    gelu(x, output.activation == Activation::kGeluTanh ? kTanhTail : kErfTail);
+  }
+
+  // For int32, x holds bits that are only to be moved.
+  constexpr DType kStored = kOut == DType::kInt32 ? DType::kFloat32 : kOut;
+  constexpr int kSize = bits(kOut) / 8;
+  const std::int64_t stride = output.matrix.row_stride * kSize;
+  std::byte* out = static_cast<std::byte*>(output.matrix.data) + top * stride + left * kSize;
+  if (column + kRunColumns <= sums.columns) [[likely]] {
+    for_each(
+        [&](int i, int r, int c) { store_floats<kStored>(out + r * stride + c * kSize, x[i]); });
+    return;
+  }
+  std::byte padded[kRows][kRunColumns * kSize];
+  for_each([&](int i, int r, int c) { store_floats<kStored>(padded[r] + c * kSize, x[i]); });
+  for (int r = 0; r < kRows; ++r)
+    std::memcpy(out + r * stride, padded[r], (sums.columns - column) * kSize);
+}
+
+template <bool kIntegerSums, DType kOut>
+[[gnu::flatten]] void finish(const Output& output, const Sums& sums) {
+  constexpr int kRows = kTogether / kRunVectors;
+  std::int64_t row = 0;
+  for (; row + kRows <= sums.rows; row += kRows) {
+    for (std::int64_t column = 0; column < sums.columns; column += kRunColumns) {
+      finish_run<kIntegerSums, kOut, kRows>(output, sums, row, column);
+    }
+  }
+  if (kRows == 1 || row == sums.rows) return;
+  for (std::int64_t column = 0; column < sums.columns; column += kRunColumns) {
+    finish_run<kIntegerSums, kOut, 1>(output, sums, row, column);
   }
 }
 

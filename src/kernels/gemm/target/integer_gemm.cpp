@@ -1,6 +1,7 @@
 // Exact int8 and int4 products in vector registers.
 
 #include "kernels/gemm/target/few_rows.h"
+#include "kernels/gemm/target/strassen.h"
 #include "kernels/table.h"
 
 namespace foothill::FOOTHILL_TARGET {
@@ -21,6 +22,7 @@ struct QuadArithmetic {
 
 void install_families(GemmTable& gemm) {
   gemm.by_int8.tiled = register_tile_kernel<QuadArithmetic>(256, 8);
+  gemm.by_int8.large = {};
   gemm.by_int8.direct = few_rows_kernel<QuadArithmetic, DType::kInt8>(4);
   gemm.by_int8.streaming = register_tile_kernel<QuadArithmetic, true>(4096, 8);
   gemm.by_int8.streaming.most_rows = 4 * kTileRows;
@@ -32,13 +34,8 @@ void install_families(GemmTable& gemm) {
 #else
 
 /// Two products of full bytes can overflow the 16 bits of dot_byte_pairs, so bytes are widened.
-struct WideArithmetic {
+struct WideArithmetic : ShortArithmetic {
   using Encoding = ByteWords<2>;
-  using Sum = Words;
-  FOOTHILL_INLINE static Sum step(Sum sum, Words left, Words right) {
-    return sum + dot_pairs(as<Shorts>(left), as<Shorts>(right));
-  }
-  FOOTHILL_INLINE static Words total(Sum sum) { return sum; }
 };
 
 /// With nibbles on the right, they cannot.
@@ -82,6 +79,9 @@ void widen_right(Panels compact, std::int64_t lines, std::int64_t columns, Panel
 void install_families(GemmTable& gemm) {
   gemm.by_int8.tiled = register_tile_kernel<WideArithmetic>(128, 2.5);
   gemm.by_int8.tiled.expand_right = widen_right;
+  gemm.by_int8.large = gemm.by_int8.tiled;
+  gemm.by_int8.large.most_depth = 2048;
+  gemm.by_int8.large.multiply = multiply_by_strassen;
   gemm.by_int8.direct = few_rows_kernel<WideArithmetic, DType::kInt8>(2);
   gemm.by_int8.streaming = register_tile_kernel<WideArithmetic, true>(1024, 2.5);
   gemm.by_int8.streaming.pack_right = pack_right<Bytes>;
