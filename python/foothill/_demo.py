@@ -59,10 +59,11 @@ def main() -> int:
     print(f"Device: npu:0, an emulated {torch.npu.get_device_name(0)}")
     print(f"ISA tier: {_C.current_tier()}, on {torch.get_num_threads()} threads")
     print("\nRelative error against float64")
-    print(f"  npu_quant_matmul_gelu      {kernel_error(layer, x_npu):8.1e}   rounding to float16")
-    print(
-        f"  the whole layer            {relative_error(layer(x_npu), exact):8.1e}   rounding to int8"
-    )
+    for name, error, cause in [
+        ("npu_quant_matmul_gelu", kernel_error(layer, x_npu), "its float16 output"),
+        ("the whole layer", relative_error(layer(x_npu), exact), "quantising to int8"),
+    ]:
+        print(f"  {name:24}{error:11.1e}   from {cause}")
 
     single = x.float(), up, down
     brain = [tensor.bfloat16() for tensor in single]

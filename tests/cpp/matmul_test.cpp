@@ -103,7 +103,7 @@ TEST_P(Matmul, IntegerSumsAreExact) {
 }
 
 TEST_P(Matmul, LargeIntegerSumsAreExact) {
-  for (const Shape& shape : {Shape{97, 515, 257}, {387, 1290, 270}}) {
+  for (const Shape& shape : {Shape{97, 515, 257}, {131, 2100, 300}}) {
     Buffer left = random_operand(random, kInt8, shape.m, shape.k);
     Buffer right = random_operand(random, kInt8, shape.k, shape.n);
     Buffer out(kInt32, shape.m, shape.n);
@@ -113,7 +113,7 @@ TEST_P(Matmul, LargeIntegerSumsAreExact) {
     matmul(left.view(), PackedMatrix(right.view(), context()), out.fill(0).view(), {}, context(1));
     EXPECT_TRUE(near(out, expected)) << shape;
   }
-  const Shape deep{384, 2600, 256};
+  const Shape deep{96, 4200, 256};
   const Buffer out(kInt32, deep.m, deep.n);
   matmul(Buffer(kInt8, deep.m, deep.k).fill(-128).view(),
          Buffer(kInt8, deep.k, deep.n).fill(127).view(), out.view(), {}, context(1));

@@ -32,13 +32,15 @@ def _machine_line() -> str:
 
 
 def heading() -> str:
-    return f"{_machine_line()}\n\n{'Case':44}{'ms':>10}  {'Of the ceiling':15}{'Speed-up':>9}  Fastest peer"
+    columns = f"{'Case':44}{'ms':>10}  {'Of the ceiling':15}{'Speed-up':>9}  Fastest peer"
+    return f"{_machine_line()}\n\n{columns}"
 
 
 def row(result: Result) -> str:
     share = f"{result.share_of_ceiling:4.0%} {result.bound}"
     notes = " (inexact)" * (not result.peer_is_right) + "  WRONG RESULT" * (not result.is_right)
-    return f"{result.name:44}{result.seconds * 1e3:10.3f}  {share:15}{result.speedup:8.2f}x  {result.peer}{notes}"
+    figures = f"{result.seconds * 1e3:10.3f}  {share:15}{result.speedup:8.2f}x"
+    return f"{result.name:44}{figures}  {result.peer}{notes}"
 
 
 def summary(results: Sequence[Result]) -> str:

@@ -1,6 +1,7 @@
 // Strassen's seven products in place of eight, for int8 on targets that must widen it. In integers
-// this is exact, and widened bytes have the bits to spare for its sums. It wins back what the
-// widening loses to instructions that saturate.
+// this is exact, and widened bytes have the bits to spare for its sums. It wins back most of what
+// the widening loses to instructions that saturate. A second level is no faster: its additions wait
+// for memory.
 //
 // The planes of the widened operands are just more lines of depth here.
 
@@ -22,7 +23,7 @@ struct ShortArithmetic {
   FOOTHILL_INLINE static Words total(Sum sum) { return sum; }
 };
 
-/// A signed sum of parts of a matrix that is cut into a square grid.
+/// A signed sum of quarters of a matrix.
 struct Combination {
   struct Term {
     int row;
@@ -30,18 +31,7 @@ struct Combination {
     int sign;
   };
   int count = 0;
-  Term terms[4] = {};
-
-  /// Puts `inner` into each part of this one.
-  constexpr Combination nested(const Combination& inner) const {
-    Combination both;
-    for (int i = 0; i < count * inner.count; ++i) {
-      const Term& a = terms[i / inner.count];
-      const Term& b = inner.terms[i % inner.count];
-      both.terms[both.count++] = {2 * a.row + b.row, 2 * a.column + b.column, a.sign * b.sign};
-    }
-    return both;
-  }
+  Term terms[2] = {};
 };
 
 /// `left` times `right` is added to each term of `out`.
@@ -60,16 +50,16 @@ inline constexpr StrassenProduct kStrassen[7] = {
     {{2, {{1, 0, 1}, {0, 0, -1}}}, {2, {{0, 0, 1}, {0, 1, 1}}}, {1, {{1, 1, 1}}}},
     {{2, {{0, 1, 1}, {1, 1, -1}}}, {2, {{1, 0, 1}, {1, 1, 1}}}, {1, {{0, 0, 1}}}}};
 
-/// One block, cut into `parts` parts along each axis. Whatever lies past its edges counts as 0.
+/// One block, cut in half along each axis. Whatever lies past its edges counts as 0.
 class StrassenBlock {
  public:
-  StrassenBlock(const Block& block, int parts)
+  explicit StrassenBlock(const Block& block)
       : block_(block),
         all_lines_(2 * padded_words<ByteWords<2>>(block.depth) / kLineWords),
         all_columns_(round_up(block.sums.columns, kColumnStep)),
-        rows_(ceil_div(block.sums.rows, parts)),
-        lines_(ceil_div(all_lines_, parts)),
-        columns_(piece_size(all_columns_, parts, kColumnStep)),
+        rows_(ceil_div(block.sums.rows, 2)),
+        lines_(ceil_div(all_lines_, 2)),
+        columns_(piece_size(all_columns_, 2, kColumnStep)),
         memory_(lines_ * kLineBytes * (kTileRows + columns_)),
         left_(memory_.data()),
         right_{left_ + lines_ * kTileRows * kLineBytes, lines_ * kSquareBytes} {}
@@ -114,8 +104,8 @@ class StrassenBlock {
       }
     };
     if (count == 0) shortest = 0;
-    with_constant<1, 2, 3, 4>(
-        count, [&]<int kCount> { add_runs.template operator()<kCount>(0, shortest); });
+    with_constant<1, 2>(count,
+                        [&]<int kCount> { add_runs.template operator()<kCount>(0, shortest); });
     for (std::int64_t line = shortest; line < lines_; ++line) {
       for (std::int64_t at = line * stride; at < line * stride + kBytes; at += kVectorBytes) {
         Shorts sum{};
@@ -134,7 +124,7 @@ class StrassenBlock {
 
   void combine_left(const Combination& sum, std::int64_t row, std::byte* out) const {
     constexpr std::int64_t kStride = kTileRows * kLineBytes;
-    Run runs[4];
+    Run runs[2];
     int count = 0;
     for (int i = 0; i < sum.count; ++i) {
       const auto [part, depth, sign] = sum.terms[i];
@@ -147,7 +137,7 @@ class StrassenBlock {
 
   void combine_right(const Combination& sum) const {
     for (std::int64_t column = 0; column < columns_; column += kPanelColumns) {
-      Run runs[4];
+      Run runs[2];
       int count = 0;
       for (int i = 0; i < sum.count; ++i) {
         const auto [depth, part, sign] = sum.terms[i];
@@ -166,7 +156,7 @@ class StrassenBlock {
     const std::int64_t stride = block_.sums.stride;
     const Combination out = product.out;
     // The next panel's terms come from beyond L2, a share of them during each tile.
-    const std::byte* next_left[4];
+    const std::byte* next_left[2];
     for (int i = 0; i < product.left.count; ++i) {
       const auto [part, depth, sign] = product.left.terms[i];
       next_left[i] = block_.left.data +
@@ -177,7 +167,7 @@ class StrassenBlock {
         piece_size(lines_ * kTileRows * kLineBytes, columns_ / kTileColumns, kLineBytes);
 
     for (std::int64_t column = 0; column < columns_; column += kTileColumns) {
-      std::byte* places[4];
+      std::byte* places[2];
       for (int i = 0; i < out.count; ++i) {
         places[i] = block_.sums.data + (out.terms[i].row * rows_ + row) * stride +
                     (out.terms[i].column * columns_ + column) * kWordBytes;
@@ -230,19 +220,8 @@ inline void multiply_by_strassen(const Block& block) {
     std::memset(sums.data + row * sums.stride, 0,
                 round_up(sums.columns, kColumnPadding) * kWordBytes);
   }
-  // A second level saves another eighth of the products, and triples the additions.
-  const bool twice = sums.rows >= 384 && sums.columns >= 256 && block.depth >= 1280;
-  const StrassenBlock parts(block, twice ? 4 : 2);
-  for (const StrassenProduct& outer : kStrassen) {
-    if (!twice) {
-      parts.add(outer);
-      continue;
-    }
-    for (const StrassenProduct& inner : kStrassen) {
-      parts.add({outer.left.nested(inner.left), outer.right.nested(inner.right),
-                 outer.out.nested(inner.out)});
-    }
-  }
+  const StrassenBlock quarters(block);
+  for (const StrassenProduct& product : kStrassen) quarters.add(product);
   if (block.output != nullptr) block.output->finish(*block.output, sums);
 }
 
