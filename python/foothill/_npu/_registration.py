@@ -34,6 +34,16 @@ def _name_the_device_in_dlpack() -> None:
     torch.Tensor.__dlpack_device__ = dlpack_device  # type: ignore[method-assign]
 
 
+def _keep_data_parallel_in_place() -> None:
+    """DataParallel would spread even a CPU model over the npus, with code that only CUDA has.
+
+    Told of no device, it calls its module on the whole batch.
+    """
+    module: Any = sys.modules["torch.nn.parallel.data_parallel"]
+    available = module._get_available_device_type
+    module._get_available_device_type = lambda: None if available() == "npu" else available()
+
+
 def register() -> None:
     module = sys.modules["foothill._npu"]
     if getattr(torch, "npu", None) is module:
@@ -46,4 +56,5 @@ def register() -> None:
     lazy_parameter = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
     lazy_parameter._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]
     _name_the_device_in_dlpack()
+    _keep_data_parallel_in_place()
     torch.autograd.Variable._execution_engine = _CallingThreadEngine()

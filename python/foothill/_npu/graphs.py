@@ -60,8 +60,8 @@ class NPUGraph:
         _thread.captured = self._graph
 
     def capture_end(self) -> None:
-        self._graph.capture_end()
         _thread.captured, _thread.in_task_group = None, False
+        self._graph.capture_end()
 
     def replay(self) -> None:
         self._graph.replay()

@@ -54,7 +54,10 @@ void Graph::capture_begin(c10::MempoolId_t pool) {
 void Graph::capture_end() {
   TORCH_CHECK(state_ == State::kCapturing && is_capturing(),
               "capture_end() called before capture_begin().");
-  TORCH_CHECK(stream_ == current_stream(), "Capture must end on the same stream it began on.");
+  if (stream_ != current_stream()) {
+    reset();
+    TORCH_CHECK(false, "Capture must end on the same stream it began on.");
+  }
   end_group();
   state_ = State::kReady;
   end_capture();

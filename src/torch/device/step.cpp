@@ -1,5 +1,6 @@
 #include "torch/device/step.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/function.h>
 #include <ATen/core/jit_type.h>
 #include <c10/core/GradMode.h>
@@ -7,7 +8,6 @@
 #include <algorithm>
 
 #include "torch/device/ivalues.h"
-#include "torch/device/runtime.h"
 #include "torch/device/storage.h"
 #include "torch/device/twin.h"
 
@@ -34,6 +34,12 @@ void store(const c10::OperatorHandle& op, const at::Tensor& result, const View& 
   bytes_of(buffer.storage).narrow(0, 0, size).copy_(bytes_of(result.storage()).narrow(0, 0, size));
 }
 
+bool fits(const at::Tensor& geometry, const c10::Storage& storage) {
+  return geometry._is_zerotensor() ||
+         at::detail::computeStorageNbytes(geometry.sizes(), geometry.strides(), geometry.itemsize(),
+                                          geometry.storage_offset()) <= storage.nbytes();
+}
+
 /// A collective returns its work. The wait that followed it at capture was no operator.
 void wait_if_work(const c10::IValue& result) {
   if (!result.isObject()) return;
@@ -52,6 +58,8 @@ void Step::replay() const {
       Buffer& buffer = *(input++)->buffer;
       TORCH_CHECK(buffer.storage, "NPUGraph.replay: ", op.operator_name(), " reads a result of a ",
                   "task group that has been updated. Such a group must write through out=");
+      TORCH_CHECK(fits(tensor, buffer.storage), "NPUGraph.replay: a storage that ",
+                  op.operator_name(), " uses has shrunk since the capture");
       at::Tensor bound = twin(tensor, buffer.storage);
       if (!buffer.is_fixed && --buffer.uses_left == 0) buffer.storage = {};
       return bound;

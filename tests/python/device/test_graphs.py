@@ -134,6 +134,20 @@ def test_misuse():
         graph.update([{}])
 
 
+def test_a_capture_that_ends_on_another_stream_is_dropped():
+    with pytest.raises(RuntimeError, match="must end on the same stream"):
+        captured(lambda: torch.npu.set_stream(torch.npu.Stream()))
+    assert not torch.npu.is_current_stream_capturing()
+
+
+def test_replay_refuses_a_buffer_that_was_freed():
+    x = torch.ones(1000, device="npu")
+    graph, _ = captured(x.sum)
+    x.untyped_storage().resize_(4)
+    with pytest.raises(RuntimeError, match="has shrunk since the capture"):
+        graph.replay()
+
+
 def test_a_task_group_takes_new_arguments():
     x, out = torch.ones(2, device="npu"), torch.empty(2, device="npu")
     graph, event, stream = torch.npu.NPUGraph(), torch.npu.ExternalEvent(), torch.npu.Stream()

@@ -176,6 +176,12 @@ def test_moving_a_module_keeps_its_parameters():
         assert weight.device == weight.grad.device == torch.device(device)
 
 
+@pytest.mark.parametrize("device", ["cpu", "npu:1"])
+def test_data_parallel_leaves_a_model_where_it_is(device):
+    layer, x = torch.nn.Linear(2, 2, device=device), torch.ones(4, 2, device=device)
+    assert torch.equal(torch.nn.DataParallel(layer)(x), layer(x))
+
+
 def test_lazy_modules_move():
     layer = torch.nn.LazyLinear(2).npu()
     assert layer(torch.ones(3, device="npu")).is_npu
