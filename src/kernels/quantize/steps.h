@@ -25,6 +25,16 @@ struct Encoding {
   Rounding rounding = Rounding::kNearestEven;
 };
 
+/// How a row of one group's integer sums enters the totals:
+/// `total += (sum - excess - row_sum * offset) * scale * row_scale`.
+struct GroupTerm {
+  const std::int32_t* excess = nullptr;
+  float row_sum = 0;
+  Factors offset = {};
+  Factors scale = {};
+  float row_scale = 1;
+};
+
 /// Floats that `spread` may write past its count.
 inline constexpr std::int64_t kSpreadPadding = 16;
 
@@ -41,6 +51,7 @@ struct QuantizeTable {
   void (*encode)(const float* in, std::int64_t count, const Encoding& encoding, Code code,
                  void* out);
   void (*decode)(const void* in, Code code, std::int64_t count, float* out);
+  void (*accumulate)(const std::int32_t* sums, std::int64_t count, GroupTerm term, float* totals);
 };
 
 }  // namespace foothill

@@ -37,8 +37,7 @@ void check_smoothing(const Checks& check, const at::Tensor& input, const at::Ten
   TORCH_CHECK(smooth.defined(), check.op(), ": group_index needs smooth_scales, but got None");
   TORCH_CHECK(mode != Mode::kPerChannel, check.op(),
               ": group_index must be None when quant_mode is 'perchannel'");
-  check.tensor("group_index", ends, {at::kInt});
-  check.rank("group_index", ends, 1, 1);
+  check_group_ends(check, "group_index", ends);
   TORCH_CHECK(ends.sym_size(0) >= 1 && ends.sym_size(0) <= kMostExperts, check.op(),
               ": group_index must have 1 to ", kMostExperts, " groups, but got ", ends.sym_size(0));
   check.shape("smooth_scales", smooth, {{ends.sym_size(0), input.sym_size(-1)}});
@@ -62,8 +61,7 @@ class SmoothedBands {
       return;
     }
     along_rows_ = mode == Mode::kPerChannel;
-    const std::int64_t height = along_rows_ ? input.size(-2) : x_.rows;
-    for (std::int64_t row = 0; row < x_.rows; row += height) bands_.push_back({row, height});
+    bands_ = equal_bands(x_.rows, along_rows_ ? input.size(-2) : x_.rows);
   }
 
   const Matrix& matrix() const { return x_; }

@@ -154,6 +154,30 @@ std::vector<float> floats_of(const at::Tensor& tensor) {
   return values;
 }
 
+c10::SymDimVector mx_scale_shape(c10::SymIntArrayRef shape, std::int64_t axis, std::int64_t block) {
+  c10::SymDimVector pairs(shape);
+  pairs[axis] = (pairs[axis] + (2 * block - 1)) / (2 * block);
+  pairs.emplace_back(2);
+  return pairs;
+}
+
+at::Tensor unpaired_scales(const at::Tensor& scales, std::int64_t axis) {
+  const at::Tensor bytes = scales.view(at::kByte).movedim(-1, axis + 1);
+  return bytes.flatten(axis, axis + 1).contiguous().view(at::kFloat8_e8m0fnu);
+}
+
+std::vector<Band> equal_bands(std::int64_t rows, std::int64_t height) {
+  std::vector<Band> bands;
+  for (std::int64_t row = 0; row < rows; row += height) bands.push_back({row, height});
+  return bands;
+}
+
+void check_group_ends(const Checks& check, const char* argument, const at::Tensor& ends) {
+  TORCH_CHECK(ends.defined(), check.op(), ": ", argument, " must be a tensor, but got None");
+  check.tensor(argument, ends, {at::kInt});
+  check.rank(argument, ends, 1, 1);
+}
+
 std::vector<Band> checked_groups(const Checks& check, const char* argument, const at::Tensor& ends,
                                  std::int64_t rows) {
   std::vector<Band> groups;

@@ -51,9 +51,20 @@ at::Tensor new_codes(const Checks& check, const at::Tensor& x, Code code);
 Matrix rows_of(const at::Tensor& tensor, std::int64_t columns);
 MutableMatrix mutable_rows_of(const at::Tensor& tensor, std::int64_t columns);
 
-/// The elements of a tensor of floats, int8, uint8 or int32, in their logical order. None for an
+/// The elements of a tensor of any float or integer code, in their logical order. None for an
 /// undefined tensor.
 std::vector<float> floats_of(const at::Tensor& tensor);
+
+/// The elements that share an MX scale.
+inline constexpr std::int64_t kMxBlock = 32;
+
+/// The shape of the MX scales for blocks along `axis`: that dimension counts pairs of blocks, and a
+/// new last one the two of a pair.
+c10::SymDimVector mx_scale_shape(c10::SymIntArrayRef shape, std::int64_t axis,
+                                 std::int64_t block = kMxBlock);
+
+/// Such scales as float8_e8m0fnu, with one block after another along `axis`, which is not negative.
+at::Tensor unpaired_scales(const at::Tensor& scales, std::int64_t axis);
 
 /// Rows that belong together.
 struct Band {
@@ -61,7 +72,13 @@ struct Band {
   std::int64_t count;
 };
 
-/// The groups that an int32 vector of cumulative ends cuts `rows` rows into.
+/// Cuts `rows` rows into bands of one height, which is not 0.
+std::vector<Band> equal_bands(std::int64_t rows, std::int64_t height);
+
+/// It is an int32 vector.
+void check_group_ends(const Checks& check, const char* argument, const at::Tensor& ends);
+
+/// The groups that such a vector of cumulative ends cuts `rows` rows into.
 std::vector<Band> checked_groups(const Checks& check, const char* argument, const at::Tensor& ends,
                                  std::int64_t rows);
 

@@ -119,3 +119,44 @@ def refusals(rows):
 def assert_refuses(name, arguments, message, error=RuntimeError):
     with pytest.raises(error, match=f"{name}: .*{re.escape(message)}"):
         getattr(torch.ops.npu, name).default(**arguments)
+
+
+def per_element(scales, shape, block):
+    """Repeats the scales of blocks over the last two dimensions of `shape`."""
+    repeated = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+    return repeated[..., : shape[-2], : shape[-1]]
+
+
+def block_magnitudes(x, block):
+    padded = torch.nn.functional.pad(x, (0, -x.size(-1) % block[1], 0, -x.size(-2) % block[0]))
+    return (
+        padded.abs().unflatten(-1, (-1, block[1])).amax(-1).unflatten(-2, (-1, block[0])).amax(-2)
+    )
+
+
+def powers_of_two(codes):
+    """The values of E8M0 codes."""
+    return torch.exp2(codes.double() - 127).masked_fill(codes == 255, math.nan)
+
+
+def microscaled(x, dtype, block=(1, 32), bound=None):
+    """The elements and E8M0 codes of the OCP rule, or of the least scales that respect `bound`."""
+    magnitudes = block_magnitudes(x.double(), block)
+    if bound:
+        exponents = (magnitudes / bound).log2().ceil()
+    else:
+        exponents = magnitudes.log2().floor() - math.floor(math.log2(LARGEST[dtype]))
+    codes = torch.where(magnitudes.isfinite(), exponents.clamp(min=-127) + 127, 255).to(UINT8)
+    return rounded(x / per_element(powers_of_two(codes), x.shape, block), dtype), codes
+
+
+def paired(codes, axis):
+    """Upstream's layout of E8M0 codes whose blocks lie along `axis`, which is negative."""
+    padded = torch.nn.functional.pad(codes.movedim(axis, -1), (0, codes.size(axis) % 2))
+    return padded.unflatten(-1, (-1, 2)).movedim(-2, axis - 1).contiguous()
+
+
+def wide_ranging(*shape, dtype=BF16):
+    """Random values whose sizes differ from row to row and from column to column."""
+    rows, columns = (2 ** torch.randint(-5, 5, (size,)).float() for size in shape[-2:])
+    return (torch.randn(shape) * rows[:, None] * columns).to(dtype)

@@ -108,10 +108,23 @@ void decode(const void* in, Code code, std::int64_t count, float* out) {
   with_element_code(code, [&]<Code kCode> { decode_as<kCode>(in, count, out); });
 }
 
+void accumulate(const std::int32_t* sums, std::int64_t length, GroupTerm term, float* totals) {
+  for_each_vector(length, [=](std::int64_t i, auto count) {
+    Ints sum = load_codes<32>(sums, i, count);
+    if (term.excess) sum -= load_codes<32>(term.excess, i, count);
+    Floats x = to_floats(sum);
+    if (term.offset.data)
+      x = multiply_add(splat(-term.row_sum), load_factors(term.offset, i, count), x);
+    x *= load_factors(term.scale, i, count);
+    const Floats total = load_floats<kFloat>(totals, i, count);
+    store_floats<kFloat>(totals, i, count, multiply_add(x, splat(term.row_scale), total));
+  });
+}
+
 }  // namespace
 
 void install_quantize_steps(KernelTable& table) {
-  table.quantize = {measure, spread, rescale, encode, decode};
+  table.quantize = {measure, spread, rescale, encode, decode, accumulate};
 }
 
 }  // namespace foothill::FOOTHILL_TARGET
