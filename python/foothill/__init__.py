@@ -1,1 +1,18 @@
 """Runs programs written for Ascend NPUs, unchanged, on an ordinary CPU."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from foothill._quantization import QuantizedTensor, quantize
+
+__all__ = ["QuantizedTensor", "quantize"]
+
+
+def __getattr__(name: str) -> Any:
+    # Every `import torch` imports this package, so its contents load at their first use.
+    if name in __all__:
+        return getattr(importlib.import_module("foothill._quantization"), name)
+    if name == "testing":
+        return importlib.import_module("foothill.testing")
+    raise AttributeError(f"module 'foothill' has no attribute {name!r}")
