@@ -217,11 +217,14 @@ at::Tensor weight_quant_batchmatmul(const at::Tensor& x, const at::Tensor& weigh
   const at::Tensor& quant_scale = or_undefined(maybe_quant_scale);
   const at::Tensor& quant_offset = or_undefined(maybe_quant_offset);
   const at::Tensor& bias = or_undefined(maybe_bias);
+  const bool mx = type.code == Code::kE2M1 &&
+                  (scale.scalar_type() == at::kByte || scale.scalar_type() == at::kFloat8_e8m0fnu);
+  const c10::ScalarType scale_dtype = mx ? scale.scalar_type() : x.scalar_type();
   TORCH_CHECK_NOT_IMPLEMENTED(
-      is_integer(type.code) || (!offset.defined() && scale.scalar_type() == x.scalar_type()), kOp,
+      is_integer(type.code) || (!offset.defined() && scale.scalar_type() == scale_dtype), kOp,
       ": for a weight of ", element_type(type.code).name,
       ", antiquant_offset and an antiquant_scale that lacks x's dtype are not implemented");
-  check.tensor("antiquant_scale", scale, {x.scalar_type(), at::kLong});
+  check.tensor("antiquant_scale", scale, {scale_dtype, at::kLong});
   const bool packed_scale = scale.scalar_type() == at::kLong;
   if (packed_scale)
     check_packed_scale_mode(x, weight, n, group_size == 0 && !quant_scale.defined());
@@ -246,7 +249,9 @@ at::Tensor weight_quant_batchmatmul(const at::Tensor& x, const at::Tensor& weigh
   if (x.is_meta()) return out;
   const Finish finish(packed_scale ? scale : quant_scale, quant_offset, bias, !packed_scale,
                       out.size(-1));
-  multiply(x, weight, type, {packed_scale ? at::Tensor() : scale, offset, group_size}, finish, out);
+  const at::Tensor factors = mx ? scale.view(at::kFloat8_e8m0fnu).to(at::kFloat) : scale;
+  multiply(x, weight, type, {packed_scale ? at::Tensor() : factors, offset, group_size}, finish,
+           out);
   return out;
 }
 

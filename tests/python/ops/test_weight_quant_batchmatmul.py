@@ -94,6 +94,9 @@ def test_small_float_weights(ascend950):
         )
         expected = x.double() @ (values * scale.repeat_interleave(32, 0)).double()
         torch.testing.assert_close(out.cpu().double(), expected, rtol=5e-4, atol=1e-3)
+    e8m0 = torch.randint(124, 130, (3, 136), dtype=torch.uint8)
+    powers = torch.exp2(e8m0 - 127.0).half()
+    assert torch.equal(*(run(x, weight, s, antiquant_group_size=32) for s in (e8m0, powers)))
 
 
 def halves(*shape):
