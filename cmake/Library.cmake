@@ -39,20 +39,28 @@ function(add_kernel_target name vector_bytes)
 inline void install(KernelTable& table) {\n${calls}}\n}\n" PARENT_SCOPE)
 endfunction()
 
+set(integer_gemm src/kernels/gemm/target/integer_gemm.cpp)
+file(GLOB bf16_sources CONFIGURE_DEPENDS src/kernels/*/target/bf16_*.cpp)
 add_kernel_target(portable 16 SOURCES ${every_target_sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
-  set(integer_gemm src/kernels/gemm/target/integer_gemm.cpp)
   file(GLOB amx_sources CONFIGURE_DEPENDS src/kernels/*/target/amx_*.cpp)
   add_kernel_target(avx2 32 SOURCES ${every_target_sources} OPTIONS ${avx2})
   add_kernel_target(avx_vnni 32 SOURCES ${integer_gemm} OPTIONS ${avx2} -mavxvnni -DFOOTHILL_VNNI)
   add_kernel_target(avx512 64 SOURCES ${every_target_sources} OPTIONS ${avx512})
   add_kernel_target(avx512_vnni 64 SOURCES ${integer_gemm}
     OPTIONS ${avx512} -mavx512vnni -DFOOTHILL_VNNI)
-  add_kernel_target(avx512_bf16 64 SOURCES src/kernels/gemm/target/bf16_gemm.cpp
-    src/kernels/attention/target/bf16_softmax.cpp OPTIONS ${avx512} -mavx512bf16)
+  add_kernel_target(avx512_bf16 64 SOURCES ${bf16_sources} OPTIONS ${avx512} -mavx512bf16)
   add_kernel_target(amx 64 SOURCES ${amx_sources}
     OPTIONS ${avx512} -mavx512vnni -mavx512bf16 -DFOOTHILL_VNNI)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernel_target(neon 16 SOURCES ${every_target_sources} OPTIONS -DFOOTHILL_NEON)
+  add_kernel_target(neon_dot 16 SOURCES ${integer_gemm}
+    OPTIONS -march=armv8.2-a+dotprod -DFOOTHILL_NEON -DFOOTHILL_SDOT)
+  add_kernel_target(neon_i8mm 16 SOURCES ${integer_gemm}
+    OPTIONS -march=armv8.2-a+dotprod+i8mm -DFOOTHILL_NEON -DFOOTHILL_SDOT -DFOOTHILL_I8MM)
+  add_kernel_target(neon_bf16 16 SOURCES ${bf16_sources}
+    OPTIONS -march=armv8.2-a+bf16 -DFOOTHILL_NEON)
 endif()
 configure_file(cmake/targets.h.in ${generated}/kernels/targets.h @ONLY)

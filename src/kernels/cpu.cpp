@@ -5,6 +5,9 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
 #endif
 
 namespace foothill {
@@ -60,7 +63,14 @@ bool request_amx() {
 
 #else
 
-void read_features(Cpu& /*cpu*/) {}
+void read_features([[maybe_unused]] Cpu& cpu) {
+#if defined(__aarch64__)
+  cpu.neon_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  cpu.neon_i8mm = cpu.neon_dot && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
+  cpu.neon_bf16 = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+#endif
+}
+
 bool request_amx() { return false; }
 
 #endif

@@ -13,6 +13,9 @@ struct Cpu {
   bool avx512_bf16 = false;
   bool amd = false;
   bool amx = false;  ///< The process still needs may_use_amx().
+  bool neon_dot = false;
+  bool neon_i8mm = false;
+  bool neon_bf16 = false;
   std::int64_t l2_bytes = 0;
 };
 

@@ -25,6 +25,13 @@ KernelTable assemble([[maybe_unused]] Isa isa) {
     if (cpu.avx512_bf16 && cpu.amd) avx512_bf16::install(table);
     if (isa == Isa::kAmx && cpu.amx) amx::install(table);
   }
+#elif defined(__aarch64__)
+  if (isa == Isa::kNeon) {
+    neon::install(table);
+    if (this_cpu().neon_dot) neon_dot::install(table);
+    if (this_cpu().neon_i8mm) neon_i8mm::install(table);
+    if (this_cpu().neon_bf16) neon_bf16::install(table);
+  }
 #endif
   return table;
 }

@@ -27,10 +27,6 @@ inline constexpr std::int64_t kSquareBytes = kPanelColumns * kLineBytes;
 /// Packed right operands are padded to a multiple of this many columns, the widest tile.
 inline constexpr std::int64_t kColumnPadding = 32;
 
-/// Byte products take one unsigned operand, so this is added to the right one. Every sum of a row
-/// then exceeds the true one by this times the row's own sum.
-constexpr std::int32_t right_offset(DType dtype) { return dtype == DType::kInt4 ? 8 : 128; }
-
 struct Panels {
   std::byte* data = nullptr;
   std::int64_t stride = 0;  ///< In bytes, from one panel to the next.
@@ -55,7 +51,8 @@ struct Output {
 
   Finish finish = nullptr;
   MutableMatrix matrix;
-  const std::int32_t* row_excess = nullptr;  ///< What right_offset() added to each row's sums.
+  const std::int32_t* row_excess =
+      nullptr;  ///< What the right operand's offset added to each row's sums.
   const std::int32_t* integer_bias = nullptr;
   const float* column_scale = nullptr;
   const float* row_scale = nullptr;
@@ -93,7 +90,10 @@ struct Microkernel {
   std::int64_t planes = 1;
   std::int64_t most_depth = 0;  ///< Of a block.
   std::int64_t most_rows = 0;   ///< Past this, the family's tiled kernel is faster.
-  double speed = 0;             ///< Roughly, in multiply-adds per cycle.
+  /// Most byte products take one unsigned operand, so this is added to a right one of int8; int4
+  /// always gets 8. Every sum of a row then exceeds the true one by that times the row's own sum.
+  std::int32_t int8_offset = 128;
+  double speed = 0;  ///< Roughly, in multiply-adds per cycle.
 
   /// Integer kernels also write the sum of each row. Float kernels read any float type.
   void (*pack_left)(const Matrix& left, Panels out, std::int32_t* row_sums) = nullptr;

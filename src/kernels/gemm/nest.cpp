@@ -101,7 +101,8 @@ class PackedLeft {
     kernel_.pack_left(left.block(begin, 0, end - begin, left.columns), panels(begin - first_row, 0),
                       excess);
     if (is_float(left.dtype)) return;
-    for (std::int64_t i = 0; i < end - begin; ++i) excess[i] *= right_offset(product_.right.dtype);
+    const std::int32_t offset = product_.right.dtype == DType::kInt4 ? 8 : kernel_.int8_offset;
+    for (std::int64_t i = 0; i < end - begin; ++i) excess[i] *= offset;
   }
 
   Panels panels(std::int64_t row, std::int64_t depth) const {

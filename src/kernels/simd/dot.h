@@ -13,6 +13,8 @@ using UnsignedShorts = Vec<std::uint16_t>;
 FOOTHILL_INLINE Shorts load_unsigned_shorts(const void* address) {
 #if defined(FOOTHILL_X86)
   return as<Shorts>(FOOTHILL_X86(cvtepu8_epi16)(load<Vec<long long, kLanes / 4>>(address)));
+#elif defined(FOOTHILL_NEON)
+  return as<Shorts>(vmovl_u8(load<uint8x8_t>(address)));
 #else
   return __builtin_convertvector(load<Vec<std::uint8_t, 2 * kLanes>>(address), Shorts);
 #endif
@@ -32,6 +34,8 @@ FOOTHILL_INLINE Shorts odd_unsigned_bytes(Words x) {
 FOOTHILL_INLINE Words dot_pairs(Shorts a, Shorts b) {
 #if defined(FOOTHILL_X86)
   return as<Words>(FOOTHILL_X86(madd_epi16)(as<Native>(a), as<Native>(b)));
+#elif defined(FOOTHILL_NEON)
+  return as<Words>(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
 #else
   const auto low = [](Shorts x) { return as<Ints>(as<Words>(x) << 16) >> 16; };
   return as<Words>(low(a) * low(b)) + as<Words>((as<Ints>(a) >> 16) * (as<Ints>(b) >> 16));
@@ -61,6 +65,11 @@ FOOTHILL_INLINE Words dot_byte_quads(Words sums, Words unsigned_bytes, Words sig
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(unsigned_bytes), "x"(signed_bytes));
 #endif
   return sums;
+}
+#elif defined(FOOTHILL_SDOT)
+/// Adds four neighbouring products of signed bytes to each sum, exactly.
+FOOTHILL_INLINE Words dot_byte_quads(Words sums, Words a, Words b) {
+  return as<Words>(vdotq_s32(as<Ints>(sums), as<int8x16_t>(a), as<int8x16_t>(b)));
 }
 #endif
 

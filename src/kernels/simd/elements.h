@@ -13,6 +13,8 @@ using ByteLanes = Vec<std::int8_t, kLanes>;
 FOOTHILL_INLINE Words widen(HalfLanes x) {
 #if defined(FOOTHILL_X86)
   return as<Words>(FOOTHILL_X86(cvtepu16_epi32)(as<Vec<long long, kLanes / 4>>(x)));
+#elif defined(FOOTHILL_NEON)
+  return vmovl_u16(x);
 #else
   return __builtin_convertvector(x, Words);
 #endif
@@ -34,6 +36,8 @@ FOOTHILL_INLINE Ints load_int8(const void* address) {
   return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(address)));
 #elif FOOTHILL_VECTOR_BYTES == 32
   return as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<long long>(address))));
+#elif defined(FOOTHILL_NEON)
+  return vmovl_s16(vget_low_s16(vmovl_s8(as<int8x8_t>(vdup_n_u32(load<std::uint32_t>(address))))));
 #else
   return __builtin_convertvector(load<ByteLanes>(address), Ints);
 #endif
@@ -74,6 +78,8 @@ FOOTHILL_INLINE void store_nibbles(void* address, Ints x) {
 FOOTHILL_INLINE Floats from_float16(HalfLanes x) {
 #if defined(FOOTHILL_X86)
   return FOOTHILL_X86(cvtph_ps)(as<Vec<long long, kLanes / 4>>(x));
+#elif defined(FOOTHILL_NEON)
+  return vcvt_f32_f16(as<float16x4_t>(x));
 #else
   const Words half = widen(x);
   const Words size = half & 0x7FFF;
@@ -86,6 +92,8 @@ FOOTHILL_INLINE Floats from_float16(HalfLanes x) {
 FOOTHILL_INLINE HalfLanes to_float16(Floats x) {
 #if defined(FOOTHILL_X86)
   return as<HalfLanes>(FOOTHILL_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(FOOTHILL_NEON)
+  return as<HalfLanes>(vcvt_f16_f32(x));
 #else
   const Floats size = min(splat(65536.0F), abs(x));
   const auto word = as<Words>(size);

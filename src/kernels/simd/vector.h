@@ -21,6 +21,8 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(FOOTHILL_NEON)
+#include <arm_neon.h>
 #endif
 
 #define FOOTHILL_INLINE [[gnu::always_inline]] inline
@@ -85,6 +87,8 @@ FOOTHILL_INLINE Ints lane_indices() {
 FOOTHILL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(FOOTHILL_X86)
   return FOOTHILL_X86(fmadd_ps)(a, b, c);
+#elif defined(FOOTHILL_NEON)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -116,6 +120,8 @@ FOOTHILL_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Flo
 FOOTHILL_INLINE Ints round_to_ints(Floats x) {
 #if defined(FOOTHILL_X86)
   return as<Ints>(FOOTHILL_X86(cvtps_epi32)(x));
+#elif defined(FOOTHILL_NEON)
+  return vcvtnq_s32_f32(x);
 #else
   const Floats shift = as<Floats>((as<Words>(x) & 0x80000000) | as<Words>(splat(0x1p23F)));
   return __builtin_convertvector(abs(x) < 0x1p23F ? x + shift - shift : x, Ints);

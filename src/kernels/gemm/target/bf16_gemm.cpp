@@ -1,4 +1,4 @@
-// bfloat16 products by AVX-512's dot product of pairs, which counts subnormals as 0.
+// bfloat16 products by AVX-512's or Arm's instructions for pairs, which count subnormals as 0.
 
 #include "kernels/gemm/target/pair_encodings.h"
 #include "kernels/gemm/target/register_tile.h"
@@ -10,9 +10,16 @@ namespace {
 struct PairArithmetic {
   using Encoding = PairWords<1>;
   using Sum = Floats;
+#if defined(FOOTHILL_NEON)
+  static constexpr bool kMultipliesSquares = true;
+  FOOTHILL_INLINE static Sum step(Sum sum, Words left, Words right) {
+    return vbfmmlaq_f32(sum, as<bfloat16x8_t>(left), as<bfloat16x8_t>(right));
+  }
+#else
   FOOTHILL_INLINE static Sum step(Sum sum, Words left, Words right) {
     return _mm512_dpbf16_ps(sum, as<__m512bh>(left), as<__m512bh>(right));
   }
+#endif
   FOOTHILL_INLINE static Floats total(Sum sum) { return sum; }
 };
 

@@ -42,9 +42,9 @@ struct FloatWords {
   FOOTHILL_INLINE static void order(Words (& /*group*/)[1]) {}
 };
 
-/// Four bytes to a word: signed on the left, and with right_offset() added on the right. With two
+/// Four bytes to a word: signed on the left, and with an offset added on the right. With two
 /// planes, the even and the odd bytes as 16-bit pairs, for targets that cannot sum bytes exactly.
-template <int kPlaneCount>
+template <int kPlaneCount, bool kOffsetsInt8 = true>
 struct ByteWords {
   static constexpr int kDepth = 4;
   static constexpr int kPlanes = kPlaneCount;
@@ -118,7 +118,7 @@ struct ByteWords {
   template <DType kType, Side kSide>
   FOOTHILL_INLINE static Words with_offset(Words raw) {
     if constexpr (kType == DType::kInt4) return raw ^ 0x88888888;
-    return kSide == Side::kRight ? raw ^ 0x80808080 : raw;
+    return kSide == Side::kRight && kOffsetsInt8 ? raw ^ 0x80808080 : raw;
   }
 
   /// Bytes from the low nibbles, which have their offset.

@@ -7,9 +7,14 @@
 namespace foothill::FOOTHILL_TARGET {
 namespace {
 
-using Bytes = ByteWords<1>;
+#if defined(FOOTHILL_SDOT)
+constexpr bool kOffsetsInt8 = false;
+#else
+constexpr bool kOffsetsInt8 = true;
+#endif
+using Bytes = ByteWords<1, kOffsetsInt8>;
 
-#if defined(FOOTHILL_VNNI)
+#if defined(FOOTHILL_VNNI) || defined(FOOTHILL_SDOT)
 
 struct QuadArithmetic {
   using Encoding = Bytes;
@@ -20,12 +25,26 @@ struct QuadArithmetic {
   FOOTHILL_INLINE static Words total(Sum sum) { return sum; }
 };
 
+#if defined(FOOTHILL_I8MM)
+struct TiledArithmetic : QuadArithmetic {
+  static constexpr bool kMultipliesSquares = true;
+  FOOTHILL_INLINE static Sum step(Sum sum, Words left, Words right) {
+    return as<Words>(vmmlaq_s32(as<Ints>(sum), as<int8x16_t>(left), as<int8x16_t>(right)));
+  }
+};
+#else
+using TiledArithmetic = QuadArithmetic;
+#endif
+
 void install_families(GemmTable& gemm) {
-  gemm.by_int8.tiled = register_tile_kernel<QuadArithmetic>(256, 8);
+  gemm.by_int8.tiled = register_tile_kernel<TiledArithmetic>(256, 8);
   gemm.by_int8.large = {};
   gemm.by_int8.direct = few_rows_kernel<QuadArithmetic, DType::kInt8>(4);
   gemm.by_int8.streaming = register_tile_kernel<QuadArithmetic, true>(4096, 8);
   gemm.by_int8.streaming.most_rows = 4 * kTileRows;
+  for (Microkernel* kernel : {&gemm.by_int8.tiled, &gemm.by_int8.direct, &gemm.by_int8.streaming}) {
+    kernel->int8_offset = kOffsetsInt8 ? 128 : 0;
+  }
   gemm.int8_by_int4.tiled = gemm.by_int8.tiled;
   gemm.int8_by_int4.direct = few_rows_kernel<QuadArithmetic, DType::kInt4>(4);
   gemm.int4_by_int4 = gemm.int8_by_int4;

@@ -6,6 +6,25 @@
 
 namespace foothill::FOOTHILL_TARGET {
 
+/// The lanes of `low` and then those of `high`.
+FOOTHILL_INLINE Words joined(HalfLanes low, HalfLanes high) {
+#if defined(FOOTHILL_NEON)
+  return as<Words>(vcombine_u16(low, high));
+#else
+  return as<Words>(
+      _mm512_inserti64x4(_mm512_castsi256_si512(as<__m256i>(low)), as<__m256i>(high), 1));
+#endif
+}
+
+/// The same, rounded to bfloat16.
+FOOTHILL_INLINE Words rounded_together(Floats low, Floats high) {
+#if defined(FOOTHILL_NEON)
+  return as<Words>(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(low), high));
+#else
+  return as<Words>(_mm512_cvtne2ps_pbh(high, low));
+#endif
+}
+
 /// Two bfloat16 to a word. With one plane, other floats are rounded.
 ///
 /// With three planes they keep 16 bits, so float16 is exact: x = high + low, and the planes make
@@ -27,7 +46,7 @@ struct PairWords {
     split<kSide>(values[0], first);
     split<kSide>(values[1], second);
     FOOTHILL_UNROLL
-    for (int p = 0; p < kPlanes; ++p) out[p] = as<Words>(_mm512_cvtne2ps_pbh(second[p], first[p]));
+    for (int p = 0; p < kPlanes; ++p) out[p] = rounded_together(first[p], second[p]);
   }
 
   template <DType kType, Side kSide>
@@ -44,8 +63,7 @@ struct PairWords {
                                      Words (&out)[kPlanes][1]) {
     Words halves[kPlanes];
     if constexpr (kType == DType::kBFloat16 && kPlanes == 1) {
-      halves[0] = as<Words>(_mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(in)),
-                                               load<__m256i>(in + stride), 1));
+      halves[0] = joined(load<HalfLanes>(in), load<HalfLanes>(in + stride));
     } else {
       encode<kSide>({load_floats<kType>(in), load_floats<kType>(in + stride)}, halves);
     }

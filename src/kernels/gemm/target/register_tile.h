@@ -10,9 +10,13 @@
 
 namespace foothill::FOOTHILL_TARGET {
 
-/// With two vectors of columns, this leaves a few registers for the operands.
+/// This leaves a few registers for the operands.
 inline constexpr int kTileRows = kVectorBytes == 64 ? 12 : 6;
+#if defined(FOOTHILL_NEON)
+inline constexpr int kTileVectors = 4;
+#else
 inline constexpr int kTileVectors = 2;
+#endif
 inline constexpr int kTileColumns = kTileVectors * kLanes;
 
 /// Calls `function.operator()<rows>()`, for 1 to kMost rows.
@@ -47,6 +51,51 @@ FOOTHILL_INLINE void add_products(typename Arithmetic::Sum (&sums)[kRows][kTileV
   }
 }
 
+/// Arm's matrix instructions multiply two words of two rows by two words of two columns. An
+/// Arithmetic with such a step says kMultipliesSquares.
+template <class Arithmetic>
+concept MultipliesSquares = Arithmetic::kMultipliesSquares;
+
+/// A tile by such steps, whose operands are made from the usual layout in registers.
+template <class Arithmetic, int kRows>
+FOOTHILL_INLINE void add_squares(typename Arithmetic::Sum (&sums)[kRows][kTileVectors],
+                                 const std::byte* left, const std::byte* right,
+                                 std::int64_t words) {
+  using Encoding = typename Arithmetic::Encoding;
+  constexpr int kPairs = (kRows + 1) / 2;
+  typename Arithmetic::Sum squares[kPairs][kTileVectors][2] = {};
+  for (std::int64_t word = 0; word < words; word += 2, right += 2 * kLineBytes) {
+    const std::byte* first = left + left_word<Encoding>(kTileRows, word, 0);
+    Words rows[kPairs];
+    FOOTHILL_UNROLL
+    for (int p = 0; p < kPairs; ++p) {
+      rows[p] =
+          as<Words>(Vec<std::uint64_t>{load<std::uint64_t>(first + 2 * p * kLineBytes),
+                                       load<std::uint64_t>(first + (2 * p + 1) * kLineBytes)});
+    }
+    FOOTHILL_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      const auto upper = load<Words>(right + v * kVectorBytes);
+      const auto lower = load<Words>(right + kLineBytes + v * kVectorBytes);
+      const Words columns[2] = {zip<std::uint32_t, 0>(upper, lower),
+                                zip<std::uint32_t, 1>(upper, lower)};
+      FOOTHILL_UNROLL
+      for (int i = 0; i < 2 * kPairs; ++i) {
+        auto& square = squares[i / 2][v][i % 2];
+        square = Arithmetic::step(square, rows[i / 2], columns[i % 2]);
+        pin(square);
+      }
+    }
+  }
+  FOOTHILL_UNROLL
+  for (int i = 0; i < kRows * kTileVectors; ++i) {
+    const int r = i / kTileVectors;
+    const auto& [a, b] = squares[r / 2][i % kTileVectors];
+    sums[r][i % kTileVectors] =
+        r % 2 == 0 ? zip<std::uint64_t, 0>(a, b) : zip<std::uint64_t, 1>(a, b);
+  }
+}
+
 /// One tile. With kCompact the right operand is a PackedMatrix, and its planes are made here.
 template <class Arithmetic, int kRows, bool kCompact>
 FOOTHILL_INLINE void multiply_tile(const std::byte* left, const std::byte* right,
@@ -58,6 +107,9 @@ FOOTHILL_INLINE void multiply_tile(const std::byte* left, const std::byte* right
   const std::int64_t next_vector = kLanes == kPanelColumns ? panel_stride : kVectorBytes;
   typename Arithmetic::Sum sums[kRows][kTileVectors] = {};
 
+  if constexpr (MultipliesSquares<Arithmetic>) {
+    add_squares<Arithmetic>(sums, left, right, std::exchange(words, 0));
+  }
   for (; words > 0; words -= kLineWords) {
     const std::int64_t steps = smaller(words, kLineWords);
     for (std::int64_t step = 0; step < steps; step += kUnroll) {
@@ -65,8 +117,8 @@ FOOTHILL_INLINE void multiply_tile(const std::byte* left, const std::byte* right
       for (int i = 0; i < kUnroll; ++i) {
         const std::byte* line = right + (step + i) * kLineBytes;
         if constexpr (kCompact) {
-          prefetch(line, 2 * kSquareBytes);
-          if (kLanes == kPanelColumns) prefetch(line + panel_stride, 2 * kSquareBytes);
+          prefetch<2>(line, 4 * kSquareBytes);
+          if (kLanes == kPanelColumns) prefetch<2>(line + panel_stride, 4 * kSquareBytes);
         }
         FOOTHILL_UNROLL
         for (int p = 0; p < kPlanes; ++p) {
@@ -133,7 +185,8 @@ std::int64_t spin_registers(std::int64_t rounds) {
       pin(sum);
     }
   }
-  return rounds * kSums * kLanes * Arithmetic::Encoding::kDepth / Arithmetic::Encoding::kPlanes;
+  return rounds * kSums * kLanes * (MultipliesSquares<Arithmetic> ? 2 : 1) *
+         Arithmetic::Encoding::kDepth / Arithmetic::Encoding::kPlanes;
 }
 
 /// `speed` is in multiply-adds per lane and cycle.
