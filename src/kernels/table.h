@@ -6,6 +6,7 @@
 #include "kernels/attention/row_kernels.h"
 #include "kernels/gemm/microkernel.h"
 #include "kernels/quantize/steps.h"
+#include "kernels/rowwise/norm_steps.h"
 
 namespace foothill {
 
@@ -19,6 +20,7 @@ struct KernelTable {
   GemmTable gemm;
   AttentionTable attention;
   QuantizeTable quantize;
+  NormTable norm;
 };
 
 /// Throws if this machine cannot run the tier.
