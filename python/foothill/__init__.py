@@ -4,13 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from foothill._graph.explain import explain
     from foothill._quantization import QuantizedTensor, quantize
 
-__all__ = ["QuantizedTensor", "quantize"]
+__all__ = ["QuantizedTensor", "explain", "quantize"]
 
 
 def __getattr__(name: str) -> Any:
     # Every `import torch` imports this package, so its contents load at their first use.
+    if name == "explain":
+        return importlib.import_module("foothill._graph.explain").explain
     if name in __all__:
         return getattr(importlib.import_module("foothill._quantization"), name)
     if name == "testing":

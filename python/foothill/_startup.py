@@ -42,9 +42,11 @@ def _start() -> str | None:
         _withdraw_upstream_names(reason)
     else:
         from foothill import _distributed, _npu
+        from foothill._graph import hooks
 
         _npu.register()
         _distributed.register()
+        hooks.install()
     return reason
 
 

@@ -16,6 +16,7 @@
 #include "chip/machine.h"
 #include "kernels/ceiling.h"
 #include "torch/device/capture.h"
+#include "torch/device/format.h"
 #include "torch/device/generator.h"
 #include "torch/device/graph.h"
 #include "torch/device/install.h"
@@ -58,6 +59,9 @@ void bind_runtime(py::module_& module) {
   module.def("set_stopped", set_stopped);
   module.def("current_device", current_device);
   module.def("set_current_device", set_current_device);
+  module.def("mark_as_nz", [](const at::Tensor& tensor) {
+    if (is_base(format_of(tensor))) set_format(tensor, Format::kFractalNz);
+  });
   module.def("default_generator", [](c10::DeviceIndex device) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(default_generator(device)));
   });

@@ -19,5 +19,5 @@ from .version import __version__
 
 _aliases.alias_package(f"{__name__}.npu", npu)
 globals().update(_operators.operators())
-__getattr__ = _operators.find_operator
+__getattr__ = _aliases.lazy_submodule(f"{__name__}.dynamo", _operators.find_operator)
 __all__ = [name for name in _operators.operators() if not name.startswith("_")]

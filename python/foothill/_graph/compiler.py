@@ -1,0 +1,109 @@
+"""Compiles one graph of ATen operators: the passes, in their order."""
+
+import contextlib
+import contextvars
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from foothill import _C
+from foothill._graph import dumps, frozen, scopes, simplify
+from foothill._graph.config import CompilerConfig, Config, nested
+from foothill._graph.fusions import FUSIONS
+from foothill._graph.log import logger
+from foothill._graph.matcher import Finding, apply_fusions
+from foothill._graph.patterns import pattern_manager
+
+_collected: contextvars.ContextVar[list[list[Finding]]] = contextvars.ContextVar("findings")
+
+
+@contextlib.contextmanager
+def collect_findings() -> Iterator[list[list[Finding]]]:
+    """Gives a list that gains an entry for each graph that is compiled in the block."""
+    graphs: list[list[Finding]] = []
+    token = _collected.set(graphs)
+    try:
+        yield graphs
+    finally:
+        _collected.reset(token)
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any] | None,
+    config: Config,
+    *,
+    constants: Collection[int] = (),
+    can_guard: bool = True,
+) -> Callable[..., Any]:
+    """`constants` are the positions of inputs that `frozen_parameter` may pack."""
+    settings, name = nested(config), dumps.next_graph_name()
+    dumps.dump_graph(module, settings, f"dynamo_original_{name}")
+    dumps.dump_summary(module, settings, name)
+    scopes.resolve_waits(module.graph)
+    scopes.pin_devices(module.graph)
+    if settings.dump_config.data_dump_stage.raw == "original":
+        scopes.label_scopes(module.graph)
+        if dumper := dumps.data_dumper(module, settings, name):
+            return dumper
+
+    def run_custom(hook: Any) -> None:
+        if hook:
+            hook.raw(module, example_inputs, config)
+        scopes.label_scopes(module.graph)
+
+    run_custom(settings.post_grad_custom_pre_pass)
+    findings = _optimize(module, settings, can_guard)
+    run_custom(settings.post_grad_custom_post_pass)
+    if settings.experimental_config.frozen_parameter:
+        findings += frozen.freeze_weights(module.graph, constants)
+    if not settings.debug.aclgraph.disable_reinplace_input_mutated_ops_pass:
+        simplify.update_inputs_in_place(module.graph)
+    module.graph.lint()
+    module.recompile()
+
+    _collected.get([]).append(findings)
+    for finding in findings:
+        logger.debug("%s at %s: %s", finding.what, finding.where, finding.obstacle or "done")
+    logger.debug("%s, after all passes: %s", name, module.graph)
+    dumps.dump_graph(module, settings, f"dynamo_optimized_{name}")
+    return dumps.data_dumper(module, settings, name) or _runner(module)
+
+
+def _optimize(module: GraphModule, settings: CompilerConfig, can_guard: bool) -> list[Finding]:
+    options, graph = settings.experimental_config, module.graph
+    findings = []
+    if options.remove_noop_ops:
+        simplify.remove_noops(graph)
+    if options.pattern_fusion_pass:
+        own = pattern_manager().pass_dict.apply(module)
+        findings += [Finding("a pattern of register_replacement", "")] * own
+        findings += apply_fusions(graph, FUSIONS, can_guard)
+        # A fusion leaves copies that are now idle. After a user's pattern, which may have changed
+        # strides without updating the fake values, they cannot be told from the others.
+        if options.remove_noop_ops and not own:
+            simplify.remove_noops(graph)
+    simplify.views_to_reshapes(graph)
+    return findings
+
+
+def _runner(module: GraphModule) -> Callable[..., Any]:
+    """The graph as a Python function that enters the dispatcher by the shortest way."""
+    graph = copy.deepcopy(module.graph)
+    scopes.remove_markers(graph)
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            node.target = _shortcut(node.target)
+    return GraphModule(module, graph).forward
+
+
+@functools.cache
+def _shortcut(operator: torch._ops.OpOverload) -> Callable[..., Any]:
+    schema = operator._schema
+    if not torch._C._dispatch_has_kernel(operator.name()):
+        return operator  # TorchScript's own, which the dispatcher does not know.
+    return _C.DirectCall(schema.name, schema.overload_name, operator)

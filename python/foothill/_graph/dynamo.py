@@ -1,0 +1,117 @@
+"""Teaches Dynamo the functions of `torch.npu`, as it knows those of `torch.cuda`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import device_interface, trace_rules
+from torch._dynamo.variables import (
+    TorchInGraphFunctionVariable,
+    UserDefinedClassVariable,
+    ctx_manager,
+)
+from torch._dynamo.variables import torch as torch_variables
+from torch._prims import rng_prims
+
+from foothill import _npu
+
+# Their results never change in a process, or else Dynamo folds the same function of torch.cuda.
+_CONSTANT = (
+    _npu.current_device,
+    _npu.device_count,
+    _npu.get_device_name,
+    _npu.get_soc_version,
+    _npu.is_available,
+    _npu.is_bf16_supported,
+    _npu.is_initialized,
+)
+
+
+class _Interface(device_interface.DeviceInterface):
+    device = _npu.device
+    Event = _npu.Event
+    Stream = _npu.Stream
+    current_device = staticmethod(_npu.current_device)
+    set_device = staticmethod(_npu.set_device)
+    device_count = staticmethod(_npu.device_count)
+    is_available = staticmethod(_npu.is_available)
+    stream = staticmethod(_npu.stream)
+    current_stream = staticmethod(_npu.current_stream)
+    set_stream = staticmethod(_npu.set_stream)
+    synchronize = staticmethod(_npu.synchronize)
+    get_device_properties = staticmethod(_npu.get_device_properties)  # type: ignore[assignment]
+    is_bf16_supported = staticmethod(_npu.is_bf16_supported)
+    memory_allocated = staticmethod(_npu.memory_allocated)
+
+
+class _DeviceContext(ctx_manager.AcceleratorDeviceIndexVariable):
+    _get_device_index_fn = staticmethod(_npu._get_device_index)  # type: ignore[assignment]
+
+    def module_name(self) -> str:
+        return "torch.npu"
+
+    def fn_name(self) -> str:
+        return "device"
+
+    def python_type(self) -> type:
+        return _npu.device
+
+
+@functools.cache
+def introduce_device() -> None:
+    for name in ("npu", *(f"npu:{index}" for index in range(_npu.device_count()))):
+        device_interface.register_interface_for_device(name, _Interface)
+    ctx_manager.register_device_context_manager(_npu.device, _DeviceContext)
+    UserDefinedClassVariable._in_graph_classes().update({_npu.Event, _npu.Stream})
+    _introduce_functions()
+    _serve_npu(rng_prims.run_and_save_rng_state, _run_and_save_state)
+    _serve_npu(rng_prims.run_with_rng_state, _run_with_state)
+
+
+def _introduce_functions() -> None:
+    torch_variables.constant_fold_functions.update(dict.fromkeys(_CONSTANT))  # type: ignore[attr-defined]
+
+    handlers = TorchInGraphFunctionVariable._get_handlers
+    handlers.cache_clear()
+    like_accelerator = {
+        _npu.current_stream: torch.accelerator.current_stream,
+        _npu.synchronize: torch.accelerator.synchronize,
+    }
+    handlers().update({own: handlers()[known] for own, known in like_accelerator.items()})
+
+    traced = (*_CONSTANT, *like_accelerator, _npu.stream)
+    trace_rules.torch_name_rule_map.append(
+        {f"{f.__module__}.{f.__name__}": TorchInGraphFunctionVariable for f in traced}
+    )
+    trace_rules.clear_lru_cache()
+
+
+def _serve_npu(operator: Any, kernel: Callable[..., Any]) -> None:
+    """Activation checkpointing replays random operators, on a fixed list of devices."""
+    key = torch._C.DispatchKey.BackendSelect
+    others = operator.py_kernels[key]
+
+    def select(*args: Any, **kwargs: Any) -> Any:
+        leaves = [kwargs.get("device"), *(getattr(argument, "device", None) for argument in args)]
+        devices = [torch.device(leaf) for leaf in leaves if leaf is not None]
+        device = next((device for device in devices if device.type == "npu"), None)
+        return others(*args, **kwargs) if device is None else kernel(device, *args, **kwargs)
+
+    operator.py_kernels[key] = select
+    operator._dispatch_cache.clear()
+
+
+def _run_and_save_state(npu: torch.device, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _npu.get_rng_state(npu), op(*args, **kwargs)
+
+
+def _run_with_state(
+    npu: torch.device, state: torch.Tensor, op: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    before = _npu.get_rng_state(npu)
+    _npu.set_rng_state(state, npu)
+    try:
+        return op(*args, **kwargs)
+    finally:
+        _npu.set_rng_state(before, npu)

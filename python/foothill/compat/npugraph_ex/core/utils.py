@@ -1,0 +1,1 @@
+from foothill._graph.log import logger

@@ -1,0 +1,5 @@
+from foothill._graph.backend import npugraph_ex as _frontend
+
+get_compiler = _frontend.get_compiler
+get_npu_backend = _frontend.get_npu_backend
+compile_fx = _frontend.compile_fx

@@ -1,0 +1,1 @@
+from foothill._graph.scopes import deterministic, limit_core_num

@@ -1,0 +1,1 @@
+from foothill._graph.config import CompilerConfig

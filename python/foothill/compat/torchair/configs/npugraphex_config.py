@@ -1,0 +1,1 @@
+from foothill._graph.config import process_options as _process_kwargs_options

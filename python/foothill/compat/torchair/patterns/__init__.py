@@ -1,0 +1,1 @@
+from . import pattern_pass_manager
