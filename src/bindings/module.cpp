@@ -9,6 +9,7 @@
 
 #include <bit>
 
+#include "bindings/aicore.h"
 #include "bindings/direct_call.h"
 #include "bindings/distributed.h"
 #include "bindings/memory_history.h"
@@ -124,4 +125,5 @@ PYBIND11_MODULE(_C, module) {
   foothill::npu::bind_memory(module);
   foothill::npu::bind_direct_call(module);
   foothill::npu::bind_distributed(module);
+  foothill::aicore::bind_aicore(module);
 }

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace foothill::aicore {
+
+/// Adds the submodule `aicore`, and FOOTHILL_CHECKS.
+void bind_aicore(pybind11::module_& parent);
+
+}  // namespace foothill::aicore
