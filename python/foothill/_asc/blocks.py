@@ -1,0 +1,159 @@
+"""Runs the blocks of a launch one at a time, always in the same order.
+
+They run on the caller's thread until one has to wait for the others. That one keeps its thread,
+and the rest go on in a new one.
+"""
+
+import contextvars
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from foothill import _C, _hazards
+
+FRONT_END = os.path.dirname(__file__) + os.sep
+
+
+class _Cancelled(BaseException):
+    """Unwinds a block once another has failed."""
+
+
+class Block:
+    def __init__(self, grid: "Grid", index: int) -> None:
+        self.grid = grid
+        self.index = index
+        self.core = _C.aicore.Core(grid.machine, index)
+        self.turn = threading.Semaphore(0)
+
+
+class _ThreadState(threading.local):
+    block: Block | None = None
+
+
+_thread = _ThreadState()
+
+
+def in_kernel() -> bool:
+    return _thread.block is not None
+
+
+def current_block(function: str) -> Block:
+    block = _thread.block
+    if block is None:
+        raise RuntimeError(f"{function} can be called only in a running kernel")
+    if block.grid.failure is not None:
+        raise _Cancelled
+    return block
+
+
+def core(function: str) -> Any:
+    return current_block(function).core
+
+
+def _report(message: str, filename: str, line: int, fatal: bool) -> None:
+    if fatal:
+        raise _hazards.HazardError(message)
+    _hazards.report(message, filename, line)
+
+
+class Grid:
+    """The blocks of one launch."""
+
+    def __init__(self, kernel: str, count: int) -> None:
+        self.machine = _C.aicore.Launch(kernel, count, FRONT_END, _report, self._pause)
+        self.count = count
+        self.failure: BaseException | None = None
+        self._kernel = kernel
+        self._started = 0
+        self._ended: int | None = None
+        self._ready: deque[Block] = deque()
+        self._at_barrier: list[Block] = []
+        self._threads: list[threading.Thread] = []
+
+    def run(self, body: Callable[[], None]) -> None:
+        """Calls `body` as each block, and leaves the first exception in `failure`."""
+        self._body = body
+        self._work()
+        try:
+            self._join()
+        except BaseException as interrupt:
+            self._fail(interrupt)
+            self._join()
+
+    def barrier(self, block: Block) -> None:
+        block.core.arrive()
+        self._at_barrier.append(block)
+        if len(self._at_barrier) == self.count:
+            self.machine.next_phase()
+            self._ready.extend(sorted(self._at_barrier, key=lambda waiter: waiter.index))
+            self._at_barrier.clear()
+        self._suspend(block)
+        if block in self._at_barrier:
+            block.core.give_up(self._ended)
+
+    def _pause(self) -> None:
+        block = current_block("pause")
+        self._ready.append(block)
+        self._suspend(block)
+
+    def _suspend(self, block: Block) -> None:
+        self._pass_on()
+        block.turn.acquire()
+        if self.failure is not None:
+            raise _Cancelled
+
+    def _pass_on(self) -> None:
+        if self.failure is not None:
+            return
+        # As on a chip, a block that waits keeps its core.
+        waiting = len(self._ready) + len(self._at_barrier)
+        if self._started < self.count and waiting < _C.current_chip().vector_cores:
+            context = contextvars.copy_context()
+            thread = threading.Thread(
+                target=context.run, args=(self._work_traced, sys.gettrace()), daemon=True
+            )
+            self._threads.append(thread)
+            thread.start()
+        elif self._ready:
+            self._ready.popleft().turn.release()
+        elif self._at_barrier:
+            self._at_barrier[0].turn.release()  # It finds that the barrier is still shut.
+
+    def _work_traced(self, tracer: Any) -> None:
+        # A debugger's breakpoints are known only to the trace function of the thread that set them.
+        if sys.gettrace() is None:
+            sys.settrace(tracer)
+        self._work()
+
+    def _work(self) -> None:
+        index = self._started
+        try:
+            while self._started < self.count and self.failure is None:
+                index = self._started
+                self._started += 1
+                _thread.block = block = Block(self, index)
+                self._body()
+                block.core.finish()
+                self._ended = index
+            self._pass_on()
+        except BaseException as error:
+            if not isinstance(error, _hazards.HazardError):
+                error.add_note(f"In block {index} of kernel {self._kernel}.")
+            self._fail(error)
+        finally:
+            _thread.block = None
+
+    def _fail(self, error: BaseException) -> None:
+        if self.failure is None:
+            self.failure = error
+        for block in [*self._ready, *self._at_barrier]:
+            block.turn.release()
+
+    def _join(self) -> None:
+        # The list grows meanwhile, but only by the hand of a thread that has not yet been joined.
+        for thread in self._threads:
+            if thread.ident is not None:
+                thread.join()

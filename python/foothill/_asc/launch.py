@@ -1,0 +1,131 @@
+"""`@asc.jit`, and what a kernel can ask about its launch."""
+
+import enum
+import functools
+import inspect
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from foothill import _C
+from foothill._asc.arguments import instance, integer
+from foothill._asc.blocks import FRONT_END, Grid, current_block, in_kernel
+from foothill._asc.integers import Int
+from foothill._asc.passing import Loans, by_value
+
+_MAX_BLOCKS = 65535
+
+
+class JitFunction:
+    """A kernel when launched as `function[blocks, stream](...)`, and a helper when called."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._name = function.__name__
+
+    def __get__(self, owner: object, kind: type | None = None) -> Any:
+        return self if owner is None else functools.partial(self, owner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not in_kernel():
+            raise RuntimeError(
+                f"{self._name} can be called only in a running kernel. "
+                f"To launch it, write {self._name}[blocks, stream](...)"
+            )
+        return self._function(*args, **kwargs)
+
+    def __getitem__(self, options: Any) -> Callable[..., None]:
+        blocks, *streams = options if isinstance(options, tuple) and options else (options,)
+        count = integer(self._name, "the number of blocks", blocks)
+        if not 1 <= count <= _MAX_BLOCKS:
+            raise ValueError(
+                f"{self._name}: the number of blocks must be from 1 to {_MAX_BLOCKS}, "
+                f"but got {count}"
+            )
+        if len(streams) > 1:
+            raise TypeError(f"{self._name}: a launch takes [blocks, stream], but got {options}")
+        # Work runs at once on every stream, and `npu_stream` gives a stream as an integer.
+        if streams and not isinstance(streams[0], int | None):
+            instance(self._name, "stream", streams[0], torch.Stream)
+        return functools.partial(self._launch, count)
+
+    def _launch(self, count: int, /, *args: Any, **kwargs: Any) -> None:
+        if in_kernel():
+            raise RuntimeError(f"{self._name} cannot be launched from a running kernel")
+        if _C.is_capturing():
+            raise NotImplementedError(f"{self._name}: a launch cannot be captured in an NPUGraph")
+        try:
+            bound = inspect.signature(self._function).bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self._name}: {error}") from None
+        bound.apply_defaults()
+        grid = Grid(self._name, count)
+        try:
+            loans = Loans(self._name, grid.machine)
+            for name, value in bound.arguments.items():
+                bound.arguments[name] = loans.lend(name, value)
+            grid.run(functools.partial(self._run_block, bound.args, bound.kwargs))
+            loans.settle()
+        finally:
+            grid.machine.close()
+        if grid.failure is not None:
+            raise grid.failure.with_traceback(_users_frames(grid.failure.__traceback__))
+
+    def _run_block(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        result = self._function(*by_value(args), **by_value(kwargs))
+        if result is not None:
+            raise TypeError(
+                f"{self._name}: a kernel must return None, but returned {type(result).__name__}"
+            )
+
+
+def _users_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """Drops our frames, so that a traceback ends, and pdb stops, on the kernel's line."""
+    entries = []
+    while traceback is not None:
+        module = traceback.tb_frame.f_globals.get("__name__")
+        filename = traceback.tb_frame.f_code.co_filename
+        if not filename.startswith(FRONT_END) and module != "foothill._hazards":
+            entries.append(traceback)
+        traceback = traceback.tb_next
+    for entry in reversed(entries):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback
+
+
+def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    if options:
+        raise NotImplementedError(f"jit: the option {', '.join(options)} is not implemented")
+    if function is None:
+        return jit
+    if not inspect.isfunction(function):
+        raise TypeError(f"jit: the argument must be a function, but got {type(function).__name__}")
+    return JitFunction(function)
+
+
+def get_block_idx() -> Int:
+    return Int(current_block("get_block_idx").index)
+
+
+def get_block_num() -> Int:
+    return Int(current_block("get_block_num").grid.count)
+
+
+class Property(enum.Enum):
+    """The size of a memory, by a position that lies in it."""
+
+    TOTAL_UB_SIZE = "VECCALC"
+    TOTAL_L1_SIZE = "A1"
+    TOTAL_L0A_SIZE = "A2"
+    TOTAL_L0B_SIZE = "B2"
+    TOTAL_L0C_SIZE = "CO1"
+
+
+TOTAL_UB_SIZE, TOTAL_L1_SIZE, TOTAL_L0A_SIZE, TOTAL_L0B_SIZE, TOTAL_L0C_SIZE = Property
+
+
+def property(name: Property) -> Int:
+    return Int(_C.aicore.capacity(instance("property", "name", name, Property).value))

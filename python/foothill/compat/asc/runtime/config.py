@@ -1,0 +1,1 @@
+from foothill._asc.backend import Backend, set_platform
