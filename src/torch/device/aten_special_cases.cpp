@@ -50,6 +50,34 @@ void index_put(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 }
 
+/// The chip takes int32 classes too, and answers in their dtype.
+void one_hot(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  c10::IValue& classes = arguments_of(op, stack).front();
+  if (classes.toTensor().scalar_type() != at::kInt) return run_on_host(op, stack);
+  classes = classes.toTensor().to(at::kLong);
+  run_on_host(op, stack);
+  stack->back() = stack->back().toTensor().to(at::kInt);
+}
+
+/// The CPU refuses the last argument, half_to_float.
+void softmax(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = arguments_of(op, stack);
+  if (arguments[2].toBool() && c10::isReducedFloatingType(arguments[0].toTensor().scalar_type())) {
+    arguments[0] = arguments[0].toTensor().to(at::kFloat);
+    arguments[2] = false;
+  }
+  run_on_host(op, stack);
+}
+
+/// After half_to_float the gradient is float32, and the last argument the dtype to round it to.
+void softmax_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = arguments_of(op, stack);
+  const c10::ScalarType input_dtype = arguments[3].toScalarType();
+  arguments[3] = arguments[0].toTensor().scalar_type();
+  run_on_host(op, stack);
+  stack->back() = stack->back().toTensor().to(input_dtype);
+}
+
 /// The CPU kernel takes no generator, so it would draw from the CPU's.
 std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double p,
                                            std::optional<bool> train) {
@@ -71,10 +99,14 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
        {"embedding_dense_backward", "native_batch_norm_backward", "native_layer_norm_backward"}) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&summed_in_float32<run_on_host>>());
   }
-  // The bodies of these check the device or the dtype before they reach a kernel.
-  for (const char* name : {"mode.values", "one_hot"}) {
-    m.impl(name, CppFunction::makeFromBoxedFunction<&run_on_host>());
+  for (const char* name : {"_softmax", "_log_softmax"}) {
+    m.impl(name, CppFunction::makeFromBoxedFunction<&softmax>());
   }
+  for (const char* name : {"_softmax_backward_data", "_log_softmax_backward_data"}) {
+    m.impl(name, CppFunction::makeFromBoxedFunction<&softmax_backward>());
+  }
+  m.impl("mode.values", CppFunction::makeFromBoxedFunction<&run_on_host>());  // Checks the device.
+  m.impl("one_hot", CppFunction::makeFromBoxedFunction<&one_hot>());
   m.impl("_index_put_impl_", CppFunction::makeFromBoxedFunction<&index_put>());
   m.impl("native_dropout", TORCH_FN(dropout));
 }

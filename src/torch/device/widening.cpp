@@ -32,10 +32,10 @@ std::optional<Widening> cure_for(const std::string& message) {
 }
 
 /// Other int32 arguments hold values, and a mix of value dtypes stays an error.
-bool holds_indices(const c10::FunctionSchema& schema, const c10::Argument& argument) {
+bool holds_indices(const c10::Argument& argument) {
   const std::string& name = argument.name();
-  return !is_written(argument) && (name.starts_with("ind") || name.ends_with("indices") ||
-                                   name.starts_with("target") || schema.name() == "aten::one_hot");
+  return !is_written(argument) &&
+         (name.starts_with("ind") || name.ends_with("indices") || name.starts_with("target"));
 }
 
 /// Returns false, and calls nothing, if no argument is narrow.
@@ -50,7 +50,7 @@ bool call_widened(const c10::FunctionSchema& schema, const Widening& cure, torch
   torch::jit::Stack wide;
   for (std::size_t i = 0; i < count; ++i) {
     const c10::Argument& argument = schema.arguments()[i];
-    const bool concerned = cure.narrows_results || holds_indices(schema, argument);
+    const bool concerned = cure.narrows_results || holds_indices(argument);
     wide.push_back(map_tensors(torch::jit::peek(*stack, i, count), [&](const at::Tensor& tensor) {
       if (!concerned || tensor.scalar_type() != cure.narrow) return tensor;
       any_widened = true;

@@ -43,6 +43,13 @@ def test_gradients_of_embeddings_are_summed_in_float32():
     assert table.grad.item() == 1024
 
 
+def test_softmax_from_half_to_float():
+    x = torch.randn(5).half().npu().requires_grad_()
+    y, exact = torch._softmax(x, 0, True), x.double().softmax(0)
+    assert_close(y, exact.float())
+    assert_close(*(torch.autograd.grad(result[0], x) for result in (y, exact)))
+
+
 def test_int32_class_targets():
     logits, target = torch.randn(4, 3), torch.tensor([2, 0, 1, 1], dtype=torch.int32)
     x = logits.npu().requires_grad_()
@@ -55,7 +62,8 @@ def test_int32_class_targets():
 
 def test_int32_indices():
     index = torch.tensor([2, 0], dtype=torch.int32, device="npu")
-    assert F.one_hot(index, 3).tolist() == [[0, 0, 1], [1, 0, 0]]
+    hot = F.one_hot(index, 3)
+    assert (hot.dtype, hot.tolist()) == (torch.int32, [[0, 0, 1], [1, 0, 0]])
     values = torch.zeros(3, dtype=torch.int32, device="npu")
     filled = values.index_fill(0, index, 7)
     assert (filled.dtype, filled.tolist()) == (torch.int32, [7, 0, 7])
