@@ -34,7 +34,7 @@ struct History {
   std::mutex mutex;  // Never held while waiting for the GIL.
   std::size_t max_events = 0;
   std::deque<Event> events;
-  std::unordered_map<void*, Frames> live;
+  std::unordered_map<std::uintptr_t, Frames> live;
 };
 
 History& history() {
@@ -46,11 +46,11 @@ Frames python_stack() {
   auto frames = std::make_shared<std::vector<Frame>>();
   if (PyGILState_GetThisThreadState() == nullptr) return frames;
   const py::gil_scoped_acquire gil;
-  auto frame = py::reinterpret_borrow<py::object>(std::bit_cast<PyObject*>(PyEval_GetFrame()));
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   for (; frame && !frame.is_none(); frame = frame.attr("f_back")) {
     const py::object code = frame.attr("f_code");
     frames->push_back({py::str(code.attr("co_filename")), py::str(code.attr("co_name")),
-                       PyFrame_GetLineNumber(std::bit_cast<PyFrameObject*>(frame.ptr()))});
+                       PyFrame_GetLineNumber(reinterpret_cast<PyFrameObject*>(frame.ptr()))});
   }
   return frames;
 }
@@ -58,11 +58,12 @@ Frames python_stack() {
 template <bool kWithFrames>
 void observe(const MemoryPool::Block& block, bool live) {
   Frames frames = live && kWithFrames ? python_stack() : nullptr;
+  const auto address = std::bit_cast<std::uintptr_t>(block.data);
   History& log = history();
   const std::scoped_lock lock(log.mutex);
   if (live) {
-    log.live[block.data] = frames;
-  } else if (const auto allocation = log.live.extract(block.data)) {
+    log.live[address] = frames;
+  } else if (const auto allocation = log.live.extract(address)) {
     frames = allocation.mapped();
   }
   const auto now = std::chrono::system_clock::now().time_since_epoch();
@@ -103,8 +104,8 @@ py::tuple read() {
                        event.block.requested, event.live, event.time_us, to_python(event.frames)));
   }
   py::dict frames_by_address;
-  for (const auto& [data, frames] : live) {
-    frames_by_address[py::int_(std::bit_cast<std::uintptr_t>(data))] = to_python(frames);
+  for (const auto& [address, frames] : live) {
+    frames_by_address[py::int_(address)] = to_python(frames);
   }
   return py::make_tuple(event_list, frames_by_address);
 }

@@ -118,6 +118,7 @@ void bind_memory(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   pybind11::register_local_exception_translator(
+      // NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is pybind11's.
       [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
   foothill::npu::bind_machine(module);
   foothill::npu::bind_runtime(module);

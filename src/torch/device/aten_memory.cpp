@@ -75,7 +75,7 @@ const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes,
                          optional<c10::MemoryFormat> memory_format) {
   drop_packed_copies(self.storage());
   reshape_or_restore(self, [&] { at::native::resize_(self, sizes, memory_format); });
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the signature is ATen's.
 }
 
 at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, std::int64_t offset,

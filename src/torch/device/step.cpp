@@ -1,8 +1,8 @@
 #include "torch/device/step.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/class_type.h>
 #include <ATen/core/function.h>
-#include <ATen/core/jit_type.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
