@@ -16,7 +16,7 @@ from torch._prims import rng_prims
 
 from foothill import _npu
 
-# Their results never change in a process, or else Dynamo folds the same function of torch.cuda.
+# Dynamo calls these while it traces.
 _CONSTANT = (
     _npu.current_device,
     _npu.device_count,
@@ -65,12 +65,16 @@ def introduce_device() -> None:
     ctx_manager.register_device_context_manager(_npu.device, _DeviceContext)
     UserDefinedClassVariable._in_graph_classes().update({_npu.Event, _npu.Stream})
     _introduce_functions()
+    # A fake tensor has no format to read or to change, so these end a graph and run eagerly.
+    for packet in (torch.ops.npu.get_npu_format, torch.ops.npu.npu_format_cast_):
+        torch._dynamo.disallow_in_graph([packet, *packet.op_overloads()])
     _serve_npu(rng_prims.run_and_save_rng_state, _run_and_save_state)
     _serve_npu(rng_prims.run_with_rng_state, _run_with_state)
 
 
 def _introduce_functions() -> None:
     torch_variables.constant_fold_functions.update(dict.fromkeys(_CONSTANT))  # type: ignore[attr-defined]
+    torch_variables.constant_fold_functions_need_guards[_npu.current_device] = None  # type: ignore[call-overload]
 
     handlers = TorchInGraphFunctionVariable._get_handlers
     handlers.cache_clear()

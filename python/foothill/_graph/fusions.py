@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from foothill._graph import nodes
 from foothill._graph.matcher import Fusion, Site, require
@@ -72,7 +72,7 @@ def _bmm_then_transpose(site: Site) -> None:
 
     options = {}
     same_stream = x1.meta.get("stream_label") == site.producer.meta.get("stream_label")
-    if _permutation(x1) == [1, 0, 2] and same_stream and batch * k <= _LONGEST:
+    if _permutation(x1) == [1, 0, 2] and same_stream and guard_or_false(batch * k <= _LONGEST):
         x1, options = x1.args[0], {"perm_x1": [1, 0, 2]}
     fused = npu.npu_transpose_batchmatmul.default
     if not site.adopt_layout(site.call(fused, x1, x2, **options)):
@@ -132,7 +132,7 @@ def _norm_then_quantize(site: Site) -> None:
 def _only_widens(cast: Node) -> bool:
     changes = {name for name, given in cast.kwargs.items() if given is not None}
     before, after = value(cast.all_input_nodes[0]), value(cast)
-    if before is None or before.device != after.device or "memory_format" in changes:
+    if before.device != after.device or "memory_format" in changes:
         return False
     return before.dtype != after.dtype == torch.float32
 

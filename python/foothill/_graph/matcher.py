@@ -119,7 +119,7 @@ class Site:
             node = heapq.heappop(pending)
             if node in changed:
                 continue
-            if _depends_on_layout(node):
+            if _depends_on_layout(node) or not _is_traced(node):
                 return False
             try:
                 result = self._evaluate(node.target, node.args, node.kwargs, changed)
@@ -229,18 +229,24 @@ def _calls(node: Node, name: str) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.name() == name
 
 
+def _is_traced(node: Node) -> bool:
+    """A custom pass may have added nodes without fake results."""
+    return all(value(each) is not None for each in (node, *node.all_input_nodes))
+
+
 def _site_ending_at(consumer: Node, fusion: Fusion) -> Site | None:
-    if not any(_calls(consumer, name) for name in fusion.consumers) or not fusion.concerns(
-        consumer
-    ):
+    if not any(_calls(consumer, name) for name in fusion.consumers):
         return None
     path: list[Node] = []
     node = consumer.all_input_nodes[0]
     while node.target in nodes.RESHAPES or (nodes.is_selection(node) and node.args[1] == 0):
         path.insert(0, node)
         node = node.all_input_nodes[0]
-    found = _calls(node, fusion.producer) and value(node) is not None
-    return Site(node, path, consumer) if found else None
+    if not _calls(node, fusion.producer):
+        return None
+    involved = (node, *node.users, *path, consumer)
+    traced = all(_is_traced(each) for each in involved if each.op != "output")
+    return Site(node, path, consumer) if traced and fusion.concerns(consumer) else None
 
 
 def apply_fusions(graph: Graph, fusions: Sequence[Fusion], can_guard: bool) -> list[Finding]:

@@ -102,28 +102,26 @@ at::Tensor& format_cast_into(at::Tensor& self, const at::Tensor& src, BlockHint 
   return self.copy_(src);
 }
 
-at::Tensor call_format_cast(const at::Tensor& self, std::int64_t acl_format,
-                            BlockHint customize_dtype, BlockHint input_dtype) {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("npu::npu_format_cast", "")
-                             .typed<decltype(format_cast)>();
-  return op.call(self, acl_format, customize_dtype, input_dtype);
-}
-
 at::Tensor format_cast_like(const at::Tensor& self, const at::Tensor& dst,
                             BlockHint customize_dtype, BlockHint input_dtype) {
   check_on_npu("npu_format_cast", "dst", dst);
-  return call_format_cast(self, get_npu_format(dst), customize_dtype, input_dtype);
+  return format_cast(self, get_npu_format(dst), customize_dtype, input_dtype);
 }
 
-struct FormatCast : torch::autograd::Function<FormatCast> {
+/// `Target` is a format's number, or a tensor that has the format. A traced graph keeps that
+/// tensor, because a fake one has no format to read.
+template <class Target>
+struct FormatCast : torch::autograd::Function<FormatCast<Target>> {
   static constexpr bool is_traceable = true;
 
   static at::Tensor forward(torch::autograd::AutogradContext* /*context*/, const at::Tensor& self,
-                            std::int64_t acl_format, BlockHint customize_dtype,
-                            BlockHint input_dtype) {
+                            Target target, BlockHint customize_dtype, BlockHint input_dtype) {
+    static const auto op =
+        c10::Dispatcher::singleton()
+            .findSchemaOrThrow("npu::npu_format_cast", std::is_integral_v<Target> ? "" : "Tensor")
+            .template typed<at::Tensor(const at::Tensor&, Target, BlockHint, BlockHint)>();
     const at::AutoDispatchBelowADInplaceOrView below;
-    return call_format_cast(self, acl_format, customize_dtype, input_dtype);
+    return op.call(self, target, customize_dtype, input_dtype);
   }
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
                                                  const torch::autograd::variable_list& gradients) {
@@ -131,12 +129,13 @@ struct FormatCast : torch::autograd::Function<FormatCast> {
   }
 };
 
-at::Tensor format_cast_with_gradient(const at::Tensor& self, std::int64_t acl_format,
+template <class Target>
+at::Tensor format_cast_with_gradient(const at::Tensor& self, Target target,
                                      BlockHint customize_dtype, BlockHint input_dtype) {
   if (self.requires_grad() && at::GradMode::is_enabled()) {
-    return FormatCast::apply(self, acl_format, customize_dtype, input_dtype);
+    return FormatCast<Target>::apply(self, target, customize_dtype, input_dtype);
   }
-  return FormatCast::forward(nullptr, self, acl_format, customize_dtype, input_dtype);
+  return FormatCast<Target>::forward(nullptr, self, target, customize_dtype, input_dtype);
 }
 
 at::Tensor empty_with_format(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype,
@@ -165,11 +164,14 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       "npu_format_cast(Tensor self, int acl_format, *, int? customize_dtype=None, "
       "int? input_dtype=None) -> Tensor",
       any_device(TORCH_FN(format_cast)));
-  m.impl("npu_format_cast", c10::DispatchKey::Autograd, TORCH_FN(format_cast_with_gradient));
+  m.impl("npu_format_cast", c10::DispatchKey::Autograd,
+         TORCH_FN(format_cast_with_gradient<std::int64_t>));
   m.def(
       "npu_format_cast.Tensor(Tensor self, Tensor dst, *, int? customize_dtype=None, "
       "int? input_dtype=None) -> Tensor",
-      TORCH_FN(format_cast_like));
+      any_device(TORCH_FN(format_cast_like)));
+  m.impl("npu_format_cast.Tensor", c10::DispatchKey::Autograd,
+         TORCH_FN(format_cast_with_gradient<const at::Tensor&>));
   m.def(
       "npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, *, int? customize_dtype=None, "
       "int? input_dtype=None) -> Tensor(a!)",

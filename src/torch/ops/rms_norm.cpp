@@ -66,9 +66,8 @@ void check_added_norm(const Checks& check, const Tensor& x1, const Tensor& x2, c
 }
 
 /// An optional vector with gamma's shape and one of the dtypes.
-const Tensor& checked_like_gamma(const Checks& check, const char* argument, const Tensor& tensor,
-                                 const Tensor& gamma,
-                                 std::initializer_list<c10::ScalarType> dtypes) {
+Tensor checked_like_gamma(const Checks& check, const char* argument, const Tensor& tensor,
+                          const Tensor& gamma, std::initializer_list<c10::ScalarType> dtypes) {
   check.tensor(argument, tensor, dtypes);
   check.shape(argument, tensor, {gamma.sym_sizes()});
   return tensor;
@@ -279,11 +278,11 @@ std::tuple<Tensor, Tensor, Tensor> npu_add_rms_norm_quant(
   const Code code =
       dst_type ? checked_code(check, "dst_type", *dst_type, {kInt8, kE4M3, kE5M2, kHiFloat8})
                : kInt8;
-  const Tensor& beta =
+  const Tensor beta =
       checked_like_gamma(check, "beta", or_undefined(maybe_beta), gamma, {x1.scalar_type()});
   const Tensor& zero_points1 = or_undefined(maybe_zero_points1);
   check_static_factors(check, gamma, scales1, zero_points1);
-  const Tensor& scales2 = checked_like_gamma(
+  const Tensor scales2 = checked_like_gamma(
       check, "scales2, like scales1,", or_undefined(maybe_scales2), gamma, {scales1.scalar_type()});
   const Tensor& zero_points2 = or_undefined(maybe_zero_points2);
   TORCH_CHECK(scales2.defined() || !zero_points2.defined(), check.op(),

@@ -103,6 +103,13 @@ def test_the_device_module_does_not_break_a_graph():
     assert_close(torch.compile(function, backend="npugraph_ex", fullgraph=True)(x), (x + 1) * 2)
 
 
+def test_a_change_of_device_compiles_again():
+    compiled = torch.compile(lambda x: x + torch.npu.current_device(), fullgraph=True)
+    assert compiled(torch.zeros(1).npu(0)) == 0
+    with torch.npu.device(1):
+        assert compiled(torch.zeros(1).npu(0)) == 1
+
+
 def test_streams_events_and_devices_can_be_made_in_a_graph():
     def function(x):
         side, done = torch.npu.Stream(), torch.npu.Event()

@@ -170,6 +170,20 @@ def test_streams_count_in_training(capsys):
     assert "it crosses streams" in explain(capsys, lambda a, b: on_two_streams(a, b) * 2, *inputs)
 
 
+@pytest.mark.parametrize("before", ["bmm", "mul"])
+def test_a_custom_pass_may_add_nodes_without_fake_results(compiler, before):
+    def negate_an_operand(module, *_):
+        (node,) = (node for node in module.graph.nodes if node.name == before)
+        with module.graph.inserting_before(node):
+            node.update_arg(
+                0, module.graph.call_function(torch.ops.aten.neg.default, node.args[:1])
+            )
+
+    compiler.config.post_grad_custom_pre_pass = negate_an_operand
+    inputs = operands()
+    assert_close(compiler(lambda a, b: swapped(a, b) * 2)(*inputs), swapped(*inputs) * -2)
+
+
 def test_fusion_can_be_turned_off(compiler):
     compiler.config.experimental_config.pattern_fusion_pass = False
     compiler(swapped)(*operands())
@@ -271,6 +285,36 @@ def test_near_misses_of_the_norm(capsys, function, width, obstacle):
     assert obstacle in text
 
 
+def quant_operands():
+    x1, x2 = (torch.randint(-9, 9, shape, dtype=torch.int8).npu() for shape in ((6, 40), (40, 24)))
+    return x1, x2, torch.rand(24).npu() / 20, torch.rand(6).npu()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "approximate", "biased"),
+    [(torch.float16, "none", True), (torch.bfloat16, "tanh", False)],
+)
+def test_quant_matmul_then_gelu(compiler, dtype, approximate, biased):
+    def function(x1, x2, scale, pertoken, bias):
+        y = torch_npu.npu_quant_matmul(
+            x1, x2, scale, pertoken_scale=pertoken, bias=bias, output_dtype=dtype
+        )
+        return F.gelu(y.view(2, 3, -1), approximate=approximate)
+
+    inputs = *quant_operands(), randn(24, dtype=torch.float32) if biased else None
+    eps = torch.finfo(dtype).eps
+    assert_close(compiler(function)(*inputs), function(*inputs), rtol=2 * eps, atol=eps / 2)
+    assert "npu_quant_matmul_gelu" in compiler.operators()
+    assert "gelu" not in compiler.operators()
+
+
+def test_quant_matmul_without_a_token_scale_is_left(capsys):
+    def function(x1, x2, scale, _):
+        return F.gelu(torch_npu.npu_quant_matmul(x1, x2, scale, output_dtype=torch.float16))
+
+    assert "there is no pertoken_scale" in explain(capsys, function, *quant_operands())
+
+
 def test_frozen_weights_are_packed_and_still_follow_writes(compiler):
     compiler.config.experimental_config.frozen_parameter = True
     layers = [torch.nn.Linear(64, 48).npu().requires_grad_(False) for _ in range(2)]
@@ -284,6 +328,16 @@ def test_frozen_weights_are_packed_and_still_follow_writes(compiler):
         assert torch_npu.get_npu_format(layer.weight) == torch_npu.Format.FRACTAL_NZ
     assert torch_npu.get_npu_format(other) == torch_npu.Format.ND
     assert len(compiler.graphs) == 1
+
+
+def test_a_frozen_int8_weight(compiler):
+    compiler.config.experimental_config.frozen_parameter = True
+    x1, x2, scale, _ = quant_operands()
+    layer = torch.nn.Module()
+    layer.register_buffer("weight", x2.t().contiguous())
+    compiled = compiler(lambda x: torch_npu.npu_quant_matmul(x, layer.weight.t(), scale))
+    assert torch.equal(compiled(x1), torch_npu.npu_quant_matmul(x1, x2, scale))
+    assert torch_npu.get_npu_format(layer.weight) == torch_npu.Format.FRACTAL_NZ
 
 
 def test_weights_are_left_alone_by_default(compiler):
