@@ -67,7 +67,8 @@ def introduce_device() -> None:
     _introduce_functions()
     # A fake tensor has no format to read or to change, so these end a graph and run eagerly.
     for packet in (torch.ops.npu.get_npu_format, torch.ops.npu.npu_format_cast_):
-        torch._dynamo.disallow_in_graph([packet, *packet.op_overloads()])
+        for operator in (packet, *packet.op_overloads()):
+            torch._dynamo.disallow_in_graph(operator)
     _serve_npu(rng_prims.run_and_save_rng_state, _run_and_save_state)
     _serve_npu(rng_prims.run_with_rng_state, _run_with_state)
 
