@@ -26,7 +26,7 @@ inline std::uint8_t mx_scale(float magnitude, Code code) {
   return static_cast<std::uint8_t>(std::max(biased - traits(code).top_exponent, 0));
 }
 
-/// The least power of two, as E8M0, that brings `magnitude` within `largest`, which is at least 2.
+/// The least power of two, as E8M0, that brings `magnitude` within `largest`, which exceeds 2.
 inline std::uint8_t mx_covering_scale(float magnitude, float largest) {
   if (!std::isfinite(magnitude)) return kE8M0Nan;
   // In float64 the quotient is never subnormal, and rounds to a power of two only if it is one.

@@ -68,7 +68,8 @@ void quantize_groups(const at::Tensor& x, const BlockRule& rule, const std::vect
   const std::int64_t width = scale.size(-1);
   const std::int64_t jobs = all.rows / x.size(-2) * std::ssize(groups);
   const auto quantize_group = [&](std::int64_t job, const Context& where) {
-    const auto [matrix, index] = std::div(job, std::ssize(groups));
+    const std::int64_t matrix = job / std::ssize(groups);
+    const std::int64_t index = job % std::ssize(groups);
     const Band group = groups[index];
     float* first =
         scales + (matrix * scale.size(-2) + group.first / rule.block.rows + index) * width;

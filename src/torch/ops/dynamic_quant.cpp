@@ -70,7 +70,7 @@ class SmoothedBands {
   /// Calls `body(index, band, source, context)` for each band that has rows.
   template <class Body>
   void for_each(const Context& context, const Body& body) const {
-    const double cycles = kQuantizeCycles * static_cast<double>(dense_.numel() / count());
+    const double cycles = kQuantizeCycles * static_cast<double>(dense_.numel()) / count();
     for_each_job(context, count(), cycles, [&](std::int64_t index, const Context& where) {
       const Band band = bands_[index];
       if (band.count == 0) return;

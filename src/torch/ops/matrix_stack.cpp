@@ -187,8 +187,9 @@ void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const at
     target.data =
         first_out.at(0, 0) + bytes(target.dtype, offset_in(batch, out.strides(), batch, position));
     Epilogue finish = epilogue.first;
-    finish.integer_bias = advanced(finish.integer_bias, position * epilogue.bias_stride);
-    finish.bias = advanced(finish.bias, position * epilogue.bias_stride);
+    // Beside an integer bias, the float one is an offset that all matrices share.
+    Vector& bias = finish.integer_bias ? finish.integer_bias : finish.bias;
+    bias = advanced(bias, position * epilogue.bias_stride);
     multiply(left.at(batch, position), position, target, finish, where);
   });
 }

@@ -8,7 +8,9 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <limits>
 #include <string_view>
 
 #include "kernels/quantize/decoding_matmul.h"
@@ -132,7 +134,7 @@ std::tuple<at::Tensor, at::Tensor, double> quantize_by_recipe(
   TORCH_CHECK_VALUE(delayed || nvfp4 || mx || recipe == "fp8_current_scaling", kOp,
                     ": there is no recipe '", recipe, "'");
   const Code code = nvfp4 || recipe == "mxfp4" ? Code::kE2M1 : Code::kE4M3;
-  const at::Tensor dense = x.resolve_neg().contiguous();
+  const at::Tensor dense = x.contiguous();
   const Matrix values = rows_of(dense, x.size(-1));
   const std::int64_t blocks = mx || nvfp4 ? ceil_div(x.size(-1), mx ? kMxBlock : kNvfp4Block) : 0;
   at::Tensor codes =

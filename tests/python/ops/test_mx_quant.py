@@ -123,6 +123,21 @@ def test_blocks_start_anew_in_each_group(tier, ascend950, dtype):
     assert torch.equal(scale, expected)
 
 
+def test_symbolic_shapes(ascend950):
+    def layer(x, w):
+        (x1, rows), (x2, scale) = npu_dynamic_mx_quant(x), npu_dynamic_mx_quant(w, axis=0)
+        types = {"x1_dtype": E2M1, "x2_dtype": E2M1, "output_dtype": FP16}
+        types |= {"scale_dtype": 293, "pertoken_scale_dtype": 293}
+        y = torch_npu.npu_quant_matmul(x1, x2, scale, pertoken_scale=rows, **types)
+        back = npu_anti_mx_quant(x1, rows, src_type=E2M1)
+        return y, *torch_npu.npu_dynamic_block_quant(back)
+
+    compiled = torch.compile(layer, backend="aot_eager", dynamic=True, fullgraph=True)
+    for m, k in (5, 200), (9, 330):
+        operands = torch.randn(m, k).half().npu(), torch.randn(k, 12).half().npu()
+        assert all(map(torch.equal, compiled(*operands), layer(*operands)))
+
+
 GOOD = {
     "npu_dynamic_mx_quant": lambda: {"input": ones(4, 6, dtype=BF16)},
     "npu_dynamic_mx_quant_with_dual_axis": lambda: {"input": ones(4, 6, dtype=BF16)},

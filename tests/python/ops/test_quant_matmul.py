@@ -105,7 +105,7 @@ def test_a_float32_scale_keeps_19_bits_but_for_bfloat16_or_tokens():
 
 
 def test_the_default_output_is_int8_with_a_whole_offset(tier):
-    a, b, bias = integers(19, 6, limit=20), integers(6, 37, limit=20), integers(37).int()
+    a, b, bias = integers(3, 19, 6, limit=20), integers(6, 37, limit=20), integers(3, 1, 37).int()
     scale, offset = torch.randint(1, 64, (37,)) / 128 + 1e-6, torch.randn(37) * 40
     exact = (a.double() @ b.double() + bias) * truncated(scale) + offset.round()
     assert (exact.abs() > 128).any() and (exact % 1 == 0.5).any()
