@@ -1,0 +1,178 @@
+#include "torch/ops/attention/problem.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+
+#include "support/integers.h"
+#include "torch/ops/kernel_call.h"
+
+namespace foothill::npu::attention {
+namespace {
+
+Attention with_sequences(const Problem& problem) {
+  Attention attention = problem.attention;
+  attention.sequences = std::ssize(problem.items);
+  attention.sequence = [&problem](std::int64_t index) { return problem.sequence(index); };
+  return attention;
+}
+
+Rows<float> rows_of_scores(float* scores, const Item& item) {
+  return {scores + item.first_score, item.queries.count * item.keys.count, item.keys.count};
+}
+
+/// Rows of the bias may be shared by items, heads and queries, so their gradients are sums.
+void add_bias_gradient(const Problem& problem, float* scores, const Grid& gradient) {
+  const std::int64_t heads = problem.attention.heads;
+  for (std::int64_t index = 0; index < std::ssize(problem.items); ++index) {
+    const Item& item = problem.items[index];
+    const Rows<float> from = rows_of_scores(scores, item);
+    const Rows<float> to = gradient.rows<float>(index);
+    const auto add_heads = [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t head = begin; head < end; ++head) {
+        for (std::int64_t i = 0; i < item.queries.count; ++i) {
+          const float* source = from.data + head * from.head_stride + i * from.token_stride;
+          float* target = to.data + head * to.head_stride + i * to.token_stride;
+          const auto keys = smaller(item.keys.count, larger(i + item.band.end, item.band.prefix));
+          for (std::int64_t j = 0; j < keys; ++j) {
+            target[j] += problem.attention.bias_scale * source[j];
+          }
+        }
+      }
+    };
+    at::parallel_for(0, heads, to.head_stride == 0 ? heads : 1, add_heads);
+  }
+}
+
+}  // namespace
+
+std::vector<Span> packed_spans(const Checks& check, const char* argument,
+                               std::span<const std::int64_t> ends, std::int64_t tokens,
+                               bool may_drop) {
+  const c10::IntArrayRef all(ends.data(), ends.size());
+  while (may_drop && !ends.empty() && ends.back() == 0) ends = ends.first(ends.size() - 1);
+  std::vector<Span> spans;
+  std::int64_t first = 0;
+  for (const std::int64_t end : ends) {
+    TORCH_CHECK(end >= first, check.op(), ": ", argument,
+                " must hold cumulative lengths, which never fall, but got ", all);
+    spans.push_back({first, end - first});
+    first = end;
+  }
+  TORCH_CHECK(ends.size() < all.size() ? first <= tokens : first == tokens, check.op(), ": ",
+              argument, " must hold cumulative lengths that end at the number of tokens, ", tokens,
+              ", but got ", all);
+  spans.resize(all.size(), {first, 0});
+  return spans;
+}
+
+Band band_of(const Checks& check, std::int64_t mode, Window window, Span queries, Span keys) {
+  if (mode == kMaskAlone) return {};
+  const bool from_end = mode == kCausalFromEnd || mode == kBandFromEnd;
+  const std::int64_t diagonal = from_end ? keys.count - queries.count : 0;
+  if (mode == kCausalFromStart || mode == kCausalFromEnd) return {.end = diagonal + 1};
+  const auto bounded = [](std::int64_t n) { return std::clamp(n, -kUnbounded, kUnbounded); };
+  const std::int64_t before = bounded(window.before);
+  const std::int64_t after = bounded(window.after);
+  TORCH_CHECK(before + after >= 0, check.op(), ": the limits on previous and next tokens must ",
+              "leave a band between them, but got ", window.before, " and ", window.after);
+  const std::int64_t begin = diagonal - before;
+  const std::int64_t end = diagonal + after + 1;
+  return {begin <= -queries.count ? -kUnbounded : bounded(begin),
+          end >= keys.count ? kUnbounded : bounded(end)};
+}
+
+void check_compressed_mask(const Checks& check, const at::Tensor& mask, std::int64_t mode) {
+  const std::int64_t side = kCompressedSide;
+  const std::int64_t rows = mode == kCompressedPrefix ? side + side / 2 : side;
+  TORCH_CHECK(mask.dim() >= 2 && mask.dim() <= 4 && mask.sym_size(-2) == rows &&
+                  mask.sym_size(-1) == side && mask.sym_numel() == rows * side,
+              check.op(), ": sparse_mode ", mode, " needs the compressed atten_mask of shape [",
+              rows, ", ", side, "], whatever the lengths, but got ", mask.sym_sizes());
+  if (mask.is_meta()) return;
+  // The corners tell the usual mistakes apart, at no cost: inverted, shifted by one, or constant.
+  const auto hides = [&](std::int64_t i, std::int64_t j) {
+    const auto* bytes = static_cast<const std::uint8_t*>(mask.const_data_ptr());
+    return bytes[i * mask.stride(-2) + j * mask.stride(-1)] != 0;
+  };
+  TORCH_CHECK(!hides(0, 0) && hides(0, 1) && hides(0, side - 1) && !hides(side - 1, 0), check.op(),
+              ": sparse_mode ", mode, " needs an atten_mask that is set above its diagonal and ",
+              "nowhere else, as torch.ones(2048, 2048).triu(1) is, but got another pattern");
+}
+
+Problem::Problem(const Extents& query, const Extents& value, c10::ScalarType dtype, double scale)
+    : attention{.sequence = {},
+                .heads = query.heads,
+                .key_heads = value.heads,
+                .key_width = query.width,
+                .value_width = value.width,
+                .dtype = kernel_dtype(dtype),
+                .scale = static_cast<float>(scale)} {}
+
+void Problem::add_item(Span queries, Span keys, Band band) {
+  items.push_back({queries, keys, band, scores});
+  scores += attention.heads * queries.count * keys.count;
+}
+
+std::int64_t Problem::longest(Span Item::* tokens) const {
+  std::int64_t count = 0;
+  for (const Item& item : items) count = larger(count, (item.*tokens).count);
+  return count;
+}
+
+Sequence Problem::sequence(std::int64_t index) const {
+  const Item& item = items[index];
+  const std::int64_t first_query = item.queries.first;
+  const std::int64_t first_key = item.keys.first;
+  const std::int64_t row = packed ? 0 : first_query;
+  const std::int64_t column = packed ? 0 : first_key;
+  const auto statistics = [&](const Grid& grid) {
+    const Rows<float> rows = grid.rows<float>(index, first_query);
+    if (block_step == 0) return rows;
+    return Rows<float>{rows.data, item.queries.count * block_step, block_step};
+  };
+  const auto scales = [&](const CacheGrids& grids) {
+    return CacheScales{grids.scale.rows<const float>(index, first_key),
+                       grids.offset.rows<const float>(index, first_key), grids.per_element};
+  };
+  return {.queries = item.queries.count,
+          .keys = item.keys.count,
+          .query = query.rows<const void>(index, first_query),
+          .key = key.rows<const void>(index, first_key),
+          .value = value.rows<const void>(index, first_key),
+          .out = out.rows<void>(index, first_query),
+          .band_begin = item.band.begin,
+          .band_end = item.band.end,
+          .prefix = item.band.prefix,
+          .mask = mask.rows<const std::uint8_t>(index, row, column),
+          .bias = bias.rows<const void>(index, row, column),
+          .max = statistics(max),
+          .sum = statistics(sum),
+          .dropout_start = item.first_score,
+          .query_rope = query_rope.rows<const void>(index, first_query),
+          .key_rope = key_rope.rows<const void>(index, first_key),
+          .pages = pages.empty() ? nullptr : pages.data() + item.first_page,
+          .key_scales = scales(key_scales),
+          .value_scales = scales(value_scales)};
+}
+
+void Problem::forward() const { attention_forward(with_sequences(*this), kernel_context()); }
+
+void Problem::backward(const Gradients& gradients, const at::Tensor& like) const {
+  const bool of_bias = gradients.bias.rows<float>(0).data != nullptr;
+  const at::Tensor of_scores =
+      of_bias ? new_output({scores}, at::kFloat, like).zero_() : at::Tensor();
+  float* const buffer = of_bias ? of_scores.mutable_data_ptr<float>() : nullptr;
+  const auto of_item = [&](std::int64_t index) {
+    const Item& item = items[index];
+    return SequenceGradients{gradients.out.rows<const void>(index, item.queries.first),
+                             gradients.query.rows<void>(index, item.queries.first),
+                             gradients.key.rows<void>(index, item.keys.first),
+                             gradients.value.rows<void>(index, item.keys.first),
+                             of_bias ? rows_of_scores(buffer, item) : Rows<float>{}};
+  };
+  attention_backward(with_sequences(*this), of_item, kernel_context());
+  if (of_bias) add_bias_gradient(*this, buffer, gradients.bias);
+}
+
+}  // namespace foothill::npu::attention
