@@ -1,0 +1,1 @@
+"""The Python side of MindIE-SD's attention. Its operators are `torch.ops.mindiesd`."""

@@ -1,0 +1,1 @@
+from foothill._mindiesd.attention import attention_forward

@@ -1,0 +1,2 @@
+from . import get_platform
+from .exception import ParametersInvalid

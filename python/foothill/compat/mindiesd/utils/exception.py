@@ -1,0 +1,1 @@
+from foothill._mindiesd.errors import ParametersInvalid
