@@ -13,13 +13,13 @@ class _Counting(TorchDispatchMode):
         super().__init__()
         aten = torch.ops.aten
         # PyTorch has formulas for its GPU attention kernels only.
+        forward = flop_registry[aten._scaled_dot_product_flash_attention]
+        backward = flop_registry[aten._scaled_dot_product_flash_attention_backward]
         self.formulas = flop_registry | {
-            aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[
-                aten._scaled_dot_product_flash_attention
-            ],
-            aten._scaled_dot_product_flash_attention_for_cpu_backward: flop_registry[
-                aten._scaled_dot_product_flash_attention_backward
-            ],
+            aten._scaled_dot_product_flash_attention_for_cpu: forward,
+            aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
+            aten._scaled_dot_product_fused_attention_overrideable: forward,
+            aten._scaled_dot_product_fused_attention_overrideable_backward: backward,
         }
         self.is_paused = False
         self.recorded = self.traversed = 0
