@@ -48,8 +48,8 @@ class Grid {
   Rows<T> rows(std::int64_t item, std::int64_t token = 0, std::int64_t column = 0) const {
     if (data_ == nullptr) return {};
     const std::int64_t first = item * batch_stride_ + token * token_stride_ + column;
-    return {static_cast<T*>(static_cast<void*>(data_ + first * bits_ / 8)), head_stride_,
-            token_stride_, page_stride_};
+    return {reinterpret_cast<T*>(data_ + first * bits_ / 8), head_stride_, token_stride_,
+            page_stride_};
   }
 
  private:

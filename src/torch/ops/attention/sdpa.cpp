@@ -42,12 +42,12 @@ bool is_supported(const at::Tensor& query, const at::Tensor& key, const at::Tens
   const auto agree = [](const at::Tensor& a, const at::Tensor& b, std::int64_t axis) {
     return known(a.sym_size(axis).sym_eq(b.sym_size(axis)));
   };
+  const bool keeps_some = dropout >= 0 && dropout < 1;
   const bool heads_agree =
       groups ? known((query.sym_size(1) % key.sym_size(1)).sym_eq(0)) : agree(query, key, 1);
-  if ((dtype != at::kHalf && dtype != at::kBFloat16 && dtype != at::kFloat) ||
-      !(dropout >= 0 && dropout < 1) || !heads_agree || !agree(query, key, 0) ||
-      !agree(query, key, 3) || !agree(key, value, 0) || !agree(key, value, 1) ||
-      !agree(key, value, 2)) {
+  if ((dtype != at::kHalf && dtype != at::kBFloat16 && dtype != at::kFloat) || !keeps_some ||
+      !heads_agree || !agree(query, key, 0) || !agree(query, key, 3) || !agree(key, value, 0) ||
+      !agree(key, value, 1) || !agree(key, value, 2)) {
     return false;
   }
   if (!mask.defined()) return true;
