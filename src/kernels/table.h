@@ -6,6 +6,7 @@
 #include "kernels/attention/row_kernels.h"
 #include "kernels/gemm/microkernel.h"
 #include "kernels/quantize/steps.h"
+#include "kernels/rowwise/element_steps.h"
 #include "kernels/rowwise/norm_steps.h"
 
 namespace foothill {
@@ -21,6 +22,7 @@ struct KernelTable {
   AttentionTable attention;
   QuantizeTable quantize;
   NormTable norm;
+  ElementTable element;
 };
 
 /// Throws if this machine cannot run the tier.

@@ -41,7 +41,7 @@ std::int64_t offset_in(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::In
   return offset;
 }
 
-using PackedStack = std::vector<PackedMatrix>;
+}  // namespace
 
 std::shared_ptr<const PackedStack> packed_weights(const MatrixStack& right, const at::Tensor& out,
                                                   const Context& context) {
@@ -61,8 +61,6 @@ std::shared_ptr<const PackedStack> packed_weights(const MatrixStack& right, cons
     return stack;
   });
 }
-
-}  // namespace
 
 MatrixStack::MatrixStack(const at::Tensor& tensor, Packing packing)
     : tensor_(readable(tensor, packing)),

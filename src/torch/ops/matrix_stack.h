@@ -5,6 +5,9 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/DimVector.h>
 
+#include <memory>
+#include <vector>
+
 #include "foothill/matmul.h"
 #include "torch/ops/checks.h"
 
@@ -42,6 +45,12 @@ inline c10::IntArrayRef batch_of(const at::Tensor& tensor) {
 /// The broadcast batch of two operands, then `rows` and `columns`.
 c10::SymDimVector product_shape(const Checks& check, const at::Tensor& x1, const at::Tensor& x2,
                                 const c10::SymInt& rows, const c10::SymInt& columns);
+
+using PackedStack = std::vector<PackedMatrix>;
+
+/// The kept, packed copy of NZ weights. Null for other formats, or if `out` is too short to gain.
+std::shared_ptr<const PackedStack> packed_weights(const MatrixStack& right, const at::Tensor& out,
+                                                  const Context& context);
 
 /// An Epilogue whose biases may differ from one matrix of the output to the next.
 struct BatchEpilogue {

@@ -99,6 +99,30 @@ def adaln():
     return call(half(2, 3, 16), half(2, 16), half(2, 16))
 
 
+def rotary():
+    return half(2, 3, 2, 8), half(1, 3, 1, 8), half(1, 3, 1, 8)
+
+
+def query_and_key():
+    return call(half(3, 4, 64), half(3, 2, 64), half(3, 1, 64), half(3, 1, 64), "TND", "half")
+
+
+def experts(group_list, **kwargs):
+    return call([half(5, 8)], [half(2, 8, 6)], group_list=group_list, split_item=2, **kwargs)
+
+
+def choices():
+    return int32([1, 0], [2, 1])
+
+
+def rows():
+    return int32(1, 0, 3, 2)
+
+
+def scatter():
+    return call(half(3, 4), int32([2], [0]), half(2, 4))
+
+
 SAMPLES = {
     "npu.empty_with_format": lambda: call([0, 3], device=torch.device("npu"), acl_format=NZ),
     "npu.get_npu_format": lambda: call(nz(4, 4)),
@@ -136,6 +160,38 @@ SAMPLES = {
     "npu.npu_quant_matmul_gelu": lambda: call(int8(3, 8), int8(8, 5), single(3), single(5)),
     "npu.npu_weight_quant_batchmatmul": lambda: call(half(3, 8), int8(8, 5), half(5)),
     "npu.npu_transpose_batchmatmul": lambda: call(half(2, 3, 16), half(2, 16, 32)),
+    # Activations and rotary embedding
+    "npu.npu_swiglu": lambda: call(trained(half(3, 8))),
+    "npu.npu_swiglu_backward": lambda: call(half(3, 4), half(3, 8)),
+    "npu.npu_gelu": lambda: call(trained(half(3, 8)), approximate="tanh"),
+    "npu.npu_gelu_backward": lambda: call(half(3, 8), half(3, 8)),
+    "npu.fast_gelu": lambda: call(trained(half(3, 8))),
+    "npu.npu_fast_gelu": lambda: call(trained(half(3, 8))),
+    "npu.npu_fast_gelu_backward": lambda: call(half(3, 8), half(3, 8)),
+    "npu.npu_rotary_mul": lambda: call(*map(trained, rotary())),
+    "npu.npu_rotary_mul_backward": lambda: call(half(2, 3, 2, 8), *rotary(), "interleave"),
+    "npu.npu_apply_rotary_pos_emb": query_and_key,
+    "npu._rotate_in_place": query_and_key,
+    # Mixtures of experts
+    "npu.npu_grouped_matmul": lambda: experts(int32(2, 5).long(), group_type=0),
+    "npu.npu_grouped_matmul.List": lambda: experts([2, 5]),
+    "npu.npu_moe_gating_top_k_softmax": lambda: call(half(3, 8), k=2),
+    "npu.npu_moe_gating_top_k": lambda: call(trained(half(3, 8)), 2, group_count=2),
+    "npu.npu_moe_gating_top_k_backward": lambda: call(single(2, 8), half(2, 2), choices()),
+    "npu.npu_moe_init_routing_v2": lambda: call(half(2, 8), choices(), expert_num=3),
+    "npu.npu_moe_token_permute": lambda: call(trained(half(2, 8)), choices()),
+    "npu.npu_moe_token_permute_grad": lambda: call(half(2, 8), half(4, 8), choices(), rows()),
+    "npu.npu_moe_token_permute_grad_v2": lambda: call(half(4, 8), rows(), 2, torch.float16, 2),
+    "npu.npu_moe_token_unpermute": lambda: call(trained(half(4, 8)), rows(), trained(half(2, 2))),
+    "npu.npu_moe_token_unpermute_grad": lambda: call(half(4, 8), half(2, 8), rows(), half(2, 2)),
+    "npu.npu_moe_token_unpermute_grad_v2": lambda: call(half(4, 8), rows(), 4, torch.float16),
+    # Updates
+    "npu.npu_scatter_nd_update": scatter,
+    "npu.npu_scatter_nd_update_": scatter,
+    "npu._scatter_in_place": scatter,
+    "npu.npu_apply_adam_w.out": lambda: call(
+        *[0.5] * 7, single(4), None, False, False, out=[single(4), single(4), single(4)]
+    ),
     # Attention for training
     "npu.npu_fusion_attention": attention_with_dropout,
     "npu.npu_fusion_attention_grad": attention_gradient,

@@ -1,0 +1,135 @@
+// Operators that update a tensor: scattering into it, and AdamW's step.
+
+#include <ATen/core/List.h>
+#include <torch/library.h>
+
+#include <tuple>
+
+#include "torch/ops/checks.h"
+#include "torch/ops/gradient.h"
+#include "torch/ops/integers.h"
+#include "torch/ops/kernel_call.h"
+
+namespace foothill::npu {
+namespace {
+
+using at::Scalar;
+using at::Tensor;
+
+void check_scatter(const Checks& check, const Tensor& self, const Tensor& indices,
+                   const Tensor& updates) {
+  TORCH_CHECK(indices.defined() && updates.defined(), check.op(),
+              ": indices and updates must be tensors, but got None");
+  check.tensor("self", self,
+               {at::kFloat, at::kHalf, at::kBFloat16, at::kBool, at::kLong, at::kChar});
+  check.rank("self", self, 1, 8);
+  check.tensor("indices", indices, {at::kInt, at::kLong});
+  check.rank("indices", indices, 2, 8);
+  const std::int64_t axes = indices.sym_size(-1).guard_int(__FILE__, __LINE__);
+  TORCH_CHECK(axes >= 1 && axes <= self.dim(), check.op(), ": the last dimension of indices must ",
+              "be from 1 to the rank of self, ", self.dim(), ", but got ", axes);
+  c10::SymDimVector shape(indices.sym_sizes().slice(0, indices.dim() - 1));
+  shape.append(self.sym_sizes().begin() + axes, self.sym_sizes().end());
+  check.tensor("updates, like self,", updates, {self.scalar_type()});
+  check.shape("updates", updates, {shape});
+}
+
+void scatter(const Checks& check, const Tensor& self, const Tensor& indices,
+             const Tensor& updates) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  c10::List<std::optional<Tensor>> by_axis;
+  for (std::int64_t axis = 0; axis < indices.size(-1); ++axis) {
+    const Tensor along = indices.select(-1, axis);
+    check_range(check.op(), c10::str("indices[..., ", axis, "]").c_str(), integers_of(along), 0,
+                self.size(axis) - 1);
+    by_axis.push_back(along.to(at::kLong));
+  }
+  self.unsafeGetTensorImpl()->bump_version();
+  self.index_put_(by_axis, updates);
+}
+
+Tensor scatter_nd_update(const Tensor& self, const Tensor& indices, const Tensor& updates) {
+  const Checks check("npu_scatter_nd_update", "self", self);
+  check_scatter(check, self, indices, updates);
+  Tensor out = new_output(self.sym_sizes(), self.scalar_type(), self);
+  if (self.is_meta()) return out;
+  const at::AutoDispatchBelowADInplaceOrView below;
+  scatter(check, out.copy_(self), indices, updates);
+  return out;
+}
+
+void scatter_in_place(const Tensor& self, const Tensor& indices, const Tensor& updates) {
+  const Checks check("npu_scatter_nd_update_", "self", self);
+  check_scatter(check, self, indices, updates);
+  if (!self.is_meta()) scatter(check, self, indices, updates);
+}
+
+/// PyTorch's compiler follows writes only in operators that return no alias, hence the inner one.
+const Tensor& scatter_and_return(const Tensor& self, const Tensor& indices, const Tensor& updates) {
+  static const auto op = typed_operator<decltype(scatter_in_place)>("npu::_scatter_in_place");
+  op.call(self, indices, updates);
+  return self;
+}
+
+constexpr const char* kAdamW = "npu_apply_adam_w";
+
+std::tuple<Tensor, Tensor, Tensor> apply_adam_w_out(
+    const Scalar& beta1_power, const Scalar& beta2_power, const Scalar& lr,
+    const Scalar& weight_decay, const Scalar& beta1, const Scalar& beta2, const Scalar& epsilon,
+    const Tensor& grad, const std::optional<Tensor>& max_grad_norm, std::optional<bool> amsgrad,
+    std::optional<bool> maximize, at::TensorList out) {
+  const Checks check(kAdamW, "grad", grad);
+  TORCH_CHECK(out.size() == 3, kAdamW, ": out must be (var, m, v), but got ", out.size(),
+              " tensors");
+  const Tensor& var = out[0];
+  const Tensor& m = out[1];
+  const Tensor& v = out[2];
+  if (amsgrad.value_or(false)) {
+    TORCH_CHECK(or_undefined(max_grad_norm).defined(), kAdamW,
+                ": if amsgrad is true, max_grad_norm input must be entered");
+    TORCH_CHECK_NOT_IMPLEMENTED(false, kAdamW, ": amsgrad is not implemented");
+  }
+  check.tensor("grad", grad, {at::kFloat, at::kHalf, at::kBFloat16});
+  for (const auto& [argument, tensor] : {std::pair{"var", &var}, {"m", &m}, {"v", &v}}) {
+    TORCH_CHECK(tensor->defined(), kAdamW, ": ", argument, " must be a tensor, but got None");
+    check.tensor(argument, *tensor, {grad.scalar_type()});
+    check.shape(argument, *tensor, {grad.sym_sizes()});
+  }
+
+  // The powers are those of the step before. Float32 tensors are updated where they are.
+  const at::NoGradGuard untracked;
+  const double b1 = beta1.toDouble();
+  const double b2 = beta2.toDouble();
+  const Tensor g = grad.to(at::kFloat);
+  const Tensor mean = m.to(at::kFloat).mul_(b1).add_(g, maximize.value_or(false) ? b1 - 1 : 1 - b1);
+  const Tensor square = v.to(at::kFloat).mul_(b2).addcmul_(g, g, 1 - b2);
+  const Tensor spread = square.div(1 - beta2_power.toDouble() * b2).sqrt_().add_(epsilon);
+  const Tensor value = var.to(at::kFloat).mul_(1 - lr.toDouble() * weight_decay.toDouble());
+  value.addcdiv_(mean, spread, -lr.toDouble() / (1 - beta1_power.toDouble() * b1));
+  if (grad.scalar_type() != at::kFloat) {
+    var.copy_(value);
+    m.copy_(mean);
+    v.copy_(square);
+  }
+  return {var, m, v};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(npu, m) {
+  m.def("npu_scatter_nd_update(Tensor self, Tensor indices, Tensor updates) -> Tensor",
+        on_any_device(TORCH_FN(scatter_nd_update)));
+  m.def("_scatter_in_place(Tensor(a!) self, Tensor indices, Tensor updates) -> ()",
+        on_any_device(TORCH_FN(scatter_in_place)));
+  m.def("npu_scatter_nd_update_(Tensor(a!) self, Tensor indices, Tensor updates) -> Tensor(a!)",
+        TORCH_FN(scatter_and_return));
+  // Upstream also has a form without `out`, which only raises.
+  m.def(
+      "npu_apply_adam_w.out(Scalar beta1_power, Scalar beta2_power, Scalar lr, "
+      "Scalar weight_decay, Scalar beta1, Scalar beta2, Scalar epsilon, Tensor grad, "
+      "Tensor? max_grad_norm, bool? amsgrad, bool? maximize, *, Tensor(a!)[] out) -> "
+      "(Tensor(a!), Tensor(a!), Tensor(a!))",
+      TORCH_FN(apply_adam_w_out));
+}
+
+}  // namespace foothill::npu
