@@ -132,7 +132,7 @@ void check_counts(const Call& call) {
   if (call.along_k && call.joins_outputs()) {
     TORCH_CHECK(call.cuts_x() && call.weight.size() == 1 && !call.stacked(), kOp, ": group_type 2 ",
                 "with split_item 2 or 3 needs one x, one weight of 2 dimensions and a group_list");
-  } else if (call.list_length && !(call.form == ListForm::kIndexedSizes && call.joins_outputs())) {
+  } else if (call.list_length && (call.form != ListForm::kIndexedSizes || !call.joins_outputs())) {
     TORCH_CHECK(*call.list_length == call.experts(), kOp, ": group_list must have an entry for ",
                 "each of the ", call.experts(), " weights, but has ", *call.list_length);
   }

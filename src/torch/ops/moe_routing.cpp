@@ -14,6 +14,8 @@
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
+// The dispatcher passes a SymInt by value.
+// NOLINTBEGIN(performance-unnecessary-value-param)
 namespace foothill::npu {
 namespace {
 
@@ -122,8 +124,7 @@ Tensor token_permute_grad_v2(const Tensor& grad, const Tensor& sorted_indices, c
   check.shape("sorted_indices", sorted_indices, {{tokens * top_k}});
   Tensor out = new_output({std::move(tokens), grad.sym_size(1)}, tokens_dtype, grad);
   if (grad.is_meta()) return out;
-  mix(grad, terms_to_tokens(check, sorted_indices, grad.size(0), std::move(top_k).expect_int()),
-      out);
+  mix(grad, terms_to_tokens(check, sorted_indices, grad.size(0), top_k.expect_int()), out);
   return out;
 }
 
@@ -232,7 +233,7 @@ std::tuple<Tensor, Tensor> permute_with_gradient(const Tensor& tokens, const Ten
                                                  bool padded_mode) {
   static const auto op = typed_operator<decltype(token_permute)>("npu::npu_moe_token_permute");
   auto [out, sorted_indices] =
-      call_below_autograd(op, tokens, indices, std::move(num_out_tokens), padded_mode);
+      call_below_autograd(op, tokens, indices, num_out_tokens, padded_mode);
   if (wants_gradient("npu_moe_token_permute", tokens)) {
     const auto backward = [rows = tokens.sym_size(0), top_k = top_k_of(indices)](
                               const Tensor& dy, const Tensors& saved) {
@@ -436,7 +437,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> init_routing_v2(
 
   const c10::SymInt choices = expert_idx.sym_numel();
   const c10::SymInt rows = routing.capacity ? expert_num * expert_capacity
-                           : active_num > 0 ? std::move(active_num).min(choices)
+                           : active_num > 0 ? active_num.min(choices)
                                             : choices;
   const c10::ScalarType dtype = mode == QuantMode::kNone ? x.scalar_type() : at::kChar;
   Tensor expanded = routing.capacity
@@ -503,3 +504,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
 }
 
 }  // namespace foothill::npu
+// NOLINTEND(performance-unnecessary-value-param)

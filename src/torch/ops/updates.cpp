@@ -68,7 +68,7 @@ void scatter_in_place(const Tensor& self, const Tensor& indices, const Tensor& u
 const Tensor& scatter_and_return(const Tensor& self, const Tensor& indices, const Tensor& updates) {
   static const auto op = typed_operator<decltype(scatter_in_place)>("npu::_scatter_in_place");
   op.call(self, indices, updates);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): as in-place operators do.
 }
 
 constexpr const char* kAdamW = "npu_apply_adam_w";
