@@ -13,7 +13,7 @@ TOKENS, WIDTH, HIDDEN = 128, 768, 3072
 
 def quantize_weight(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """A linear layer's weight as int8 (in, out) in the NZ format, and a scale for each output."""
-    codes, scale = torch_npu.npu_dynamic_quant(weight.half().npu())
+    codes, scale = torch_npu.npu_dynamic_quant(weight.half().to("npu"))
     return torch_npu.npu_format_cast(codes.T.contiguous(), torch_npu.Format.FRACTAL_NZ), scale
 
 
@@ -52,7 +52,7 @@ def main() -> int:
     torch.manual_seed(0)
     x = torch.randn(TOKENS, WIDTH).half()
     up, down = torch.randn(HIDDEN, WIDTH) / WIDTH**0.5, torch.randn(WIDTH, HIDDEN) / HIDDEN**0.5
-    layer, x_npu = QuantizedFeedForward(up, down), x.npu()
+    layer, x_npu = QuantizedFeedForward(up, down), x.to("npu")
     exact = feed_forward(x.double(), up.double(), down.double())
 
     print(f"A feed-forward layer, {WIDTH} -> {HIDDEN} -> {WIDTH}, on {TOKENS} tokens, in W8A8")

@@ -19,17 +19,17 @@ def _integers(rows: int, columns: int, limit: int) -> torch.Tensor:
 
 
 def _pack_int4(values: torch.Tensor) -> torch.Tensor:
-    return torch_npu.npu_convert_weight_to_int4pack(values.int().contiguous().npu())
+    return torch_npu.npu_convert_weight_to_int4pack(values.int().contiguous().to("npu"))
 
 
 def _quant_matmul(gelu: bool, form: str, m: int, k: int, n: int) -> Case:
     limit = 8 if form == "int4" else 128
     a, b = _integers(m, k, limit), _integers(k, n, limit)
     step, scale = 1 / limit, (torch.rand(n) + 0.5) * 3 / (limit * k**0.5)
-    x1, x2 = (_pack_int4(t) if form == "int4" else t.npu() for t in (a, b))
+    x1, x2 = (_pack_int4(t) if form == "int4" else t.to("npu") for t in (a, b))
     if form == "nz":
         x2 = torch_npu.npu_format_cast(x2, torch_npu.Format.FRACTAL_NZ)
-    rows, columns = torch.full((m,), step).npu(), scale.npu()
+    rows, columns = torch.full((m,), step).to("npu"), scale.to("npu")
     if gelu:
         ours = partial(torch_npu.npu_quant_matmul_gelu, x1, x2, rows, columns)
     else:
@@ -59,12 +59,12 @@ def _weight_only(form: str, m: int, k: int, n: int) -> Case:
         factors = torch.stack([scale, torch.zeros_like(scale)], -1)
         peer: Call = partial(torch._weight_int4pack_mm_for_cpu, x, packed, group, factors)
     else:
-        weight, peer = rows.npu().T, partial(torch._weight_int8pack_mm, x, rows, scale[0])
+        weight, peer = rows.to("npu").T, partial(torch._weight_int8pack_mm, x, rows, scale[0])
     ours = partial(
         torch_npu.npu_weight_quant_batchmatmul,
-        x.npu(),
+        x.to("npu"),
         weight,
-        scale.npu(),
+        scale.to("npu"),
         antiquant_group_size=group % k,
     )
     expected = x.float() @ (rows.T * scale.float().repeat_interleave(group, 0))
@@ -73,7 +73,7 @@ def _weight_only(form: str, m: int, k: int, n: int) -> Case:
 
 def _linear(form: str, m: int, k: int, n: int) -> Case:
     host = [torch.randn(shape).to(DTYPES[form]) for shape in [(m, k), (n, k), (n,)]]
-    ours = partial(F.linear, *(tensor.npu() for tensor in host))
+    ours = partial(F.linear, *(tensor.to("npu") for tensor in host))
     expected = F.linear(*(tensor.float() for tensor in host))
     size = (m * k + k * n + m * n) * host[0].itemsize
     return Case(
@@ -84,7 +84,7 @@ def _linear(form: str, m: int, k: int, n: int) -> Case:
 def _transpose_batchmatmul(form: str, batch: int, m: int, k: int, n: int) -> Case:
     a, b = torch.randn(batch, m, k).to(DTYPES[form]), torch.randn(batch, k, n).to(DTYPES[form])
     return Case(
-        partial(torch_npu.npu_transpose_batchmatmul, a.npu(), b.npu()),
+        partial(torch_npu.npu_transpose_batchmatmul, a.to("npu"), b.to("npu")),
         {"PyTorch": lambda: torch.bmm(a, b).transpose(0, 1).contiguous()},
         torch.bmm(a.float(), b.float()).transpose(0, 1),
         batch * m * k * n,
@@ -99,7 +99,7 @@ def _attention(mode: str, form: str, heads: int, queries: int, keys: int, width:
     key_heads = heads // 4 if mode == "decode" else heads
     shapes = [(1, heads, queries, width), *[(1, key_heads, keys, width)] * 2]
     host = [torch.randn(shape).to(DTYPES[form]) for shape in shapes]
-    token = torch.ones(2048, 2048, dtype=torch.bool).triu(1).npu()
+    token = torch.ones(2048, 2048, dtype=torch.bool).triu(1).to("npu")
     mask = {"atten_mask": token, "sparse_mode": 2} if causal else {}
 
     def fused(*inputs: torch.Tensor) -> torch.Tensor:
@@ -113,7 +113,7 @@ def _attention(mode: str, form: str, heads: int, queries: int, keys: int, width:
 
     sdpa = partial(F.scaled_dot_product_attention, is_causal=causal, enable_gqa=True)
     return Case(
-        bind(fused, [tensor.npu() for tensor in host]),
+        bind(fused, [tensor.to("npu") for tensor in host]),
         {"PyTorch": bind(sdpa, host)},
         bind(sdpa, [tensor.float() for tensor in host])(),
         heads * queries * keys * width * (1 if causal else 2) * (3.5 if train else 1),

@@ -1,0 +1,45 @@
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from foothill import _C, _cli
+from foothill._bench import cases, measure
+
+
+def test_the_demo_prints_its_errors_and_its_tier(capsys):
+    assert _cli.main(["demo"]) == 0
+    output = capsys.readouterr().out
+    kernel, layer = map(float, re.findall(r"\d\.\de-\d\d", output))
+    assert kernel < 5e-4 < layer < 5e-2
+    assert f"ISA tier: {_C.current_tier()}" in output
+
+
+def test_bench_writes_a_table_json_and_a_chart(tmp_path, capsys):
+    data, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    arguments = ["bench", "gelu", "128x256x512", "--rounds=1", f"--json={data}", f"--chart={chart}"]
+    assert _cli.main(arguments) == 0
+    (result,) = json.loads(data.read_text())["results"]
+    assert result["is_right"]
+    assert result["name"] in capsys.readouterr().out
+    assert result["name"] in ElementTree.parse(chart).getroot().itertext()
+
+
+@pytest.mark.parametrize("arguments", [["nothing"], ["--rounds=0"], ["--json=/no/such/folder"]])
+def test_bench_refuses_bad_arguments_at_once(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        _cli.main(["bench", *arguments])
+    printed = capsys.readouterr()
+    assert not printed.out and printed.err.count("\n") == 1
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+def test_each_case_computes_what_it_expects_at_a_small_size(name):
+    build = cases.CASES[name]
+    sizes = [size for size in build.args if type(size) is int]
+    small = [min(sizes[0], 8), *(min(size, 256) for size in sizes[1:])]
+    case = build.func(*build.args[: -len(sizes)], *small)
+    assert measure._is_right(case.ours, case.expected.detach().float())
+    assert not measure._is_right(case.ours, torch.zeros_like(case.expected).float() + 1)
