@@ -11,6 +11,7 @@ list(FILTER every_target_sources EXCLUDE REGEX "/(amx|bf16)_[^/]*$")
 
 add_library(foothill STATIC ${library_sources})
 add_library(Foothill::foothill ALIAS foothill)
+target_compile_features(foothill PUBLIC cxx_std_20)
 target_include_directories(foothill PUBLIC include PRIVATE src ${generated})
 target_compile_options(foothill PRIVATE -ffp-contract=off $<$<CONFIG:Release>:-O2>)
 
