@@ -56,7 +56,7 @@ def main() -> int:
     exact = feed_forward(x.double(), up.double(), down.double())
 
     print(f"A feed-forward layer, {WIDTH} -> {HIDDEN} -> {WIDTH}, on {TOKENS} tokens, in W8A8")
-    print(f"Device: npu:0, an emulated {torch.npu.get_device_name(0)}")
+    print(f"Device: npu:0, an emulated {torch_npu.npu.get_device_name(0)}")
     print(f"ISA tier: {_C.current_tier()}, on {torch.get_num_threads()} threads")
     print("\nRelative error against float64")
     for name, error, cause in [

@@ -19,13 +19,15 @@ class EveryTier : public testing::TestWithParam<Isa> {
   /// With real threads, more of them than most test machines have cores.
   static Context context(int threads = 3);
 
-  std::mt19937 random{2024};
+  std::mt19937 random{2024};  // NOLINT(bugprone-random-generator-seed): tests must repeat.
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
 #define FOOTHILL_TEST_ON_EVERY_TIER(Suite)                                           \
   using Suite = ::foothill::test::EveryTier;                                         \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(::foothill::available_isas()), \
                            [](const auto& tier) { return std::string(name(tier.param)); })
+// NOLINTEND(bugprone-macro-parentheses)
 
 /// `value` rounded to a type, by scalar code that shares nothing with the kernels.
 double rounded(DType dtype, double value);

@@ -19,7 +19,7 @@ def _onednn(
     packed = torch.ops.onednn.qlinear_prepack(b.T.contiguous(), list(a.shape))
     zeros = torch.zeros(b.size(1), dtype=torch.int64)
     unsigned = (a.int() + 128).to(torch.uint8)
-    activation = ("gelu", [], "none") if gelu else ("none", [], "")
+    activation: tuple[str, list[float], str] = ("gelu", [], "none") if gelu else ("none", [], "")
 
     def call(x: torch.Tensor, zero: int, dtype: torch.dtype) -> Call:
         return lambda: torch.ops.onednn.qlinear_pointwise(

@@ -12,6 +12,9 @@
 namespace foothill {
 namespace {
 
+/// The softmax can fold in only a scale that keeps the order of the scores.
+bool keeps_order(float scale) { return scale > 1e-30F && scale < 1e30F; }
+
 Span common(Span a, Span b) { return {larger(a.begin, b.begin), smaller(a.end, b.end)}; }
 
 }  // namespace
@@ -23,9 +26,7 @@ HeadGroup::HeadGroup(const Attention& attention, const KernelTable& table, std::
       sequence_(attention.sequence(sequence)),
       key_head_(key_head),
       size_(attention.heads / attention.key_heads),
-      // The softmax can fold in only a scale that keeps the order of the scores.
-      scales_first_(sequence_.bias.data != nullptr ||
-                    !(attention.scale > 1e-30F && attention.scale < 1e30F)) {}
+      scales_first_(sequence_.bias.data != nullptr || !keeps_order(attention.scale)) {}
 
 Matrix HeadGroup::gather(const Rows<const void>& source, std::int64_t width,
                          std::int64_t rope_width, Span rows, std::byte* spare) const {

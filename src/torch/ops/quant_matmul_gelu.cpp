@@ -5,6 +5,7 @@
 #include "torch/device/format.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/matrix_stack.h"
+#include "torch/ops/quant_operand.h"
 
 namespace foothill::npu {
 namespace {
@@ -48,8 +49,10 @@ void check_operand(const Checks& check, const char* argument, const at::Tensor& 
   check.tensor(argument, tensor);
   check.rank(argument, tensor, 2, 6);
   check.not_empty(argument, tensor);
-  TORCH_CHECK(tensor.sym_size(-1) <= kMostLastDimension, kOp, ": the last dimension of ", argument,
-              " must be at most ", kMostLastDimension, ", but got shape ", tensor.sym_sizes());
+  const bool transposed = is_transposed(tensor);
+  TORCH_CHECK(tensor.sym_size(transposed ? -2 : -1) <= kMostLastDimension, kOp,
+              ": the last dimension of ", argument, " must be at most ", kMostLastDimension,
+              transposed ? " before it is transposed" : "", ", but got shape ", tensor.sym_sizes());
 }
 
 void check_bias(const Checks& check, const at::Tensor& bias, bool int8, c10::SymIntArrayRef shape) {

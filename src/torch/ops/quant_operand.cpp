@@ -7,19 +7,6 @@
 namespace foothill::npu {
 namespace {
 
-/// Upstream's test, which decides the shape of the product.
-bool is_transposed(const at::Tensor& tensor) {
-  c10::SymInt stride = tensor.sym_size(-2);
-  if (tensor.sym_stride(-2) != 1 || tensor.sym_stride(-1) != stride) return false;
-  stride *= tensor.sym_size(-1);
-  if (stride == 1) return false;
-  for (std::int64_t dim = tensor.dim() - 3; dim >= 0; --dim) {
-    if (tensor.sym_stride(dim) != stride) return false;
-    stride *= tensor.sym_size(dim);
-  }
-  return true;
-}
-
 Code checked_operand_code(const Checks& check, const char* argument, const at::Tensor& tensor,
                           std::optional<std::int64_t> dtype) {
   using enum Code;
@@ -60,6 +47,18 @@ at::Tensor stored_bytes(const QuantOperand& operand) {
 }
 
 }  // namespace
+
+bool is_transposed(const at::Tensor& tensor) {
+  c10::SymInt stride = tensor.sym_size(-2);
+  if (tensor.sym_stride(-2) != 1 || tensor.sym_stride(-1) != stride) return false;
+  stride *= tensor.sym_size(-1);
+  if (stride == 1) return false;
+  for (std::int64_t dim = tensor.dim() - 3; dim >= 0; --dim) {
+    if (tensor.sym_stride(dim) != stride) return false;
+    stride *= tensor.sym_size(dim);
+  }
+  return true;
+}
 
 QuantOperand checked_operand(const Checks& check, const char* argument, const at::Tensor& tensor,
                              std::optional<std::int64_t> dtype) {

@@ -14,6 +14,9 @@
 
 namespace foothill::npu {
 
+/// Upstream's test, which decides the shape of the product.
+bool is_transposed(const at::Tensor& tensor);
+
 /// What the last two dimensions of a tensor stand for.
 struct QuantOperand {
   at::Tensor tensor;

@@ -11,6 +11,7 @@
 #include "support/parallel.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/matrix_stack.h"
+#include "torch/ops/quant_operand.h"
 #include "torch/ops/quant_param.h"
 #include "torch/ops/quantized_tensor.h"
 
@@ -23,11 +24,6 @@ struct WeightType {
   Code code;
   Packing packing = Packing::kNone;
 };
-
-bool is_transposed(const at::Tensor& matrix) {
-  return matrix.sym_stride(-2) == 1 && matrix.sym_stride(-1) == matrix.sym_size(-2) &&
-         (matrix.sym_size(-2) != 1 || matrix.sym_size(-1) != 1);
-}
 
 WeightType checked_weight(const Checks& check, const at::Tensor& x, const at::Tensor& weight,
                           std::optional<std::int64_t> weight_dtype) {

@@ -58,10 +58,19 @@ def odd_value(rng, kind, own, tensors):
     if isinstance(kind, torch.ListType):
         items = list(own or [None])
         length = rng.choice([len(items), len(items), 0, 1, 2, 3])
-        return [odd_value(rng, kind.getElementType(), items[i % len(items)], tensors) for i in range(length)]
+        return [
+            odd_value(rng, kind.getElementType(), items[i % len(items)], tensors)
+            for i in range(length)
+        ]
     if isinstance(kind, torch.TensorType):
         return odd_tensor(rng, own, tensors)
-    choices = {"int": INTEGERS, "float": FLOATS, "number": FLOATS, "str": WORDS, "bool": [False, True]}
+    choices = {
+        "int": INTEGERS,
+        "float": FLOATS,
+        "number": FLOATS,
+        "str": WORDS,
+        "bool": [False, True],
+    }
     return rng.choice(choices.get(str(kind), [own]))
 
 
@@ -80,13 +89,24 @@ def exercise(name, calls, seed):
         args, arguments = SAMPLES[name]()
         arguments |= {argument.name: value for argument, value in zip(schema, args, strict=False)}
         _C.use_chip(rng.choice(["Ascend910B3", "Ascend950PR"]))
-        tensors = [value for value in arguments.values() if torch.is_tensor(value)] or [torch.ones(2)]
-        for argument in rng.choices(schema, k=rng.randint(1, 3)):
-            arguments[argument.name] = odd_value(rng, argument.type, arguments.get(argument.name), tensors)
-        positional = [
-            arguments.pop(argument.name, argument.default_value) for argument in schema if not argument.kwarg_only
+        tensors = [value for value in arguments.values() if torch.is_tensor(value)] or [
+            torch.ones(2)
         ]
-        print(name, describe(positional), {key: describe(v) for key, v in arguments.items()}, flush=True)
+        for argument in rng.choices(schema, k=rng.randint(1, 3)):
+            arguments[argument.name] = odd_value(
+                rng, argument.type, arguments.get(argument.name), tensors
+            )
+        positional = [
+            arguments.pop(argument.name, argument.default_value)
+            for argument in schema
+            if not argument.kwarg_only
+        ]
+        print(
+            name,
+            describe(positional),
+            {key: describe(v) for key, v in arguments.items()},
+            flush=True,
+        )
         faulthandler.dump_traceback_later(60, exit=True)
         with contextlib.suppress(RuntimeError, ValueError, TypeError, IndexError):
             operator(*positional, **arguments)

@@ -150,6 +150,11 @@ def test_extreme_sums_are_exact(tier, layout, m, value, k):
     assert (run(a, weight(b, layout), torch.ones(m), torch.ones(9), bias=bias) == 7).all()
 
 
+def test_a_transposed_weight_may_be_wider_than_the_limit():
+    a, b, factors = integers(2, 16), integers(16, 65536), scales(2, 16, 65536)
+    check(run(a, weight(b, "transposed"), *factors), reference(a, b, *factors))
+
+
 def test_nan_and_infinite_scales_propagate(tier):
     a, b = integers(8, 32), integers(32, 21)
     rows, columns = scales(8, 32, 21)

@@ -13,7 +13,7 @@ FOOTHILL_INLINE Floats lane_maxima(const float* scores, std::int64_t keys) {
   constexpr int kChains = kKeyPadding / kLanes;
   Floats most[kChains];
   FOOTHILL_UNROLL
-  for (int i = 0; i < kChains; ++i) most[i] = splat(kMinusInfinity);
+  for (Floats& chain : most) chain = splat(kMinusInfinity);
   for (std::int64_t key = 0; key < keys; key += kKeyPadding) {
     FOOTHILL_UNROLL
     for (int i = 0; i < kChains; ++i)
