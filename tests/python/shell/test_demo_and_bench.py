@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from foothill import _C, _cli
-from foothill._bench import cases, measure
+from foothill._bench import cases
+from foothill._bench.measure import _is_right
 
 
 def test_the_demo_prints_its_errors_and_its_tier(capsys):
@@ -41,5 +42,5 @@ def test_each_case_computes_what_it_expects_at_a_small_size(name):
     sizes = [size for size in build.args if type(size) is int]
     small = [min(sizes[0], 8), *(min(size, 256) for size in sizes[1:])]
     case = build.func(*build.args[: -len(sizes)], *small)
-    assert measure._is_right(case.ours, case.expected.detach().float())
-    assert not measure._is_right(case.ours, torch.zeros_like(case.expected).float() + 1)
+    assert _is_right(case.ours, case.expected.detach().float())
+    assert not _is_right(case.ours, torch.zeros_like(case.expected).float() + 1)
