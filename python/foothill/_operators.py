@@ -2,17 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch._ops import OpOverloadPacket
 
 from foothill import _C
 from foothill._npu import Format
-
-# transformers imports this wherever there is an npu, before it loads any model. Other operators
-# that we lack stay absent, because libraries probe for them with hasattr.
-_ALWAYS_IMPORTABLE = ("npu_fusion_attention",)
 
 
 def get_npu_format(tensor: torch.Tensor) -> Format:
@@ -25,13 +21,10 @@ def operators() -> dict[str, Callable[..., Any]]:
     """Every operator that has a schema, by name."""
     qualified = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("npu::"))
     names = {name.removeprefix("npu::").partition(".")[0] for name in qualified}
-    found = {name: shorten_calls(find_operator(name)) for name in sorted(names)}
-    lacking = {name: functools.partial(_refuse, name) for name in _ALWAYS_IMPORTABLE}
-    return {**lacking, **found, "get_npu_format": get_npu_format}
-
-
-def _refuse(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(f"Foothill does not implement torch_npu.{name}")
+    found: dict[str, Callable[..., Any]] = {
+        name: shorten_calls(find_operator(name)) for name in sorted(names)
+    }
+    return found | {"get_npu_format": get_npu_format}
 
 
 def find_operator(name: str) -> OpOverloadPacket:
