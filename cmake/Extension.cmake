@@ -25,6 +25,10 @@ add_library(foothill_torch OBJECT ${torch_sources})
 target_include_directories(foothill_torch PUBLIC src)
 target_link_libraries(foothill_torch PUBLIC foothill torch_wheel)
 target_compile_options(foothill_torch PRIVATE $<$<CONFIG:Release>:-O2>)
+# Operators only check arguments and call kernels, and compile in half the time at -O1.
+set(operator_sources ${torch_sources})
+list(FILTER operator_sources INCLUDE REGEX "/src/torch/(ops/|distributed/|device/aten_[^m])")
+set_source_files_properties(${operator_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 target_precompile_headers(foothill_torch PRIVATE <ATen/core/Tensor.h> <torch/library.h>)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)

@@ -26,6 +26,11 @@ function(add_kernel_target name vector_bytes)
   # Optimised in every configuration: a shared inline function that is left out of line could be
   # linked, with this target's instructions, into code that runs on any CPU.
   target_compile_options(foothill_${name} PRIVATE -O2 -ffp-contract=off ${arg_OPTIONS})
+  list(LENGTH arg_SOURCES count)
+  if(vector_bytes GREATER 16 AND count GREATER 4)
+    # The x86 intrinsics take over a second to parse.
+    target_precompile_headers(foothill_${name} PRIVATE src/kernels/simd/vector.h)
+  endif()
   target_sources(foothill PRIVATE $<TARGET_OBJECTS:foothill_${name}>)
   set_property(GLOBAL APPEND PROPERTY foothill_kernel_targets ${name})
 
