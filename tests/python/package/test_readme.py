@@ -12,5 +12,6 @@ def test_the_example_prints_what_it_says(capsys):
 
 def test_links_lead_to_files():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([\w./-]+\.\w+|LICENSE)", page.read_text()):
+        prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+        for target in re.findall(r"\]\((?!https?:)([\w./-]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
