@@ -1,6 +1,7 @@
 # Fails if objects that were compiled for one instruction set define a function outside its
 # namespace. The linker keeps one copy of such a function, and could give this one to an older CPU.
 
+list(FILTER OBJECTS INCLUDE REGEX "\\.o$") # A precompiled header is listed too.
 execute_process(COMMAND ${NM} --defined-only --extern-only ${OBJECTS}
   OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL " [TW] [^\n]*" functions "${symbols}")
