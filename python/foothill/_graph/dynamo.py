@@ -62,6 +62,8 @@ class _DeviceContext(ctx_manager.AcceleratorDeviceIndexVariable):
 def introduce_device() -> None:
     for name in ("npu", *(f"npu:{index}" for index in range(_npu.device_count()))):
         device_interface.register_interface_for_device(name, _Interface)
+    # After transfer_to_npu, Dynamo has taken this class for CUDA's.
+    ctx_manager._device_context_manager_map.pop(_npu.device, None)
     ctx_manager.register_device_context_manager(_npu.device, _DeviceContext)
     UserDefinedClassVariable._in_graph_classes().update({_npu.Event, _npu.Stream})
     _introduce_functions()
