@@ -5,6 +5,7 @@ and the rest go on in a new one.
 """
 
 import contextvars
+import functools
 import os
 import sys
 import threading
@@ -15,6 +16,18 @@ from typing import Any
 from foothill import _C, _hazards
 
 FRONT_END = os.path.dirname(__file__) + os.sep
+
+_REMEDIES = {
+    "out of bounds": "Check the offset and the count, above all of the last tile.",
+    "on-chip overflow": "Use smaller tiles or fewer buffers.",
+    "misaligned": "Keep addresses and counts to whole 32-byte blocks.",
+    "unwritten memory": "Fill the tensor before reading it.",
+    "missing wait": "Order the two pipes with a queue, or with set_flag and wait_flag.",
+    "unpaired flag": "Wait for each flag once, and turn atomic modes off before the end.",
+    "queue misuse": "Take each tensor through alloc_tensor, enque, deque and free_tensor in turn.",
+    "race between blocks": "Give each block its own addresses, or put sync_all between them.",
+    "deadlock": "See that something sets, fills or reaches what the block waits for.",
+}
 
 
 class _Cancelled(BaseException):
@@ -53,17 +66,21 @@ def core(function: str) -> Any:
     return current_block(function).core
 
 
-def _report(message: str, filename: str, line: int, fatal: bool) -> None:
+def _report(kernel: str, message: str, filename: str, line: int, fatal: bool) -> None:
+    remedy = _REMEDIES[message.partition(" in kernel ")[0]]
+    finding = _hazards.Finding("kernel", False, kernel, message, remedy, filename, line, 1)
     if fatal:
+        _hazards.record(finding)
         raise _hazards.HazardError(message)
-    _hazards.report(message, filename, line)
+    _hazards.report(finding, message)
 
 
 class Grid:
     """The blocks of one launch."""
 
     def __init__(self, kernel: str, count: int) -> None:
-        self.machine = _C.aicore.Launch(kernel, count, FRONT_END, _report, self._pause)
+        report = functools.partial(_report, kernel)
+        self.machine = _C.aicore.Launch(kernel, count, FRONT_END, report, self._pause)
         self.count = count
         self.failure: BaseException | None = None
         self._kernel = kernel

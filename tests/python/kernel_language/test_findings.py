@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_helpers import GM, ND, at, drain, launch, queue, scratch
 
-from foothill import _C
+from foothill import _C, _hazards
 from foothill._hazards import HazardError, HazardWarning
 
 F32 = asc.float32
@@ -492,3 +492,22 @@ def test_the_setting_comes_from_the_environment(run_python, value, status, expec
     """
     result = run_python(code, status=status, FOOTHILL_CHECKS=value)
     assert expected in (result.stderr if status else result.stdout)
+
+
+def test_findings_are_counted_unless_allowed_or_off(checks):
+    kernel, kind, _, _, blocks = SURVIVABLE[0].values
+    _hazards.clear_findings()
+    with _hazards.allow_hazards("kernel"):
+        launch_between_guards(kernel, blocks)
+    checks("off")
+    launch_between_guards(kernel, blocks)
+    assert _hazards.findings() == []
+
+    checks("warn")
+    with pytest.warns(HazardWarning) as warned:
+        for _ in range(3):
+            launch_between_guards(kernel, blocks)
+    (finding,) = _hazards.findings()
+    assert (finding.kind, finding.count, len(warned)) == ("kernel", 3, 1)
+    assert (finding.filename, finding.line) == (__file__, marked_line(kernel, "here"))
+    assert finding.reason.startswith(kind)
