@@ -29,7 +29,12 @@ function(add_kernel_target name vector_bytes)
   list(LENGTH arg_SOURCES count)
   if(vector_bytes GREATER 16 AND count GREATER 4)
     # The x86 intrinsics take over a second to parse.
-    target_precompile_headers(foothill_${name} PRIVATE src/kernels/simd/vector.h)
+    target_precompile_headers(foothill_${name} PRIVATE <kernels/simd/vector.h>)
+    # GCC 12 warns of the undefined vectors in its own intrinsics, and forgets the pragma that
+    # silences it when it precompiles the header.
+    if(vector_bytes EQUAL 64 AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+      target_compile_options(foothill_${name} PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
+    endif()
   endif()
   target_sources(foothill PRIVATE $<TARGET_OBJECTS:foothill_${name}>)
   set_property(GLOBAL APPEND PROPERTY foothill_kernel_targets ${name})

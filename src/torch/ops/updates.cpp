@@ -5,71 +5,59 @@
 
 #include <tuple>
 
-#include "torch/ops/checks.h"
-#include "torch/ops/gradient.h"
+#include "torch/ops/composed.h"
 #include "torch/ops/integers.h"
-#include "torch/ops/kernel_call.h"
 
-namespace foothill::npu {
+namespace foothill::npu::updates {
 namespace {
 
 using at::Scalar;
 using at::Tensor;
 
-void check_scatter(const Checks& check, const Tensor& self, const Tensor& indices,
-                   const Tensor& updates) {
-  TORCH_CHECK(indices.defined() && updates.defined(), check.op(),
-              ": indices and updates must be tensors, but got None");
-  check.tensor("self", self,
-               {at::kFloat, at::kHalf, at::kBFloat16, at::kBool, at::kLong, at::kChar});
-  check.rank("self", self, 1, 8);
-  check.tensor("indices", indices, {at::kInt, at::kLong});
-  check.rank("indices", indices, 2, 8);
+/// Writes the call's updates into `target`, which has the shape of `self`.
+void scatter_nd(const Call& call, const Tensor& target) {
+  const Tensor self =
+      call.tensor("self", {at::kFloat, at::kHalf, at::kBFloat16, at::kBool, at::kLong, at::kChar});
+  const Tensor indices = call.tensor("indices", kIndices);
+  call.rank("self", 1, 8);
+  call.rank("indices", 2, 8);
   const std::int64_t axes = indices.sym_size(-1).guard_int(__FILE__, __LINE__);
-  TORCH_CHECK(axes >= 1 && axes <= self.dim(), check.op(), ": the last dimension of indices must ",
+  TORCH_CHECK(axes >= 1 && axes <= self.dim(), call.op(), ": the last dimension of indices must ",
               "be from 1 to the rank of self, ", self.dim(), ", but got ", axes);
   c10::SymDimVector shape(indices.sym_sizes().slice(0, indices.dim() - 1));
   shape.append(self.sym_sizes().begin() + axes, self.sym_sizes().end());
-  check.tensor("updates, like self,", updates, {self.scalar_type()});
-  check.shape("updates", updates, {shape});
-}
+  const Tensor updates = call.shaped("updates", {}, {shape});
+  call.checks().tensor("updates, like self,", updates, {self.scalar_type()});
+  if (!call.has_values()) return;
 
-void scatter(const Checks& check, const Tensor& self, const Tensor& indices,
-             const Tensor& updates) {
-  const at::AutoDispatchBelowADInplaceOrView below;
   c10::List<std::optional<Tensor>> by_axis;
-  for (std::int64_t axis = 0; axis < indices.size(-1); ++axis) {
+  for (std::int64_t axis = 0; axis < axes; ++axis) {
     const Tensor along = indices.select(-1, axis);
-    check_range(check.op(), c10::str("indices[..., ", axis, "]").c_str(), integers_of(along), 0,
+    check_range(call.op(), c10::str("indices[..., ", axis, "]").c_str(), integers_of(along), 0,
                 self.size(axis) - 1);
     by_axis.push_back(along.to(at::kLong));
   }
-  self.unsafeGetTensorImpl()->bump_version();
-  self.index_put_(by_axis, updates);
+  target.index_put_(by_axis, updates);
 }
 
-Tensor scatter_nd_update(const Tensor& self, const Tensor& indices, const Tensor& updates) {
-  const Checks check("npu_scatter_nd_update", "self", self);
-  check_scatter(check, self, indices, updates);
-  Tensor out = new_output(self.sym_sizes(), self.scalar_type(), self);
-  if (self.is_meta()) return out;
-  const at::AutoDispatchBelowADInplaceOrView below;
-  scatter(check, out.copy_(self), indices, updates);
-  return out;
+Results scatter_nd_update(const Call& call) {
+  const Tensor out = call.tensor("self").clone(at::MemoryFormat::Contiguous);
+  scatter_nd(call, out);
+  return {out};
 }
 
-void scatter_in_place(const Tensor& self, const Tensor& indices, const Tensor& updates) {
-  const Checks check("npu_scatter_nd_update_", "self", self);
-  check_scatter(check, self, indices, updates);
-  if (!self.is_meta()) scatter(check, self, indices, updates);
+Results scatter_nd_update_in_place(const Call& call) {
+  scatter_nd(call, call.tensor("self"));
+  return {};
 }
 
-/// PyTorch's compiler follows writes only in operators that return no alias, hence the inner one.
-const Tensor& scatter_and_return(const Tensor& self, const Tensor& indices, const Tensor& updates) {
-  static const auto op = typed_operator<decltype(scatter_in_place)>("npu::_scatter_in_place");
-  op.call(self, indices, updates);
-  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): as in-place operators do.
-}
+const ComposedOperators kScatters{
+    {.schema = "npu_scatter_nd_update(Tensor self, Tensor indices, Tensor updates) -> Tensor",
+     .run = scatter_nd_update},
+    {.schema =
+         "npu_scatter_nd_update_(Tensor(a!) self, Tensor indices, Tensor updates) -> Tensor(a!)",
+     .run = scatter_nd_update_in_place},
+};
 
 constexpr const char* kAdamW = "npu_apply_adam_w";
 
@@ -117,12 +105,6 @@ std::tuple<Tensor, Tensor, Tensor> apply_adam_w_out(
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
-  m.def("npu_scatter_nd_update(Tensor self, Tensor indices, Tensor updates) -> Tensor",
-        on_any_device(TORCH_FN(scatter_nd_update)));
-  m.def("_scatter_in_place(Tensor(a!) self, Tensor indices, Tensor updates) -> ()",
-        on_any_device(TORCH_FN(scatter_in_place)));
-  m.def("npu_scatter_nd_update_(Tensor(a!) self, Tensor indices, Tensor updates) -> Tensor(a!)",
-        TORCH_FN(scatter_and_return));
   // Upstream also has a form without `out`, which only raises.
   m.def(
       "npu_apply_adam_w.out(Scalar beta1_power, Scalar beta2_power, Scalar lr, "
@@ -132,4 +114,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       TORCH_FN(apply_adam_w_out));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::updates

@@ -2,6 +2,7 @@
 
 Each call must give a result or a Python exception. A call starts from the operator's valid sample,
 so that it gets past the first checks, and then has one to three arguments of its schema changed.
+It needs tests/python on PYTHONPATH.
 """
 
 import contextlib
@@ -12,7 +13,8 @@ import sys
 import warnings
 
 import torch
-from test_every_operator import OPERATORS, SAMPLES, find
+from samples import find
+from test_every_operator import OPERATORS, SAMPLES
 
 from foothill import _C
 

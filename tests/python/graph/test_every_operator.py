@@ -3,13 +3,14 @@
 import pytest
 import torch
 import torch_npu
+from samples import NZ, call, find, half, int8, int32, nz, samples_of_families, single, trained
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 OPERATORS = sorted(
     name.replace("::", ".")
     for name in torch._C._dispatch_get_all_op_names()
-    if name.startswith(("npu::", "mindiesd::"))
+    if name.startswith(("npu::", "atb::", "mindiesd::"))
 )
 
 # Upstream's schemas for these hide something from opcheck, so they are compared with eager mode.
@@ -24,36 +25,6 @@ HIDDEN = {
     "npu.npu_fused_infer_attention_score.out": "returns its out tensors",
     "npu.npu_fused_infer_attention_score_v2.out": "returns its out tensors",
 }
-
-NZ = 29
-
-
-def half(*shape):
-    return torch.randn(shape).half().npu()
-
-
-def nz(*shape):
-    return torch_npu.npu_format_cast(half(*shape), NZ)
-
-
-def single(*shape):
-    return torch.rand(shape).add(0.5).npu()
-
-
-def int8(*shape):
-    return torch.randint(-8, 8, shape, dtype=torch.int8).npu()
-
-
-def int32(*values):
-    return torch.tensor(values, dtype=torch.int32).npu()
-
-
-def trained(tensor):
-    return tensor.requires_grad_()
-
-
-def call(*args, **kwargs):
-    return args, kwargs
 
 
 def added_norm(*more, **kwargs):
@@ -119,10 +90,6 @@ def rows():
     return int32(1, 0, 3, 2)
 
 
-def scatter():
-    return call(half(3, 4), int32([2], [0]), half(2, 4))
-
-
 SAMPLES = {
     "npu.empty_with_format": lambda: call([0, 3], device=torch.device("npu"), acl_format=NZ),
     "npu.get_npu_format": lambda: call(nz(4, 4)),
@@ -186,9 +153,6 @@ SAMPLES = {
     "npu.npu_moe_token_unpermute_grad": lambda: call(half(4, 8), half(2, 8), rows(), half(2, 2)),
     "npu.npu_moe_token_unpermute_grad_v2": lambda: call(half(4, 8), rows(), 4, torch.float16),
     # Updates
-    "npu.npu_scatter_nd_update": scatter,
-    "npu.npu_scatter_nd_update_": scatter,
-    "npu._scatter_in_place": scatter,
     "npu.npu_apply_adam_w.out": lambda: call(
         *[0.5] * 7, single(4), None, False, False, out=[single(4), single(4), single(4)]
     ),
@@ -229,17 +193,13 @@ SAMPLES = {
     "mindiesd.adaln": adaln,
     "mindiesd.adaln_v2": adaln,
     "mindiesd.layernorm": lambda: call(half(3, 8), [8]),
-}
-
-
-def find(name):
-    namespace, packet, overload = f"{name}.default".split(".")[:3]
-    return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+} | samples_of_families()
+HIDDEN |= {name: sample.hides for name, sample in SAMPLES.items() if hasattr(sample, "hides")}
 
 
 def sample(name, request):
-    assert name in SAMPLES, f"{name} needs a sample in {__file__}"
-    if "mx_quant" in name or "grouped" in name:
+    assert name in SAMPLES, f"{name} needs a sample in the SAMPLES of its test file"
+    if getattr(SAMPLES[name], "on_950", "mx_quant" in name or "grouped" in name):
         request.getfixturevalue("ascend950")
     return SAMPLES[name]()
 

@@ -1,4 +1,5 @@
 import pytest
+import samples
 import torch
 from float64_checks import assert_rounds, every_float
 from low_precision import BF16, FP16, INT8, INT32, assert_refuses, call, ones, refusals
@@ -68,3 +69,13 @@ def test_bad_input_to_adam_w():
     with pytest.raises(NotImplementedError, match="amsgrad"):
         npu_apply_adam_w(*start, ones(3), True, False, out=out)
     assert all(tensor.eq(1).all() for tensor in out)
+
+
+def scatter_sample():
+    return samples.call(samples.half(3, 4), samples.int32([2], [0]), samples.half(2, 4))
+
+
+SAMPLES = {
+    "npu.npu_scatter_nd_update": scatter_sample,
+    "npu.npu_scatter_nd_update_": scatter_sample,
+}

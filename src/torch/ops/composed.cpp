@@ -1,0 +1,191 @@
+#include "torch/ops/composed.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+
+#include "torch/device/ivalues.h"
+#include "torch/ops/catalogue.h"
+#include "torch/ops/gradient.h"
+
+namespace foothill::npu {
+namespace {
+
+using c10::DispatchKey;
+using torch::jit::Stack;
+
+/// Registrations last as long as their library, which is never destroyed.
+torch::Library& library_for(const c10::FunctionSchema& schema) {
+  static auto* const libraries = new std::map<std::string, torch::Library>;
+  const std::string space(*schema.getNamespace());
+  return libraries
+      ->try_emplace(space, torch::Library::FRAGMENT, space, std::nullopt, __FILE__, __LINE__)
+      .first->second;
+}
+
+template <class Body>
+void implement(const c10::FunctionSchema& schema, DispatchKey key, Body body) {
+  struct Kernel : c10::OperatorKernel {
+    explicit Kernel(Body kernel) : body(std::move(kernel)) {}
+    void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+      body(op, keys, *stack);
+    }
+    Body body;
+  };
+  auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(std::move(body)));
+  library_for(schema).impl(c10::toString(schema.operator_name()).c_str(),
+                           torch::dispatch(key, std::move(kernel)));
+}
+
+/// A composed operator, ready to be called.
+class Composition {
+ public:
+  Composition(const Composed& composed, const c10::FunctionSchema& schema)
+      : run_(composed.run), op_(schema.name().substr(schema.name().find("::") + 2)) {
+    for (const auto part : std::views::split(std::string_view(composed.lacks), ',')) {
+      std::string name(part.begin(), part.end());
+      std::erase(name, ' ');
+      const std::optional<int> position = schema.argumentIndexWithName(name);
+      TORCH_INTERNAL_ASSERT(position, op_, " has no argument ", name);
+      lacking_.push_back(*position);
+    }
+  }
+
+  const char* op() const { return op_.c_str(); }
+
+  void operator()(const c10::FunctionSchema& schema, Stack& stack) const {
+    const std::size_t count = schema.arguments().size();
+    const Call call(op(), schema, torch::jit::last(stack, count));
+    refuse_lacking(schema, call);
+    const c10::impl::ExcludeDispatchKeyGuard own_dtypes(c10::autocast_dispatch_keyset);
+    Results results = run_(call);
+    TORCH_INTERNAL_ASSERT(results.size() == schema.returns().size(), op_, " gave ", results.size(),
+                          " results for ", schema);
+    torch::jit::drop(stack, count);
+    std::ranges::move(results, std::back_inserter(stack));
+  }
+
+ private:
+  void refuse_lacking(const c10::FunctionSchema& schema, const Call& call) const {
+    for (const int position : lacking_) {
+      const c10::Argument& argument = schema.arguments()[position];
+      const char* name = argument.name().c_str();
+      if (!call.given(name)) continue;
+      TORCH_CHECK_NOT_IMPLEMENTED(!call[name].isTensor() && argument.default_value() == call[name],
+                                  op_, ": ", name, " is not implemented");
+    }
+  }
+
+  Results (*run_)(const Call&);
+  std::string op_;
+  std::vector<int> lacking_;
+};
+
+void mark_written(const c10::FunctionSchema& schema, const Stack& stack) {
+  const auto arguments = torch::jit::last(stack, schema.arguments().size());
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (!is_written(schema.arguments()[i])) continue;
+    for_each_tensor(arguments[i],
+                    [](const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); });
+  }
+}
+
+void define_functional(const c10::FunctionSchema& schema, const Composition& composition,
+                       bool autograd) {
+  library_for(schema).def(c10::FunctionSchema(schema), {at::Tag::pt2_compliant_tag});
+  implement(schema, DispatchKey::CompositeExplicitAutograd,
+            [composition](const c10::OperatorHandle& op, c10::DispatchKeySet, Stack& stack) {
+              const at::AutoDispatchBelowADInplaceOrView below;
+              if (op.schema().is_mutable()) mark_written(op.schema(), stack);
+              composition(op.schema(), stack);
+            });
+  if (!autograd) return;
+  implement(schema, DispatchKey::Autograd,
+            [composition](const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
+              bool wanted = false;
+              for (const auto& value : torch::jit::last(stack, op.schema().arguments().size())) {
+                for_each_tensor(value, [&](const at::Tensor& tensor) {
+                  wanted |= wants_gradient(composition.op(), tensor);
+                });
+              }
+              if (wanted) return composition(op.schema(), stack);
+              const at::AutoDispatchBelowADInplaceOrView below;
+              op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
+            });
+}
+
+/// The position of the written argument that `result` is, or -1.
+int source_of(const c10::FunctionSchema& schema, const c10::Argument& result) {
+  if (!is_written(result)) return -1;
+  const auto& arguments = schema.arguments();
+  const auto found = std::ranges::find_if(arguments, [&](const c10::Argument& argument) {
+    return is_written(argument) &&
+           argument.alias_info()->beforeSets() == result.alias_info()->beforeSets();
+  });
+  TORCH_INTERNAL_ASSERT(found != arguments.end(), schema, " returns an alias of no argument");
+  return static_cast<int>(found - arguments.begin());
+}
+
+/// PyTorch's compiler follows writes only in operators that return no alias. So an operator that
+/// returns its arguments calls an inner one that does not.
+void define_aliasing(const c10::FunctionSchema& schema, const Composition& composition,
+                     bool autograd) {
+  std::vector<int> sources;
+  std::vector<c10::Argument> fresh;
+  for (const c10::Argument& result : schema.returns()) {
+    sources.push_back(source_of(schema, result));
+    if (sources.back() < 0) fresh.push_back(result);
+  }
+  const c10::FunctionSchema inner =
+      schema.cloneWithName(c10::str("foothill::", composition.op()), schema.overload_name())
+          .cloneWithReturns(fresh);
+  define_functional(inner, composition, autograd);
+  const c10::OperatorHandle writer = *c10::Dispatcher::singleton().findOp(inner.operator_name());
+
+  library_for(schema).def(c10::FunctionSchema(schema), {at::Tag::pt2_compliant_tag});
+  implement(schema, DispatchKey::CompositeImplicitAutograd,
+            [writer, sources](const c10::OperatorHandle& op, c10::DispatchKeySet, Stack& stack) {
+              const Stack arguments = torch::jit::pop(stack, op.schema().arguments().size());
+              Stack made = arguments;
+              writer.callBoxed(made);
+              auto next = made.begin();
+              for (const int source : sources) {
+                stack.push_back(source < 0 ? std::move(*next++) : arguments[source]);
+              }
+            });
+}
+
+}  // namespace
+
+ComposedOperators::ComposedOperators(std::initializer_list<Composed> operators) {
+  for (const Composed& composed : operators) {
+    c10::FunctionSchema schema = torch::schema(composed.schema);
+    schema.setNamespaceIfNotSet("npu");
+    const Composition composition(composed, schema);
+    const bool aliasing = std::ranges::any_of(schema.returns(), is_written);
+    (aliasing ? define_aliasing : define_functional)(schema, composition, composed.autograd);
+    const Entries listed{{schema.name(), composed.tuned, composed.lacks, composed.limits}};
+  }
+}
+
+Results invoke(const char* name, std::initializer_list<c10::IValue> positional,
+               std::initializer_list<std::pair<const char*, c10::IValue>> named) {
+  const auto op = c10::Dispatcher::singleton().findSchema(torch::jit::parseName(name));
+  TORCH_INTERNAL_ASSERT(op, "There is no operator ", name);
+  const auto none_if_undefined = [](const c10::IValue& value) {
+    return value.isTensor() && !value.toTensor().defined() ? c10::IValue() : value;
+  };
+  Stack stack;
+  std::ranges::transform(positional, std::back_inserter(stack), none_if_undefined);
+  std::unordered_map<std::string, c10::IValue> keywords;
+  for (const auto& [keyword, value] : named) keywords.emplace(keyword, none_if_undefined(value));
+  op->schema().checkAndNormalizeInputs(stack, keywords);
+  op->callBoxed(stack);
+  return stack;
+}
+
+}  // namespace foothill::npu

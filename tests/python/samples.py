@@ -1,0 +1,68 @@
+"""A sample is a function that gives valid arguments for an operator, as `call(...)`.
+
+Each family's test file lists its own in `SAMPLES`, by name: "npu.npu_gelu", "npu.npu_gelu.out".
+The tests that drive every operator find them there.
+"""
+
+import importlib
+import sys
+from pathlib import Path
+
+import torch
+import torch_npu
+
+NZ = 29
+
+
+def half(*shape):
+    return torch.randn(shape).half().npu()
+
+
+def nz(*shape):
+    return torch_npu.npu_format_cast(half(*shape), NZ)
+
+
+def single(*shape):
+    return torch.rand(shape).add(0.5).npu()
+
+
+def int8(*shape):
+    return torch.randint(-8, 8, shape, dtype=torch.int8).npu()
+
+
+def int32(*values):
+    return torch.tensor(values, dtype=torch.int32).npu()
+
+
+def trained(tensor):
+    return tensor.requires_grad_()
+
+
+def call(*args, **kwargs):
+    return args, kwargs
+
+
+def find(name):
+    namespace, packet, overload = f"{name}.default".split(".")[:3]
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+
+
+def on_950(sample):
+    """Marks the sample of an operator that only the Ascend 950 has."""
+    sample.on_950 = True
+    return sample
+
+
+def hiding(what, sample):
+    """Marks the sample of an operator whose schema hides `what` from opcheck."""
+    sample.hides = what
+    return sample
+
+
+def samples_of_families():
+    found = {}
+    for path in sorted(Path(__file__).parent.rglob("test_*.py")):
+        if path.parent.name != "graph" and "\nSAMPLES = " in path.read_text():
+            sys.path.append(str(path.parent))
+            found |= importlib.import_module(path.stem).SAMPLES
+    return found
