@@ -8,17 +8,27 @@ set(every_target_sources ${library_sources})
 list(FILTER library_sources EXCLUDE REGEX "/target/[^/]*$")
 list(FILTER every_target_sources INCLUDE REGEX "/target/[^/]*$")
 list(FILTER every_target_sources EXCLUDE REGEX "/(amx|bf16)_[^/]*$")
+# For tools/test_sanitized.sh: a regular expression for folders of src/ and targets to leave out.
+if(FOOTHILL_OMIT)
+  list(FILTER library_sources EXCLUDE REGEX "/src/(${FOOTHILL_OMIT})/[^/]*$")
+endif()
 
 add_library(foothill STATIC ${library_sources})
 add_library(Foothill::foothill ALIAS foothill)
 target_compile_features(foothill PUBLIC cxx_std_20)
-target_include_directories(foothill PUBLIC include PRIVATE src ${generated})
+target_include_directories(foothill
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src ${generated})
 target_compile_options(foothill PRIVATE -ffp-contract=off $<$<CONFIG:Release>:-O2>)
 
 # Compiles files of the `target` folders for one instruction set, into namespace foothill::<name>.
 # A file x.cpp defines install_x(KernelTable&).
 function(add_kernel_target name vector_bytes)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;OPTIONS")
+  if(FOOTHILL_OMIT AND name MATCHES "${FOOTHILL_OMIT}")
+    set(target_installers "${target_installers}namespace foothill::${name} {
+inline void install(KernelTable&) {}\n}\n" PARENT_SCOPE)
+    return()
+  endif()
   add_library(foothill_${name} OBJECT ${arg_SOURCES})
   target_include_directories(foothill_${name} PRIVATE include src)
   target_compile_definitions(foothill_${name} PRIVATE

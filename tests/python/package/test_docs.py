@@ -17,6 +17,10 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["pytest", "torch", "torch._dynamo"])
 
 
+def on_one_line(text):
+    return " ".join(text.split())
+
+
 def torchrun_variables(ranks):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -53,7 +57,7 @@ def run_page(page, folder):
     printed = log.read_text()
     for block in blocks:
         if block.output is not None:
-            assert " ".join(block.text.split()) in " ".join(printed.split())
+            assert on_one_line(block.text) in on_one_line(printed)
     return printed
 
 
@@ -84,6 +88,14 @@ def test_a_wrong_page_is_noticed(text, complaint, tmp_path):
     page.write_text(text)
     with pytest.raises(AssertionError, match=re.compile(complaint, re.DOTALL)):
         run_page(page, tmp_path)
+
+
+def test_cpp_and_cmake_blocks_are_parts_of_the_example():
+    example = " ".join(path.read_text() for path in ROOT.glob("examples/cpp/*.*"))
+    blocks = [b for b in blocks_of(ROOT / "docs/cpp.md") if b.language in ("cpp", "cmake")]
+    assert blocks
+    for block in blocks:
+        assert on_one_line(block.text) in on_one_line(example)
 
 
 def test_links_lead_to_files():
