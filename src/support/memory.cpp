@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 
 #include <array>
+#include <cinttypes>
+#include <cstdio>
 #include <new>
 #include <utility>
 
@@ -13,7 +15,11 @@ namespace {
 
 constexpr std::int64_t kCacheLine = 64;
 constexpr std::int64_t kHugePage = std::int64_t{2} << 20;
+#if defined(__SANITIZE_ADDRESS__)
+constexpr std::int64_t kMostCachedBytes = 0;  // A reused block may be larger, and hide an overrun.
+#else
 constexpr std::int64_t kMostCachedBytes = std::int64_t{32} << 20;
+#endif
 
 /// A stack, so that a kernel that is called again gets the same blocks for the same purposes.
 struct ScratchCache {
@@ -28,12 +34,25 @@ struct ScratchCache {
 
 thread_local ScratchCache cache;
 
+/// Says what happened, without allocating.
+class OutOfMemory : public std::bad_alloc {
+ public:
+  explicit OutOfMemory(std::int64_t size) {
+    std::snprintf(text_.data(), text_.size(),
+                  "The host is out of memory: Foothill's kernel asked for %" PRId64 " bytes", size);
+  }
+  const char* what() const noexcept override { return text_.data(); }
+
+ private:
+  std::array<char, 96> text_;
+};
+
 }  // namespace
 
 AlignedBytes allocate_aligned(std::int64_t size) {
   const std::int64_t alignment = size >= kHugePage ? kHugePage : kCacheLine;
   void* memory = nullptr;
-  if (size < 0 || posix_memalign(&memory, alignment, size) != 0) throw std::bad_alloc();
+  if (size < 0 || posix_memalign(&memory, alignment, size) != 0) throw OutOfMemory(size);
   if (alignment == kHugePage) madvise(memory, round_down(size, kHugePage), MADV_HUGEPAGE);
   return AlignedBytes(static_cast<std::byte*>(memory));
 }

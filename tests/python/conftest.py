@@ -23,6 +23,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--pretrained", action="store_true", help="download and test real models")
+    parser.addoption("--large", action="store_true", help="test tensors of over 2^31 elements")
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any
 
 from foothill import _C, _hazards
@@ -39,7 +40,8 @@ class Block:
         self.grid = grid
         self.index = index
         self.core = _C.aicore.Core(grid.machine, index)
-        self.turn = threading.Semaphore(0)
+        # A semaphore that Ctrl-C cannot leave half changed.
+        self.turn: SimpleQueue[None] = SimpleQueue()
 
 
 class _ThreadState(threading.local):
@@ -88,6 +90,7 @@ class Grid:
         self._ended: int | None = None
         self._ready: deque[Block] = deque()
         self._at_barrier: list[Block] = []
+        self._suspended: set[Block] = set()
         self._threads: list[threading.Thread] = []
 
     def run(self, body: Callable[[], None]) -> None:
@@ -117,8 +120,13 @@ class Grid:
         self._suspend(block)
 
     def _suspend(self, block: Block) -> None:
+        # Ctrl-C can fail the launch from the caller's thread at any moment, so a block is listed
+        # before it looks for a failure.
+        self._suspended.add(block)
         self._pass_on()
-        block.turn.acquire()
+        if self.failure is None:
+            block.turn.get()
+        self._suspended.remove(block)
         if self.failure is not None:
             raise _Cancelled
 
@@ -135,9 +143,9 @@ class Grid:
             self._threads.append(thread)
             thread.start()
         elif self._ready:
-            self._ready.popleft().turn.release()
+            self._ready.popleft().turn.put(None)
         elif self._at_barrier:
-            self._at_barrier[0].turn.release()  # It finds that the barrier is still shut.
+            self._at_barrier[0].turn.put(None)  # It finds that the barrier is still shut.
 
     def _work_traced(self, tracer: Any) -> None:
         # A debugger's breakpoints are known only to the trace function of the thread that set them.
@@ -166,11 +174,11 @@ class Grid:
     def _fail(self, error: BaseException) -> None:
         if self.failure is None:
             self.failure = error
-        for block in [*self._ready, *self._at_barrier]:
-            block.turn.release()
+        for block in list(self._suspended):
+            block.turn.put(None)
 
     def _join(self) -> None:
         # The list grows meanwhile, but only by the hand of a thread that has not yet been joined.
         for thread in self._threads:
-            if thread.ident is not None:
+            if thread.is_alive():  # Ctrl-C may have cut its start short.
                 thread.join()

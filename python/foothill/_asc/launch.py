@@ -92,7 +92,9 @@ def _users_frames(traceback: TracebackType | None) -> TracebackType | None:
             entries.append(traceback)
         traceback = traceback.tb_next
     for entry in reversed(entries):
-        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        # Ctrl-C can strike at the jump that closes a loop, which may have no line.
+        line = entry.tb_lineno or entry.tb_frame.f_code.co_firstlineno
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, line)
     return traceback
 
 
