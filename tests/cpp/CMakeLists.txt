@@ -6,6 +6,7 @@ if(NOT GTest_FOUND)
   FetchContent_Declare(googletest SYSTEM
     GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON)
   FetchContent_MakeAvailable(googletest)
+  target_compile_options(gtest PRIVATE -O0) # Its speed does not matter; its compile time does.
 endif()
 find_package(Threads REQUIRED)
 

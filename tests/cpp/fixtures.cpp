@@ -10,6 +10,10 @@
 #include <future>
 #include <vector>
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace foothill::test {
 namespace {
 
@@ -60,6 +64,14 @@ std::uint32_t encode(DType dtype, double value) {
           steps);
 }
 
+/// AddressSanitizer reports any use of poisoned bytes.
+void set_poison([[maybe_unused]] void* start, [[maybe_unused]] std::size_t size,
+                [[maybe_unused]] bool poisoned) {
+#if defined(__SANITIZE_ADDRESS__)
+  (poisoned ? __asan_poison_memory_region : __asan_unpoison_memory_region)(start, size);
+#endif
+}
+
 void run_on_threads(int count, const std::function<void(int)>& body) {
   std::vector<std::future<void>> others;
   for (int i = 1; i < count; ++i) others.push_back(std::async(std::launch::async, body, i));
@@ -83,11 +95,17 @@ Buffer::Buffer(DType dtype, std::int64_t rows, std::int64_t columns, Order order
 
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   const std::size_t usable = (size_ + page - 1) / page * page;
-  auto* start = static_cast<char*>(
-      mmap(nullptr, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-  pages_.reset(start, [=](void* pages) { munmap(pages, usable + page); });
-  mprotect(start + usable, page, PROT_NONE);
+  const std::size_t mapped = usable + 2 * page;
+  void* mapping = mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+  char* start = static_cast<char*>(mapping) + page;
+  mprotect(start, usable, PROT_READ | PROT_WRITE);
   std::memset(start, 0xFF, usable);
+  set_poison(start, usable - size_, true);
+  pages_.reset(mapping, [=](void* pages) {
+    set_poison(start, usable, false);
+    munmap(pages, mapped);
+  });
   view_ = {start + usable - size_, dtype, rows, columns, by_rows ? stride : 1,
            by_rows ? 1 : stride};
 }
@@ -128,6 +146,21 @@ Buffer& Buffer::fill(std::mt19937& random, double lowest, double highest) {
     }
   }
   return *this;
+}
+
+testing::AssertionResult near(const Buffer& out, const std::vector<double>& expected,
+                              double relative, double absolute) {
+  const std::int64_t n = out.view().columns;
+  for (std::int64_t i = 0; i < std::ssize(expected); ++i) {
+    const double got = out.get(i / n, i % n);
+    const double wanted = expected[i];
+    if (got == wanted || (std::isnan(got) && std::isnan(wanted))) continue;
+    if (std::isfinite(wanted) && std::abs(got - wanted) <= absolute + relative * std::abs(wanted))
+      continue;
+    return testing::AssertionFailure()
+           << "(" << i / n << ", " << i % n << ") is " << got << ", not " << wanted;
+  }
+  return testing::AssertionSuccess();
 }
 
 }  // namespace foothill::test

@@ -6,6 +6,7 @@
 #include <memory>
 #include <random>
 #include <string>
+#include <vector>
 
 #include "foothill/context.h"
 #include "foothill/error.h"
@@ -34,8 +35,9 @@ double rounded(DType dtype, double value);
 
 enum class Order : std::uint8_t { kRowMajor, kColumnMajor };
 
-/// A matrix that ends at a page which cannot be read, so that running over crashes. Its gaps and
-/// unset elements hold bytes of 0xFF, which are NaN.
+/// A matrix that ends at a page which cannot be read, so that running over crashes. Under
+/// AddressSanitizer, so does running under. Its gaps and unset elements hold bytes of 0xFF, which
+/// are NaN.
 class Buffer {
  public:
   Buffer(DType dtype, std::int64_t rows, std::int64_t columns, Order order = Order::kRowMajor,
@@ -48,6 +50,10 @@ class Buffer {
   Buffer& fill(std::mt19937& random, double lowest, double highest);
 
   const MutableMatrix& view() const { return view_; }
+  template <class T = void>
+  T* data() const {
+    return static_cast<T*>(view_.data);
+  }
   Vector vector() const { return {view_.data, view_.dtype}; }
   /// All bytes, with the gaps.
   std::string_view raw() const { return {static_cast<const char*>(view_.data), size_}; }
@@ -57,6 +63,10 @@ class Buffer {
   std::size_t size_ = 0;
   MutableMatrix view_;
 };
+
+/// Whether each element, row by row, is within `absolute + relative * |expected|`.
+testing::AssertionResult near(const Buffer& out, const std::vector<double>& expected,
+                              double relative = 0, double absolute = 0);
 
 /// The message of the Error that `call` throws.
 template <class Call>

@@ -61,21 +61,6 @@ std::vector<double> product(const Buffer& left, const Buffer& right) {
   return sums;
 }
 
-testing::AssertionResult near(const Buffer& out, const std::vector<double>& expected,
-                              double relative = 0, double absolute = 0) {
-  const std::int64_t n = out.view().columns;
-  for (std::int64_t i = 0; i < std::ssize(expected); ++i) {
-    const double got = out.get(i / n, i % n);
-    const double wanted = expected[i];
-    if (got == wanted || (std::isnan(got) && std::isnan(wanted))) continue;
-    if (std::isfinite(wanted) && std::abs(got - wanted) <= absolute + relative * std::abs(wanted))
-      continue;
-    return testing::AssertionFailure()
-           << "(" << i / n << ", " << i % n << ") is " << got << ", not " << wanted;
-  }
-  return testing::AssertionSuccess();
-}
-
 double activate(Activation activation, double x) {
   if (activation == Activation::kNone) return x;
   if (activation == Activation::kGeluErf) return x * std::erfc(-x / std::numbers::sqrt2) / 2;
@@ -288,6 +273,20 @@ TEST_P(Matmul, ThreadsChangeNoBit) {
       EXPECT_TRUE(out.raw() == alone.raw()) << shape << " on " << threads;
     }
   }
+}
+
+TEST_P(Matmul, ThreadsMayShareOnePackedMatrix) {
+  constexpr int kCallers = 8;
+  const Buffer right = random_operand(random, kInt8, 130, 270);
+  const PackedMatrix packed(right.view(), context());
+  std::vector<Buffer> lefts;
+  lefts.reserve(kCallers);
+  for (int i = 0; i < kCallers; ++i) lefts.push_back(random_operand(random, kInt8, 1 + 5 * i, 130));
+  context().parallel_for(kCallers, [&, where = context(2)](int i) {
+    const Buffer out(kInt32, lefts[i].view().rows, 270);
+    matmul(lefts[i].view(), packed, out.view(), {}, where);
+    EXPECT_TRUE(near(out, product(lefts[i], right))) << i;
+  });
 }
 
 TEST(MatmulChecks, NameWhatCame) {

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "fixtures.h"
+#include "kernels/quantize/decoding_matmul.h"
 #include "kernels/quantize/groupwise_matmul.h"
 
 namespace foothill::test {
@@ -103,6 +104,25 @@ TEST_P(Quantize, MultipliesByGroup) {
       EXPECT_NEAR(out.get(i, j), sum, 1e-6 * size);
     }
   }
+}
+
+TEST_P(Quantize, MultipliesCodesAsItDecodesThem) {
+  constexpr std::int64_t kM = 7, kK = 70, kN = 37;
+  Buffer a(DType::kInt8, kM, kK), b(DType::kInt4, kN, kK), scales(DType::kFloat32, kN, 3);
+  a.fill(random, -128, 127);
+  b.fill(random, -8, 7);
+  scales.fill(random, -1, 1);
+  const Buffer out(DType::kFloat32, kM, kN);
+  decoding_matmul({{a.data(), kInt8, kM, kK}},
+                  {{b.data(), kInt4, kN, kK}, {scales.data<float>(), 3, 1, {1, 32}}, true},
+                  DType::kFloat32, out.view(), {}, context());
+  std::vector<double> sums(kM * kN);
+  for (std::int64_t i = 0; i < kM * kN; ++i) {
+    for (std::int64_t p = 0; p < kK; ++p) {
+      sums[i] += a.get(i / kN, p) * b.get(i % kN, p) * scales.get(i % kN, p / 32);
+    }
+  }
+  EXPECT_TRUE(near(out, sums, 0, 2e-3));
 }
 
 }  // namespace
