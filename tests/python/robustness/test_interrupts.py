@@ -23,7 +23,7 @@ def ctrl_c_soon():
 
 @pytest.fixture(autouse=True)
 def _no_finalisers():
-    """Python drops an interrupt that lands in a finaliser, such as those of other tests' garbage."""
+    """Python drops an interrupt that lands in the finaliser of another test's garbage."""
     gc.collect()
 
 
