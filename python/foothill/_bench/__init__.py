@@ -5,10 +5,8 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from foothill._bench import report
-from foothill._bench.cases import CASES
+from foothill._bench.cases import CASES, build
 from foothill._bench.measure import measure
 
 
@@ -34,8 +32,7 @@ def main(words: Sequence[str], rounds: int, json: Path | None, chart: Path | Non
     ):
         for name in chosen:
             progress.start(name)
-            torch.manual_seed(0)
-            results.append(measure(name, CASES[name](), rounds))
+            results.append(measure(name, build(name), rounds))
             progress.finish(report.row(results[-1]))
     print(report.summary(results))
     if json:

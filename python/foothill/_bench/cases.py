@@ -161,8 +161,12 @@ _KERNELS: list[tuple[str, Callable[..., Case], list[str]]] = [
     ),
 ]
 
-CASES: dict[str, Callable[[], Case]] = {
-    f"{kernel} {row}": partial(build, row.split()[0], *map(int, row.split()[1].split("x")))
-    for kernel, build, rows in _KERNELS
-    for row in rows
-}
+CASES = [f"{kernel} {row}" for kernel, _, rows in _KERNELS for row in rows]
+
+
+def build(name: str) -> Case:
+    """A case from its name, such as "linear fp32 8x64x64", which need not be among CASES."""
+    kernel, form, sizes = name.rsplit(maxsplit=2)
+    builder = next(builder for known, builder, _ in _KERNELS if known == kernel)
+    torch.manual_seed(0)
+    return builder(form, *map(int, sizes.split("x")))

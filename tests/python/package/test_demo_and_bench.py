@@ -38,9 +38,9 @@ def test_bench_refuses_bad_arguments_at_once(arguments, capsys):
 
 @pytest.mark.parametrize("name", cases.CASES)
 def test_each_case_computes_what_it_expects_at_a_small_size(name):
-    build = cases.CASES[name]
-    sizes = [size for size in build.args if type(size) is int]
-    small = [min(sizes[0], 8), *(min(size, 256) for size in sizes[1:])]
-    case = build.func(*build.args[: -len(sizes)], *small)
+    kind, sizes = name.rsplit(maxsplit=1)
+    first, *others = map(int, sizes.split("x"))
+    small = [min(first, 8), *(min(size, 256) for size in others)]
+    case = cases.build(f"{kind} {'x'.join(map(str, small))}")
     assert _is_right(case.ours, case.expected.detach().float())
     assert not _is_right(case.ours, torch.zeros_like(case.expected).float() + 1)
