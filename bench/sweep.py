@@ -60,7 +60,7 @@ def threads() -> None:
 
 
 def peak_growth(call: Callable[[], object]) -> int:
-    """The most memory, in bytes, that the process has held during a call beyond what it began with."""
+    """The most bytes that the process holds during a call, beyond those it began with."""
 
     def status(field: str) -> int:
         with open("/proc/self/status") as lines:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverloadPacket
 
-from foothill import _C
+from foothill import _C, _missing
 from foothill._npu import Format
 
 
@@ -31,9 +31,7 @@ def find_operator(name: str) -> OpOverloadPacket:
     """Also serves as torch_npu's `__getattr__`, for operators that are defined later, or never."""
     operator = None if name.startswith("__") else getattr(torch.ops.npu, name, None)
     if not isinstance(operator, OpOverloadPacket):
-        raise AttributeError(
-            f"module 'torch_npu' has no attribute {name!r} (Foothill does not implement it)"
-        )
+        raise _missing.no_such_name("torch_npu", name, "npu", "atb")
     return operator
 
 

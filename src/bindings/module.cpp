@@ -23,6 +23,7 @@
 #include "torch/device/install.h"
 #include "torch/device/memory_pool.h"
 #include "torch/device/runtime.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/tier.h"
 
@@ -54,6 +55,13 @@ void bind_machine(py::module_& module) {
 
 void bind_runtime(py::module_& module) {
   module.def("install", install);
+  module.def("catalogue", [] {
+    py::list rows;
+    for (const Entry& entry : catalogue()) {
+      rows.append(py::make_tuple(entry.name, entry.tuned, entry.lacks, entry.limits));
+    }
+    return rows;
+  });
   module.def("initialize", initialize);
   module.def("is_initialized", is_initialized);
   module.def("is_in_bad_fork", is_in_bad_fork);

@@ -9,7 +9,7 @@ from foothill import _startup
 
 _startup.require(__name__)
 
-from foothill import _aliases, _mixed_devices, _operators
+from foothill import _aliases, _missing, _mixed_devices, _operators
 from foothill import _npu as npu
 from foothill._npu import Format
 
@@ -18,6 +18,7 @@ from ._dtypes import *
 from .version import __version__
 
 _aliases.alias_package(f"{__name__}.npu", npu)
+_missing.explain_in_torch_ops()
 _mixed_devices.register_fake_kernels()
 globals().update(_operators.operators())
 __getattr__ = _aliases.lazy_submodule(f"{__name__}.dynamo", _operators.find_operator)

@@ -1,0 +1,23 @@
+import pytest
+import torch
+import torch_npu
+
+# It drives a security feature of Ascend hosts, which has no meaning on a CPU.
+MISSING = "obfuscation_initialize"
+
+
+@pytest.mark.parametrize("owner", [torch_npu, torch.ops.npu], ids=["torch_npu", "torch.ops"])
+def test_the_error_says_whether_upstream_has_the_operator(owner):
+    assert not hasattr(owner, MISSING)
+    with pytest.raises(NotImplementedError, match=f"{MISSING} is an operator of upstream's"):
+        getattr(owner, MISSING)
+    with pytest.raises(AttributeError, match="has no attribute 'npu_rms_nrom'") as error:
+        owner.npu_rms_nrom  # noqa: B018
+    assert not isinstance(error.value, NotImplementedError)
+
+
+def test_operators_keep_the_module_that_fx_prints():
+    assert torch.ops.npu.npu_gelu.__module__ == "torch._ops.npu"
+    with torch.library._scoped_library("npu", "FRAGMENT") as library:
+        library.define("defined_later(Tensor x) -> Tensor")
+        assert torch_npu.defined_later.__module__ == "torch._ops.npu"

@@ -1,0 +1,57 @@
+"""Rewrites the lists in docs/operators.md from the operators themselves."""
+
+import textwrap
+from pathlib import Path
+
+import torch
+import torch_npu  # noqa: F401 (it defines the operators)
+
+from foothill import _C, _missing
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
+MARKER = "<!-- tools/operators_page.py writes what follows. -->\n"
+AUTOGRAD_KEYS = ("Autograd", "AutogradPrivateUse1")
+
+
+def short(name: str) -> str:
+    return f"`{name.removeprefix('npu::').replace('::', '.')}`"
+
+
+def has_autograd(name: str) -> bool:
+    # An operator that returns its arguments leaves the work to one in the namespace `foothill`.
+    twins = (name, f"foothill::{name.partition('::')[2]}")
+    return any(
+        torch._C._dispatch_has_kernel_for_dispatch_key(overload, key)
+        for overload in torch._C._dispatch_get_all_op_names()
+        if overload.partition(".")[0] in twins
+        for key in AUTOGRAD_KEYS
+    )
+
+
+def rows() -> list[str]:
+    tuned: dict[str, bool] = {}
+    gaps: dict[str, list[str]] = {}
+    for name, is_tuned, lacks, limits in _C.catalogue():
+        tuned[name] = tuned.get(name, False) or is_tuned
+        arguments = ", ".join(f"`{word.strip()}`" for word in lacks.split(",") if word)
+        gaps.setdefault(name, []).extend(filter(None, (arguments, limits)))
+    return [
+        f"| {short(name)} | {'Tuned' if tuned[name] else 'Composed'} "
+        f"| {'Yes' if has_autograd(name) else 'No'} | {'; '.join(dict.fromkeys(gaps[name]))} |"
+        for name in sorted(tuned, key=lambda name: short(name).strip("`_").lower())
+    ]
+
+
+def lists() -> str:
+    ours = {name for name, *_ in _C.catalogue()}
+    missing = ", ".join(map(short, sorted(_missing.upstream_operators() - ours)))
+    table = "\n".join(["| Operator | Kernel | Autograd | Lacks |", "|---|---|---|---|", *rows()])
+    return f"\n## Implemented\n\n{table}\n\n## Missing\n\n{textwrap.fill(missing, 100)}\n"
+
+
+def page() -> str:
+    return PAGE.read_text().partition(MARKER)[0] + MARKER + lists()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
