@@ -20,11 +20,17 @@ struct Widening {
 };
 
 /// PyTorch has no error type for a refused dtype, but its wording is regular.
-std::optional<Widening> cure_for(const std::string& message) {
+std::optional<Widening> cure_for(const c10::FunctionSchema& schema, const std::string& message) {
   const auto says = [&](const std::string& text) { return message.find(text) != message.npos; };
   const bool lacks_kernel = says("not implemented") || says("not supported") || says("Unsupported");
   for (const c10::ScalarType narrow : {at::kHalf, at::kBFloat16}) {
     if (lacks_kernel && says(c10::toString(narrow))) return Widening{narrow, at::kFloat, true};
+  }
+  // transformers counts each expert's tokens with histc, in int32 on every device but the CPU.
+  if (lacks_kernel && schema.name() == "aten::histc") {
+    for (const c10::ScalarType narrow : {at::kByte, at::kChar, at::kShort, at::kInt, at::kLong}) {
+      if (says(c10::toString(narrow))) return Widening{narrow, at::kDouble, true};
+    }
   }
   const bool wants_int64 = says("Long") || says("long") || says("int64");
   if (wants_int64 && !lacks_kernel) return Widening{at::kInt, at::kLong, false};
@@ -83,7 +89,7 @@ bool call_widened(const c10::FunctionSchema& schema, const Widening& cure, torch
 
 bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
                    torch::jit::Stack* stack, BoxedCall call) {
-  const std::optional<Widening> cure = cure_for(refusal.msg());
+  const std::optional<Widening> cure = cure_for(schema, refusal.msg());
   try {
     return cure && call_widened(schema, *cure, stack, call);
   } catch (const c10::Error& second) {

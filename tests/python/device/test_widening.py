@@ -79,3 +79,13 @@ def test_other_refusals_stand():
         x.int().softmax(0)
     with pytest.raises(IndexError, match="Target 5 is out of bounds"):
         F.nll_loss(x, torch.tensor([0, 5], dtype=torch.int32, device="npu"))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
+def test_histc_counts_integers_in_their_dtype(dtype):
+    experts = torch.tensor([0, 3, 3, 1, 3, 9], dtype=dtype, device="npu")
+    counts = torch.histc(experts, bins=4, min=0, max=3)
+    assert (counts.dtype, counts.tolist()) == (dtype, [1, 1, 0, 3])
+    out = experts.new_empty(0)
+    assert torch.histc(experts, 2, out=out) is out
+    assert out.tolist() == [5, 1]
