@@ -33,8 +33,11 @@ class GradScaler(torch.amp.GradScaler):
         super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = dynamic
 
-    def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, torch.Tensor]:
-        found_inf = super()._unscale_grads_(*args, **kwargs)
+    def _unscale_grads_(
+        self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool
+    ) -> dict[torch.device, torch.Tensor]:
+        allow_fp16 = allow_fp16 or hasattr(optimizer, "is_fused_optimizer")
+        found_inf = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
         return found_inf if self._dynamic else {key: f.zero_() for key, f in found_inf.items()}
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:

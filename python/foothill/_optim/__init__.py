@@ -1,0 +1,1 @@
+"""The optimisers of `torch_npu.optim`."""
