@@ -58,6 +58,10 @@ class Relative:
             return f"required dtype in {[str(dtype) for dtype in _RTOL_DTYPES]}, but got {x.dtype}"
         if x.dtype == np.bool_:
             return _result_error(int((x != y).sum()), x.size, 0, allowed=0)
+        # NumPy's float16 arithmetic is slow, and finite elements with the same bits need none.
+        size, bits = x.size, f"u{x.itemsize}"
+        suspects = (x.view(bits) != y.view(bits)) | ~np.isfinite(x)
+        x, y = x[suspects], y[suspects]
         if (np.isnan(x) != np.isnan(y)).any():
             return "result error: the NaNs are in different places"
         half = x.dtype == np.float16
@@ -67,7 +71,7 @@ class Relative:
             gap = np.abs(np.where(np.isnan(x), np.zeros_like(x), y - x))
             relative_gap = gap / (np.maximum(np.abs(x), np.abs(y)) + floor)
         misses = min(int((~(each <= tolerance)).sum()) for each in (gap, relative_gap))
-        return _result_error(misses, x.size, tolerance, allowed=tolerance * x.size)
+        return _result_error(misses, size, tolerance, allowed=tolerance * size)
 
 
 def _kind_mismatch(x: Any, y: Any) -> str | None:
