@@ -4,6 +4,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
+#include <ATen/ops/lstm_cell_native.h>
 #include <ATen/ops/lstm_native.h>
 #include <ATen/ops/mkldnn_rnn_layer.h>
 #include <ATen/ops/stack.h>
@@ -11,6 +12,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 #include <vector>
 
@@ -24,18 +26,60 @@ Tensor biased(const Tensor& gates, const Bias& bias) {
   return bias && bias->defined() ? gates.add(*bias) : gates;
 }
 
-/// The last result of a cell is the workspace of a fused backward, which we do not have.
-Tensor no_workspace(const Tensor& like) { return like.new_empty({0}); }
-
-std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& input_gates, const Tensor& hidden_gates,
-                                             const Tensor& cx, const Bias& input_bias,
-                                             const Bias& hidden_bias) {
+/// The last result is the gates after their activations.
+std::tuple<Tensor, Tensor, Tensor> fused_lstm_cell(const Tensor& input_gates,
+                                                   const Tensor& hidden_gates, const Tensor& cx,
+                                                   const Bias& input_bias,
+                                                   const Bias& hidden_bias) {
   const auto gates =
       biased(input_gates, input_bias).add(biased(hidden_gates, hidden_bias)).chunk(4, 1);
-  const Tensor cy = gates[1].sigmoid().mul(cx).addcmul(gates[0].sigmoid(), gates[2].tanh());
-  return {gates[3].sigmoid().mul(cy.tanh()), cy, no_workspace(cx)};
+  const std::array open{gates[0].sigmoid(), gates[1].sigmoid(), gates[2].tanh(),
+                        gates[3].sigmoid()};
+  const Tensor cy = open[1].mul(cx).addcmul(open[0], open[2]);
+  const Tensor hy = open[3].mul(cy.tanh());
+  const at::NoGradGuard untracked;
+  return {hy, cy, at::cat(open, 1)};
 }
 
+/// The gradients of the gates, of `cx` and of a bias.
+std::tuple<Tensor, Tensor, Tensor> fused_lstm_cell_backward(const std::optional<Tensor>& grad_hy,
+                                                            const std::optional<Tensor>& grad_cy,
+                                                            const Tensor& cx, const Tensor& cy,
+                                                            const Tensor& gates, bool has_bias) {
+  TORCH_CHECK(cx.dim() == 2 && cy.sizes() == cx.sizes() &&
+                  gates.sizes() == c10::IntArrayRef({cx.size(0), 4 * cx.size(1)}),
+              "_thnn_fused_lstm_cell_backward_impl: cx and cy must be [batch, hidden] and ",
+              "workspace [batch, 4 * hidden], but got ", cx.sizes(), ", ", cy.sizes(), " and ",
+              gates.sizes());
+  const auto or_zeros = [&](const std::optional<Tensor>& gradient) {
+    return gradient && gradient->defined() ? *gradient : at::zeros_like(cx);
+  };
+  const auto open = gates.chunk(4, 1);
+  const auto sigmoid_slope = [](const Tensor& y) { return y.sub(y.square()); };
+  const auto tanh_slope = [](const Tensor& y) { return y.square().neg().add(1); };
+  const Tensor of_hy = or_zeros(grad_hy);
+  const Tensor of_cy = or_zeros(grad_cy).addcmul(of_hy.mul(open[3]), tanh_slope(cy.tanh()));
+  const Tensor of_gates = at::cat(
+      {of_cy.mul(open[2]).mul(sigmoid_slope(open[0])), of_cy.mul(cx).mul(sigmoid_slope(open[1])),
+       of_cy.mul(open[0]).mul(tanh_slope(open[2])),
+       of_hy.mul(cy.tanh()).mul(sigmoid_slope(open[3]))},
+      1);
+  return {of_gates, of_cy.mul(open[1]), has_bias ? of_gates.sum(0) : Tensor()};
+}
+
+/// The chip takes a float16 input with float32 weights, and answers in float16.
+std::tuple<Tensor, Tensor> lstm_cell(const Tensor& input, at::TensorList state, const Tensor& w_ih,
+                                     const Tensor& w_hh, const Bias& b_ih, const Bias& b_hh) {
+  if (input.scalar_type() != at::kHalf || w_ih.scalar_type() != at::kFloat) {
+    return at::native::lstm_cell(input, state, w_ih, w_hh, b_ih, b_hh);
+  }
+  std::vector<Tensor> wide;
+  for (const Tensor& each : state) wide.push_back(each.to(at::kFloat));
+  const auto [hy, cy] = at::native::lstm_cell(input.to(at::kFloat), wide, w_ih, w_hh, b_ih, b_hh);
+  return {hy.to(at::kHalf), cy.to(at::kHalf)};
+}
+
+/// The last result is the workspace of a fused backward, which we do not have.
 std::tuple<Tensor, Tensor> gru_cell(const Tensor& input_gates, const Tensor& hidden_gates,
                                     const Tensor& hx, const Bias& input_bias,
                                     const Bias& hidden_bias) {
@@ -44,7 +88,7 @@ std::tuple<Tensor, Tensor> gru_cell(const Tensor& input_gates, const Tensor& hid
   const Tensor reset = input[0].add(hidden[0]).sigmoid();
   const Tensor update = input[1].add(hidden[1]).sigmoid();
   const Tensor candidate = input[2].addcmul(reset, hidden[2]).tanh();
-  return {candidate.addcmul(update, hx.sub(candidate)), no_workspace(hx)};
+  return {candidate.addcmul(update, hx.sub(candidate)), hx.new_empty({0})};
 }
 
 /// Whether oneDNN's whole-layer kernel, which the CPU uses, can run this LSTM. It checks nothing,
@@ -117,7 +161,9 @@ std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& input, at::TensorList stat
 }
 
 void register_kernels(torch::Library& m) {
-  m.impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
+  m.impl("_thnn_fused_lstm_cell", TORCH_FN(fused_lstm_cell));
+  m.impl("_thnn_fused_lstm_cell_backward_impl", TORCH_FN(fused_lstm_cell_backward));
+  m.impl("lstm_cell", TORCH_FN(lstm_cell));
   m.impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
   m.impl("lstm.input", TORCH_FN(lstm));
 }

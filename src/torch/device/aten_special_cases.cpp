@@ -26,10 +26,10 @@ void convolution(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
-/// For gradients of parameters, which are sums over the batch. The CPU kernels keep those sums in
-/// half precision, where they soon stop growing; the chip keeps them in float32.
+/// For CPU kernels that keep sums or coordinates in half precision, where a sum over the batch soon
+/// stops growing. The chip keeps them in float32.
 template <auto kKernel>
-void summed_in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto arguments = arguments_of(op, stack);
   const c10::ScalarType dtype = arguments.front().toTensor().scalar_type();
   const auto weight = op.schema().argumentIndexWithName("weight");
@@ -38,6 +38,40 @@ void summed_in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack) 
                         arguments[*weight].toTensor().scalar_type() != dtype;
   if (!c10::isReducedFloatingType(dtype) || is_mixed) return kKernel(op, stack);
   call_in_float32(op.schema(), dtype, stack, [&](torch::jit::Stack* wide) { kKernel(op, wide); });
+}
+
+/// Only transposed convolutions sum in half precision on the CPU.
+void convolution_forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  constexpr int kTransposed = 6;
+  (arguments_of(op, stack)[kTransposed].toBool() ? in_float32<convolution> : convolution)(op,
+                                                                                          stack);
+}
+
+/// Takes a `dtype` that is the input's own as None, so that the input can be widened.
+void product(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = arguments_of(op, stack);
+  const c10::ScalarType own = arguments.front().toTensor().scalar_type();
+  c10::IValue& dtype = arguments[op.schema().argumentIndexWithName("dtype").value_or(0)];
+  const bool keeps_dtype =
+      (dtype.isNone() || dtype.toScalarType() == own) &&
+      (!arguments.back().isTensor() || arguments.back().toTensor().dtype() == own);
+  if (!c10::isReducedFloatingType(own) || !keeps_dtype) return run_on_host(op, stack);
+  dtype = c10::IValue();
+  in_float32<run_on_host>(op, stack);
+}
+
+/// Outside training the CPU saves nothing, but the chip gives the statistics that it used, and fake
+/// tensors predict as much.
+void batch_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = arguments_of(op, stack);
+  if (arguments[5].toBool()) return run_on_host(op, stack);
+  const c10::IValue mean = arguments[3];
+  const c10::IValue variance = arguments[4];
+  const double eps = arguments[7].toDouble();
+  run_on_host(op, stack);
+  const auto saved = std::span(*stack).last(2);
+  saved[0] = mean.toTensor().clone();
+  saved[1] = variance.toTensor().add(eps).rsqrt_();
 }
 
 /// A CPU tensor may be written through indices that are on the device.
@@ -91,14 +125,22 @@ std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double p,
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   using torch::CppFunction;
   for (const char* name : {"convolution", "_convolution"}) {
-    m.impl(name, CppFunction::makeFromBoxedFunction<&convolution>());
+    m.impl(name, CppFunction::makeFromBoxedFunction<&convolution_forward>());
   }
-  m.impl("convolution_backward",
-         CppFunction::makeFromBoxedFunction<&summed_in_float32<convolution>>());
+  m.impl("convolution_backward", CppFunction::makeFromBoxedFunction<&in_float32<convolution>>());
   for (const char* name :
-       {"embedding_dense_backward", "native_batch_norm_backward", "native_layer_norm_backward"}) {
-    m.impl(name, CppFunction::makeFromBoxedFunction<&summed_in_float32<run_on_host>>());
+       {"binary_cross_entropy_with_logits", "embedding_dense_backward", "grid_sampler_2d",
+        "grid_sampler_2d_backward", "grid_sampler_3d", "grid_sampler_3d_backward",
+        "native_batch_norm_backward", "native_layer_norm_backward", "nll_loss_forward",
+        "slow_conv_transpose2d", "slow_conv_transpose3d", "upsample_linear1d",
+        "upsample_linear1d.out", "upsample_linear1d_backward", "upsample_trilinear3d",
+        "upsample_trilinear3d.out", "_nnpack_spatial_convolution"}) {
+    m.impl(name, CppFunction::makeFromBoxedFunction<&in_float32<run_on_host>>());
   }
+  for (const char* name : {"prod", "prod.dim_int", "prod.int_out"}) {
+    m.impl(name, CppFunction::makeFromBoxedFunction<&product>());
+  }
+  m.impl("native_batch_norm", CppFunction::makeFromBoxedFunction<&batch_norm>());
   for (const char* name : {"_softmax", "_log_softmax"}) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&softmax>());
   }

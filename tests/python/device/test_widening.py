@@ -37,6 +37,34 @@ def test_gradients_of_parameters_are_summed_in_float32(layer, dtype):
     assert (layer.bias.grad.dtype, layer.bias.grad.tolist()) == (dtype, [16384, 16384])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, grid: x.prod(1),
+        lambda x, grid: x.prod(1, dtype=x.dtype),
+        lambda x, grid: torch.prod(x, 1, out=x.new_empty(0)),
+        lambda x, grid: F.nll_loss(x.view(-1, 1), x.new_zeros(x.numel()).long(), reduction="sum"),
+        lambda x, grid: F.binary_cross_entropy_with_logits(8 * x, x / 2, reduction="none"),
+        lambda x, grid: F.grid_sample(x, grid, align_corners=False),
+        lambda x, grid: F.conv_transpose2d(x, x.transpose(0, 1)[..., :3, :3]),
+        lambda x, grid: F.interpolate(x[0], 31, mode="linear"),
+        lambda x, grid: F.interpolate(x[None], (5, 7, 9), mode="trilinear"),
+    ],
+)
+def test_half_precision_is_rounded_once(function, dtype):
+    x, grid = (1 + torch.randn(2, 13, 6, 17) / 8).to(dtype), torch.rand(2, 3, 5, 2).to(dtype)
+    actual, exact = function(x.npu(), grid.npu()), function(x.double(), grid.double())
+    assert actual.dtype == dtype
+    assert_close(actual.cpu().double(), exact, rtol=torch.finfo(dtype).eps * 0.51, atol=0)
+
+
+def test_an_lstm_cell_takes_float16_with_float32_weights():
+    cell, x = torch.nn.LSTMCell(5, 7), torch.randn(3, 5).half()
+    expected = [each.half() for each in copy.deepcopy(cell).double()(x.double())]
+    assert_close(list(cell.npu()(x.npu())), expected, check_device=False)
+
+
 def test_gradients_of_embeddings_are_summed_in_float32():
     table = torch.zeros(1, 1, dtype=torch.bfloat16, device="npu", requires_grad=True)
     F.embedding(torch.zeros(1024, dtype=torch.long, device="npu"), table).sum().backward()
