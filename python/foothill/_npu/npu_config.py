@@ -64,6 +64,10 @@ def set_option(option: Mapping[str, object]) -> None:
     _options.update({name: str(value) for name, value in option.items()})
 
 
+def _npu_getOption(name: str) -> bytes | None:
+    return _options[name].encode() if name in _options else None
+
+
 def _switch(name: str, on: object) -> None:
     _options[name] = "enable" if on else "disable"
 

@@ -44,8 +44,8 @@ void Checks::tensor(const char* argument, const at::Tensor& tensor,
                     std::initializer_list<c10::ScalarType> dtypes) const {
   if (!tensor.defined()) return;
   TORCH_CHECK(tensor.device() == device_, op_, ": Expected all tensors to be on the same device, ",
-              "but ", first_argument_, " is on ", device_, " and ", argument, " is on ",
-              tensor.device());
+              "but found at least two devices, as ", first_argument_, " is on ", device_, " and ",
+              argument, " is on ", tensor.device());
   TORCH_CHECK(tensor.layout() == at::kStrided, op_, ": ", argument, " must be strided, but got ",
               tensor.layout());
   TORCH_CHECK(dtypes.size() == 0 || std::ranges::count(dtypes, tensor.scalar_type()) > 0, op_, ": ",

@@ -1,1 +1,3 @@
 """Importing `transfer_to_npu` from here redirects a CUDA script."""
+
+from . import function, module

@@ -1,0 +1,1 @@
+from foothill._contrib import dropout_with_byte_mask
