@@ -44,6 +44,13 @@ class Reader {
     return values_;
   }
 
+  /// The same columns of the next row.
+  Ahead below(const Piece& piece) const {
+    const Matrix& matrix = source_.values;
+    return {matrix.at(smaller(piece.row + 1, matrix.rows - 1), piece.column),
+            bytes(matrix.dtype, 1)};
+  }
+
  private:
   alignas(64) PieceBuffer wide_;
   alignas(64) PieceBuffer factors_;
@@ -112,9 +119,10 @@ class StripQuantizer {
       const Grid grid{values.empty() ? nullptr : values.data(), 0, 1, block};
       return grid.piece(steps_, 0, 0, smaller(kPiece, columns), buffer);
     };
-    const Encoding encoding{factors(highest, scales_), factors(lowest, offsets_), how_.divide,
-                            how_.rounding};
+    Encoding encoding{factors(highest, scales_), factors(lowest, offsets_), how_.divide,
+                      how_.rounding};
     for_each_piece([&](const Piece& piece, const float* values) {
+      encoding.ahead = reader_.below(piece);
       steps_.encode(values, piece.count, encoding, out_.code, out_.at(piece.row, piece.column));
     });
   }
@@ -140,7 +148,7 @@ void quantize(const Source& source, const Quantization& how, const MutableCodes&
       const auto [row, column, count] = piece;
       const Encoding encoding{how.scale.piece(steps, row, column, count, scales),
                               how.offset.piece(steps, row, column, count, offsets), how.divide,
-                              how.rounding};
+                              how.rounding, reader.below(piece)};
       steps.encode(reader.read(piece), count, encoding, out.code, out.at(row, column));
     });
   });

@@ -17,12 +17,19 @@ struct Factors {
 /// What is measured of a block. A NaN wins kMagnitude, and one of the other two.
 enum class Extreme : std::uint8_t { kMagnitude, kHighest, kLowest };
 
+/// The piece that will be read next. Fetching it overlaps with the arithmetic of this one.
+struct Ahead {
+  const void* data = nullptr;
+  std::int64_t element_bytes = 0;
+};
+
 /// `x / scale + offset` or `x * scale + offset`, with each operation rounded to float32.
 struct Encoding {
   Factors scale = {};
   Factors offset = {};
   bool divide = false;
   Rounding rounding = Rounding::kNearestEven;
+  Ahead ahead = {};
 };
 
 /// How a row of one group's integer sums enters the totals:
@@ -45,7 +52,7 @@ struct QuantizeTable {
   /// Repeats strided values, the first `first` times and the others `block` times each.
   void (*spread)(const float* values, std::int64_t stride, std::int64_t first, std::int64_t block,
                  std::int64_t count, float* out);
-  /// `(in + offset) * scale`. `out` may be `in`.
+  /// `(in + offset) * scale`. `out` may be `in`, and must be if there is neither.
   void (*rescale)(const float* in, std::int64_t count, Factors offset, Factors scale, float* out);
   /// The unused half of a last byte becomes 0.
   void (*encode)(const float* in, std::int64_t count, const Encoding& encoding, Code code,

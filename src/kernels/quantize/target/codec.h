@@ -129,6 +129,24 @@ FOOTHILL_INLINE Ints encode_lanes(Floats x, Rounding rounding) {
   }
 }
 
+/// Four vectors as one of bytes, each as saturate() gives it.
+FOOTHILL_INLINE Words saturate_to_int8(const Floats (&x)[4]) {
+#if FOOTHILL_VECTOR_BYTES == 32
+  // Packing saturates, and a float too negative to convert becomes the least integer.
+  const auto whole = [&](int i) {
+    return as<Native>(round_to_ints(is_nan(x[i]) ? Floats{} : min(x[i], splat(127.0F))));
+  };
+  const auto bytes = _mm256_packs_epi16(_mm256_packs_epi32(whole(0), whole(1)),
+                                        _mm256_packs_epi32(whole(2), whole(3)));
+  return __builtin_shufflevector(as<Words>(bytes), Words{}, 0, 4, 1, 5, 2, 6, 3, 7);
+#else
+  ByteLanes bytes[4];
+  FOOTHILL_UNROLL
+  for (int i = 0; i < 4; ++i) bytes[i] = low_bytes(saturate(x[i], -128, 127));
+  return load<Words>(bytes);
+#endif
+}
+
 /// Takes codes that are sign-extended.
 template <Code kCode>
 FOOTHILL_INLINE Floats decode_lanes(Ints code) {

@@ -61,17 +61,47 @@ void spread(const float* values, std::int64_t stride, std::int64_t first, std::i
 }
 
 void rescale(const float* in, std::int64_t length, Factors offset, Factors scale, float* out) {
-  for_each_vector(length, [&](std::int64_t i, auto count) {
-    Floats x = load_floats<kFloat>(in, i, count);
-    if (offset.data) x += load_factors(offset, i, count);
-    if (scale.data) x *= load_factors(scale, i, count);
-    store_floats<kFloat>(out, i, count, x);
-  });
+  // A loop for each case: with so little arithmetic, tests inside it would treble the time.
+  const auto apply = [&](Factors factors, auto combine) {
+    with_constant<false, true>(factors.shared, [&]<bool kShared> {
+      for_each_vector(length, [=](std::int64_t i, auto count) {
+        const Floats factor = load_factors({factors.data, kShared}, i, count);
+        store_floats<kFloat>(out, i, count, combine(load_floats<kFloat>(in, i, count), factor));
+      });
+    });
+    in = out;
+  };
+  if (offset.data) apply(offset, kAdd);
+  if (scale.data) apply(scale, [](Floats a, Floats b) { return a * b; });
+}
+
+/// The commonest encoding, four vectors at a time. Returns how many elements it did.
+std::int64_t divide_into_int8(const float* in, std::int64_t length, float scale, Ahead ahead,
+                              void* out) {
+  std::int64_t i = 0;
+  for (; i + 4 * kLanes <= length; i += 4 * kLanes) {
+    Floats x[4];
+    FOOTHILL_UNROLL
+    for (int v = 0; v < 4; ++v) x[v] = load<Floats>(in + i + v * kLanes) / scale;
+    FOOTHILL_UNROLL
+    for (int line = 0; line < 4 * kLanes; line += 16) {
+      prefetch<2>(ahead.data, (i + line) * ahead.element_bytes);
+    }
+    store(static_cast<std::byte*>(out) + i, saturate_to_int8(x));
+  }
+  return i;
 }
 
 template <Code kCode>
 void encode_as(const float* in, std::int64_t length, Encoding encoding, void* out) {
   constexpr int kBits = traits(kCode).bits;
+  if (kCode == Code::kInt8 && encoding.divide && encoding.scale.shared && !encoding.offset.data) {
+    const std::int64_t done =
+        divide_into_int8(in, length, *encoding.scale.data, encoding.ahead, out);
+    in += done;
+    length -= done;
+    out = static_cast<std::byte*>(out) + done;
+  }
   for_each_vector(length, [=](std::int64_t i, auto count) {
     Floats x = load_floats<kFloat>(in, i, count);
     if (encoding.scale.data) {
