@@ -119,6 +119,18 @@ TEST_P(Matmul, FewRowsReadEitherOrderOfEveryType) {
   }
 }
 
+TEST_P(Matmul, LongContiguousColumnsMeetAnyNumberOfRows) {
+  for (const DType dtype : {kInt8, kInt4, kBFloat16}) {
+    const Buffer right = Buffer(dtype, 2213, 21, kColumnMajor).fill(random, -7, 7);
+    for (const std::int64_t m : {1, 2, 3, 4, 5, 7, 14, 16, 17}) {
+      const Buffer left = Buffer(dtype, m, 2213).fill(random, -7, 7);
+      const Buffer out(kFloat32, m, 21);
+      matmul(left.view(), right.view(), out.view(), {}, context());
+      EXPECT_TRUE(near(out, product(left, right), 0, 5e-3)) << name(dtype) << " " << m;
+    }
+  }
+}
+
 TEST_P(Matmul, ExtremeIntegersDoNotSaturate) {
   for (const Shape& shape :
        {Shape{1, 64, 16}, {50, 64, 40}, {2, kMaxIntegerDepth, 2}, {7, kMaxIntegerDepth, 2}}) {

@@ -90,6 +90,11 @@ struct Microkernel {
   std::int64_t planes = 1;
   std::int64_t most_depth = 0;  ///< Of a block.
   std::int64_t most_rows = 0;   ///< Past this, the family's tiled kernel is faster.
+  /// The same for a direct kernel on long, contiguous columns.
+  std::int64_t most_dot_rows = 0;
+  /// Of a block, if the kernel blocks for the cache itself.
+  std::int64_t block_columns = 0;
+  bool keeps_sums = false;  ///< Needs room for all the sums of a block, even with an output.
   /// Most byte products take one unsigned operand, so this is added to a right one of int8; int4
   /// always gets 8. Every sum of a row then exceeds the true one by that times the row's own sum.
   std::int32_t int8_offset = 128;
@@ -117,8 +122,7 @@ struct GemmFamily {
   Microkernel direct;
   /// The same for an int8 PackedMatrix, which its pack_right() makes.
   Microkernel streaming = {};
-  /// Optional, for large products. It blocks for the cache itself, and needs room for all sums.
-  Microkernel large = {};
+  Microkernel large = {};  ///< Optional, for large products.
 };
 
 struct GemmTable {

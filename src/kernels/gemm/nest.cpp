@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/cpu.h"
+#include "kernels/gemm/plan.h"
 #include "kernels/views.h"
 #include "support/integers.h"
 #include "support/memory.h"
@@ -15,73 +16,6 @@ namespace {
 constexpr std::int64_t kSlabBytes = std::int64_t{16} << 20;
 /// Up to this size, each thread packs its own copy sooner than wait for the others.
 constexpr std::int64_t kPrivateLeftBytes = std::int64_t{64} << 10;
-/// A thread's sums, which wait between blocks of the depth.
-constexpr std::int64_t kSumsBytes = std::int64_t{2} << 20;
-
-const Microkernel& choose_kernel(const GemmFamily& family, const Product& product) {
-  if (product.decode_right) return family.tiled;
-  if (family.large.multiply != nullptr && product.left.rows >= 96 && product.right.rows >= 512 &&
-      product.right.columns >= 256) {
-    return family.large;
-  }
-  const Microkernel& few = product.packed_right.data ? family.streaming : family.direct;
-  return product.left.rows <= few.most_rows ? few : family.tiled;
-}
-
-/// The sizes of a block. A task is one block of the output, through the whole depth.
-struct Plan {
-  std::int64_t rows;
-  std::int64_t columns;
-  std::int64_t depth;
-  int threads;
-  bool copies_right;
-  bool large;  ///< For GemmFamily::large.
-};
-
-std::int64_t most_columns(const Microkernel& kernel, const Plan& plan) {
-  // A view is read in runs as long as its sums allow, which must stay in L1.
-  if (kernel.pack_right == nullptr) return 6144 / std::min<std::int64_t>(plan.rows, 4);
-  if (plan.large) return 512;
-  const std::int64_t budget = std::min(this_cpu().l2_bytes / 2, std::int64_t{768} << 10);
-  return std::min<std::int64_t>(budget / right_stride(kernel, plan.depth) * kPanelColumns, 1024);
-}
-
-Plan make_plan(const Microkernel& kernel, bool large, const Product& product,
-               const Context& context) {
-  const std::int64_t m = product.left.rows;
-  const std::int64_t k = product.right.rows;
-  const std::int64_t n = product.right.columns;
-  const bool prepacked = product.packed_right.data != nullptr;
-  Plan plan{
-      .rows = m,
-      .columns = n,
-      .depth = piece_size(k, ceil_div(k, kernel.most_depth), kernel.line_depth),
-      .threads = useful_threads(context, product_cycles(kernel, m, k, n)),
-      .copies_right = prepacked ? kernel.expand_right != nullptr : kernel.pack_right != nullptr,
-      .large = large};
-
-  // Columns are split first, since that repeats no packing. A few tasks a thread absorb a stall.
-  const std::int64_t unit = std::max(kernel.columns, kColumnPadding);
-  const std::int64_t wanted = plan.threads == 1 ? 1 : plan.threads * (kernel.rows > 1 ? 4 : 1);
-  const std::int64_t fitting =
-      ceil_div(n, std::max(round_down(most_columns(kernel, plan), unit), unit));
-  const std::int64_t narrowest = large ? 256 : m >= 16 * kernel.rows ? 128 : unit;
-  std::int64_t column_blocks = std::max(fitting, std::min(wanted, n / narrowest));
-  if (column_blocks >= plan.threads) column_blocks = round_up(column_blocks, plan.threads);
-  plan.columns = piece_size(n, column_blocks, unit);
-
-  const std::int64_t tasks = ceil_div(n, plan.columns);
-  std::int64_t row_blocks = 1;
-  if (tasks < wanted && tasks % plan.threads != 0) {
-    row_blocks =
-        std::min(ceil_div(wanted, tasks), std::max<std::int64_t>(m / (4 * kernel.rows), 1));
-  }
-  if (plan.depth < k || large) {
-    row_blocks = std::max(row_blocks, ceil_div(m * plan.columns * kWordBytes, kSumsBytes));
-  }
-  plan.rows = piece_size(m, row_blocks, kernel.rows);
-  return plan;
-}
 
 /// Rows of the left operand, packed, with what the right operand's offset adds to their sums.
 class PackedLeft {
@@ -130,9 +64,7 @@ class Worker {
         plan_(plan),
         // An odd number of lines keeps the rows of a tile out of each other's cache sets.
         sums_stride_(plan.columns * kWordBytes | kLineBytes),
-        sums_(sums_stride_ * (plan.depth < product.right.rows || kernel.rows == 1 || plan.large
-                                  ? plan.rows
-                                  : kernel.rows)),
+        sums_(sums_stride_ * (plan.keeps_sums ? plan.rows : kernel.rows)),
         right_(plan.copies_right ? right_bytes(kernel, plan.depth, plan.columns) : 0),
         decoded_(product.decode_right ? bytes(product.left.dtype, plan.depth * plan.columns) : 0) {}
 
@@ -249,7 +181,7 @@ void run_with_shared_left(const Microkernel& kernel, const Product& product, con
 
 void run_product(const GemmFamily& family, const Product& product, const Context& context) {
   const Microkernel& kernel = choose_kernel(family, product);
-  Plan plan = make_plan(kernel, &kernel == &family.large, product, context);
+  Plan plan = make_plan(kernel, product, context);
   const std::int64_t m = product.left.rows;
   const std::int64_t k = product.left.columns;
   if (plan.columns >= product.right.columns) {

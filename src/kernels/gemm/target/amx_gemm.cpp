@@ -195,6 +195,11 @@ void install_amx_gemm(KernelTable& table) {
   gemm.by_int8.streaming.most_rows = 4;
   gemm.bfloat16.tiled = tile_kernel<PairWords<1>>();
   gemm.float16.tiled = tile_kernel<PairWords<3>>();
+  // Tiles are so much faster than vectors that they repay packing sooner.
+  for (GemmFamily* family :
+       {&gemm.by_int8, &gemm.int8_by_int4, &gemm.int4_by_int4, &gemm.bfloat16, &gemm.float16}) {
+    family->direct.most_dot_rows = family->direct.most_rows;
+  }
 }
 
 }  // namespace foothill::FOOTHILL_TARGET

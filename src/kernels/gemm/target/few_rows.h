@@ -9,7 +9,7 @@ namespace foothill::FOOTHILL_TARGET {
 
 inline constexpr int kFewRows = 4;
 
-/// Up to kFewRows rows of a product.
+/// Some rows of a product.
 struct FewRows {
   const std::byte* left;
   std::int64_t left_stride;
@@ -111,33 +111,47 @@ template <class Arithmetic, DType kType, int kRows>
   }
 }
 
-/// Unreduced dot products of kRows rows and kColumns columns: `out[r * out_stride + c]`.
+/// Contiguous columns are taken this many at a time, by up to kDotRows rows.
+inline constexpr int kDotColumns = 4;
+inline constexpr int kDotRows = 16;
+/// The rows whose sums with four columns fit the registers.
+inline constexpr int kDotTileRows = kTileRows * kTileVectors > 12 ? 4 : 3;
+
+/// A stretch of the dot products of some rows with kDotColumns columns.
+struct Dots {
+  std::int64_t row;
+  std::int64_t column;
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+/// Adds to the unreduced sums of kRows rows and kColumns columns: `out[r * kDotColumns + c]`.
+/// Meanwhile it fetches what lies `ahead` bytes on.
 template <class Arithmetic, DType kType, int kRows, int kColumns>
-FOOTHILL_INLINE void dot_columns(const FewRows& job, std::int64_t column,
-                                 typename Arithmetic::Sum* out, int out_stride) {
+FOOTHILL_INLINE void dot_columns(const FewRows& job, const Dots& dots, std::int64_t ahead,
+                                 typename Arithmetic::Sum* out) {
   using Encoding = typename Arithmetic::Encoding;
+  using Sum = typename Arithmetic::Sum;
   constexpr int kStep = kLanes * Encoding::kDepth;
   const Source& right = job.right;
-  const std::int64_t ahead = (right.stride < 1024 ? 32 : kColumns) * right.stride;
   const std::byte* rows[kRows];
   const std::byte* columns[kColumns];
-  // Past the edge, the last row or column is read again and its sums are never used.
   FOOTHILL_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    rows[r] = job.left + smaller(r, job.sums.rows - 1) * job.left_stride;
+    rows[r] = job.left + (dots.row + r) * job.left_stride;
   }
+  // Past the edge, the last column is read again and its sums are never used.
   FOOTHILL_UNROLL
   for (int c = 0; c < kColumns; ++c) {
-    columns[c] = right.data + smaller(column + c, right.lanes - 1) * right.stride;
+    columns[c] = right.data + smaller(dots.column + c, right.lanes - 1) * right.stride;
   }
 
   // Narrow elements take several vectors to a cache line, and one prefetch is enough for them.
   constexpr int kRun = Encoding::kIsInteger ? kStep : 32;
   constexpr bool kScaled = !Encoding::kIsInteger && !is_float(kType);
-  typename Arithmetic::Sum sums[kRows][kColumns];
-  typename Arithmetic::Sum totals[kRows][kColumns] = {};
-  const auto add = [&](std::int64_t step, int within,
+  const auto add = [&](auto& sums, std::int64_t step, int within,
                        std::int64_t length) __attribute__((always_inline)) {
+    Words factors[kRows][Encoding::kPlanes];
     FOOTHILL_UNROLL
     for (int c = 0; c < kColumns; ++c) {
       const std::byte* address = columns[c] + (step * bits(kType) >> 3) + bytes(kType, within);
@@ -145,64 +159,98 @@ FOOTHILL_INLINE void dot_columns(const FewRows& job, std::int64_t column,
       const Patch<kType, 1, kStep> patch(address, 0, 1, length);
       Words planes[Encoding::kPlanes];
       Encoding::template along<kType, Side::kRight>(patch.data, planes);
+      if constexpr (kRows > 1) pin(planes[0]);
       FOOTHILL_UNROLL
       for (int i = 0; i < kRows * Encoding::kPlanes; ++i) {
         const int r = i / Encoding::kPlanes;
         const int p = i % Encoding::kPlanes;
-        const std::int64_t word =
-            left_word<Encoding>(1, step / Encoding::kDepth, p) + within * kWordBytes;
-        sums[r][c] = Arithmetic::step(sums[r][c], load<Words>(rows[r] + word), planes[p]);
+        if (c == 0) {
+          factors[r][p] = load<Words>(rows[r] + left_word<Encoding>(1, step / Encoding::kDepth, p) +
+                                      within * kWordBytes);
+          if constexpr (!Encoding::kIsInteger) pin(factors[r][p]);
+        }
+        sums[r][c] = Arithmetic::step(sums[r][c], factors[r][p], planes[p]);
+        pin(sums[r][c]);
       }
     }
   };
-  const float* scales = kScaled ? job.scales.data + column : nullptr;
-  for (std::int64_t step = 0; step < right.depth;) {
-    const std::int64_t end = kScaled ? smaller(step + job.scales.size, right.depth) : right.depth;
-    FOOTHILL_UNROLL
-    for (int i = 0; i < kRows * kColumns; ++i)
-      sums[i / kColumns][i % kColumns] = typename Arithmetic::Sum{};
-    for (; step + kRun <= end; step += kRun) {
-      FOOTHILL_UNROLL
-      for (int within = 0; within < kRun; within += kStep) add(step, within, kStep);
-    }
-    for (; step < end; step += kStep) add(step, 0, end - step);
+  const float* scales = kScaled ? job.scales.data + dots.column : nullptr;
+  const auto save = [&](const auto& sums, bool is_first) __attribute__((always_inline)) {
     FOOTHILL_UNROLL
     for (int i = 0; i < kRows * kColumns; ++i) {
-      auto& total = totals[i / kColumns][i % kColumns];
-      const auto sum = sums[i / kColumns][i % kColumns];
+      Sum& total = out[i / kColumns * kDotColumns + i % kColumns];
+      const Sum before = is_first ? Sum{} : total;
+      const Sum sum = sums[i / kColumns][i % kColumns];
       if constexpr (kScaled) {
-        total = multiply_add(sum, splat(scales[i % kColumns]), total);
+        total = multiply_add(sum, splat(scales[i % kColumns]), before);
       } else {
-        total = sum;
+        total = before + sum;
       }
+    }
+  };
+  for (std::int64_t step = dots.begin; step < dots.end;) {
+    const std::int64_t end = kScaled ? smaller(step + job.scales.size, dots.end) : dots.end;
+    const bool is_first = step == 0;
+    Sum sums[kRows][kColumns] = {};
+    for (; step + kRun <= end; step += kRun) {
+      FOOTHILL_UNROLL
+      for (int within = 0; within < kRun; within += kStep) add(sums, step, within, kStep);
+    }
+    save(sums, is_first);
+    // Padding calls a function, so sums that lived through this would be kept in memory.
+    for (; step < end; step += kStep) {
+      Sum rest[kRows][kColumns] = {};
+      add(rest, step, 0, end - step);
+      save(rest, false);
     }
     if constexpr (kScaled) scales += job.scales.stride;
   }
-  FOOTHILL_UNROLL
-  for (int i = 0; i < kRows * kColumns; ++i) {
-    out[i / kColumns * out_stride + i % kColumns] = totals[i / kColumns][i % kColumns];
+}
+
+template <class Arithmetic, DType kType, int kRows>
+[[gnu::noinline]] void dot_panel(const FewRows& job, Dots dots, typename Arithmetic::Sum* out) {
+  constexpr int kTogether = kRows > kDotTileRows ? 2 : 4;
+  const std::int64_t stride = job.right.stride;
+  const std::int64_t ahead = (stride < 1024 ? 32 : kDotColumns) * stride;
+  for (int c = 0; c < kDotColumns; c += kTogether, dots.column += kTogether) {
+    dot_columns<Arithmetic, kType, kRows, kTogether>(job, dots, ahead, out + c);
   }
 }
 
-/// For a right operand whose columns are contiguous: dot products, reduced kLanes at a time.
-template <class Arithmetic, DType kType, int kRows>
-[[gnu::noinline]] void multiply_along(const FewRows job) {
+/// For a right operand whose columns are contiguous: dot products, in stretches that stay in L1
+/// while every row passes over them.
+template <class Arithmetic, DType kType>
+void multiply_along(const FewRows& job) {
+  using Encoding = typename Arithmetic::Encoding;
   using Sum = typename Arithmetic::Sum;
-  constexpr int kColumns = kLanes / kRows;
-  constexpr int kTogether = smaller(kColumns, 4);
-  for (std::int64_t column = 0; column < job.right.lanes; column += kColumns) {
-    Sum products[kLanes];
-    for (int c = 0; c < kColumns; c += kTogether) {
-      dot_columns<Arithmetic, kType, kRows, kTogether>(job, column + c, products + c, kColumns);
+  constexpr bool kScaled = !Encoding::kIsInteger && !is_float(kType);
+  const std::int64_t rows = job.sums.rows;
+  const std::int64_t depth = job.right.depth;
+  const std::int64_t stretch = kScaled ? depth : 1024 * Encoding::kDepth / Encoding::kPlanes;
+  Sum products[kDotRows * kDotColumns];
+  constexpr int kRowsInVector = kLanes / kDotColumns;
+  for (std::int64_t i = rows * kDotColumns; i % kLanes != 0; ++i) products[i] = Sum{};
+  for (std::int64_t column = 0; column < job.right.lanes; column += kDotColumns) {
+    for (std::int64_t begin = 0; begin < depth; begin += stretch) {
+      for (std::int64_t row = 0; row < rows;) {
+        const Dots dots{row, column, begin, smaller(begin + stretch, depth)};
+        with_rows<kFewRows>(rows - row > kFewRows ? kDotTileRows : rows - row, [&]<int kRows> {
+          dot_panel<Arithmetic, kType, kRows>(job, dots, products + row * kDotColumns);
+          row += kRows;
+        });
+      }
     }
-    const Sum sums = reduce_each(products, kAdd);
-    using Row = Vec<std::remove_cvref_t<decltype(sums[0])>, kColumns>;
-    FOOTHILL_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      if (r >= job.sums.rows) break;
-      std::byte* out = job.sums.data + r * job.sums.stride + column * kWordBytes;
-      const Row row = load<Row>(reinterpret_cast<const std::byte*>(&sums) + r * sizeof(Row));
-      store(out, job.accumulate ? row + load<Row>(out) : row);
+    using Row = Vec<std::remove_cvref_t<decltype(products[0][0])>, kDotColumns>;
+    for (std::int64_t row = 0; row < rows; row += kRowsInVector) {
+      const Sum sums =
+          reduce_each(reinterpret_cast<const Sum(&)[kLanes]>(products[row * kDotColumns]), kAdd);
+      FOOTHILL_UNROLL
+      for (int r = 0; r < kRowsInVector; ++r) {
+        if (row + r >= rows) break;
+        std::byte* out = job.sums.data + (row + r) * job.sums.stride + column * kWordBytes;
+        const Row sum = load<Row>(reinterpret_cast<const std::byte*>(&sums) + r * sizeof(Row));
+        store(out, job.accumulate ? sum + load<Row>(out) : sum);
+      }
     }
   }
 }
@@ -211,6 +259,7 @@ template <class Arithmetic, DType... kTypes>
 void multiply_few_rows(const Block& block) {
   const Matrix& view = block.right_view;
   const bool across = view.column_stride == 1;
+  const std::int64_t most_rows = across ? kFewRows : kDotRows;
   FewRows job{
       block.left.data,
       block.left.stride,
@@ -219,19 +268,17 @@ void multiply_few_rows(const Block& block) {
       block.sums,
       block.accumulate,
       block.scales};
-  for (std::int64_t row = 0; row < block.sums.rows; row += kFewRows) {
-    job.sums.rows = smaller(block.sums.rows - row, kFewRows);
+  for (std::int64_t row = 0; row < block.sums.rows; row += most_rows) {
+    job.sums.rows = smaller(block.sums.rows - row, most_rows);
     with_constant<kTypes...>(view.dtype, [&]<DType kType> {
-      with_rows<kFewRows>(job.sums.rows, [&]<int kRows> {
-        constexpr int kEvenRows = kRows == 3 ? 4 : kRows;
-        (across ? multiply_across<Arithmetic, kType, kRows>
-                : multiply_along<Arithmetic, kType, kEvenRows>)(job);
-      });
+      if (!across) return multiply_along<Arithmetic, kType>(job);
+      with_rows<kFewRows>(job.sums.rows,
+                          [&]<int kRows> { multiply_across<Arithmetic, kType, kRows>(job); });
     });
     if (block.output != nullptr) block.output->finish(*block.output, job.sums);
-    job.left += kFewRows * job.left_stride;
-    job.sums.row += kFewRows;
-    job.sums.data += kFewRows * job.sums.stride;
+    job.left += most_rows * job.left_stride;
+    job.sums.row += most_rows;
+    job.sums.data += most_rows * job.sums.stride;
   }
 }
 
@@ -245,6 +292,8 @@ constexpr Microkernel few_rows_kernel(double speed) {
           .planes = Encoding::kPlanes,
           .most_depth = INT64_MAX / 2,
           .most_rows = kFewRows,
+          .most_dot_rows = kDotRows,
+          .keeps_sums = true,
           .speed = speed * kLanes,
           .pack_left = pack_left<Encoding, 1>,
           .multiply = multiply_few_rows<Arithmetic, kTypes...>};

@@ -88,24 +88,19 @@ class StrassenBlock {
   template <std::int64_t kBytes>
   FOOTHILL_INLINE void combine(const Run* runs, int count, std::int64_t stride,
                                std::byte* out) const {
-    std::int64_t shortest = lines_;
+    std::int64_t shortest = count == 0 ? 0 : lines_;
     for (int i = 0; i < count; ++i) shortest = smaller(shortest, runs[i].lines);
-    const auto add_runs = [&]<int kCount>(std::int64_t begin, std::int64_t end) {
-      Run held[kCount];
-      FOOTHILL_UNROLL
-      for (int i = 0; i < kCount; ++i) held[i] = runs[i];
-      for (std::int64_t line = begin * stride; line < end * stride; line += stride) {
+    with_constant<1, 2>(count, [&]<int kCount> {
+      const Run first = runs[0];
+      const Run second = runs[kCount - 1];
+      for (std::int64_t line = 0; line < shortest * stride; line += stride) {
         for (std::int64_t at = line; at < line + kBytes; at += kVectorBytes) {
-          Shorts sum{};
-          FOOTHILL_UNROLL
-          for (const Run& run : held) sum += load<Shorts>(run.data + at) * run.sign;
+          Shorts sum = load<Shorts>(first.data + at) * first.sign;
+          if constexpr (kCount == 2) sum += load<Shorts>(second.data + at) * second.sign;
           store(out + at, sum);
         }
       }
-    };
-    if (count == 0) shortest = 0;
-    with_constant<1, 2>(count,
-                        [&]<int kCount> { add_runs.template operator()<kCount>(0, shortest); });
+    });
     for (std::int64_t line = shortest; line < lines_; ++line) {
       for (std::int64_t at = line * stride; at < line * stride + kBytes; at += kVectorBytes) {
         Shorts sum{};

@@ -1,0 +1,23 @@
+// Which microkernel a product takes, and how it is cut up.
+
+#pragma once
+
+#include "kernels/gemm/nest.h"
+
+namespace foothill {
+
+const Microkernel& choose_kernel(const GemmFamily& family, const Product& product);
+
+/// The sizes of a block. A task is one block of the output, through the whole depth.
+struct Plan {
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t depth;
+  int threads;
+  bool copies_right;
+  bool keeps_sums;  ///< A whole block's sums are held, and not just one row of tiles.
+};
+
+Plan make_plan(const Microkernel& kernel, const Product& product, const Context& context);
+
+}  // namespace foothill
