@@ -7,20 +7,13 @@
 #include "aicore/arithmetic.h"
 #include "foothill/matmul.h"
 #include "support/integers.h"
+#include "support/quant_param.h"
 
 namespace foothill::aicore {
 namespace {
 
 /// iterate_all works in squares of this size, which bounds its working memory.
 constexpr std::int64_t kChunk = 512;
-
-float packed_scale(std::uint64_t word) {
-  return std::bit_cast<float>(static_cast<std::uint32_t>(word) & 0xFFFFE000U);
-}
-
-float packed_offset(std::uint64_t word) {
-  return static_cast<float>(static_cast<std::int64_t>(word << 18) >> 55);
-}
 
 Footprint elements(const Tensor& tensor, std::int64_t first, std::int64_t count) {
   Footprint footprint;
@@ -276,11 +269,11 @@ Bytes Matmul::finish(Core& core, const Tile& tile, const Bytes& sums) const {
   for (std::int64_t row = 0; row < tile.rows; ++row) {
     for (std::int64_t column = 0; column < tile.columns; ++column) {
       float& value = values[row * tile.columns + column];
-      value *= packed_scale(words[column]);
+      value *= quant_param_scale(words[column]);
       if (to != Element::kInt8) continue;
       // The scaled sum is a 9-bit integer by the time that it meets the offset.
-      value =
-          std::fmin(std::fmax(std::rint(value), -256.0F), 255.0F) + packed_offset(words[column]);
+      value = std::fmin(std::fmax(std::rint(value), -256.0F), 255.0F) +
+              quant_param_offset(words[column]);
     }
   }
   return from_floats(values, to);

@@ -48,29 +48,37 @@ Vector from(Vector vector, std::int64_t first) {
 
 }  // namespace
 
+void decoding_matmul(const Matrix& left, const ScaledCodes& right, const MutableMatrix& out,
+                     const Epilogue& epilogue, const Context& context) {
+  const std::int64_t depth = left.columns;
+  // With few rows there is little to repack for each panel, so it may as well stay in the cache.
+  const bool narrow = out.rows <= 16 && right.transposed;
+  const std::int64_t panel =
+      lines_within(narrow ? 256 << 10 : 4 << 20, bytes(left.dtype, depth), 256);
+  const double cycles = static_cast<double>(depth * smaller(panel, out.columns)) *
+                        (kQuantizeCycles + static_cast<double>(out.rows) / 32);
+  const auto multiply_panel = [&](std::int64_t index, const Context& where) {
+    const std::int64_t column = index * panel;
+    const std::int64_t width = smaller(panel, out.columns - column);
+    const Decoded columns(right, 0, column, depth, width, left.dtype, where);
+    Epilogue finish = epilogue;
+    finish.column_scale = from(epilogue.column_scale, column);
+    finish.bias = from(epilogue.bias, column);
+    matmul(left, columns.matrix(), out.block(0, column, out.rows, width), finish, where);
+  };
+  for_each_job(context, ceil_div(out.columns, panel), cycles, multiply_panel);
+}
+
 void decoding_matmul(const ScaledCodes& left, const ScaledCodes& right, DType working,
                      const MutableMatrix& out, const Epilogue& epilogue, const Context& context) {
   const std::int64_t depth = left.columns();
   const std::int64_t slab = lines_within(16 << 20, bytes(working, depth), 2048);
-  // With few rows there is little to repack for each panel, so it may as well stay in the cache.
-  const bool narrow = out.rows <= 16 && right.transposed;
-  const std::int64_t panel = lines_within(narrow ? 256 << 10 : 4 << 20, bytes(working, depth), 256);
   for (std::int64_t row = 0; row < out.rows; row += slab) {
     const std::int64_t height = smaller(slab, out.rows - row);
     const Decoded rows(left, row, 0, height, depth, working, context);
-    const double cycles = static_cast<double>(depth * smaller(panel, out.columns)) *
-                          (kQuantizeCycles + static_cast<double>(height) / 32);
-    const auto multiply_panel = [&](std::int64_t index, const Context& where) {
-      const std::int64_t column = index * panel;
-      const std::int64_t width = smaller(panel, out.columns - column);
-      const Decoded columns(right, 0, column, depth, width, working, where);
-      const Epilogue finish{.column_scale = from(epilogue.column_scale, column),
-                            .row_scale = from(epilogue.row_scale, row),
-                            .bias = from(epilogue.bias, column),
-                            .activation = epilogue.activation};
-      matmul(rows.matrix(), columns.matrix(), out.block(row, column, height, width), finish, where);
-    };
-    for_each_job(context, ceil_div(out.columns, panel), cycles, multiply_panel);
+    Epilogue finish = epilogue;
+    finish.row_scale = from(epilogue.row_scale, row);
+    decoding_matmul(rows.matrix(), right, out.block(row, 0, height, out.columns), finish, context);
   }
 }
 

@@ -22,4 +22,8 @@ struct ScaledCodes {
 void decoding_matmul(const ScaledCodes& left, const ScaledCodes& right, DType working,
                      const MutableMatrix& out, const Epilogue& epilogue, const Context& context);
 
+/// The same for a left operand of floats, to whose type the right one is dequantised.
+void decoding_matmul(const Matrix& left, const ScaledCodes& right, const MutableMatrix& out,
+                     const Epilogue& epilogue, const Context& context);
+
 }  // namespace foothill

@@ -8,11 +8,12 @@
 #include <string_view>
 
 #include "kernels/rowwise/activation.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/gradient.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
-namespace foothill::npu {
+namespace foothill::npu::activations {
 namespace {
 
 using at::Tensor;
@@ -128,10 +129,12 @@ Tensor swiglu_with_gradient(const Tensor& self, std::int64_t dim) {
       typed_operator<decltype(npu_swiglu_backward)>("npu::npu_swiglu_backward");
   Tensor out = call_below_autograd(forward, self, dim);
   if (!wants_gradient("npu_swiglu", self)) return out;
-  attach_gradient("NpuSwigluBackward0", out, {self}, {self},
-                  [dim](const Tensor& dy, const Tensors& saved) {
-                    return Tensors{backward.call(dy, saved[0], dim)};
-                  });
+  attach_gradient(
+      "NpuSwigluBackward0", out, {self}, {self},
+      [dim](const Tensor& dy, const Tensors& saved) {
+        return Tensors{backward.call(dy, saved[0], dim)};
+      },
+      std::vector<c10::IValue>{dim});
   return out;
 }
 
@@ -141,10 +144,12 @@ Tensor gelu_with_gradient(const Tensor& self, std::string_view approximate) {
       typed_operator<decltype(npu_gelu_backward)>("npu::npu_gelu_backward");
   Tensor out = call_below_autograd(forward, self, approximate);
   if (!wants_gradient("npu_gelu", self)) return out;
-  attach_gradient("NpuGeluBackward0", out, {self}, {self},
-                  [form = std::string(approximate)](const Tensor& dy, const Tensors& saved) {
-                    return Tensors{backward.call(dy, saved[0], form)};
-                  });
+  attach_gradient(
+      "NpuGeluBackward0", out, {self}, {self},
+      [form = std::string(approximate)](const Tensor& dy, const Tensors& saved) {
+        return Tensors{backward.call(dy, saved[0], form)};
+      },
+      std::vector<c10::IValue>{approximate});
   return out;
 }
 
@@ -156,7 +161,8 @@ Tensor fast_gelu_with_gradient(const Tensor& self) {
   if (!wants_gradient("npu_fast_gelu", self)) return out;
   attach_gradient(
       "NpuFastGeluBackward0", out, {self}, {self},
-      [](const Tensor& dy, const Tensors& saved) { return Tensors{backward.call(dy, saved[0])}; });
+      [](const Tensor& dy, const Tensors& saved) { return Tensors{backward.call(dy, saved[0])}; },
+      kNothingCaptured);
   return out;
 }
 
@@ -164,6 +170,13 @@ Tensor fast_gelu(const Tensor& self) {
   static const auto op = typed_operator<decltype(npu_fast_gelu)>("npu::npu_fast_gelu");
   return op.call(self);
 }
+
+const Entries kEntries{
+    {.name = "npu::npu_swiglu"},    {.name = "npu::npu_swiglu_backward"},
+    {.name = "npu::npu_gelu"},      {.name = "npu::npu_gelu_backward"},
+    {.name = "npu::npu_fast_gelu"}, {.name = "npu::npu_fast_gelu_backward"},
+    {.name = "npu::fast_gelu"},
+};
 
 }  // namespace
 
@@ -184,4 +197,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
   m.def("fast_gelu(Tensor self) -> Tensor", TORCH_FN(fast_gelu));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::activations

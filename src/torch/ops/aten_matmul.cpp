@@ -11,7 +11,7 @@
 #include "torch/ops/matrix_stack.h"
 #include "torch/ops/tier.h"
 
-namespace foothill::npu {
+namespace foothill::npu::aten_matmul {
 namespace {
 
 bool is_plain_like(const at::Tensor& tensor, const at::Tensor& first) {
@@ -84,4 +84,4 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("addmm", torch::CppFunction::makeFromBoxedFunction<&addmm>());
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::aten_matmul

@@ -9,10 +9,11 @@
 #include "kernels/quantize/quantize.h"
 #include "kernels/quantize/scales.h"
 #include "support/parallel.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
-namespace foothill::npu {
+namespace foothill::npu::block_quant_ops {
 namespace {
 
 using Result = std::tuple<at::Tensor, at::Tensor>;
@@ -125,6 +126,11 @@ Result grouped_dynamic_block_quant(const at::Tensor& x, const at::Tensor& group_
   return result;
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_dynamic_block_quant", .limits = "round_mode 'hybrid'"},
+    {.name = "npu::npu_grouped_dynamic_block_quant", .limits = "round_mode 'hybrid'"},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -140,4 +146,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       on_any_device(TORCH_FN(grouped_dynamic_block_quant)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::block_quant_ops

@@ -5,10 +5,11 @@
 #include <torch/library.h>
 
 #include "kernels/quantize/quantize.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
-namespace foothill::npu {
+namespace foothill::npu::dtype_cast_ops {
 namespace {
 
 /// Whether PyTorch sees such elements only as bytes.
@@ -110,6 +111,11 @@ at::Tensor scalar_type_cast(const at::Tensor& self, c10::ScalarType dtype) {
   return self.to(dtype, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_dtype_cast", .tuned = false, .limits = "casts from int4"},
+    {.name = "npu::_npu_dtype_cast", .tuned = false, .limits = "casts from int4"},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -119,4 +125,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
   m.def("_npu_dtype_cast(Tensor self, ScalarType dtype) -> Tensor", TORCH_FN(scalar_type_cast));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::dtype_cast_ops

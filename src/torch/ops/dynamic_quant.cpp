@@ -9,10 +9,11 @@
 #include "kernels/table.h"
 #include "kernels/views.h"
 #include "support/parallel.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
-namespace foothill::npu {
+namespace foothill::npu::dynamic_quant_ops {
 namespace {
 
 constexpr std::int64_t kMostExperts = 1024;
@@ -210,6 +211,11 @@ auto dynamic_quant(const at::Tensor& input, const std::optional<at::Tensor>& smo
   }
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_dynamic_quant"},
+    {.name = "npu::npu_dynamic_quant_asymmetric"},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -225,4 +231,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       on_any_device(TORCH_FN(dynamic_quant<true>)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::dynamic_quant_ops

@@ -2,17 +2,17 @@
 
 #include "torch/device/format.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include <optional>
 
 #include "torch/device/empty.h"
 #include "torch/device/runtime.h"
+#include "torch/ops/catalogue.h"
+#include "torch/ops/gradient.h"
 
-namespace foothill::npu {
+namespace foothill::npu::format_ops {
 namespace {
 
 /// customize_dtype and input_dtype choose the width of a chip's blocks, which only its raw bytes
@@ -111,31 +111,17 @@ at::Tensor format_cast_like(const at::Tensor& self, const at::Tensor& dst,
 /// `Target` is a format's number, or a tensor that has the format. A traced graph keeps that
 /// tensor, because a fake one has no format to read.
 template <class Target>
-struct FormatCast : torch::autograd::Function<FormatCast<Target>> {
-  static constexpr bool is_traceable = true;
-
-  static at::Tensor forward(torch::autograd::AutogradContext* /*context*/, const at::Tensor& self,
-                            Target target, BlockHint customize_dtype, BlockHint input_dtype) {
-    static const auto op =
-        c10::Dispatcher::singleton()
-            .findSchemaOrThrow("npu::npu_format_cast", std::is_integral_v<Target> ? "" : "Tensor")
-            .template typed<at::Tensor(const at::Tensor&, Target, BlockHint, BlockHint)>();
-    const at::AutoDispatchBelowADInplaceOrView below;
-    return op.call(self, target, customize_dtype, input_dtype);
-  }
-  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
-                                                 const torch::autograd::variable_list& gradients) {
-    return {gradients[0], {}, {}, {}};
-  }
-};
-
-template <class Target>
 at::Tensor format_cast_with_gradient(const at::Tensor& self, Target target,
                                      BlockHint customize_dtype, BlockHint input_dtype) {
-  if (self.requires_grad() && at::GradMode::is_enabled()) {
-    return FormatCast<Target>::apply(self, target, customize_dtype, input_dtype);
-  }
-  return FormatCast<Target>::forward(nullptr, self, target, customize_dtype, input_dtype);
+  static const auto op = typed_operator<decltype(format_cast_with_gradient<Target>)>(
+      "npu::npu_format_cast", std::is_integral_v<Target> ? "" : "Tensor");
+  at::Tensor out = call_below_autograd(op, self, target, customize_dtype, input_dtype);
+  if (out.is_same(self) || !wants_gradient("npu_format_cast", self)) return out;
+  attach_gradient(
+      "NpuFormatCastBackward0", out, {self}, {},
+      [](const at::Tensor& gradient, const Tensors&) { return Tensors{gradient}; },
+      kNothingCaptured);
+  return out;
 }
 
 at::Tensor empty_with_format(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype,
@@ -152,6 +138,13 @@ at::Tensor empty_with_format(c10::IntArrayRef size, std::optional<c10::ScalarTyp
   if (tensor.storage().device_type() == kNpu) set_format(tensor, fitted(format, tensor.dim()));
   return tensor;
 }
+
+const Entries kEntries{
+    {.name = "npu::get_npu_format", .tuned = false},
+    {.name = "npu::npu_format_cast", .tuned = false},
+    {.name = "npu::npu_format_cast_", .tuned = false},
+    {.name = "npu::empty_with_format", .tuned = false, .lacks = "base_addr_aligned_kb"},
+};
 
 }  // namespace
 
@@ -187,4 +180,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       any_device(TORCH_FN(empty_with_format)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::format_ops

@@ -13,11 +13,11 @@
 #include "kernels/table.h"
 #include "support/memory.h"
 #include "support/parallel.h"
+#include "support/quant_param.h"
 #include "torch/device/format.h"
 #include "torch/ops/integers.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/matrix_stack.h"
-#include "torch/ops/quant_param.h"
 #include "torch/ops/quantized_tensor.h"
 
 namespace foothill::npu {

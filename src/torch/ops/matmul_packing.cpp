@@ -6,12 +6,13 @@
 #include <array>
 
 #include "support/parallel.h"
+#include "support/quant_param.h"
 #include "torch/device/format.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
-#include "torch/ops/quant_param.h"
 #include "torch/ops/quantized_tensor.h"
 
-namespace foothill::npu {
+namespace foothill::npu::matmul_packing {
 namespace {
 
 c10::SymIntArrayRef checked_param_shape(const Checks& check, const at::Tensor& scale,
@@ -112,6 +113,11 @@ at::Tensor convert_weight_to_int4pack(const at::Tensor& weight, std::int64_t /*i
   return packed;
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_trans_quant_param", .tuned = false},
+    {.name = "npu::npu_convert_weight_to_int4pack", .tuned = false},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -121,4 +127,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
         on_any_device(TORCH_FN(convert_weight_to_int4pack)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::matmul_packing

@@ -10,10 +10,11 @@
 #include "kernels/quantize/scales.h"
 #include "support/integers.h"
 #include "support/parallel.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
-namespace foothill::npu {
+namespace foothill::npu::mx_quant_ops {
 namespace {
 
 using Result = std::tuple<at::Tensor, at::Tensor>;
@@ -268,6 +269,14 @@ at::Tensor anti_mx_quant(const at::Tensor& x, const at::Tensor& mxscale,
   return out;
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_dynamic_mx_quant", .lacks = "max_low_bound"},
+    {.name = "npu::npu_dynamic_mx_quant_with_dual_axis"},
+    {.name = "npu::npu_grouped_dynamic_mx_quant"},
+    {.name = "npu::npu_dynamic_block_mx_quant"},
+    {.name = "npu::npu_anti_mx_quant"},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -296,4 +305,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       on_any_device(TORCH_FN(anti_mx_quant)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::mx_quant_ops

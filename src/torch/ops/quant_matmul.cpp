@@ -7,13 +7,14 @@
 
 #include "kernels/quantize/groupwise_matmul.h"
 #include "support/parallel.h"
+#include "support/quant_param.h"
 #include "torch/device/format.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quant_operand.h"
-#include "torch/ops/quant_param.h"
 #include "torch/ops/quantized_tensor.h"
 
-namespace foothill::npu {
+namespace foothill::npu::quant_matmul_ops {
 namespace {
 
 constexpr const char* kOp = "npu_quant_matmul";
@@ -486,6 +487,10 @@ at::Tensor quant_matmul(
   return out;
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_quant_matmul", .limits = "bias with A8W4; int4 as x1_dtype or x2_dtype"},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -497,4 +502,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       on_any_device(TORCH_FN(quant_matmul)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::quant_matmul_ops

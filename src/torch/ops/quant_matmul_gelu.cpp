@@ -3,11 +3,12 @@
 #include <string_view>
 
 #include "torch/device/format.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/matrix_stack.h"
 #include "torch/ops/quant_operand.h"
 
-namespace foothill::npu {
+namespace foothill::npu::quant_matmul_gelu_ops {
 namespace {
 
 constexpr const char* kOp = "npu_quant_matmul_gelu";
@@ -115,6 +116,10 @@ at::Tensor quant_matmul_gelu(const at::Tensor& x1, const at::Tensor& x2, const a
   return out;
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_quant_matmul_gelu"},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -124,4 +129,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       on_any_device(TORCH_FN(quant_matmul_gelu)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::quant_matmul_gelu_ops

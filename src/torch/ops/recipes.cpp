@@ -21,7 +21,7 @@
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
-namespace foothill::npu {
+namespace foothill::npu::recipes {
 namespace {
 
 constexpr const char* kOp = "foothill.quantize";
@@ -245,4 +245,4 @@ TORCH_LIBRARY_FRAGMENT(foothill, m) {
       on_any_device(TORCH_FN(multiply_parts)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::recipes

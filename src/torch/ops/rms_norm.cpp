@@ -2,8 +2,6 @@
 
 #include "kernels/rowwise/rms_norm.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include <array>
@@ -14,10 +12,12 @@
 #include "kernels/quantize/quantize.h"
 #include "kernels/quantize/scales.h"
 #include "kernels/table.h"
+#include "torch/ops/catalogue.h"
+#include "torch/ops/gradient.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
-namespace foothill::npu {
+namespace foothill::npu::rms_norm_ops {
 namespace {
 
 using at::Tensor;
@@ -151,48 +151,22 @@ std::tuple<Tensor, Tensor> npu_rms_norm_backward(const Tensor& dy, const Tensor&
   return {dx, dgamma};
 }
 
-template <class Kernel>
-auto dispatched(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Kernel>();
-}
-
-std::tuple<Tensor, Tensor> rms_norm_below_autograd(const Tensor& self, const Tensor& gamma,
-                                                   double epsilon) {
-  static const auto op = dispatched<decltype(npu_rms_norm)>("npu::npu_rms_norm");
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return op.call(self, gamma, epsilon);
-}
-
-struct RmsNormFunction : torch::autograd::Function<RmsNormFunction> {
-  static constexpr bool is_traceable = true;
-  using Tensors = torch::autograd::variable_list;
-
-  static Tensors forward(torch::autograd::AutogradContext* context, const Tensor& self,
-                         const Tensor& gamma, double epsilon) {
-    const auto [y, rstd] = rms_norm_below_autograd(self, gamma, epsilon);
-    context->save_for_backward({self, gamma, rstd});
-    context->mark_non_differentiable({rstd});
-    context->set_materialize_grads(false);
-    return {y, rstd};
-  }
-
-  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& gradients) {
-    static const auto op =
-        dispatched<decltype(npu_rms_norm_backward)>("npu::npu_rms_norm_backward");
-    if (!gradients[0].defined()) return Tensors(3);
-    const Tensors saved = context->get_saved_variables();
-    const auto [dx, dgamma] = op.call(gradients[0], saved[0], saved[1], saved[2]);
-    return {dx, dgamma, {}};
-  }
-};
-
 std::tuple<Tensor, Tensor> rms_norm_with_gradient(const Tensor& self, const Tensor& gamma,
                                                   double epsilon) {
-  const bool tracked = self.defined() && gamma.defined() && at::GradMode::is_enabled() &&
-                       (self.requires_grad() || gamma.requires_grad());
-  if (!tracked) return rms_norm_below_autograd(self, gamma, epsilon);
-  const auto results = RmsNormFunction::apply(self, gamma, epsilon);
-  return {results[0], results[1]};
+  static const auto forward = typed_operator<decltype(npu_rms_norm)>("npu::npu_rms_norm");
+  static const auto backward =
+      typed_operator<decltype(npu_rms_norm_backward)>("npu::npu_rms_norm_backward");
+  auto results = call_below_autograd(forward, self, gamma, epsilon);
+  const bool for_self = wants_gradient("npu_rms_norm", self);
+  if (!wants_gradient("npu_rms_norm", gamma) && !for_self) return results;
+  const auto& [y, rstd] = results;
+  const auto gradients = [](const Tensor& dy, const Tensors& saved) {
+    const auto [dx, dgamma] = backward.call(dy, saved[0], saved[1], saved[2]);
+    return Tensors{dx, dgamma};
+  };
+  attach_gradient("NpuRmsNormBackward0", y, {self, gamma}, {self, gamma, rstd}, gradients,
+                  kNothingCaptured);
+  return results;
 }
 
 std::tuple<Tensor, Tensor, Tensor> npu_add_rms_norm(const Tensor& x1, const Tensor& x2,
@@ -402,6 +376,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> npu_add_rms_norm_dynamic_quan
   return {y[0], y[1], sum, scale[0], scale[1]};
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_rms_norm"},           {.name = "npu::npu_rms_norm_backward"},
+    {.name = "npu::npu_add_rms_norm"},       {.name = "npu::npu_add_rms_norm_cast"},
+    {.name = "npu::npu_add_rms_norm_quant"}, {.name = "npu::npu_add_rms_norm_dynamic_quant"},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -434,4 +414,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       on_any_device(TORCH_FN(npu_add_rms_norm_dynamic_quant)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::rms_norm_ops

@@ -11,11 +11,12 @@
 #include <tuple>
 
 #include "chip/chip.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/gradient.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
-namespace foothill::npu {
+namespace foothill::npu::rotary_ops {
 namespace {
 
 using at::Tensor;
@@ -165,7 +166,7 @@ Tensor rotary_mul_with_gradient(const Tensor& self, const Tensor& r1, const Tens
     return {dx, dr1, dr2};
   };
   attach_gradient("NpuRotaryMulBackward0", out, {self, r1, r2}, {tables ? self : Tensor(), r1, r2},
-                  backward);
+                  backward, std::vector<c10::IValue>{rotary_mode, or_undefined(rotate).defined()});
   return out;
 }
 
@@ -241,6 +242,13 @@ std::tuple<Tensor, Tensor> npu_apply_rotary_pos_emb(const Tensor& query, const T
   return {query, key};
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_rotary_mul", .limits = "rotary_mode 'interleave-half'"},
+    {.name = "npu::npu_rotary_mul_backward", .limits = "rotary_mode 'interleave-half'"},
+    {.name = "npu::npu_apply_rotary_pos_emb"},
+    {.name = "npu::_rotate_in_place"},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -263,4 +271,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       TORCH_FN(npu_apply_rotary_pos_emb));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::rotary_ops

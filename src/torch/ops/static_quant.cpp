@@ -7,10 +7,11 @@
 #include "kernels/quantize/quantize.h"
 #include "support/parallel.h"
 #include "torch/device/format.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
-namespace foothill::npu {
+namespace foothill::npu::static_quant_ops {
 namespace {
 
 constexpr std::int64_t kMostDimensions = 8;
@@ -181,6 +182,11 @@ at::Tensor npu_anti_quant(const at::Tensor& x, const at::Tensor& scale,
   return out;
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_quantize"},
+    {.name = "npu::npu_anti_quant"},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -194,4 +200,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       on_any_device(TORCH_FN(npu_anti_quant)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::static_quant_ops

@@ -4,11 +4,12 @@
 #include <algorithm>
 #include <array>
 
+#include "support/quant_param.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/matrix_stack.h"
-#include "torch/ops/quant_param.h"
 
-namespace foothill::npu {
+namespace foothill::npu::transpose_batchmatmul_ops {
 namespace {
 
 constexpr const char* kOp = "npu_transpose_batchmatmul";
@@ -125,6 +126,10 @@ at::Tensor transpose_batchmatmul(const at::Tensor& input, const at::Tensor& weig
   return out;
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_transpose_batchmatmul"},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -135,4 +140,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       on_any_device(TORCH_FN(transpose_batchmatmul)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::transpose_batchmatmul_ops

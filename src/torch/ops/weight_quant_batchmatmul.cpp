@@ -5,17 +5,17 @@
 #include <vector>
 
 #include "kernels/gemm/scaled_weights.h"
-#include "kernels/quantize/quantize.h"
+#include "kernels/quantize/decoding_matmul.h"
 #include "support/integers.h"
-#include "support/memory.h"
 #include "support/parallel.h"
+#include "support/quant_param.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/matrix_stack.h"
 #include "torch/ops/quant_operand.h"
-#include "torch/ops/quant_param.h"
 #include "torch/ops/quantized_tensor.h"
 
-namespace foothill::npu {
+namespace foothill::npu::weight_quant_batchmatmul_ops {
 namespace {
 
 constexpr const char* kOp = "npu_weight_quant_batchmatmul";
@@ -101,11 +101,7 @@ class Finish {
     epilogue_ = {.column_scale = {scales_.data()}, .bias = {biases_.data()}};
   }
 
-  Epilogue from(std::int64_t column) const {
-    return {
-        .column_scale = advanced(epilogue_.column_scale, column * epilogue_.column_scale.stride),
-        .bias = advanced(epilogue_.bias, column * epilogue_.bias.stride)};
-  }
+  const Epilogue& epilogue() const { return epilogue_; }
 
  private:
   std::vector<float> scales_;
@@ -113,24 +109,13 @@ class Finish {
   Epilogue epilogue_;
 };
 
-/// Decodes a few columns at a time. `weights` has the geometry of the codes.
-void multiply_small_floats(const Matrix& left, const Matrix& weights, Code code, const Grid& scale,
-                           const MutableMatrix& out, const Finish& finish, const Context& context) {
-  constexpr std::int64_t kColumns = 128;
-  const Scratch memory(bytes(left.dtype, weights.rows * kColumns));
+/// `weights` has the geometry of the codes, and `scale` covers it.
+ScaledCodes scaled_codes(const Matrix& weights, Code code, const Grid& scale) {
   const bool transposed = weights.column_stride != 1;
-  for (std::int64_t column = 0; column < out.columns; column += kColumns) {
-    const std::int64_t columns = smaller(kColumns, out.columns - column);
-    const Matrix block = weights.block(0, column, weights.rows, columns);
-    const Matrix rows = transposed ? block.transposed() : block;
-    const MutableMatrix decoded{memory.data(), left.dtype, rows.rows, rows.columns};
-    dequantize({rows.data, code, rows.rows, rows.columns, bytes(rows.dtype, rows.row_stride)},
-               transposed ? Dequantization{.scale = scale.transposed(), .first_row = column}
-                          : Dequantization{.scale = scale, .first_column = column},
-               decoded, context);
-    matmul(left, transposed ? decoded.transposed() : decoded,
-           out.block(0, column, out.rows, columns), finish.from(column), context);
-  }
+  const Matrix stored = transposed ? weights.transposed() : weights;
+  return {{stored.data, code, stored.rows, stored.columns, bytes(stored.dtype, stored.row_stride)},
+          transposed ? scale.transposed() : scale,
+          transposed};
 }
 
 struct Scaling {
@@ -169,11 +154,12 @@ void multiply(const at::Tensor& x, const at::Tensor& weight, WeightType type,
         const MutableMatrix target = whole.block(position * m, 0, m, n);
         if (is_integer(type.code)) {
           matmul_scaled(rows, {values, scales, by_group(scaling.offset, groups, n), group_size},
-                        target, finish.from(0), context);
+                        target, finish.epilogue(), context);
         } else {
           const Grid grid{
               floats.data(), groups > 1 ? n : 0, floats.size() > 1 ? 1 : 0, {group_size, 1}};
-          multiply_small_floats(rows, values, type.code, grid, target, finish, context);
+          decoding_matmul(rows, scaled_codes(values, type.code, grid), target, finish.epilogue(),
+                          context);
         }
       });
 }
@@ -251,6 +237,11 @@ at::Tensor weight_quant_batchmatmul(const at::Tensor& x, const at::Tensor& weigh
   return out;
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_weight_quant_batchmatmul",
+     .limits = "small-float weights with an offset, or with a scale that lacks x's dtype"},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -262,4 +253,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       on_any_device(TORCH_FN(weight_quant_batchmatmul)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::weight_quant_batchmatmul_ops

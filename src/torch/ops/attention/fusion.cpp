@@ -9,9 +9,10 @@
 #include "torch/device/generator.h"
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/problem.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 
-namespace foothill::npu::attention {
+namespace foothill::npu::attention::fusion {
 namespace {
 
 constexpr std::int64_t kMostHeads = 256;
@@ -510,6 +511,18 @@ constexpr const char* kRandomTensors = "Tensor? seed=None, Tensor? offset=None";
 constexpr const char* kFiveTensors = ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
 constexpr const char* kSixTensors = ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)";
 
+const Entries kEntries{
+    {.name = "npu::npu_fusion_attention", .lacks = "padding_mask"},
+    {.name = "npu::npu_fusion_attention_grad", .lacks = "padding_mask"},
+    {.name = "npu::npu_fusion_attention_v3", .lacks = "padding_mask"},
+    {.name = "npu::npu_fusion_attention_grad_v3", .lacks = "padding_mask"},
+    {.name = "npu::_npu_fusion_attention_v3_get_max_workspace", .tuned = false},
+    {.name = "npu::_npu_fusion_attention_v3_infer_output", .tuned = false},
+    {.name = "npu::_npu_fusion_attention_grad_v3_get_max_workspace", .tuned = false},
+    {.name = "npu::_npu_fusion_attention_grad_v3_infer_output", .tuned = false},
+    {.name = "npu::_npu_dropout_gen_mask", .tuned = false},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -560,4 +573,4 @@ TORCH_LIBRARY_FRAGMENT(foothill, m) {
          backward_arguments(kRandomTensors, "SymInt[]", "Tensor"), more, kFiveTensors);
 }
 
-}  // namespace foothill::npu::attention
+}  // namespace foothill::npu::attention::fusion

@@ -2,20 +2,17 @@
 // one's arguments and results, matched by name.
 
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-#include <torch/csrc/autograd/custom_function.h>
 
 #include <array>
-#include <optional>
 #include <string>
 
 #include "torch/ops/attention/arguments.h"
+#include "torch/ops/gradient.h"
 
-namespace foothill::npu::attention {
+namespace foothill::npu::attention::fusion_autograd {
 namespace {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-using MaybeTensor = std::optional<at::Tensor>;
+constexpr std::array kInputNames{"query", "key", "value", "pse", "sink"};
 
 /// What the backward operator calls the results of the forward one.
 constexpr std::array kResultNames{"attention_in", "softmax_max", "softmax_sum", "softmax_in",
@@ -26,98 +23,71 @@ c10::OperatorHandle backward_operator(bool v3) {
                                                         v3 ? "v3" : "");
 }
 
-struct FusionAttention : torch::autograd::Function<FusionAttention> {
-  static constexpr bool is_traceable = true;
-
-  /// The tensors are on `stack` too. Leaves all results there, and returns the differentiable one.
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& /*query*/,
-                            const at::Tensor& /*key*/, const at::Tensor& /*value*/,
-                            const MaybeTensor& /*pse*/, const MaybeTensor& /*sink*/,
-                            const c10::OperatorHandle* op, torch::jit::Stack* stack) {
-    const torch::jit::Stack inputs = *stack;
-    const Arguments arguments(*op, inputs);
-    {
-      const at::AutoDispatchBelowADInplaceOrView below;
-      op->callBoxed(stack);
+/// `results` are those of the forward operator, the first of which is differentiable.
+void attach_backward(const Arguments& arguments, const Tensors& inputs,
+                     c10::ArrayRef<c10::IValue> results) {
+  const auto value_of = [&](const std::string& name) -> c10::IValue {
+    // The gradient of pse needs memory for every score.
+    if (name == "skip_pse") return !wants_gradient(arguments.op(), arguments["pse"].tensor());
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      if (name == kResultNames.at(i)) return results[i];
     }
-    const auto results = torch::jit::last(*stack, op->schema().returns().size());
-    const auto value_of = [&](const std::string& name) -> c10::IValue {
-      for (std::size_t i = 0; i < results.size(); ++i) {
-        if (name == kResultNames.at(i)) return results[i];
-      }
-      return arguments[name == "scale_value" ? "scale" : name.c_str()].value;
-    };
+    return arguments[name == "scale_value" ? "scale" : name.c_str()].value;
+  };
 
-    // One saved variable for each argument, undefined where the argument is no tensor.
-    const bool v3 = results.back().isTensor();
-    variable_list saved;
-    for (const c10::Argument& argument : backward_operator(v3).schema().arguments()) {
-      c10::IValue value = value_of(argument.name());
-      saved.push_back(value.isTensor() ? value.toTensor() : at::Tensor());
-      if (!value.isTensor()) context->saved_data[argument.name()] = std::move(value);
-    }
-    context->saved_data["v3"] = v3;
-    context->save_for_backward(saved);
-    context->set_materialize_grads(false);
-    return results[0].toTensor();
+  // Each argument is in one of these two, and is undefined or None in the other.
+  Tensors tensors;
+  torch::jit::Stack others;
+  const c10::OperatorHandle op = backward_operator(/*v3=*/results.back().isTensor());
+  for (const c10::Argument& argument : op.schema().arguments()) {
+    const c10::IValue value = value_of(argument.name());
+    tensors.push_back(value.isTensor() ? value.toTensor() : at::Tensor());
+    others.push_back(value.isTensor() ? c10::IValue() : value);
   }
-
-  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    variable_list of_inputs(7);
-    if (!gradients[0].defined()) return of_inputs;
-    const c10::OperatorHandle op = backward_operator(context->saved_data["v3"].toBool());
-    const variable_list saved = context->get_saved_variables();
-    const bool has_pse = context->saved_data.count("pse") == 0;
-    const bool has_sink = context->saved_data.count("sink") == 0;
-    torch::jit::Stack stack;
-    for (const c10::Argument& argument : op.schema().arguments()) {
-      const at::Tensor& tensor = saved[stack.size()];
-      if (argument.name() == "dy") {
-        stack.emplace_back(gradients[0]);
-      } else if (argument.name() == "skip_pse") {
-        stack.emplace_back(!has_pse || !context->needs_input_grad(3));
-      } else {
-        stack.push_back(tensor.defined() ? tensor : context->saved_data[argument.name()]);
-      }
+  const auto gradients = [op, others](const at::Tensor& dy, const Tensors& saved) {
+    torch::jit::Stack stack = others;
+    for (std::size_t i = 0; i < stack.size(); ++i) {
+      if (op.schema().arguments()[i].name() == "dy") stack[i] = dy;
+      if (saved[i].defined()) stack[i] = saved[i];
     }
     op.callBoxed(stack);
-    for (std::size_t i = 0; i < (has_sink ? 5 : 4); ++i) {
-      if (stack[i].isTensor()) of_inputs[i] = stack[i].toTensor();
+    Tensors of_inputs(kInputNames.size());
+    for (std::size_t i = 0; i < of_inputs.size(); ++i) {
+      const int input = op.schema().argumentIndexWithName(kInputNames.at(i)).value_or(0);
+      if (saved[input].defined() && stack[i].isTensor()) of_inputs[i] = stack[i].toTensor();
     }
     return of_inputs;
-  }
-};
+  };
+  attach_gradient("NpuFusionAttentionBackward0", results[0].toTensor(), inputs, tensors, gradients,
+                  others);
+}
 
 void forward_with_gradient(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const Arguments arguments(op, *stack);
-  std::array<MaybeTensor, 5> inputs;
-  bool records = false;
-  auto input = inputs.begin();
-  for (const char* name : {"query", "key", "value", "pse", "sink"}) {
-    if (const Argument argument = arguments[name]) {
-      *input = argument.tensor();
-      TORCH_CHECK_NOT_IMPLEMENTED(!(*input)->_fw_grad(0).defined(), arguments.op(),
-                                  ": forward-mode derivatives are not implemented");
-      records |= (*input)->requires_grad() && at::GradMode::is_enabled();
-    }
-    ++input;
-  }
-  const auto& [query, key, value, pse, sink] = inputs;
-  if (!records || !query || !key || !value) {
+  const auto run = [&] {
     const at::AutoDispatchBelowADInplaceOrView below;
-    return op.callBoxed(stack);
+    op.callBoxed(stack);
+  };
+  const torch::jit::Stack given = *stack;
+  const Arguments arguments(op, given);
+  Tensors inputs;
+  bool records = false;
+  for (const char* name : kInputNames) {
+    inputs.push_back(arguments[name].tensor());
+    records |= wants_gradient(arguments.op(), inputs.back());
   }
+  const at::Tensor& query = inputs[0];
+  if (!records || !query.defined()) return run();
   // A trace would keep its made-up seed as a constant, and the backward pass would use that.
   const bool is_fake =
-      !query->is_meta() && query->has_storage() && query->storage().device().is_meta();
+      !query.is_meta() && query.has_storage() && query.storage().device().is_meta();
   const bool draws_integers =
       arguments["seed"] && !arguments["dropout_mask"] && arguments["keep_prob"].real() < 1;
   TORCH_CHECK_NOT_IMPLEMENTED(
       !is_fake || !draws_integers, arguments.op(),
       ": a keep_prob below 1 cannot be traced. Use npu_fusion_attention_v3");
 
-  at::Tensor out = FusionAttention::apply(*query, *key, *value, pse, sink, &op, stack);
-  *(stack->end() - std::ssize(op.schema().returns())) = std::move(out);
+  run();
+  attach_backward(arguments, inputs, torch::jit::last(*stack, op.schema().returns().size()));
 }
 
 }  // namespace
@@ -135,4 +105,4 @@ TORCH_LIBRARY_IMPL(foothill, Autograd, m) {
   }
 }
 
-}  // namespace foothill::npu::attention
+}  // namespace foothill::npu::attention::fusion_autograd

@@ -13,9 +13,10 @@
 #include "support/integers.h"
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/problem.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 
-namespace foothill::npu::attention {
+namespace foothill::npu::attention::inference {
 namespace {
 
 constexpr std::int64_t kMostHeads = 256;
@@ -742,6 +743,29 @@ void define_forms(torch::Library& m, const char* name, const char* arguments) {
          ") -> Tensor");
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_prompt_flash_attention",
+     .lacks = "padding_mask, deq_scale1, quant_scale1, deq_scale2",
+     .limits = "an int8 query"},
+    {.name = "npu::npu_incre_flash_attention",
+     .lacks = "padding_mask, dequant_scale1, quant_scale1, dequant_scale2",
+     .limits = "an int8 query"},
+    {.name = "npu::npu_fused_infer_attention_score",
+     .lacks = "dequant_scale1, quant_scale1, dequant_scale2, key_rope_antiquant_scale",
+     .limits = "an int8 query; key_antiquant_mode and value_antiquant_mode 6"},
+    {.name = "npu::npu_fused_infer_attention_score_v2",
+     .lacks = "dequant_scale_query, quant_scale_p, dequant_scale_key_rope, query_quant_mode, "
+              "query_dtype, key_dtype, value_dtype, query_rope_dtype, key_rope_dtype, "
+              "key_shared_prefix_dtype, value_shared_prefix_dtype, dequant_scale_query_dtype, "
+              "dequant_scale_key_dtype, dequant_scale_value_dtype, dequant_scale_key_rope_dtype, "
+              "out_dtype",
+     .limits = "an int8 query; key_quant_mode and value_quant_mode 6"},
+    {.name = "npu::_npu_fused_infer_attention_score_get_max_workspace", .tuned = false},
+    {.name = "npu::_npu_fused_infer_attention_score_infer_output", .tuned = false},
+    {.name = "npu::_npu_fused_infer_attention_score_v2_get_max_workspace", .tuned = false},
+    {.name = "npu::_npu_fused_infer_attention_score_v2_infer_output", .tuned = false},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
@@ -781,4 +805,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       by_name<incre>());
 }
 
-}  // namespace foothill::npu::attention
+}  // namespace foothill::npu::attention::inference

@@ -7,9 +7,10 @@
 #include "chip/chip.h"
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/problem.h"
+#include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 
-namespace foothill::npu::attention {
+namespace foothill::npu::attention::mindiesd {
 namespace {
 
 /// Sequences are padded to a multiple of this.
@@ -174,6 +175,14 @@ Results adaptive_layer_norm(const Arguments& arguments) {
   return {adaptive_layer_norm_v2(arguments).front()};
 }
 
+const Entries kEntries{
+    {.name = "mindiesd::la"},
+    {.name = "mindiesd::la_preprocess", .tuned = false},
+    {.name = "mindiesd::adaln", .tuned = false},
+    {.name = "mindiesd::adaln_v2", .tuned = false},
+    {.name = "mindiesd::layernorm", .tuned = false},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mindiesd, m) {
@@ -199,4 +208,4 @@ TORCH_LIBRARY_FRAGMENT(mindiesd, m) {
       by_name<layer_norm>());
 }
 
-}  // namespace foothill::npu::attention
+}  // namespace foothill::npu::attention::mindiesd

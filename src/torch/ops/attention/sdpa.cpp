@@ -19,7 +19,7 @@
 #include "torch/ops/attention/problem.h"
 #include "torch/ops/kernel_call.h"
 
-namespace foothill::npu::attention {
+namespace foothill::npu::attention::sdpa {
 namespace {
 
 bool known(const c10::SymBool& condition) { return condition.guard_or_false(__FILE__, __LINE__); }
@@ -236,10 +236,11 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_scaled_dot_product_fused_attention_overrideable_backward", boxed<backward>());
 }
 
-}  // namespace foothill::npu::attention
+}  // namespace foothill::npu::attention::sdpa
 
 namespace at::native {
 
-REGISTER_PRIVATEUSE1_DISPATCH(_fused_sdp_choice_stub, &foothill::npu::attention::choose_backend)
+REGISTER_PRIVATEUSE1_DISPATCH(_fused_sdp_choice_stub,
+                              &foothill::npu::attention::sdpa::choose_backend)
 
 }  // namespace at::native

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <cstdint>
 
-namespace foothill::npu {
+namespace foothill {
 
 /// Keeps the top 19 bits: the sign, the exponent and 10 bits of the fraction.
 inline float truncated_scale(float scale) {
@@ -41,4 +41,4 @@ inline float quant_param_offset(std::int64_t word) {
   return static_cast<float>((word >> 37 & 0xFF) - (word >> 37 & 0x100));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill
