@@ -47,6 +47,18 @@ def find(name):
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
 
 
+def qkv(tokens=5):
+    return half(2, 2, tokens, 16), half(2, 2, 7, 16), half(2, 2, 7, 16)
+
+
+def into_out(name, sample):
+    """The sample of an operator's `out` form, from one of its plain form."""
+    args, kwargs = sample()
+    results = find(name)(*args, **kwargs)
+    out = [single(0) if result is None else torch.zeros_like(result) for result in results]
+    return args, kwargs | {"out": out}
+
+
 def on_950(sample):
     """Marks the sample of an operator that only the Ascend 950 has."""
     sample.on_950 = True

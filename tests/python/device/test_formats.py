@@ -1,4 +1,5 @@
 import pytest
+import samples
 import torch
 from torch._subclasses import FakeTensorMode
 
@@ -93,3 +94,25 @@ def test_quint4x2_moves_as_bytes():
     moved = npu.npu_format_cast(packed.t().contiguous(), NZ).cpu()
     assert torch.equal(moved.view(torch.uint8), data.t())
     assert torch.empty(3, 4, dtype=torch.quint4x2, device="npu").untyped_storage().nbytes() == 12
+
+
+SAMPLES = {
+    "npu.empty_with_format": lambda: samples.call(
+        [0, 3], device=torch.device("npu"), acl_format=samples.NZ
+    ),
+    "npu.get_npu_format": samples.hiding(
+        "a run-time integer", lambda: samples.call(samples.nz(4, 4))
+    ),
+    "npu.npu_format_cast": samples.hiding(
+        "may return its input",
+        lambda: samples.call(samples.trained(samples.half(4, 4)), samples.NZ),
+    ),
+    "npu.npu_format_cast.Tensor": samples.hiding(
+        "may return its input",
+        lambda: samples.call(samples.trained(samples.half(4, 4)), samples.nz(4, 4)),
+    ),
+    "npu.npu_format_cast_": lambda: samples.call(samples.half(4, 4), samples.half(4, 4)),
+    "npu.npu_format_cast_.acl_format": samples.hiding(
+        "replaces its input's storage", lambda: samples.call(samples.half(4, 4), samples.NZ)
+    ),
+}

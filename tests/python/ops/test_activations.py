@@ -1,6 +1,7 @@
 from functools import partial
 
 import pytest
+import samples
 import torch
 import torch.nn.functional as F
 import torch_npu
@@ -98,3 +99,14 @@ def test_bad_input():
     ]:
         assert_refuses(name, arguments, message)
     assert_refuses("npu_swiglu", {"self": ones(4), "dim": 1}, "from -1 to 0, but got 1", IndexError)
+
+
+SAMPLES = {
+    "npu.npu_swiglu": lambda: samples.call(samples.trained(samples.half(3, 8))),
+    "npu.npu_swiglu_backward": lambda: samples.call(samples.half(3, 4), samples.half(3, 8)),
+    "npu.npu_gelu": lambda: samples.call(samples.trained(samples.half(3, 8)), approximate="tanh"),
+    "npu.npu_gelu_backward": lambda: samples.call(samples.half(3, 8), samples.half(3, 8)),
+    "npu.fast_gelu": lambda: samples.call(samples.trained(samples.half(3, 8))),
+    "npu.npu_fast_gelu": lambda: samples.call(samples.trained(samples.half(3, 8))),
+    "npu.npu_fast_gelu_backward": lambda: samples.call(samples.half(3, 8), samples.half(3, 8)),
+}

@@ -1,4 +1,5 @@
 import pytest
+import samples
 import torch
 from low_precision import (
     E4M3,
@@ -101,3 +102,11 @@ def test_bad_input(changes, message):
 def test_bad_groups(ascend950, changes, message):
     good = {"x": ones(1, 8, dtype=FP16), "group_list": ones(1, dtype=INT32)}
     assert_refuses("npu_grouped_dynamic_block_quant", good | changes(), message)
+
+
+SAMPLES = {
+    "npu.npu_dynamic_block_quant": lambda: samples.call(samples.half(3, 200)),
+    "npu.npu_grouped_dynamic_block_quant": samples.on_950(
+        lambda: samples.call(samples.half(5, 200), samples.int32(2, 5))
+    ),
+}

@@ -1,4 +1,5 @@
 import pytest
+import samples
 import torch
 from low_precision import (
     BF16,
@@ -129,3 +130,9 @@ def test_bad_input(name, changes, message):
 def test_the_asymmetric_form_is_stricter(changes, message):
     arguments = {"input": ones(4, 12, dtype=FP16)} | changes()
     assert_refuses("npu_dynamic_quant_asymmetric", arguments, message)
+
+
+SAMPLES = {
+    "npu.npu_dynamic_quant": lambda: samples.call(samples.half(3, 8)),
+    "npu.npu_dynamic_quant_asymmetric": lambda: samples.call(samples.half(3, 8)),
+}

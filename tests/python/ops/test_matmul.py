@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import samples
 import torch
 import torch.nn.functional as F
 import torch_npu
@@ -145,3 +146,10 @@ def test_bad_operands_get_pytorchs_errors():
         x @ x.T.to("npu:1")
     with pytest.raises(RuntimeError, match="same device"):
         torch.addmm(torch.ones(16), x.T, x)
+
+
+SAMPLES = {
+    "npu.npu_transpose_batchmatmul": lambda: samples.call(
+        samples.half(2, 3, 16), samples.half(2, 16, 32)
+    ),
+}

@@ -1,4 +1,5 @@
 import pytest
+import samples
 import torch
 import torch_npu
 from low_precision import (
@@ -94,3 +95,9 @@ def test_float32_packs_as_e2m1(ascend950):
 ])  # fmt: skip
 def test_bad_weights(changes, message):
     assert_refuses("npu_convert_weight_to_int4pack", {"weight": changes()}, message)
+
+
+SAMPLES = {
+    "npu.npu_trans_quant_param": lambda: samples.call(samples.single(8), samples.single(8)),
+    "npu.npu_convert_weight_to_int4pack": lambda: samples.call(samples.int8(4, 16).int()),
+}

@@ -1,4 +1,5 @@
 import pytest
+import samples
 import torch
 import torch_npu
 from low_precision import (
@@ -183,3 +184,21 @@ def test_other_chips_refuse(name):
 def test_bad_input(ascend950, changes, message):
     name, changed = changes()
     assert_refuses(name, GOOD[name]() | changed, message)
+
+
+SAMPLES = {
+    "npu.npu_dynamic_mx_quant": samples.on_950(lambda: samples.call(samples.half(3, 96))),
+    "npu.npu_dynamic_mx_quant_with_dual_axis": samples.on_950(
+        lambda: samples.call(samples.half(40, 96))
+    ),
+    "npu.npu_dynamic_block_mx_quant": samples.on_950(lambda: samples.call(samples.half(40, 96))),
+    "npu.npu_grouped_dynamic_mx_quant": samples.on_950(
+        lambda: samples.call(samples.half(70, 6), samples.int32(30, 70))
+    ),
+    "npu.npu_anti_mx_quant": samples.on_950(
+        lambda: samples.call(
+            *torch_npu.npu_dynamic_mx_quant(samples.half(3, 128)),
+            src_type=torch_npu.float4_e2m1fn_x2,
+        )
+    ),
+}

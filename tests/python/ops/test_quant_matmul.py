@@ -1,4 +1,5 @@
 import pytest
+import samples
 import torch
 import torch_npu
 from low_precision import (
@@ -395,3 +396,10 @@ def test_bad_input(changes, message):
 ])  # fmt: skip
 def test_bad_small_floats(ascend950, changes, message):
     refuses(changes, message)
+
+
+SAMPLES = {
+    "npu.npu_quant_matmul": lambda: samples.call(
+        samples.int8(3, 8), samples.int8(8, 5), samples.single(5)
+    ),
+}

@@ -2,6 +2,7 @@ import re
 import threading
 
 import pytest
+import samples
 import torch
 import torch.nn.functional as F
 import torch_npu
@@ -267,3 +268,10 @@ def test_bad_input(changes, message):
     good = {"x1": int8(4, 16), "x2": int8(16, 8), "x1_scale": floats(4), "x2_scale": floats(8)}
     with pytest.raises(RuntimeError, match=f"npu_quant_matmul_gelu: .*{re.escape(message)}"):
         torch_npu.npu_quant_matmul_gelu(**good | changes())
+
+
+SAMPLES = {
+    "npu.npu_quant_matmul_gelu": lambda: samples.call(
+        samples.int8(3, 8), samples.int8(8, 5), samples.single(3), samples.single(5)
+    ),
+}

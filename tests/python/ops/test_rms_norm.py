@@ -1,6 +1,7 @@
 """The RMSNorm family against float64."""
 
 import pytest
+import samples
 import torch
 import torch_npu
 
@@ -226,3 +227,19 @@ def test_refusals():
     for message, call in refusals().items():
         with pytest.raises(RuntimeError, match=message):
             call()
+
+
+def added_norm(*more, **kwargs):
+    return samples.call(samples.half(3, 32), samples.half(3, 32), samples.half(32), *more, **kwargs)
+
+
+SAMPLES = {
+    "npu.npu_rms_norm": lambda: samples.call(
+        samples.trained(samples.half(3, 32)), samples.trained(samples.half(32))
+    ),
+    "npu.npu_rms_norm_backward": lambda: added_norm(samples.single(3, 1)),
+    "npu.npu_add_rms_norm": added_norm,
+    "npu.npu_add_rms_norm_cast": added_norm,
+    "npu.npu_add_rms_norm_quant": lambda: added_norm(samples.single(32), None),
+    "npu.npu_add_rms_norm_dynamic_quant": added_norm,
+}

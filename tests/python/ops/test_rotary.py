@@ -1,6 +1,7 @@
 from functools import partial
 
 import pytest
+import samples
 import torch
 from float64_checks import assert_rounds, check_with_gradients, every_float
 from low_precision import FP16, NEEDS_950, assert_refuses, call, ones, refusals
@@ -141,3 +142,28 @@ def test_bad_input_to_apply_rotary_pos_emb(changes, message):
     heads = {"query": 4, "key": 2, "cos": 1, "sin": 1}
     arguments = {name: ones(2, 3, count, 64) for name, count in heads.items()} | changes()
     assert_refuses("npu_apply_rotary_pos_emb", arguments, message)
+
+
+def rotary():
+    return samples.half(2, 3, 2, 8), samples.half(1, 3, 1, 8), samples.half(1, 3, 1, 8)
+
+
+def query_and_key():
+    return samples.call(
+        samples.half(3, 4, 64),
+        samples.half(3, 2, 64),
+        samples.half(3, 1, 64),
+        samples.half(3, 1, 64),
+        "TND",
+        "half",
+    )
+
+
+SAMPLES = {
+    "npu.npu_rotary_mul": lambda: samples.call(*map(samples.trained, rotary())),
+    "npu.npu_rotary_mul_backward": lambda: samples.call(
+        samples.half(2, 3, 2, 8), *rotary(), "interleave"
+    ),
+    "npu.npu_apply_rotary_pos_emb": query_and_key,
+    "npu._rotate_in_place": query_and_key,
+}

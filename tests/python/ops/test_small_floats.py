@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import samples
 import torch
 import torch_npu
 from low_precision import (
@@ -162,3 +163,13 @@ def test_small_casts_need_a_950(dtype):
 ])  # fmt: skip
 def test_bad_casts(ascend950, changes, message):
     assert_refuses("npu_dtype_cast", {"self": ones(3), "dtype": FP16} | changes(), message)
+
+
+SAMPLES = {
+    "npu.npu_dtype_cast": lambda: samples.call(
+        samples.trained(samples.single(4, 4)), torch.float16
+    ),
+    "npu._npu_dtype_cast": lambda: samples.call(
+        samples.trained(samples.single(4, 4)), torch.float16
+    ),
+}

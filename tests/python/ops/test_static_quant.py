@@ -1,4 +1,5 @@
 import pytest
+import samples
 import torch
 import torch_npu
 from low_precision import (
@@ -161,3 +162,11 @@ def test_anti_quant(tier, ascend950, source, dtype):
 def test_anti_quant_refuses(changes, message):
     good = {"x": ones(4, 8, dtype=INT8), "scale": ones(8)}
     assert_refuses("npu_anti_quant", good | changes(), message)
+
+
+SAMPLES = {
+    "npu.npu_quantize": lambda: samples.call(
+        samples.half(3, 8), samples.single(8), None, torch.qint8
+    ),
+    "npu.npu_anti_quant": lambda: samples.call(samples.int8(3, 8), samples.single(8)),
+}

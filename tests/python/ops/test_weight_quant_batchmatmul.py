@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import samples
 import torch
 import torch_npu
 from low_precision import call, pack_int4
@@ -127,3 +128,10 @@ def test_bad_input(changes, message):
     good = {"x": halves(2, 64), "weight": integers(64, 8), "antiquant_scale": halves(8)}
     with pytest.raises(RuntimeError, match=re.escape(message)):
         run(**good | changes)
+
+
+SAMPLES = {
+    "npu.npu_weight_quant_batchmatmul": lambda: samples.call(
+        samples.half(3, 8), samples.int8(8, 5), samples.half(5)
+    ),
+}

@@ -3,6 +3,7 @@ import re
 
 import numpy as np
 import pytest
+import samples
 import torch
 import torch_npu
 from attention_reference import (
@@ -742,3 +743,41 @@ def test_more_bad_input():
     ]:
         with pytest.raises(RuntimeError, match=message):
             torch_npu.npu_fusion_attention_grad_v3(x, x, x, x, 2, "BSH", **saved | change)
+
+
+def attention(*more, **kwargs):
+    return samples.call(*samples.qkv(), 2, "BNSD", *more, **kwargs)
+
+
+def attention_with_dropout():
+    return samples.call(*map(samples.trained, samples.qkv()), 2, "BNSD", keep_prob=0.6)
+
+
+def attention_gradient(**kwargs):
+    inputs = samples.qkv()
+    out, most, total, *_ = torch_npu.npu_fusion_attention(*inputs, 2, "BNSD")
+    saved = {"attention_in": out, "softmax_max": most, "softmax_sum": total}
+    return samples.call(*inputs, samples.half(*out.shape), 2, "BNSD", **saved, **kwargs)
+
+
+SAMPLES = {
+    "npu.npu_fusion_attention": samples.hiding(
+        "run-time integers", lambda: attention_with_dropout()
+    ),
+    "npu.npu_fusion_attention_grad": attention_gradient,
+    "npu.npu_fusion_attention_v3": attention_with_dropout,
+    "npu.npu_fusion_attention_v3.out": samples.hiding(
+        "returns its out tensors",
+        lambda: samples.into_out("npu.npu_fusion_attention_v3", attention),
+    ),
+    "npu.npu_fusion_attention_grad_v3": attention_gradient,
+    "npu.npu_fusion_attention_grad_v3.out": samples.hiding(
+        "returns its out tensors",
+        lambda: samples.into_out("npu.npu_fusion_attention_grad_v3", attention_gradient),
+    ),
+    "npu._npu_fusion_attention_v3_get_max_workspace": attention,
+    "npu._npu_fusion_attention_v3_infer_output": attention,
+    "npu._npu_fusion_attention_grad_v3_get_max_workspace": attention_gradient,
+    "npu._npu_fusion_attention_grad_v3_infer_output": lambda: samples.call(*samples.qkv()),
+    "npu._npu_dropout_gen_mask.Tensor": lambda: samples.call(samples.half(2), [4, 64], 0.5, 1, 0),
+}

@@ -2,6 +2,7 @@ import itertools
 import re
 
 import pytest
+import samples
 import torch
 import torch_npu
 from attention_reference import (
@@ -695,3 +696,37 @@ def test_the_limits_of_the_other_operators(run_python):
         "no longer supported on Ascend950"
         in run_python(code, status=1, FOOTHILL_CHIP="Ascend950PR").stderr
     )
+
+
+def inference(heads="num_heads", tokens=5, **kwargs):
+    return samples.call(*samples.qkv(tokens), input_layout="BNSD", **{heads: 2}, **kwargs)
+
+
+def inference_output(heads):
+    return samples.call(*samples.qkv()[::2], input_layout="BNSD", **{heads: 2})
+
+
+SAMPLES = {
+    "npu.npu_prompt_flash_attention": inference,
+    "npu.npu_incre_flash_attention": lambda: inference(tokens=1),
+    "npu.npu_fused_infer_attention_score": inference,
+    "npu.npu_fused_infer_attention_score.out": samples.hiding(
+        "returns its out tensors",
+        lambda: samples.into_out("npu.npu_fused_infer_attention_score", inference),
+    ),
+    "npu.npu_fused_infer_attention_score_v2": lambda: inference("num_query_heads"),
+    "npu.npu_fused_infer_attention_score_v2.out": samples.hiding(
+        "returns its out tensors",
+        lambda: samples.into_out(
+            "npu.npu_fused_infer_attention_score_v2", lambda: inference("num_query_heads")
+        ),
+    ),
+    "npu._npu_fused_infer_attention_score_get_max_workspace": inference,
+    "npu._npu_fused_infer_attention_score_v2_get_max_workspace": lambda: inference(
+        "num_query_heads"
+    ),
+    "npu._npu_fused_infer_attention_score_infer_output": lambda: inference_output("num_heads"),
+    "npu._npu_fused_infer_attention_score_v2_infer_output": lambda: inference_output(
+        "num_query_heads"
+    ),
+}

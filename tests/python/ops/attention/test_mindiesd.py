@@ -2,6 +2,7 @@ import re
 
 import mindiesd
 import pytest
+import samples
 import torch
 import torch.nn.functional as F
 from attention_reference import BF16, FP16, FP32, attend, check, operands, scores_of
@@ -172,3 +173,16 @@ def test_the_platform(run_python):
     assert (
         "mindiesd is unavailable" in run_python("import mindiesd", status=1, FOOTHILL="off").stderr
     )
+
+
+def adaln():
+    return samples.call(samples.half(2, 3, 16), samples.half(2, 16), samples.half(2, 16))
+
+
+SAMPLES = {
+    "mindiesd.la": lambda: samples.call(*samples.half(3, 1, 2, 256, 128)),
+    "mindiesd.la_preprocess": lambda: samples.call(*samples.half(3, 1, 6, 2, 8), 4),
+    "mindiesd.adaln": adaln,
+    "mindiesd.adaln_v2": adaln,
+    "mindiesd.layernorm": lambda: samples.call(samples.half(3, 8), [8]),
+}
