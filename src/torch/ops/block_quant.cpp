@@ -10,6 +10,7 @@
 #include "kernels/quantize/scales.h"
 #include "support/parallel.h"
 #include "torch/ops/catalogue.h"
+#include "torch/ops/composed_quant.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
@@ -33,12 +34,7 @@ BlockRule checked_rule(const Checks& check, const at::Tensor& x, double min_scal
               ": x must be 2 or 3 dimensional, but got shape ", x.sym_sizes());
   check.tensor("x", x, {at::kHalf, at::kBFloat16});
   TORCH_CHECK(min_scale >= 0, check.op(), ": min_scale must be at least 0, but got ", min_scale);
-  const bool hifloat8 = code == Code::kHiFloat8;
-  TORCH_CHECK_NOT_IMPLEMENTED(!hifloat8 || round_mode != "hybrid", check.op(),
-                              ": round_mode 'hybrid' is not implemented");
-  const std::string_view rounding = hifloat8 ? "round" : "rint";
-  TORCH_CHECK(round_mode == rounding, check.op(), ": round_mode must be '", rounding, "' for ",
-              element_type(code).name, ", but got '", round_mode, "'");
+  check_round_mode(check, round_mode, code);
   TORCH_CHECK(block.rows == 1 || block.rows == 128 || block.rows == 256 || block.rows == 512,
               check.op(), ": row_block_size must be 1, 128, 256 or 512, but got ", block.rows);
   TORCH_CHECK(block.columns > 0 && block.columns <= 256 && block.columns % 64 == 0, check.op(),

@@ -5,6 +5,7 @@
 #include <string>
 
 namespace foothill::npu {
+namespace checks {
 namespace {
 
 /// "a", "a or b", "a, b or c".
@@ -19,6 +20,7 @@ std::string alternatives(std::initializer_list<T> items, Spell spell) {
 }
 
 }  // namespace
+}  // namespace checks
 
 std::string_view dtype_name(c10::ScalarType dtype) {
   static const auto names = [] {
@@ -49,7 +51,7 @@ void Checks::tensor(const char* argument, const at::Tensor& tensor,
   TORCH_CHECK(tensor.layout() == at::kStrided, op_, ": ", argument, " must be strided, but got ",
               tensor.layout());
   TORCH_CHECK(dtypes.size() == 0 || std::ranges::count(dtypes, tensor.scalar_type()) > 0, op_, ": ",
-              argument, " must be ", alternatives(dtypes, dtype_name), ", but got ",
+              argument, " must be ", checks::alternatives(dtypes, dtype_name), ", but got ",
               dtype_name(tensor.scalar_type()));
 }
 
@@ -69,7 +71,7 @@ void Checks::shape(const char* argument, const at::Tensor& tensor,
                    std::initializer_list<c10::SymIntArrayRef> shapes) const {
   const auto matches = [&](c10::SymIntArrayRef shape) { return shape.equals(tensor.sym_sizes()); };
   TORCH_CHECK(!tensor.defined() || std::ranges::any_of(shapes, matches), op_, ": ", argument,
-              " must have shape ", alternatives(shapes, std::identity{}), ", but got ",
+              " must have shape ", checks::alternatives(shapes, std::identity{}), ", but got ",
               tensor.sym_sizes());
 }
 

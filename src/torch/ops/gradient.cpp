@@ -9,6 +9,7 @@
 #include <string>
 
 namespace foothill::npu {
+namespace gradient {
 namespace {
 
 namespace compiled = torch::dynamo::autograd;
@@ -79,6 +80,7 @@ class GradientNode : public torch::autograd::Node {
 };
 
 }  // namespace
+}  // namespace gradient
 
 bool wants_gradient(const char* op, const at::Tensor& input) {
   if (!input.defined()) return false;
@@ -90,8 +92,8 @@ bool wants_gradient(const char* op, const at::Tensor& input) {
 void attach_gradient(const char* node_name, const at::Tensor& output, const Tensors& inputs,
                      const Tensors& saved, Backward backward,
                      std::optional<std::vector<c10::IValue>> captured) {
-  const auto node =
-      c10::make_intrusive<GradientNode>(node_name, std::move(backward), std::move(captured));
+  const auto node = c10::make_intrusive<gradient::GradientNode>(node_name, std::move(backward),
+                                                                std::move(captured));
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
   torch::autograd::set_history(output, node);
   node->save(saved, output);

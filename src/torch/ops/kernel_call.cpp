@@ -8,6 +8,7 @@
 #include "torch/ops/tier.h"
 
 namespace foothill::npu {
+namespace kernel_call {
 namespace {
 
 void run_on_torch_threads(int count, const std::function<void(int)>& body) {
@@ -17,10 +18,11 @@ void run_on_torch_threads(int count, const std::function<void(int)>& body) {
 }
 
 }  // namespace
+}  // namespace kernel_call
 
 Context kernel_context() {
   return {current_isa(), at::in_parallel_region() ? 1 : at::get_num_threads(),
-          run_on_torch_threads};
+          kernel_call::run_on_torch_threads};
 }
 
 DType kernel_dtype(c10::ScalarType dtype) {

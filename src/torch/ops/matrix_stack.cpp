@@ -10,6 +10,7 @@
 #include "torch/ops/kernel_call.h"
 
 namespace foothill::npu {
+namespace matrix_stack {
 namespace {
 
 constexpr std::int64_t kNibblesPerWord = 8;
@@ -42,6 +43,7 @@ std::int64_t offset_in(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::In
 }
 
 }  // namespace
+}  // namespace matrix_stack
 
 std::shared_ptr<const PackedStack> packed_weights(const MatrixStack& right, const at::Tensor& out,
                                                   const Context& context) {
@@ -63,7 +65,7 @@ std::shared_ptr<const PackedStack> packed_weights(const MatrixStack& right, cons
 }
 
 MatrixStack::MatrixStack(const at::Tensor& tensor, Packing packing)
-    : tensor_(readable(tensor, packing)),
+    : tensor_(matrix_stack::readable(tensor, packing)),
       first_{tensor_.const_data_ptr(), kernel_dtype(tensor.scalar_type()),
              tensor_.size(-2),         tensor_.size(-1),
              tensor_.stride(-2),       tensor_.stride(-1)} {
@@ -78,18 +80,20 @@ MatrixStack::MatrixStack(const at::Tensor& tensor, Packing packing)
     first_.data = static_cast<const std::byte*>(first_.data) - tensor_.storage_offset() / 2;
   }
   if (packing == Packing::kNone) return;
-  values_per_element_ = kNibblesPerWord;
+  values_per_element_ = matrix_stack::kNibblesPerWord;
   const bool last = packing == Packing::kLastAxis;
   const Matrix words = last ? first_ : first_.transposed();
-  const Matrix nibbles{words.data, DType::kInt4, words.rows, words.columns * kNibblesPerWord,
-                       words.row_stride * kNibblesPerWord};
+  const Matrix nibbles{words.data, DType::kInt4, words.rows,
+                       words.columns * matrix_stack::kNibblesPerWord,
+                       words.row_stride * matrix_stack::kNibblesPerWord};
   first_ = last ? nibbles : nibbles.transposed();
 }
 
 std::int64_t MatrixStack::count() const { return c10::multiply_integers(batch_of(tensor_)); }
 
 Matrix MatrixStack::at(c10::IntArrayRef batch, std::int64_t position) const {
-  const std::int64_t offset = offset_in(batch_of(tensor_), tensor_.strides(), batch, position);
+  const std::int64_t offset =
+      matrix_stack::offset_in(batch_of(tensor_), tensor_.strides(), batch, position);
   Matrix matrix = first_;
   matrix.data = first_.at(0, 0) + bytes(first_.dtype, offset * values_per_element_);
   return matrix;
@@ -99,7 +103,7 @@ std::int64_t MatrixStack::own_position(c10::IntArrayRef batch, std::int64_t posi
   const c10::IntArrayRef sizes = batch_of(tensor_);
   c10::DimVector strides(sizes.size(), 1);
   for (std::size_t i = sizes.size(); i > 1; --i) strides[i - 2] = strides[i - 1] * sizes[i - 1];
-  return offset_in(sizes, strides, batch, position);
+  return matrix_stack::offset_in(sizes, strides, batch, position);
 }
 
 std::optional<Matrix> MatrixStack::as_one() const {
@@ -183,7 +187,8 @@ void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const at
   for_each_job(context, count, cycles, [&](std::int64_t position, const Context& where) {
     MutableMatrix target = first_out;
     target.data =
-        first_out.at(0, 0) + bytes(target.dtype, offset_in(batch, out.strides(), batch, position));
+        first_out.at(0, 0) +
+        bytes(target.dtype, matrix_stack::offset_in(batch, out.strides(), batch, position));
     Epilogue finish = epilogue.first;
     // Beside an integer bias, the float one is an offset that all matrices share.
     Vector& bias = finish.integer_bias ? finish.integer_bias : finish.bias;

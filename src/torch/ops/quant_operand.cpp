@@ -5,6 +5,7 @@
 #include "torch/ops/quantized_tensor.h"
 
 namespace foothill::npu {
+namespace quant_operand {
 namespace {
 
 Code checked_operand_code(const Checks& check, const char* argument, const at::Tensor& tensor,
@@ -47,6 +48,7 @@ at::Tensor stored_bytes(const QuantOperand& operand) {
 }
 
 }  // namespace
+}  // namespace quant_operand
 
 bool is_transposed(const at::Tensor& tensor) {
   c10::SymInt stride = tensor.sym_size(-2);
@@ -65,7 +67,7 @@ QuantOperand checked_operand(const Checks& check, const char* argument, const at
   check.tensor(argument, tensor);
   check.rank(argument, tensor, 2, 6);
   check.not_empty(argument, tensor);
-  const Code code = checked_operand_code(check, argument, tensor, dtype);
+  const Code code = quant_operand::checked_operand_code(check, argument, tensor, dtype);
   QuantOperand operand{tensor, code, is_transposed(tensor), tensor.sym_size(-2),
                        tensor.sym_size(-1)};
   const c10::SymInt& stored_width = operand.transposed ? operand.rows : operand.columns;
@@ -104,7 +106,7 @@ Grid GridStack::at(std::int64_t position) const {
 }
 
 ScaledStack::ScaledStack(const QuantOperand& operand, GridStack scales)
-    : bytes_(stored_bytes(operand)),
+    : bytes_(quant_operand::stored_bytes(operand)),
       scales_(std::move(scales)),
       code_(operand.code),
       transposed_(operand.transposed) {}

@@ -10,6 +10,7 @@
 #include "torch/ops/tier.h"
 
 namespace foothill::npu {
+namespace quantized_tensor {
 namespace {
 
 struct AclType {
@@ -63,15 +64,18 @@ template <class T>
 }
 
 }  // namespace
+}  // namespace quantized_tensor
 
 ElementType element_type(Code code) {
-  return *find_type([&](const AclType& row) { return row.type.code == code; });
+  return *quantized_tensor::find_type(
+      [&](const quantized_tensor::AclType& row) { return row.type.code == code; });
 }
 
 ElementType element_type(c10::ScalarType dtype) {
   if (dtype == at::kQUInt4x2) return element_type(Code::kInt4);
   if (dtype == at::kFloat4_e2m1fn_x2) return element_type(Code::kE2M1);
-  return find_type([&](const AclType& row) { return row.type.carrier == dtype; })
+  return quantized_tensor::find_type(
+             [&](const quantized_tensor::AclType& row) { return row.type.carrier == dtype; })
       .value_or(ElementType{dtype_name(dtype), dtype, {}});
 }
 
@@ -79,7 +83,8 @@ std::optional<ElementType> element_type(std::int64_t dtype) {
   if (dtype >= 0 && dtype < static_cast<std::int64_t>(c10::ScalarType::Undefined)) {
     return element_type(static_cast<c10::ScalarType>(dtype));
   }
-  return find_type([&](const AclType& row) { return row.number == dtype; });
+  return quantized_tensor::find_type(
+      [&](const quantized_tensor::AclType& row) { return row.number == dtype; });
 }
 
 void require_950(const Checks& check, std::string_view what) {
@@ -93,7 +98,7 @@ Code checked_code(const Checks& check, const char* argument, std::int64_t dtype,
                   std::initializer_list<Code> allowed) {
   const auto type = element_type(dtype);
   if (!type || !type->code || std::ranges::count(allowed, *type->code) == 0) {
-    refuse(check, argument, dtype, allowed);
+    quantized_tensor::refuse(check, argument, dtype, allowed);
   }
   if (!is_integer(*type->code)) require_950(check, type->name);
   return *type->code;
@@ -103,7 +108,7 @@ c10::ScalarType checked_dtype(const Checks& check, const char* argument, std::in
                               std::initializer_list<c10::ScalarType> allowed) {
   const auto type = element_type(dtype);
   if (!type || std::ranges::count(allowed, type->carrier) == 0) {
-    refuse(check, argument, dtype, allowed);
+    quantized_tensor::refuse(check, argument, dtype, allowed);
   }
   return type->carrier;
 }

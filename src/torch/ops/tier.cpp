@@ -5,16 +5,18 @@
 #include "support/check.h"
 
 namespace foothill::npu {
+namespace tier {
 namespace {
 
 constexpr int kNotChosen = -1;
 std::atomic<int> chosen = kNotChosen;
 
 }  // namespace
+}  // namespace tier
 
 Isa current_isa() {
-  const int isa = chosen.load(std::memory_order_relaxed);
-  return isa == kNotChosen ? default_isa() : static_cast<Isa>(isa);
+  const int isa = tier::chosen.load(std::memory_order_relaxed);
+  return isa == tier::kNotChosen ? default_isa() : static_cast<Isa>(isa);
 }
 
 std::vector<std::string_view> available_tiers() {
@@ -26,7 +28,7 @@ std::vector<std::string_view> available_tiers() {
 void use_tier(std::string_view tier) {
   for (const Isa isa : available_isas()) {
     if (name(isa) != tier) continue;
-    chosen = static_cast<int>(isa);
+    tier::chosen = static_cast<int>(isa);
     return;
   }
   fail("use_tier: tier must be one that this machine can run, but got '", tier, "'");

@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from low_precision import BF16, FP16, FP32
+from low_precision import (
+    BF16,
+    FP16,
+    FP32,
+    assert_same,
+    decoded,
+    microscaled,
+    paired,
+    per_element,
+    powers_of_two,
+    rounded,
+)
 
 every_float = pytest.mark.parametrize("dtype", [FP32, FP16, BF16], ids=str)
 
@@ -25,3 +36,20 @@ def check_with_gradients(operator, definition, *inputs, atol=2e-6):
     expected.backward(dy.double())
     for x, reference in zip(ours, exact, strict=True):
         assert_rounds(x.grad, reference.grad, atol)
+
+
+def assert_encodes(codes, exact, dtype, mode="rint"):
+    """`codes` are `exact` quantised, give or take float32 arithmetic."""
+    slack = exact.abs() * 2e-5 + 2e-5
+    actual = decoded(codes, dtype)
+    assert actual.shape == exact.shape
+    assert (actual >= rounded(exact - slack, dtype, mode)).all()
+    assert (actual <= rounded(exact + slack, dtype, mode)).all()
+
+
+def assert_microscales(codes, scales, exact, dtype, bound=None, axis=-1):
+    """The results of an MX operator are those of `exact`, for blocks along `axis`, -1 or -2."""
+    block = (1, 32) if axis == -1 else (32, 1)
+    _, exponents = microscaled(exact, dtype, block, bound)
+    assert_same(scales, paired(exponents, axis))
+    assert_encodes(codes, exact / per_element(powers_of_two(exponents), exact.shape, block), dtype)

@@ -1,6 +1,7 @@
 #include "torch/ops/attention/layout.h"
 
 namespace foothill::npu::attention {
+namespace layout {
 namespace {
 
 std::int64_t elements_per_word(const at::Tensor& tensor) {
@@ -17,13 +18,14 @@ at::Tensor with_dense_rows(const at::Tensor& tensor) {
 }
 
 }  // namespace
+}  // namespace layout
 
 Extents extents_of(const Checks& check, const char* argument, const at::Tensor& tensor,
                    std::string_view layout, std::int64_t heads) {
   TORCH_CHECK(tensor.dim() == std::ssize(layout), check.op(), ": in the layout ", layout, ", ",
               argument, " must have ", layout.size(), " dimensions, but got shape ",
               tensor.sym_sizes());
-  Extents extents{.heads = heads, .width = elements_per_word(tensor)};
+  Extents extents{.heads = heads, .width = layout::elements_per_word(tensor)};
   for (std::int64_t axis = 0; axis < tensor.dim(); ++axis) {
     const c10::SymInt size = tensor.sym_size(axis);
     const char letter = layout[axis];
@@ -62,11 +64,12 @@ Grid::Grid(const at::Tensor& tensor, std::string_view layout, std::int64_t heads
     : tensor_(tensor) {
   if (!tensor.defined()) return;
   const bool has_rows = layout.ends_with('D') || layout.ends_with('H');
-  if (has_rows && tensor.size(-1) > 1 && tensor.stride(-1) != 1) tensor_ = with_dense_rows(tensor);
+  if (has_rows && tensor.size(-1) > 1 && tensor.stride(-1) != 1)
+    tensor_ = layout::with_dense_rows(tensor);
   // To the kernel, a page stride of 0 means no pages.
   if (layout.starts_with('P') && tensor_.stride(0) == 0) tensor_ = tensor_.contiguous();
 
-  const std::int64_t per_word = elements_per_word(tensor);
+  const std::int64_t per_word = layout::elements_per_word(tensor);
   // Only the grids of new outputs are written through.
   data_ = static_cast<std::byte*>(const_cast<void*>(tensor_.const_data_ptr()));
   bits_ = 8 * tensor.element_size() / per_word;

@@ -8,6 +8,7 @@
 #include "torch/ops/kernel_call.h"
 
 namespace foothill::npu::attention {
+namespace problem {
 namespace {
 
 Attention with_sequences(const Problem& problem) {
@@ -45,6 +46,7 @@ void add_bias_gradient(const Problem& problem, float* scores, const Grid& gradie
 }
 
 }  // namespace
+}  // namespace problem
 
 std::vector<Span> packed_spans(const Checks& check, const char* argument,
                                std::span<const std::int64_t> ends, std::int64_t tokens,
@@ -156,7 +158,9 @@ Sequence Problem::sequence(std::int64_t index) const {
           .value_scales = scales(value_scales)};
 }
 
-void Problem::forward() const { attention_forward(with_sequences(*this), kernel_context()); }
+void Problem::forward() const {
+  attention_forward(problem::with_sequences(*this), kernel_context());
+}
 
 void Problem::backward(const Gradients& gradients, const at::Tensor& like) const {
   const bool of_bias = gradients.bias.rows<float>(0).data != nullptr;
@@ -169,10 +173,10 @@ void Problem::backward(const Gradients& gradients, const at::Tensor& like) const
                              gradients.query.rows<void>(index, item.queries.first),
                              gradients.key.rows<void>(index, item.keys.first),
                              gradients.value.rows<void>(index, item.keys.first),
-                             of_bias ? rows_of_scores(buffer, item) : Rows<float>{}};
+                             of_bias ? problem::rows_of_scores(buffer, item) : Rows<float>{}};
   };
-  attention_backward(with_sequences(*this), of_item, kernel_context());
-  if (of_bias) add_bias_gradient(*this, buffer, gradients.bias);
+  attention_backward(problem::with_sequences(*this), of_item, kernel_context());
+  if (of_bias) problem::add_bias_gradient(*this, buffer, gradients.bias);
 }
 
 }  // namespace foothill::npu::attention

@@ -1,0 +1,91 @@
+#include "torch/ops/composed_quant.h"
+
+#include <algorithm>
+
+#include "kernels/quantize/quantize.h"
+#include "kernels/quantize/scales.h"
+#include "support/quant_param.h"
+#include "torch/device/format.h"
+#include "torch/ops/kernel_call.h"
+
+namespace foothill::npu {
+
+Code code_argument(const Call& call, const char* name, std::initializer_list<Code> allowed) {
+  if (!call.given(name)) return Code::kInt8;
+  return checked_code(call.checks(), name, call.integer(name), allowed);
+}
+
+void check_round_mode(const Checks& check, std::string_view mode, Code code) {
+  const bool hifloat8 = code == Code::kHiFloat8;
+  TORCH_CHECK_NOT_IMPLEMENTED(!hifloat8 || mode != "hybrid", check.op(),
+                              ": round_mode 'hybrid' is not implemented");
+  const std::string_view rounding = hifloat8 ? "round" : "rint";
+  TORCH_CHECK(mode == rounding, check.op(), ": round_mode must be '", rounding, "' for ",
+              element_type(code).name, ", but got '", mode, "'");
+}
+
+void check_nz(const Call& call, const char* name) {
+  TORCH_CHECK(!call.has_values() || is_nz(format_of(call.tensor(name))), call.op(), ": ", name,
+              " only supports NZ format. Cast it with npu_format_cast(", name, ", 29)");
+}
+
+void encode_into(const at::Tensor& out, const at::Tensor& values, Code code, Rounding rounding) {
+  if (values.is_meta() || values.numel() == 0) return;
+  const at::Tensor dense = values.contiguous();
+  const Matrix rows = rows_of(dense, dense.size(-1));
+  quantize({rows}, {.rounding = rounding}, {out.mutable_data_ptr(), code, rows.rows, rows.columns},
+           kernel_context());
+}
+
+at::Tensor encoded(const Checks& check, const at::Tensor& values, Code code, Rounding rounding) {
+  at::Tensor out = new_codes(check, values, code);
+  encode_into(out, values, code, rounding);
+  return out;
+}
+
+std::pair<at::Tensor, at::Tensor> encoded_by_row(const Checks& check, const at::Tensor& values,
+                                                 Code code, float largest, Rounding rounding) {
+  at::Tensor codes = new_codes(check, values, code);
+  at::Tensor scale = new_output(values.sym_sizes().slice(0, values.dim() - 1), at::kFloat, values);
+  if (values.is_meta() || values.numel() == 0) return {codes, scale.zero_()};
+  const at::Tensor dense = values.contiguous();
+  const Matrix rows = rows_of(dense, dense.size(-1));
+  const auto choose = [largest,
+                       scales = scale.mutable_data_ptr<float>()](const MeasuredBlocks& blocks) {
+    scales[blocks.row] = blocks.highest[0] / largest;
+    blocks.highest[0] = divisor_for(scales[blocks.row]);
+  };
+  quantize_blocks({rows}, {.block = {1, rows.columns}, .choose = choose, .rounding = rounding},
+                  {codes.mutable_data_ptr(), code, rows.rows, rows.columns}, kernel_context());
+  return {codes, scale};
+}
+
+at::Tensor scales_in_words(const at::Tensor& words) {
+  at::Tensor scales = new_output(words.sym_sizes(), at::kFloat, words);
+  if (words.is_meta()) return scales;
+  const at::Tensor dense = words.contiguous();
+  const auto* first = static_cast<const std::int64_t*>(dense.const_data_ptr());
+  std::transform(first, first + dense.numel(), scales.mutable_data_ptr<float>(), quant_param_scale);
+  return scales;
+}
+
+std::vector<Band> row_groups(const Call& call, const char* name, Grouping grouping,
+                             const c10::SymInt& rows, bool all_rows) {
+  if (!call.has_values()) return {};
+  const std::int64_t most = rows.expect_int();
+  if (!call.given(name)) return {{0, most}};
+  std::vector<Band> groups;
+  std::int64_t first = 0;
+  for (const std::int64_t value : call.integers(name, 0, most)) {
+    const std::int64_t end = grouping == Grouping::kEnds ? value : first + value;
+    TORCH_CHECK(end >= first, call.op(), ": ", name, " holds cumulative ends and must not ",
+                "decrease, but got ", end, " after ", first, " at position ", groups.size());
+    groups.push_back({first, end - first});
+    first = end;
+  }
+  TORCH_CHECK(all_rows ? first == most : first <= most, call.op(), ": ", name, " must cover ",
+              all_rows ? "all " : "at most ", most, " rows, but covers ", first);
+  return groups;
+}
+
+}  // namespace foothill::npu
