@@ -12,7 +12,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # An editable install: changes to Python files take effect at once, changes to C++ at the next make.
 INSTALL := $(BIN)/pip install --quiet --no-build-isolation --editable . -Cbuild-dir=$(BUILD)
 
-.PHONY: build build-tests demo test lint format clean
+.PHONY: build build-tests demo test test-package test-sanitized test-emulated lint format clean
 .NOTPARALLEL:
 
 build: .venv/has-build
@@ -30,6 +30,16 @@ demo: build
 test: build-tests .venv/has-test
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
 	$(BIN)/pytest -q
+
+test-package: build-tests
+	tools/test_package.sh $(BUILD)
+
+test-sanitized: .venv/has-build
+	tools/unpack_googletest.sh "$(GOOGLETEST)"
+	tools/test_sanitized.sh -DGTest_ROOT="$(GOOGLETEST)/usr"
+
+test-emulated: build-tests
+	tools/test_emulated.sh $(BUILD)
 
 lint: build-tests .venv/has-lint .venv/has-test
 	$(BIN)/ruff format --check .

@@ -35,7 +35,8 @@ inline void install(KernelTable&) {}\n}\n" PARENT_SCOPE)
     FOOTHILL_TARGET=${name} FOOTHILL_VECTOR_BYTES=${vector_bytes})
   # Optimised in every configuration: a shared inline function that is left out of line could be
   # linked, with this target's instructions, into code that runs on any CPU.
-  target_compile_options(foothill_${name} PRIVATE -O2 -ffp-contract=off ${arg_OPTIONS})
+  target_compile_options(foothill_${name} PRIVATE
+    $<IF:$<CONFIG:Sanitized>,-O1,-O2> -ffp-contract=off ${arg_OPTIONS})
   list(LENGTH arg_SOURCES count)
   if(vector_bytes GREATER 16 AND count GREATER 4)
     # The x86 intrinsics take over a second to parse.

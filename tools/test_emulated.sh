@@ -1,19 +1,50 @@
 #!/bin/sh
-# Runs the C++ tests on emulated CPUs: three kinds of Arm, and an x86 from before AVX, which shows
-# that no newer instruction leaks. Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
-# Run `make build-tests` first.
+# Runs the C++ tests on emulated CPUs: a cross build on three kinds of Arm, and the x86 build $1 on
+# CPUs without AVX-512 and without AVX, where any newer instruction that leaks is a crash.
 set -eu
 cd "$(dirname "$0")/.."
-PATH="$PWD/.venv/bin:$PATH"
 
-cmake -S . -B build/arm -G Ninja -DFOOTHILL_TESTS=ON \
-  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
-  -DCMAKE_CXX_FLAGS=-Wno-psabi -DCMAKE_EXE_LINKER_FLAGS=-static \
-  -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=/usr/src/googletest
-cmake --build build/arm
-ctest --test-dir build/arm --output-on-failure -R shares_no_code
-for cpu in max neoverse-n1 cortex-a72; do
-  qemu-aarch64 -cpu $cpu build/arm/tests/cpp/foothill_tests --gtest_brief=1 --gtest_filter='*/neon'
-done
-qemu-x86_64 -cpu Nehalem build/extension/tests/cpp/foothill_tests --gtest_brief=1
+missing=
+command -v aarch64-linux-gnu-g++ >/dev/null || missing="$missing g++-aarch64-linux-gnu"
+command -v qemu-aarch64 >/dev/null || missing="$missing qemu-user"
+googletest=/usr/src/googletest
+unpacked=$PWD/build/emulation
+[ -d $googletest ] || { missing="$missing googletest"; googletest=$unpacked$googletest; }
+if [ -n "$missing" ]; then
+  tools/unpack_debian.sh "$unpacked" $missing
+  PATH=$unpacked/usr/bin:$PATH
+  export LD_LIBRARY_PATH="$unpacked/usr/lib/$(uname -m)-linux-gnu${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+fi
+
+cmake -S . -B build/arm -G Ninja --log-level=WARNING -Wno-deprecated --toolchain "$PWD/cmake/aarch64.cmake" \
+  -DFOOTHILL_TESTS=ON -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON \
+  -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST="$googletest"
+cmake --build build/arm --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" -- --quiet
+ctest --test-dir build/arm --output-on-failure --no-tests=error -R shares_no_code
+
+# run ARCHITECTURE BUILD CPU FEATURES TESTS
+run() {
+  status=0
+  report=$(EMULATED_FEATURES=$4 "qemu-$1" -cpu "$3" "$2/tests/cpp/foothill_tests" \
+    --gtest_brief=1 --gtest_filter="Cpu.*:$5" 2>&1) || status=$?
+  printf '== %s as %s: exit status %s\n' "$1" "$3" $status
+  echo "$report" | grep -v "TCG doesn't support requested feature"
+  return $status
+}
+
+# The x86 values were checked natively, so there the slowest tests, which repeat others' code, go.
+slow='*.BothPasses*:*.ThreadsChangeNoBit*:*.FloatSums*:*.Extreme*'
+(
+  run aarch64 build/arm max,pauth=off base+dot+i8mm+bf16 '*/neon'
+  run aarch64 build/arm neoverse-n1 base+dot 'Matmul.*Integer*/neon:Matmul.FewRows*/neon'
+  run aarch64 build/arm cortex-a72 base '*/neon-*.ThreadsChangeNoBit*'
+) &
+arm=$!
+(
+  [ "$(uname -m)" = x86_64 ] || exit 0
+  run x86_64 "$1" Haswell base+avx2 "*/avx2-$slow"
+  run x86_64 "$1" qemu64 base "*-$slow"
+) &
+x86=$!
+wait $arm || { wait; exit 1; }
+wait $x86

@@ -15,6 +15,8 @@ add_executable(foothill_tests ${test_sources})
 target_include_directories(foothill_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(foothill_tests PRIVATE foothill GTest::gtest_main Threads::Threads)
 target_compile_options(foothill_tests PRIVATE $<$<CONFIG:Release>:-O1>)
+# UBSan is here for the kernels, and would slow the tests' own arithmetic.
+target_compile_options(foothill_tests PRIVATE $<$<CONFIG:Sanitized>:-fno-sanitize=undefined>)
 add_test(NAME library COMMAND foothill_tests --gtest_brief=1)
 
 get_property(kernel_targets GLOBAL PROPERTY foothill_kernel_targets)

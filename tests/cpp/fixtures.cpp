@@ -32,6 +32,14 @@ bool is_integer(DType dtype) {
   return dtype == DType::kInt4 || dtype == DType::kInt8 || dtype == DType::kInt32;
 }
 
+// Calls of ldexp and ilogb would be a large part of a run on an emulator.
+double power_of_two(int exponent) {
+  return std::bit_cast<double>(static_cast<std::uint64_t>(exponent + 1023) << 52);
+}
+int exponent_of(double value) {
+  return static_cast<int>(std::bit_cast<std::uint64_t>(value) >> 52 & 2047) - 1023;
+}
+
 double decode(DType dtype, std::uint32_t code) {
   const int unused = 32 - bits(dtype);
   if (is_integer(dtype)) return static_cast<std::int32_t>(code << unused) >> unused;
@@ -41,13 +49,13 @@ double decode(DType dtype, std::uint32_t code) {
   const double sign = (code << unused >> 31) != 0 ? -1 : 1;
   if (exponent == 2 * format.bias() + 1) return fraction == 0 ? sign * INFINITY : NAN;
   const double leading = exponent == 0 ? 0 : 1 << format.fraction_bits;
-  return sign * std::ldexp(leading + fraction,
-                           std::max(exponent, 1) - format.bias() - format.fraction_bits);
+  return sign * (leading + fraction) *
+         power_of_two(std::max(exponent, 1) - format.bias() - format.fraction_bits);
 }
 
 std::uint32_t encode(DType dtype, double value) {
   if (is_integer(dtype)) {
-    const double limit = std::ldexp(1, bits(dtype) - 1);
+    const double limit = power_of_two(bits(dtype) - 1);
     if (std::isnan(value)) return 0;
     return static_cast<std::int32_t>(std::clamp(std::nearbyint(value), -limit, limit - 1));
   }
@@ -55,10 +63,10 @@ std::uint32_t encode(DType dtype, double value) {
   const std::uint32_t sign = std::signbit(value) ? 1U << (bits(dtype) - 1) : 0;
   const std::uint32_t infinity = (2U * format.bias() + 1) << format.fraction_bits;
   if (std::isnan(value)) return infinity | 1U << (format.fraction_bits - 1);
-  const int exponent = std::max(std::ilogb(value), 1 - format.bias());
+  const int exponent = std::max(exponent_of(value), 1 - format.bias());
   if (exponent > format.bias()) return sign | infinity;
   const auto steps = static_cast<std::uint32_t>(
-      std::nearbyint(std::ldexp(std::abs(value), format.fraction_bits - exponent)));
+      std::nearbyint(std::abs(value) * power_of_two(format.fraction_bits - exponent)));
   return sign |
          ((static_cast<std::uint32_t>(exponent + format.bias() - 1) << format.fraction_bits) +
           steps);
