@@ -1,9 +1,11 @@
 // ATen operators that the plain fallback would run differently from the chip.
 
+#include <ATen/ops/_cdist_forward.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/ones_like.h>
 #include <torch/library.h>
 
+#include <cmath>
 #include <span>
 #include <tuple>
 
@@ -26,18 +28,53 @@ void convolution(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
+/// Whether the first argument is in half precision, and a `weight` is in another dtype.
+bool is_mixed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = arguments_of(op, stack);
+  const c10::ScalarType dtype = arguments.front().toTensor().scalar_type();
+  const auto weight = op.schema().argumentIndexWithName("weight");
+  return c10::isReducedFloatingType(dtype) && weight && arguments[*weight].isTensor() &&
+         arguments[*weight].toTensor().defined() &&
+         arguments[*weight].toTensor().scalar_type() != dtype;
+}
+
 /// For CPU kernels that keep sums or coordinates in half precision, where a sum over the batch soon
 /// stops growing. The chip keeps them in float32.
 template <auto kKernel>
 void in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::ScalarType dtype = arguments_of(op, stack).front().toTensor().scalar_type();
+  if (!c10::isReducedFloatingType(dtype) || is_mixed(op, stack)) return kKernel(op, stack);
+  call_in_float32(op.schema(), dtype, stack, [&](torch::jit::Stack* wide) { kKernel(op, wide); });
+}
+
+/// Widens the arguments that have the first one's dtype, and rounds the first result to it.
+void first_result_in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto arguments = arguments_of(op, stack);
   const c10::ScalarType dtype = arguments.front().toTensor().scalar_type();
-  const auto weight = op.schema().argumentIndexWithName("weight");
-  const bool is_mixed = weight && arguments[*weight].isTensor() &&
-                        arguments[*weight].toTensor().defined() &&
-                        arguments[*weight].toTensor().scalar_type() != dtype;
-  if (!c10::isReducedFloatingType(dtype) || is_mixed) return kKernel(op, stack);
-  call_in_float32(op.schema(), dtype, stack, [&](torch::jit::Stack* wide) { kKernel(op, wide); });
+  for (c10::IValue& argument : arguments) {
+    argument = map_tensors(argument, [&](const at::Tensor& tensor) {
+      return tensor.scalar_type() == dtype ? tensor.to(at::kFloat) : tensor;
+    });
+  }
+  run_on_host(op, stack);
+  c10::IValue& first = std::span(*stack).last(op.schema().returns().size()).front();
+  first = map_tensors(first, [&](const at::Tensor& made) { return made.to(dtype); });
+}
+
+/// A norm may have float32 parameters beside a half-precision input, and their gradients stay so.
+void norm_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  (is_mixed(op, stack) ? first_result_in_float32 : in_float32<run_on_host>)(op, stack);
+}
+
+/// The largest difference is found by comparing with the distance, which must not be rounded.
+void cdist_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = arguments_of(op, stack);
+  const double p = arguments[3].toDouble();
+  if (std::isinf(p) && c10::isReducedFloatingType(arguments[4].toTensor().scalar_type())) {
+    arguments[4] = at::_cdist_forward(arguments[1].toTensor().to(at::kFloat),
+                                      arguments[2].toTensor().to(at::kFloat), p, std::nullopt);
+  }
+  in_float32<run_on_host>(op, stack);
 }
 
 /// Only transposed convolutions sum in half precision on the CPU.
@@ -58,20 +95,6 @@ void product(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (!c10::isReducedFloatingType(own) || !keeps_dtype) return run_on_host(op, stack);
   dtype = c10::IValue();
   in_float32<run_on_host>(op, stack);
-}
-
-/// Outside training the CPU saves nothing, but the chip gives the statistics that it used, and fake
-/// tensors predict as much.
-void batch_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto arguments = arguments_of(op, stack);
-  if (arguments[5].toBool()) return run_on_host(op, stack);
-  const c10::IValue mean = arguments[3];
-  const c10::IValue variance = arguments[4];
-  const double eps = arguments[7].toDouble();
-  run_on_host(op, stack);
-  const auto saved = std::span(*stack).last(2);
-  saved[0] = mean.toTensor().clone();
-  saved[1] = variance.toTensor().add(eps).rsqrt_();
 }
 
 /// A CPU tensor may be written through indices that are on the device.
@@ -129,18 +152,21 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   }
   m.impl("convolution_backward", CppFunction::makeFromBoxedFunction<&in_float32<convolution>>());
   for (const char* name :
-       {"binary_cross_entropy_with_logits", "embedding_dense_backward", "grid_sampler_2d",
-        "grid_sampler_2d_backward", "grid_sampler_3d", "grid_sampler_3d_backward",
-        "native_batch_norm_backward", "native_layer_norm_backward", "nll_loss_forward",
-        "slow_conv_transpose2d", "slow_conv_transpose3d", "upsample_linear1d",
-        "upsample_linear1d.out", "upsample_linear1d_backward", "upsample_trilinear3d",
-        "upsample_trilinear3d.out", "_nnpack_spatial_convolution"}) {
+       {"_nnpack_spatial_convolution", "binary_cross_entropy_with_logits",
+        "embedding_dense_backward", "grid_sampler_2d", "grid_sampler_2d_backward",
+        "grid_sampler_3d", "grid_sampler_3d_backward", "multilabel_margin_loss_forward",
+        "nll_loss_forward", "slow_conv_transpose2d", "slow_conv_transpose2d.out",
+        "slow_conv_transpose3d", "upsample_linear1d", "upsample_linear1d.out",
+        "upsample_linear1d_backward", "upsample_trilinear3d", "upsample_trilinear3d.out"}) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&in_float32<run_on_host>>());
   }
   for (const char* name : {"prod", "prod.dim_int", "prod.int_out"}) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&product>());
   }
-  m.impl("native_batch_norm", CppFunction::makeFromBoxedFunction<&batch_norm>());
+  for (const char* name : {"native_batch_norm_backward", "native_layer_norm_backward"}) {
+    m.impl(name, CppFunction::makeFromBoxedFunction<&norm_backward>());
+  }
+  m.impl("_cdist_backward", CppFunction::makeFromBoxedFunction<&cdist_backward>());
   for (const char* name : {"_softmax", "_log_softmax"}) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&softmax>());
   }

@@ -64,13 +64,6 @@ def test_the_fused_lstm_backward_is_the_forwards_gradient():
     assert_close(actual, torch.autograd.grad([hy, cy], [gates, cx, bias], incoming))
 
 
-def test_batch_norm_outside_training_gives_the_statistics_that_it_used():
-    x, mean, variance = (torch.rand(shape, device="npu") for shape in [(3, 2), 2, 2])
-    y, *saved = torch.native_batch_norm(x, None, None, mean, variance, False, 0.1, 0.5)
-    assert_close(saved, [mean, (variance + 0.5) ** -0.5])
-    assert_close(y, (x - mean) * saved[1])
-
-
 def test_packed_sequences():
     lstm, x, lengths = nn.LSTM(3, 4), torch.randn(5, 2, 3), [5, 2]
     expected = lstm(nn.utils.rnn.pack_padded_sequence(x, lengths))[0].data

@@ -65,6 +65,25 @@ def test_an_lstm_cell_takes_float16_with_float32_weights():
     assert_close(list(cell.npu()(x.npu())), expected, check_device=False)
 
 
+@pytest.mark.parametrize("layer", [torch.nn.LayerNorm(3), torch.nn.BatchNorm1d(3)])
+def test_float32_parameters_of_norms_get_float32_gradients(layer):
+    x, dy = torch.randn(2, 4096, 3).half()
+    ours, exact = copy.deepcopy(layer).npu(), copy.deepcopy(layer).double()
+    inputs = x.npu().requires_grad_(), x.double().requires_grad_()
+    ours(inputs[0]).backward(dy.npu())
+    exact(inputs[1]).backward(dy.double())
+    assert_close(inputs[0].grad.cpu(), inputs[1].grad.half())
+    assert_close(ours.weight.grad.cpu(), exact.weight.grad.float(), rtol=1e-5, atol=1e-3)
+
+
+def test_the_largest_difference_gets_its_gradient():
+    a, b = torch.randn(2, 9, 5).half()
+    exact, x = a.double().requires_grad_(), a.npu().requires_grad_()
+    (exact[:, None] - b).abs().amax(-1).sum().backward()
+    torch.cdist(x, b.npu(), torch.inf).sum().backward()
+    assert_close(x.grad.cpu().double(), exact.grad)
+
+
 def test_gradients_of_embeddings_are_summed_in_float32():
     table = torch.zeros(1, 1, dtype=torch.bfloat16, device="npu", requires_grad=True)
     F.embedding(torch.zeros(1024, dtype=torch.long, device="npu"), table).sum().backward()
