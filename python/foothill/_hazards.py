@@ -1,13 +1,15 @@
-"""How a hazard reaches the user: something that runs here, but may fail or go wrong on a chip."""
+"""How a hazard reaches the user: something that runs here, but may fail or go wrong on a chip.
+
+Programs use its public names on a real chip too, so importing it loads neither torch nor _C.
+"""
 
 import contextlib
 import contextvars
 import dataclasses
 import threading
 import warnings
+from collections import Counter, deque
 from collections.abc import Iterator
-
-from foothill import _C
 
 KINDS = ("dtype", "host-fallback", "argument", "stream", "kernel", "result")
 
@@ -15,9 +17,13 @@ KINDS = ("dtype", "host-fallback", "argument", "stream", "kernel", "result")
 class HazardWarning(RuntimeWarning):
     """A hazard under FOOTHILL_CHECKS=warn."""
 
+    __module__ = "foothill"
+
 
 class HazardError(RuntimeError):
     """A hazard under FOOTHILL_CHECKS=strict, or one that the program cannot continue past."""
+
+    __module__ = "foothill"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +40,17 @@ class Finding:
     count: int
 
 
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        # The autograd nodes made in each recent `allow_hazards` block, and what it allowed.
+        self.allowed_nodes = deque[tuple[range, frozenset[str]]](maxlen=4096)
+
+
+_thread = _ThreadState()
 _allowed = contextvars.ContextVar[frozenset[str]]("allowed_hazards", default=frozenset())
 _lock = threading.RLock()
 _findings: dict[tuple[object, ...], Finding] = {}
+_counts = Counter[tuple[object, ...]]()
 # The warning filters under which each line has warned. Python's own registry forgets a line
 # whenever a library enters `catch_warnings`. This forgets it only under other filters, as in the
 # next test.
@@ -46,12 +60,13 @@ _warned: dict[tuple[object, ...], object] = {}
 def findings() -> list[Finding]:
     """All that this process has met, in order of first sight."""
     with _lock:
-        return list(_findings.values())
+        return [dataclasses.replace(first, count=_counts[key]) for key, first in _findings.items()]
 
 
 def clear_findings() -> None:
     with _lock:
         _findings.clear()
+        _counts.clear()
         _warned.clear()
 
 
@@ -59,38 +74,64 @@ def clear_findings() -> None:
 def allow_hazards(*kinds: str) -> Iterator[None]:
     """Neither reports nor records hazards of the given kinds, or of any kind if none is given.
 
-    It holds for the calling thread, and can decorate a function.
+    It holds for the calling thread, and for the gradients of what it computes meanwhile. It can
+    decorate a function.
     """
     for kind in kinds:
         if kind not in KINDS:
             raise ValueError(
                 f"allow_hazards: each kind must be one of {', '.join(KINDS)}, but got {kind!r}"
             )
-    token = _allowed.set(_allowed.get().union(kinds or KINDS))
+    return_to = _allow(frozenset(kinds or KINDS))
     try:
         yield
     finally:
-        _allowed.reset(token)
+        _disallow(*return_to)
 
 
-def record(finding: Finding) -> bool:
+def _next_node() -> int:
+    import torch
+
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def _allow(kinds: frozenset[str]) -> tuple[contextvars.Token[frozenset[str]], int]:
+    return _allowed.set(_allowed.get() | kinds), _next_node()
+
+
+def _disallow(token: contextvars.Token[frozenset[str]], first_node: int) -> None:
+    if nodes := range(first_node, _next_node()):
+        _thread.allowed_nodes.append((nodes, _allowed.get()))
+    _allowed.reset(token)
+
+
+def is_allowed_in_gradient(kind: str, node: int) -> bool:
+    """Whether the autograd node of that sequence number was made where `kind` was allowed."""
+    for nodes, kinds in reversed(_thread.allowed_nodes):
+        if nodes.stop <= node:
+            break
+        if node in nodes and kind in kinds:
+            return True
+    return False
+
+
+def record(finding: Finding, level: str) -> bool:
     """Counts a finding, unless checks are off or it is allowed. Returns whether it did."""
-    if finding.kind in _allowed.get() or _C.current_checks() == "off":
+    if level == "off" or finding.kind in _allowed.get():
         return False
     # A reason may name sizes or addresses, which differ from call to call.
     key = (finding.kind, finding.operator, finding.remedy, finding.filename, finding.line)
     with _lock:
-        if known := _findings.get(key):
-            finding = dataclasses.replace(known, count=known.count + finding.count)
-        _findings[key] = finding
+        _findings.setdefault(key, finding)
+        _counts[key] += finding.count
     return True
 
 
-def report(finding: Finding, message: str) -> None:
-    """Does with a finding what FOOTHILL_CHECKS says."""
-    if not record(finding) or finding.is_note:
+def report(finding: Finding, message: str, level: str) -> None:
+    """Does with a finding what that level of FOOTHILL_CHECKS says."""
+    if not record(finding, level) or finding.is_note:
         return
-    if _C.current_checks() == "strict":
+    if level == "strict":
         raise HazardError(message)
     # One line of a kernel can race with several others, and each is a fault of its own.
     place = (finding.filename, finding.line, message if finding.kind == "kernel" else None)

@@ -12,7 +12,6 @@
 #include "aicore/matmul.h"
 #include "aicore/queue.h"
 #include "aicore/vector.h"
-#include "support/hazards.h"
 #include "torch/ops/tier.h"
 
 namespace foothill::aicore {
@@ -278,8 +277,6 @@ void bind_matmul(py::module_& module) {
 }  // namespace
 
 void bind_aicore(py::module_& parent) {
-  parent.def("current_checks", [] { return name(current_checks()); });
-  parent.def("use_checks", use_checks);
   py::module_ module = parent.def_submodule("aicore");
   bind_launch(module);
   py::class_<Core> core(module, "Core");

@@ -4,7 +4,7 @@
 
 namespace foothill::aicore {
 
-/// Adds the submodule `aicore`, and FOOTHILL_CHECKS.
+/// Adds the submodule `aicore`.
 void bind_aicore(pybind11::module_& parent);
 
 }  // namespace foothill::aicore

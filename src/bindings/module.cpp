@@ -12,6 +12,7 @@
 #include "bindings/aicore.h"
 #include "bindings/direct_call.h"
 #include "bindings/distributed.h"
+#include "bindings/hazards.h"
 #include "bindings/memory_history.h"
 #include "chip/chip.h"
 #include "chip/machine.h"
@@ -133,6 +134,7 @@ PYBIND11_MODULE(_C, module) {
   foothill::npu::bind_graph(module);
   foothill::npu::bind_memory(module);
   foothill::npu::bind_direct_call(module);
+  foothill::npu::bind_hazards(module);
   foothill::npu::bind_distributed(module);
   foothill::aicore::bind_aicore(module);
 }

@@ -39,6 +39,7 @@ def npu_backend(
     settings = nested(config)
     if settings.mode.raw == "max-autotune":
         gears.guard_gears(module, example_inputs)
+    uses_streams = scopes.uses_streams(module)
     scopes.remove_waits(module)
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Compiled:
@@ -53,12 +54,13 @@ def npu_backend(
         return make_boxed_func(compile_graph(graph, inputs, config, can_guard=False))
 
     keep_mutations = settings.experimental_config.keep_inference_input_mutations
-    return aot_autograd(
+    compiled = aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
         decompositions=dict(decompositions or {}),
         keep_inference_input_mutations=bool(keep_mutations),
     )(module, example_inputs)
+    return scopes.in_order(compiled) if uses_streams else compiled
 
 
 def _refuse_backward(*args: Any) -> NoReturn:

@@ -1,10 +1,13 @@
 """Stream scopes and their kin. A CPU runs them all in order, but they decide what may fuse."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import has_side_effect
+
+from foothill import _C
 
 _LIBRARY = torch.library.Library("air", "FRAGMENT")
 _STREAM = "_user_stream_label"
@@ -131,6 +134,25 @@ def remove_markers(graph: Graph) -> None:
     for target in (torch.ops.air.scope_enter.default, torch.ops.air.scope_exit.default):
         for node in graph.find_nodes(op="call_function", target=target):
             graph.erase_node(node)
+
+
+def uses_streams(module: GraphModule) -> bool:
+    return any(
+        str(node.target).startswith("streams.") or _torch_stream(node)
+        for node in module.graph.nodes
+    )
+
+
+def in_order(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """For a graph that has lost its streams and waits: what they ordered must not look a race."""
+
+    def run(*args: Any) -> Any:
+        _C.order_all_streams()
+        results = compiled(*args)
+        _C.order_all_streams()
+        return results
+
+    return run
 
 
 def remove_waits(module: GraphModule) -> None:

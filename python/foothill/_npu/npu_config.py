@@ -5,6 +5,7 @@ at the precision of the dtype, which every setting permits, so none changes a re
 """
 
 import enum
+import os
 from collections.abc import Mapping
 
 __all__ = [
@@ -50,7 +51,11 @@ _CHOICES: dict[str, tuple[str, ...] | None] = {
     "jitCompile": None,
 }
 
-_options = {"ALLOW_CONV_HF32": "enable", "MM_BMM_ND_ENABLE": "enable"}
+_options = {
+    "ALLOW_CONV_HF32": "enable",
+    "MM_BMM_ND_ENABLE": "enable",
+    "TORCH_NPU_USE_COMPATIBLE_IMPL": os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL", "0"),
+}
 
 
 def set_option(option: Mapping[str, object]) -> None:

@@ -1,4 +1,4 @@
-"""Streams and events. Work runs at once, so a stream is only a name and an event a time."""
+"""Streams and events. Work runs at once, so they only decide what is a hazard."""
 
 import contextlib
 import time
@@ -79,6 +79,7 @@ class Event(torch.Event):
             raise RuntimeError("Both events must be created with argument 'enable_timing=True'.")
         if self._recorded_at is None or end_event._recorded_at is None:
             raise RuntimeError("Both events must be recorded before calculating elapsed time.")
+        end_event.synchronize()
         return 1000 * (end_event._recorded_at - self._recorded_at)
 
     def wait(self, stream: torch.Stream | None = None) -> None:

@@ -15,9 +15,11 @@
 #include <torch/library.h>
 
 #include "torch/device/empty.h"
+#include "torch/device/hazards.h"
 #include "torch/device/loan.h"
 #include "torch/device/runtime.h"
 #include "torch/device/storage.h"
+#include "torch/device/streams.h"
 #include "torch/device/twin.h"
 
 namespace foothill::npu {
@@ -101,10 +103,19 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
     self.view(at::kByte).copy_(source.view(at::kByte));
     return self;
   }
-  Loan loan(self.is_privateuseone() ? self.device() : source.device());
+  const bool is_transfer = !self.is_privateuseone() || !source.is_privateuseone();
+  if (!is_transfer) {
+    begin_call();
+    check_order("aten::copy_", source);
+    check_order("aten::copy_", self);
+  }
+  const c10::Device device = self.is_privateuseone() ? self.device() : source.device();
+  Loan loan(device);
   at::Tensor host = loan.lend(self);
   at::native::copy_(host, loan.lend(source), non_blocking);
   drop_packed_copies(self.storage());
+  note_write(self);
+  if (is_transfer && !non_blocking) synchronize_stream(current_stream(device));
   return self;
 }
 
@@ -116,6 +127,11 @@ at::Tensor to_copy(const at::Tensor& self, optional<c10::ScalarType> dtype,
     return to_copy(self.view(at::kByte), at::kByte, layout, device, pin_memory, non_blocking,
                    memory_format)
         .view(at::kQUInt4x2);
+  }
+  // Upstream makes this exception only for a plain cast.
+  if (dtype == at::kDouble && self.scalar_type() != at::kDouble && !layout && !device) {
+    report({"dtype", "aten::to", "a cast to float64 gives float32 on a chip",
+            "Stay in float32, or move the tensor to the CPU first."});
   }
   return at::native::_to_copy(self, dtype, layout, device, pin_memory, non_blocking, memory_format);
 }

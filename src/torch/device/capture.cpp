@@ -11,8 +11,10 @@
 #include "chip/machine.h"
 #include "torch/device/generator.h"
 #include "torch/device/ivalues.h"
+#include "torch/device/operator_checks.h"
 #include "torch/device/runtime.h"
 #include "torch/device/step.h"
+#include "torch/device/streams.h"
 
 namespace foothill::npu {
 namespace {
@@ -33,29 +35,6 @@ bool any_on_npu(Arguments values) {
     for_each_tensor(value, [&](const at::Tensor& tensor) { found |= tensor.is_privateuseone(); });
   }
   return found;
-}
-
-bool is_named(const c10::OperatorHandle& op, std::string_view name) {
-  return op.operator_name().name == name;
-}
-
-/// Whether the host needs values from the device to finish the call.
-bool waits_for_device(const c10::OperatorHandle& op, Arguments arguments) {
-  if (is_named(op, "aten::copy_")) {
-    return arguments[0].toTensor().is_cpu() && !arguments[2].toBool();
-  }
-  if (is_named(op, "aten::_to_copy"))
-    return arguments[3].isDevice() && arguments[3].toDevice().is_cpu();
-  if (is_named(op, "aten::index")) {
-    bool masked = false;
-    for_each_tensor(arguments[1], [&](const at::Tensor& index) {
-      masked |= index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
-    });
-    return masked;
-  }
-  if (is_named(op, "aten::one_hot")) return arguments[1].toInt() < 0;
-  if (is_named(op, "aten::repeat_interleave")) return arguments[1].isNone();
-  return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
 }
 
 /// Batch norm and the collectives write to arguments without their schemas saying so.
@@ -197,7 +176,7 @@ void capture_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   constexpr auto kComposite = c10::DispatchKey::CompositeImplicitAutograd;
   if (op.hasKernelForDispatchKey(kComposite) &&
       !op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
-      !op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) {
+      (!op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) || is_checked_whole(op))) {
     return op.callBoxedForDispatchKey(kComposite, *stack);
   }
   // Everything above the key has had its turn with this call.
@@ -216,6 +195,8 @@ void begin_capture() {
     all->fallback(torch::CppFunction::makeFromBoxedFunction<&capture_kernel>());
     return all;
   }();
+  // Captured work does not run on a chip, so it races with nothing that comes before or after.
+  synchronize_all_devices();
   recorder = std::make_unique<Recorder>();
   c10::impl::tls_set_dispatch_key_included(kCaptureKey, true);
 }
@@ -225,6 +206,7 @@ std::vector<Step> take_steps() { return recorder->take_steps(); }
 void end_capture() {
   c10::impl::tls_set_dispatch_key_included(kCaptureKey, false);
   const c10::impl::ExcludeDispatchKeyGuard below(kOwnWorkKeys);
+  synchronize_all_devices();
   std::exchange(recorder, nullptr)->finish();
 }
 

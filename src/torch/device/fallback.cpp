@@ -11,7 +11,9 @@
 #include "torch/device/generator.h"
 #include "torch/device/ivalues.h"
 #include "torch/device/loan.h"
+#include "torch/device/operator_checks.h"
 #include "torch/device/runtime.h"
+#include "torch/device/streams.h"
 #include "torch/device/widening.h"
 
 namespace foothill::npu {
@@ -74,8 +76,9 @@ bool asks_for_cpu(const c10::IValue& value) {
   return value.isDevice() && value.toDevice().is_cpu();
 }
 
-/// Leaves the stack as it was if the kernel throws.
-void lend_and_call(const c10::OperatorHandle& op, DispatchKey kernel, torch::jit::Stack* stack) {
+/// Returns the device of the call. Leaves the stack as it was if the kernel throws.
+c10::Device lend_and_call(const c10::OperatorHandle& op, DispatchKey kernel,
+                          torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const std::size_t count = schema.arguments().size();
   const Arguments arguments = torch::jit::last(*stack, count);
@@ -99,6 +102,7 @@ void lend_and_call(const c10::OperatorHandle& op, DispatchKey kernel, torch::jit
     stack->push_back(map_tensors(
         result, [&](const at::Tensor& made) { return stays_on_cpu ? made : loan.adopt(made); }));
   }
+  return device;
 }
 
 template <DispatchKey kKey>
@@ -106,12 +110,18 @@ void lending_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   constexpr DispatchKey kKernel = host_key(kKey);
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(kKernel), op.operator_name(),
                               " is not implemented for npu (", kKey, ")");
-  const auto call = [&](torch::jit::Stack* arguments) { lend_and_call(op, kKernel, arguments); };
+  const bool waits = kKey == DispatchKey::PrivateUse1 &&
+                     check_call(op, torch::jit::last(*stack, op.schema().arguments().size()));
+  c10::Device device(kNpu);
+  const auto call = [&](torch::jit::Stack* arguments) {
+    device = lend_and_call(op, kKernel, arguments);
+  };
   try {
     call(stack);
   } catch (const c10::Error& refusal) {
     if (!retry_widened(op.schema(), refusal, stack, call)) throw;
   }
+  if (waits) synchronize_stream(current_stream(device));
 }
 
 template <DispatchKey kKey>

@@ -3,7 +3,6 @@
 #include <ATen/core/GraphImplInterface.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <atomic>
@@ -11,15 +10,13 @@
 #include <sstream>
 
 #include "torch/device/capture.h"
+#include "torch/device/hazards.h"
 #include "torch/device/runtime.h"
 #include "torch/device/step.h"
+#include "torch/device/streams.h"
 
 namespace foothill::npu {
 namespace {
-
-c10::Stream current_stream() {
-  return c10::impl::VirtualGuardImpl(kNpu).getStream(resolve(std::nullopt));
-}
 
 bool takes_lengths(const Step& step) {
   return std::ranges::any_of(step.op.schema().arguments(), [](const c10::Argument& argument) {
@@ -67,6 +64,7 @@ void Graph::replay() {
   require_ready("replay");
   const std::scoped_lock lock(replay_mutex_);
   const c10::DeviceGuard device(stream_->device());
+  const OwnWork checked_at_capture("NPUGraph.replay");
   const c10::impl::ExcludeDispatchKeyGuard below_autograd(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
   for (const std::vector<Step>& group : groups_) {

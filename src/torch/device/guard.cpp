@@ -1,11 +1,7 @@
-// Work runs at once on the calling thread. A stream is therefore only a name, and an event only
-// the time at which it was recorded.
-
 #include "torch/device/guard.h"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <array>
 #include <atomic>
 #include <chrono>
 #include <utility>
@@ -13,6 +9,7 @@
 #include "chip/machine.h"
 #include "torch/device/capture.h"
 #include "torch/device/runtime.h"
+#include "torch/device/streams.h"
 #include "torch/distributed/jobs.h"
 
 namespace foothill::npu {
@@ -20,7 +17,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
+struct Event {
+  Clock::time_point time;
+  StreamMark mark;
+};
+
 std::atomic<c10::StreamId> streams_made = 0;
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
@@ -40,10 +41,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return previous;
   }
 
-  c10::Stream getStream(c10::Device device) const override {
-    device = resolve(device);
-    return c10::Stream(c10::Stream::UNSAFE, device, current_streams[device.index()]);
-  }
+  c10::Stream getStream(c10::Device device) const override { return current_stream(device); }
   c10::Stream getDefaultStream(c10::Device device) const override {
     return c10::Stream(c10::Stream::DEFAULT, resolve(device));
   }
@@ -55,41 +53,58 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     const c10::Stream previous = getStream(stream.device());
-    current_streams[previous.device_index()] = stream.id();
+    set_current_stream(stream);
     return previous;
   }
-  bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
+  // A program that is told that work has finished may rely on it.
+  bool queryStream(const c10::Stream& stream) const override {
+    synchronize_stream(stream);
+    return true;
+  }
   bool isStreamCapturing(const c10::Stream& /*stream*/) const override { return is_capturing(); }
   void* getStreamNativeHandle(c10::Stream stream) const override {
     return reinterpret_cast<void*>(stream.hash());  // NOLINT(performance-no-int-to-ptr)
   }
   void synchronizeStream(const c10::Stream& stream) const override {
-    resolve(stream.device());
     refuse_if_capturing("synchronize");
+    synchronize_stream(stream);
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
-    resolve(c10::Device(kNpu, index));
     refuse_if_capturing("synchronize");
+    synchronize_device(index);
     wait_for_communication();  // On a chip, that runs on streams of its own.
   }
 
-  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {
-    if (*event == nullptr) *event = new Clock::time_point;
-    time_of(*event) = Clock::now();
+    Event recorded{Clock::now(), StreamMark(stream)};
+    if (*event == nullptr) {
+      *event = new Event(std::move(recorded));
+    } else {
+      as_event(*event) = std::move(recorded);
+    }
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
-    delete static_cast<Clock::time_point*>(event);
+    delete static_cast<Event*>(event);
   }
-  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
-  bool queryEvent(void* /*event*/) const override { return true; }
-  void synchronizeEvent(void* /*event*/) const override {}
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event != nullptr) as_event(event).mark.block(stream);
+  }
+  bool queryEvent(void* event) const override {
+    synchronizeEvent(event);
+    return true;
+  }
+  void synchronizeEvent(void* event) const override {
+    if (event != nullptr) as_event(event).mark.synchronize();
+  }
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
-    return std::chrono::duration<double, std::milli>(time_of(end) - time_of(start)).count();
+    synchronizeEvent(end);
+    const auto elapsed = as_event(end).time - as_event(start).time;
+    return std::chrono::duration<double, std::milli>(elapsed).count();
   }
 
  private:
-  static Clock::time_point& time_of(void* event) { return *static_cast<Clock::time_point*>(event); }
+  static Event& as_event(void* event) { return *static_cast<Event*>(event); }
 
   int count_ = device_count();
 };

@@ -5,10 +5,12 @@
 
 #include "chip/chip.h"
 #include "chip/machine.h"
+#include "support/hazards.h"
 #include "torch/device/fallback.h"
 #include "torch/device/generator.h"
 #include "torch/device/guard.h"
 #include "torch/device/memory_pool.h"
+#include "torch/device/operator_checks.h"
 #include "torch/device/pinned_allocator.h"
 #include "torch/device/runtime.h"
 #include "torch/device/storage.h"
@@ -64,6 +66,7 @@ void install() {
     current_chip();
     device_count();
     device_capacity();
+    current_checks();
     // The engine counts devices once, and starts a thread for each. Those threads would break
     // backward in forked children even of a program that never uses an npu, and would ignore
     // set_num_threads. So it counts before ours appear, and Python keeps backward on its caller.
@@ -73,6 +76,7 @@ void install() {
     install_pinned_allocator();
     at::RegisterPrivateUse1HooksInterface(new Hooks);
     install_fallback();
+    install_whole_checks();
     return true;
   }();
 }

@@ -4,6 +4,7 @@
 
 #include "torch/device/runtime.h"
 #include "torch/device/storage.h"
+#include "torch/device/streams.h"
 #include "torch/device/twin.h"
 
 namespace foothill::npu {
@@ -76,6 +77,7 @@ void Loan::settle(const at::Tensor& tensor) {
   c10::Storage storage = adopt(host.storage(), host.dim());
   drop_packed_copies(storage);
   follow(tensor, host, std::move(storage));
+  note_write(tensor);
 }
 
 at::Tensor Loan::adopt(const at::Tensor& host) {
@@ -91,6 +93,7 @@ c10::Storage Loan::adopt(const c10::Storage& host, std::int64_t rank) {
   const auto* pair = storages_.find(address_of(host));
   if (pair == nullptr) {
     pair = &storages_.add(make_storage({nullptr, device_}, 0, default_format(rank)), host);
+    note_write(pair->device);
   }
   // Either is new, or the kernel has grown an `out` tensor, whose other views must follow.
   if (pair->device.data() != host.data() || pair->device.nbytes() != host.nbytes()) {

@@ -15,6 +15,7 @@
 #include "torch/device/memory_pool.h"
 #include "torch/device/packed_copy.h"
 #include "torch/device/runtime.h"
+#include "torch/device/streams.h"
 
 namespace foothill::npu {
 namespace {
@@ -77,6 +78,7 @@ class NpuStorage final : public c10::StorageImpl {
   }
 
   Format format = Format::kNd;
+  WriteLog writes;
 
  private:
   struct Copy {
@@ -177,10 +179,16 @@ void take_over(const c10::Storage& owner, const c10::Storage& host) {
 void resize_storage(const c10::Storage& storage, std::size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   replace_bytes(storage, copy_of(storage, storage.device(), bytes), bytes);
+  if (WriteLog* log = write_log(storage)) log->clear();
 }
 
 void drop_packed_copies(const c10::Storage& storage) {
   if (NpuStorage* ours = NpuStorage::from(storage.unsafeGetStorageImpl())) ours->drop_copies();
+}
+
+WriteLog* write_log(const c10::Storage& storage) {
+  NpuStorage* ours = NpuStorage::from(storage.unsafeGetStorageImpl());
+  return ours != nullptr ? &ours->writes : nullptr;
 }
 
 std::shared_ptr<const void> untyped_packed_copy(

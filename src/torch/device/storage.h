@@ -8,6 +8,8 @@
 
 namespace foothill::npu {
 
+class WriteLog;
+
 /// An npu storage that owns `data` and can hold a format and packed copies.
 c10::Storage make_storage(c10::DataPtr data, std::size_t bytes, Format format);
 
@@ -22,6 +24,9 @@ void take_over(const c10::Storage& owner, const c10::Storage& host);
 void resize_storage(const c10::Storage& storage, std::size_t bytes);
 
 void drop_packed_copies(const c10::Storage& storage);
+
+/// Null for a storage that no npu allocated.
+WriteLog* write_log(const c10::Storage& storage);
 
 /// Makes PyTorch use our allocator and our kind of storage for the device.
 void install_storage();

@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "chip/chip.h"
+#include "torch/device/runtime.h"
 #include "torch/device/storage.h"
+#include "torch/device/streams.h"
 
 namespace foothill::npu {
 namespace {
@@ -52,9 +54,16 @@ class GlooTransport final : public Transport {
 class JobWork final : public c10d::Work {
  public:
   JobWork(std::vector<JobDone> jobs, Tensors results)
-      : jobs_(std::move(jobs)), results_(std::move(results)) {}
+      : jobs_(std::move(jobs)),
+        results_(std::move(results)),
+        device_(results_.empty() ? resolve(std::nullopt) : results_[0].device()),
+        inputs_ready_(current_stream(device_)) {}
 
-  bool isCompleted() override { return ends_within(std::chrono::milliseconds(0)); }
+  bool isCompleted() override {
+    if (!ends_within(std::chrono::milliseconds(0))) return false;
+    inputs_ready_.synchronize();
+    return true;
+  }
   bool isSuccess() const override { return exception() == nullptr; }
   Tensors result() override { return results_; }
 
@@ -71,6 +80,7 @@ class JobWork final : public c10d::Work {
     TORCH_CHECK_WITH(DistBackendError, timeout == kNoTimeout || ends_within(timeout),
                      "hccl: the work did not end within ", timeout.count(), " ms");
     rethrow();
+    inputs_ready_.block(current_stream(device_));
     return true;
   }
 
@@ -78,6 +88,7 @@ class JobWork final : public c10d::Work {
   /// and may call collectives of their own, as DDP's hooks do. Waiting here keeps that order.
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     for (const JobDone& job : jobs_) job.wait();
+    inputs_ready_.synchronize();  // The future cannot tell which stream will wait for it.
     auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
     if (const std::exception_ptr error = exception()) {
       future->setError(error);
@@ -100,6 +111,9 @@ class JobWork final : public c10d::Work {
 
   std::vector<JobDone> jobs_;
   Tensors results_;
+  c10::Device device_;
+  /// On a chip the work follows the stream that began it, so a wait for one is a wait for both.
+  StreamMark inputs_ready_;
 };
 
 /// Calls `action`, and names `call` in any error.
@@ -135,6 +149,8 @@ at::Tensor lend(const char* call, const at::Tensor& tensor) {
   TORCH_CHECK(tensor.is_non_overlapping_and_dense(), "hccl ", call,
               ": Tensors must be non-overlapping and dense, but one has sizes ", tensor.sizes(),
               " and strides ", tensor.strides());
+  begin_call();
+  check_order(call, tensor);
   const c10::InferenceMode ordinary(false);
   return at::empty({0}, tensor.dtype())
       .set_(host_alias(tensor.storage()), tensor.storage_offset(), tensor.sizes(),
@@ -212,6 +228,7 @@ HcclBackend::HcclBackend(c10::intrusive_ptr<c10d::Backend> gloo)
       transport_(std::make_shared<GlooTransport>(gloo_)) {}
 
 WorkPtr HcclBackend::barrier(const c10d::BarrierOptions& options) {
+  synchronize_device(current_device());
   return enqueue("barrier", {}, options.timeout, &Collectives::barrier);
 }
 

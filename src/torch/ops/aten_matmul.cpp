@@ -7,6 +7,8 @@
 #include "torch/device/empty.h"
 #include "torch/device/fallback.h"
 #include "torch/device/format.h"
+#include "torch/device/operator_checks.h"
+#include "torch/device/streams.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/matrix_stack.h"
 #include "torch/ops/tier.h"
@@ -45,6 +47,7 @@ at::Tensor product(const at::Tensor& left, const at::Tensor& right, const Epilog
   shape.back() = right.size(-1);
   at::Tensor out = empty(shape, left.scalar_type(), left.device());
   multiply_stacks(MatrixStack(left), MatrixStack(right), out, {epilogue});
+  note_write(out.storage());
   return out;
 }
 
@@ -59,6 +62,7 @@ void mm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const at::Tensor& left = arguments[0].toTensor();
   const at::Tensor& right = arguments[1].toTensor();
   if (!takes(left, right, kRank)) return run_on_host(op, stack);
+  check_call(op, arguments);
   replace_arguments(*stack, 2, product(left, right, {}));
 }
 
@@ -73,6 +77,7 @@ void addmm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
                     (bias.dim() == 1 || (bias.dim() == 2 && bias.size(0) == 1)) &&
                     bias.size(-1) == right.size(1);
   if (!ours) return run_on_host(op, stack);
+  check_call(op, arguments);
   replace_arguments(*stack, 5, product(left, right, {.bias = vector_of(bias)}));
 }
 

@@ -4,6 +4,8 @@
 #include <sstream>
 #include <string>
 
+#include "torch/device/streams.h"
+
 namespace foothill::npu {
 namespace checks {
 namespace {
@@ -40,6 +42,8 @@ Checks::Checks(const char* op, const char* argument, const at::Tensor& first)
   TORCH_CHECK(device_.is_privateuseone() || device_.is_meta(), op,
               ": Expected NPU tensor, please check whether the input tensor device is correct: ",
               argument, " is on ", device_);
+  begin_call();
+  check_order(op, first);
 }
 
 void Checks::tensor(const char* argument, const at::Tensor& tensor,
@@ -53,6 +57,7 @@ void Checks::tensor(const char* argument, const at::Tensor& tensor,
   TORCH_CHECK(dtypes.size() == 0 || std::ranges::count(dtypes, tensor.scalar_type()) > 0, op_, ": ",
               argument, " must be ", checks::alternatives(dtypes, dtype_name), ", but got ",
               dtype_name(tensor.scalar_type()));
+  check_order(op_, tensor);
 }
 
 void Checks::rank(const char* argument, const at::Tensor& tensor, std::int64_t least,

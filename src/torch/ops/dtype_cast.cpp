@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include "kernels/quantize/quantize.h"
+#include "torch/device/hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
@@ -61,6 +62,7 @@ at::Tensor encoded(const Checks& check, const at::Tensor& self, Code code) {
 
 at::Tensor dtype_cast(const at::Tensor& self, std::int64_t dtype,
                       std::optional<std::int64_t> input_dtype) {
+  const OwnWork own_work("npu_dtype_cast");  // Unlike `to`, it does give float64 on a chip.
   const Checks check("npu_dtype_cast", "self", self);
   const auto own = static_cast<std::int64_t>(self.scalar_type());
   const ElementType to = checked_type(check, "dtype", dtype);
@@ -106,6 +108,7 @@ at::Tensor dtype_cast_with_gradient(const at::Tensor& self, std::int64_t dtype,
 }
 
 at::Tensor scalar_type_cast(const at::Tensor& self, c10::ScalarType dtype) {
+  const OwnWork own_work("_npu_dtype_cast");
   const Checks check("_npu_dtype_cast", "self", self);
   checked_type(check, "dtype", static_cast<std::int64_t>(dtype));
   return self.to(dtype, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);

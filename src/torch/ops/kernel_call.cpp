@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 
 #include "torch/device/empty.h"
+#include "torch/device/streams.h"
 #include "torch/ops/checks.h"
 #include "torch/ops/tier.h"
 
@@ -59,7 +60,9 @@ Vector advanced(Vector vector, std::int64_t elements) {
 
 at::Tensor new_output(c10::SymIntArrayRef sizes, c10::ScalarType dtype, const at::Tensor& like) {
   if (like.is_meta()) return at::empty_symint(sizes, at::device(at::kMeta).dtype(dtype));
-  return empty(C10_AS_INTARRAYREF_SLOW(sizes), dtype, like.device());
+  at::Tensor output = empty(C10_AS_INTARRAYREF_SLOW(sizes), dtype, like.device());
+  note_write(output.storage());
+  return output;
 }
 
 }  // namespace foothill::npu

@@ -11,6 +11,7 @@
 #include <tuple>
 
 #include "chip/chip.h"
+#include "torch/device/streams.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/gradient.h"
 #include "torch/ops/kernel_call.h"
@@ -219,6 +220,7 @@ void rotate_in_place(const Tensor& query, const Tensor& key, const Tensor& cos, 
   const at::AutoDispatchBelowADInplaceOrView below;
   for (const Tensor* x : {&query, &key}) {
     x->unsafeGetTensorImpl()->bump_version();
+    note_write(*x);
     const Tensor rows = with_dense_rows(*x);
     write_rotated(rows, cos, sin, mode, rows);
     if (!rows.is_same(*x)) x->copy_(rows);

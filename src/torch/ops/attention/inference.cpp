@@ -10,7 +10,9 @@
 #include <string>
 
 #include "chip/chip.h"
+#include "support/hazards.h"
 #include "support/integers.h"
+#include "torch/device/hazards.h"
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/problem.h"
 #include "torch/ops/catalogue.h"
@@ -263,6 +265,23 @@ class Call {
     return !in_.packed() && std::ranges::any_of(problem.items, [&](const Item& item) {
       return item.queries.count < in_.queries.tokens;
     });
+  }
+
+  /// Whether the mask of a single query hides one of its keys from `first` on.
+  bool decodes_with_mask_past(std::int64_t first) const {
+    if (!decodes_) return false;
+    for (std::int64_t i = 0; i < std::ssize(problem.items); ++i) {
+      const Rows<const char> mask = problem.mask.rows<const char>(i);
+      const Span keys = problem.items[i].keys;
+      const std::int64_t begin = larger(first, keys.first);
+      const std::int64_t end = keys.first + keys.count;
+      for (std::int64_t head = 0; mask.data != nullptr && begin < end && head < mask_heads_;
+           ++head) {
+        const std::string_view row(mask.data + head * mask.head_stride, end);
+        if (row.find_first_not_of('\0', begin) != row.npos) return true;
+      }
+    }
+    return false;
   }
 
   Problem problem;
@@ -559,8 +578,8 @@ class Call {
                                       : mask.dim() == 3 ? "BSD"
                                       : decodes_        ? "BD"
                                                         : "SD";
-      const bool per_head = decodes_ && mask.dim() == 4 && mask.size(1) > 1;
-      problem.mask = score_grid("atten_mask", mask, layout, per_head ? in_.queries.heads : 1);
+      if (decodes_ && mask.dim() == 4 && mask.size(1) > 1) mask_heads_ = in_.queries.heads;
+      problem.mask = score_grid("atten_mask", mask, layout, mask_heads_);
     }
     if (ignores_mode || (mode == kMaskInBand && pads_left_)) return;
     const Window window{arguments_["pre_tokens"].integer(), arguments_["next_tokens"].integer()};
@@ -606,6 +625,7 @@ class Call {
   bool decodes_;
   bool pads_left_ = false;
   std::int64_t shared_tokens_ = 0;
+  std::int64_t mask_heads_ = 1;
   // What a mask must cover.
   std::int64_t query_tokens_ = 0;
   std::int64_t key_tokens_ = 0;
@@ -626,12 +646,32 @@ void quantize(const Operands& in, const Arguments& arguments, const at::Tensor& 
   to.copy_(from.round_().clamp_(-128, 127));
 }
 
+/// What upstream's documents allow or leave unenforced, and yet has failed on a chip.
+void report_hazards(const Call& call, const Arguments& arguments) {
+  const std::string_view op = arguments.op();
+  if (!op.starts_with("npu_fused_infer") || current_checks() == foothill::Checks::kOff) return;
+  for (const char* name : {"key", "value", "key_rope"}) {
+    if (!arguments[name] || arguments[name].tensor().is_contiguous()) continue;
+    report({"argument", op, c10::str(name, " is not contiguous, which CANN refuses from 9.1 on"),
+            "Call contiguous() on key, value and key_rope."});
+    break;
+  }
+  constexpr std::int64_t kMaskedKeys = 512;
+  if (call.decodes_with_mask_past(kMaskedKeys)) {
+    report({"argument", op,
+            c10::str("with one query, a chip has been reported to ignore atten_mask past key ",
+                     kMaskedKeys),
+            "Give the lengths of the keys instead, or a pse_shift with a row for each head."});
+  }
+}
+
 Results infer(const Operands& in, const Arguments& arguments, std::int64_t mode) {
   check_options(in, arguments);
   Results results = in.new_results();
   if (in.query.is_meta() || in.query.numel() == 0) return results;
 
   Call call(in, arguments, mode);
+  report_hazards(call, arguments);
   Problem& problem = call.problem;
   const at::Tensor& lse = results[1].toTensor();
   const at::Tensor out =

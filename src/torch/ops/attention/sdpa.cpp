@@ -15,6 +15,8 @@
 #include <limits>
 
 #include "torch/device/generator.h"
+#include "torch/device/hazards.h"
+#include "torch/device/streams.h"
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/problem.h"
 #include "torch/ops/kernel_call.h"
@@ -67,6 +69,28 @@ bool is_short(const at::Tensor& tensor) {
   return tensor.sym_size(2).maybe_as_int().value_or(kLong) < kLong;
 }
 
+/// Upstream gives a boolean mask to npu_fusion_attention, which broadcasts over fewer axes.
+void check_mask_shape(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask) {
+  constexpr std::int64_t kMostWidth = 512;
+  const auto is_one = [&](std::int64_t axis) { return known(mask.sym_size(axis).sym_eq(1)); };
+  if (mask.scalar_type() != at::kBool) return;
+  const bool is_whole = known(mask.sym_size(-2).sym_eq(query.sym_size(2))) &&
+                        known(mask.sym_size(-1).sym_eq(key.sym_size(2)));
+  if (is_whole && (mask.dim() == 2 || (mask.dim() == 4 && (is_one(1) || !is_one(0) ||
+                                                           known(query.sym_size(0).sym_eq(1)))))) {
+    return;
+  }
+  // With these widths, upstream takes PyTorch's own path.
+  if (known(query.sym_size(3).sym_gt(kMostWidth)) ||
+      (query.scalar_type() == at::kFloat && known((query.sym_size(3) % 4).sym_ne(0)))) {
+    return;
+  }
+  report({"argument", "scaled_dot_product_attention",
+          c10::str("the chip's kernel cannot broadcast a boolean attn_mask of shape ",
+                   mask.sym_sizes(), ", and only the newest torch_npu expands it first"),
+          "Expand attn_mask to [batch, 1, queries, keys]."});
+}
+
 std::int64_t choose_backend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                             const std::optional<at::Tensor>& mask, double dropout, bool is_causal,
                             std::optional<double> scale, bool groups) {
@@ -78,9 +102,9 @@ std::int64_t choose_backend(const at::Tensor& query, const at::Tensor& key, cons
   // Programs ask for a fused kernel by any of these names.
   const bool enabled = context.userEnabledOverrideableSDP() || context.userEnabledFlashSDP() ||
                        context.userEnabledMemEfficientSDP();
-  if (!enabled || !is_supported(query, key, value, or_undefined(mask), dropout, groups)) {
-    return on_cpu();
-  }
+  if (!is_supported(query, key, value, or_undefined(mask), dropout, groups)) return on_cpu();
+  if (or_undefined(mask).defined()) check_mask_shape(query, key, *mask);
+  if (!enabled) return on_cpu();
   // Asking the CPU's hook throws if it has neither of its kernels to offer.
   constexpr auto kFlash = static_cast<std::int64_t>(at::SDPBackend::flash_attention);
   if (query.scalar_type() == at::kFloat && is_short(query) && is_short(key) &&
@@ -102,6 +126,8 @@ Problem problem_of(const Checks& check, const Arguments& arguments) {
   const at::Tensor& value = arguments.required("value");
   const at::Tensor& bias = arguments["attn_bias"].tensor();
   const double dropout = arguments["dropout_p"].real();
+  check_order(check.op(), key);
+  check_order(check.op(), value);
   TORCH_CHECK(
       is_supported(query, key, value, bias, dropout, true), check.op(),
       ": these arguments need another backend. Call scaled_dot_product_attention, which picks one");
@@ -135,6 +161,7 @@ class Output {
 
   Grid grid() const { return {written_, "BNSD"}; }
   at::Tensor finish() const {
+    note_write(result_);
     return written_.is_same(result_) ? result_ : result_.copy_(written_);
   }
 

@@ -1,0 +1,85 @@
+"""Finds the line of the user's code to which an operator's hazard belongs."""
+
+import enum
+import functools
+import os
+import sys
+from types import FrameType
+
+import torch
+from torch._C._dynamo import eval_frame
+
+import foothill
+from foothill import _C, _hazards
+
+
+class _Author(enum.Enum):
+    USER = enum.auto()
+    RELAY = enum.auto()  # Passes the user's calls on.
+    FOOTHILL = enum.auto()  # Makes calls of its own, which a chip would not see.
+    REPLACED = enum.auto()  # On a chip, works on the host or needs only float32.
+
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_FOOTHILL = tuple(os.path.join(folder, "") for folder in foothill.__path__)
+_RELAYS = ("_graph/", "_npu/", "_transfer.py")
+_REPLACED = (
+    "_tensor_str.py",
+    "amp/grad_scaler.py",
+    "distributed/fsdp/sharded_grad_scaler.py",
+    "testing/_comparison.py",
+)
+_STANDARD = tuple(sys.modules[name].__file__ for name in ("contextlib", "functools"))
+
+
+@functools.cache
+def _author_of(filename: str) -> _Author:
+    if filename.startswith(_TORCH):
+        return _Author.REPLACED if filename.endswith(_REPLACED) else _Author.RELAY
+    for folder in _FOOTHILL:
+        if filename.startswith(folder):
+            return _Author.RELAY if filename.startswith(_RELAYS, len(folder)) else _Author.FOOTHILL
+    if filename.startswith("<eval_with_key>") or filename in _STANDARD:
+        return _Author.RELAY
+    return _Author.USER
+
+
+def _users_line(kind: str, frame: FrameType | None) -> tuple[str, int] | None:
+    """None if the call is not the user's. A race is the user's whoever comes upon it."""
+    innermost = frame
+    while frame is not None:
+        author = _author_of(frame.f_code.co_filename)
+        if author is _Author.USER:
+            return frame.f_code.co_filename, frame.f_lineno
+        if author is _Author.REPLACED:
+            return None
+        if author is _Author.FOOTHILL and frame is innermost and kind != "stream":
+            return None
+        frame = frame.f_back
+    return "<unknown>", 0
+
+
+def _is_excused_gradient(kind: str) -> bool:
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return False
+    number = node._sequence_nr()
+    is_own = kind != "stream" and _C.own_work_made_node(number)
+    return is_own or _hazards.is_allowed_in_gradient(kind, number)
+
+
+def report(kind: str, operator: str, reason: str, remedy: str) -> None:
+    """Called by an operator, on the thread that runs it."""
+    is_note = kind == "result"
+    if is_note and torch.npu.are_compatible_impl_enabled():  # type: ignore[attr-defined]
+        return
+    place = _users_line(kind, sys._getframe().f_back)
+    if place is None or _is_excused_gradient(kind):
+        return
+    finding = _hazards.Finding(kind, is_note, operator, reason, remedy, *place, count=1)
+    _hazards.report(finding, f"{operator}: {reason}. {remedy} [{kind}]", _C.current_checks())
+
+
+# Between the graphs of a compiled function, Dynamo would take this for the user's code.
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(report.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))

@@ -1,0 +1,44 @@
+// How an operator tells of a hazard: something that runs here, but may fail or go wrong on a chip.
+
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace foothill::npu {
+
+struct Hazard {
+  const char* kind;  ///< One of those in docs/differences.md.
+  std::string_view op;
+  std::string reason;
+  std::string_view remedy;
+};
+
+/// Finds the user's line, and warns or throws.
+using Reporter = void (*)(const Hazard&);
+void set_reporter(Reporter reporter);
+
+/// Does what FOOTHILL_CHECKS says, so it may throw.
+void report(const Hazard& hazard);
+
+/// Marks the operators that this thread calls meanwhile, and their gradients, as parts of `op`. A
+/// chip would not call them, so they have no hazards of their own. A race in one is `op`'s.
+class OwnWork {
+ public:
+  explicit OwnWork(const char* op);
+  ~OwnWork();
+  OwnWork(const OwnWork&) = delete;
+  OwnWork& operator=(const OwnWork&) = delete;
+
+  /// The outermost operator, or null.
+  static const char* current();
+  /// Whether own work made this thread's autograd node of that sequence number.
+  static bool made_node(std::uint64_t sequence_number);
+
+ private:
+  bool is_outermost_;
+  std::uint64_t first_node_;
+};
+
+}  // namespace foothill::npu

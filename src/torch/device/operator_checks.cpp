@@ -1,0 +1,238 @@
+#include "torch/device/operator_checks.h"
+
+#include <c10/util/flat_hash_map.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "chip/operator_support.h"
+#include "torch/device/hazards.h"
+#include "torch/device/ivalues.h"
+#include "torch/device/streams.h"
+
+namespace foothill::npu {
+namespace {
+
+using c10::DispatchKey;
+using Arguments = c10::ArrayRef<c10::IValue>;
+
+constexpr std::string_view kAten = "aten::";
+
+/// Their parts would give another verdict than the chip's own kernel.
+constexpr std::array kWhole{"_weight_norm",
+                            "binary_cross_entropy_with_logits",
+                            "celu",
+                            "inverse",
+                            "isclose",
+                            "isfinite",
+                            "kl_div",
+                            "l1_loss",
+                            "linalg_cholesky",
+                            "logsumexp",
+                            "mv",
+                            "repeat",
+                            "repeat_interleave.self_int",
+                            "repeat_interleave.self_Tensor",
+                            "soft_margin_loss"};
+
+enum class Special : std::uint8_t { kNone, kGelu, kScatterReduce };
+
+/// What there is to check in one operator. Most have nothing, and so no rule.
+struct Rule {
+  std::array<std::uint8_t, 3> lacks{};  ///< By generation.
+  Special special = Special::kNone;
+  bool may_wait = false;
+};
+
+bool has_values_in_its_shape(const c10::OperatorHandle& op) {
+  return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
+}
+
+std::optional<Rule> rule_for(const c10::OperatorHandle& op) {
+  const std::string_view name = std::string_view(op.operator_name().name).substr(kAten.size());
+  const std::string& overload = op.operator_name().overload_name;
+  Rule rule{.may_wait = has_values_in_its_shape(op)};
+  for (std::size_t i = 0; i < rule.lacks.size(); ++i) {
+    rule.lacks[i] = lacks_of(name, overload, static_cast<Generation>(i));
+  }
+  if (name == "gelu" || name == "gelu_") rule.special = Special::kGelu;
+  if (name.starts_with("scatter_reduce") && overload == "two") {
+    rule.special = Special::kScatterReduce;
+  }
+  const bool is_empty =
+      rule.lacks == Rule{}.lacks && rule.special == Special::kNone && !rule.may_wait;
+  return is_empty ? std::nullopt : std::optional(rule);
+}
+
+const Rule* find_rule(const c10::OperatorHandle& op) {
+  static const auto* const rules = [] {
+    auto* all = new ska::flat_hash_map<c10::OperatorHandle, Rule>;
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+      const auto known = name.name.starts_with(kAten) ? dispatcher.findSchema(name) : std::nullopt;
+      if (const auto rule = known ? rule_for(*known) : std::nullopt) all->emplace(*known, *rule);
+    }
+    return all;
+  }();
+  const auto found = rules->find(op);
+  return found != rules->end() ? &found->second : nullptr;
+}
+
+int lack_of(c10::ScalarType dtype) {
+  switch (dtype) {
+    case at::kDouble:
+      return kFloat64;
+    case at::kComplexFloat:
+      return kComplex64;
+    case at::kComplexDouble:
+      return kComplex128;
+    case at::kByte:
+    case at::kChar:
+    case at::kInt:
+      return kCommonIntegers;
+    case at::kBool:
+    case at::kShort:
+    case at::kLong:
+      return kOtherIntegers;
+    default:
+      return 0;
+  }
+}
+
+[[gnu::cold]] void report_dtype(const c10::OperatorHandle& op, c10::ScalarType dtype) {
+  const char* remedy = "Compute in float32, or on the CPU.";
+  if (c10::isComplexType(dtype)) {
+    remedy = "Compute with the real and imaginary parts, or on the CPU.";
+  } else if (dtype != at::kDouble) {
+    remedy = "Cast to a floating dtype, or multiply int8 with torch_npu.npu_quant_matmul.";
+  }
+  report(
+      {"dtype", op.operator_name().name,
+       c10::str(current_chip().name, " has no ", c10::getDtypeNames(dtype).first, " kernel for it"),
+       remedy});
+}
+
+[[gnu::cold]] void report_fallback(const c10::OperatorHandle& op, const char* detail = "") {
+  report({"host-fallback", op.operator_name().name,
+          c10::str(current_chip().name, " has no kernel for it", detail,
+                   ", so it would wait for the device and run on the host"),
+          "Write it with other operators, or move its tensors to the CPU yourself."});
+}
+
+void check_dtypes(const c10::OperatorHandle& op, Arguments arguments, int lacks) {
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    std::optional<c10::ScalarType> lacking;
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      // A scalar beside the first operand takes that operand's dtype.
+      if ((lack_of(tensor.scalar_type()) & lacks) != 0 && tensor.is_privateuseone() &&
+          (i == 0 || tensor.dim() > 0)) {
+        lacking = tensor.scalar_type();
+      }
+    });
+    if (lacking && !op.schema().arguments()[i].is_out()) return report_dtype(op, *lacking);
+  }
+}
+
+void note_gelu(const c10::OperatorHandle& op, Arguments arguments, Generation generation) {
+  if (generation == Generation::k950 || arguments[1].toStringView() != "none") return;
+  report({"result", op.operator_name().name,
+          c10::str(current_chip().name,
+                   " computes the tanh form instead, which differs by up to 0.0005"),
+          "Set TORCH_NPU_USE_COMPATIBLE_IMPL=1 on the chip, or pass approximate='tanh'."});
+}
+
+void check_scatter_reduce(const c10::OperatorHandle& op, Arguments arguments,
+                          Generation generation) {
+  if (generation == Generation::k950) return report_fallback(op);
+  if (arguments[0].toTensor().scalar_type() != at::kFloat || arguments[4].toStringView() != "sum" ||
+      !arguments[5].toBool()) {
+    report_fallback(op, " but for a float32 sum with include_self");
+  }
+}
+
+template <DispatchKey kParts>
+void check_whole(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  check_call(op, torch::jit::last(*stack, op.schema().arguments().size()));
+  const OwnWork parts(op.operator_name().name.c_str());
+  op.callBoxedForDispatchKey(kParts, *stack);
+}
+
+}  // namespace
+
+bool check_call(const c10::OperatorHandle& op, Arguments arguments) {
+  const std::string& name = op.operator_name().name;
+  if (has_used_streams()) {
+    begin_call();
+    for (const c10::IValue& value : arguments) {
+      for_each_tensor(value, [&](const at::Tensor& tensor) { check_order(name, tensor); });
+    }
+  }
+  const Rule* rule = find_rule(op);
+  if (rule == nullptr) {
+    if (!name.starts_with(kAten) && !op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) {
+      report_fallback(op);
+    }
+    return false;
+  }
+  const Generation generation = current_chip().generation;
+  const int lacks = rule->lacks[static_cast<std::size_t>(generation)];
+  if ((lacks & kNoKernel) != 0) {
+    report_fallback(op);
+    return true;
+  }
+  if (lacks != 0) check_dtypes(op, arguments, lacks);
+  if (rule->special == Special::kGelu) note_gelu(op, arguments, generation);
+  if (rule->special == Special::kScatterReduce) check_scatter_reduce(op, arguments, generation);
+  return rule->may_wait && waits_for_device(op, arguments);
+}
+
+bool waits_for_device(const c10::OperatorHandle& op, Arguments arguments) {
+  if (is_named(op, "aten::copy_")) {
+    return arguments[0].toTensor().is_cpu() && !arguments[2].toBool();
+  }
+  if (is_named(op, "aten::_to_copy"))
+    return arguments[3].isDevice() && arguments[3].toDevice().is_cpu();
+  if (is_named(op, "aten::index")) {
+    bool masked = false;
+    for_each_tensor(arguments[1], [&](const at::Tensor& index) {
+      masked |= index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
+    });
+    return masked;
+  }
+  if (is_named(op, "aten::one_hot")) return arguments[1].toInt() < 0;
+  if (is_named(op, "aten::repeat_interleave")) return arguments[1].isNone();
+  return has_values_in_its_shape(op);
+}
+
+void install_whole_checks() {
+  using torch::CppFunction;
+  constexpr DispatchKey kImplicit = DispatchKey::CompositeImplicitAutograd;
+  constexpr DispatchKey kExplicit = DispatchKey::CompositeExplicitAutograd;
+  static auto* const aten =
+      new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  for (const char* name : kWhole) {
+    const auto op =
+        c10::Dispatcher::singleton().findOp(torch::jit::parseName(c10::str(kAten, name)));
+    if (op && op->hasKernelForDispatchKey(kImplicit)) {
+      // Autograd follows the parts of such an operator, so the check must come before it.
+      for (const DispatchKey key : {DispatchKey::PrivateUse1, DispatchKey::AutogradPrivateUse1}) {
+        aten->impl(name, torch::dispatch(
+                             key, CppFunction::makeFromBoxedFunction<&check_whole<kImplicit>>()));
+      }
+    } else if (op && !op->hasKernelForDispatchKey(DispatchKey::CPU)) {
+      aten->impl(name,
+                 torch::dispatch(DispatchKey::PrivateUse1,
+                                 CppFunction::makeFromBoxedFunction<&check_whole<kExplicit>>()));
+    }
+  }
+}
+
+bool is_checked_whole(const c10::OperatorHandle& op) {
+  const std::string name = c10::toString(op.operator_name());
+  return name.starts_with(kAten) &&
+         std::ranges::count(kWhole, std::string_view(name).substr(kAten.size())) > 0;
+}
+
+}  // namespace foothill::npu

@@ -1,0 +1,23 @@
+// The hazards of PyTorch's own operators, and of other libraries'.
+
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace foothill::npu {
+
+inline bool is_named(const c10::OperatorHandle& op, std::string_view name) {
+  return op.operator_name().name == name;
+}
+
+/// Reports what a chip would make of a call. Returns whether the host would wait for its end.
+bool check_call(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+
+/// Whether the host needs values from the device to finish the call.
+bool waits_for_device(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+
+/// Checks as a whole the operators that PyTorch makes of others, and a chip does not.
+void install_whole_checks();
+bool is_checked_whole(const c10::OperatorHandle& op);
+
+}  // namespace foothill::npu
