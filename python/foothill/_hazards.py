@@ -82,27 +82,16 @@ def allow_hazards(*kinds: str) -> Iterator[None]:
             raise ValueError(
                 f"allow_hazards: each kind must be one of {', '.join(KINDS)}, but got {kind!r}"
             )
-    return_to = _allow(frozenset(kinds or KINDS))
+    from torch._C._autograd import _get_sequence_nr
+
+    allowed = _allowed.get().union(kinds or KINDS)
+    token, first_node = _allowed.set(allowed), _get_sequence_nr()
     try:
         yield
     finally:
-        _disallow(*return_to)
-
-
-def _next_node() -> int:
-    import torch
-
-    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
-
-
-def _allow(kinds: frozenset[str]) -> tuple[contextvars.Token[frozenset[str]], int]:
-    return _allowed.set(_allowed.get() | kinds), _next_node()
-
-
-def _disallow(token: contextvars.Token[frozenset[str]], first_node: int) -> None:
-    if nodes := range(first_node, _next_node()):
-        _thread.allowed_nodes.append((nodes, _allowed.get()))
-    _allowed.reset(token)
+        _allowed.reset(token)
+        if nodes := range(first_node, _get_sequence_nr()):
+            _thread.allowed_nodes.append((nodes, allowed))
 
 
 def is_allowed_in_gradient(kind: str, node: int) -> bool:
@@ -115,9 +104,15 @@ def is_allowed_in_gradient(kind: str, node: int) -> bool:
     return False
 
 
-def record(finding: Finding, level: str) -> bool:
+def _level() -> str:
+    import foothill._C
+
+    return foothill._C.current_checks()
+
+
+def record(finding: Finding) -> bool:
     """Counts a finding, unless checks are off or it is allowed. Returns whether it did."""
-    if level == "off" or finding.kind in _allowed.get():
+    if _level() == "off" or finding.kind in _allowed.get():
         return False
     # A reason may name sizes or addresses, which differ from call to call.
     key = (finding.kind, finding.operator, finding.remedy, finding.filename, finding.line)
@@ -127,11 +122,11 @@ def record(finding: Finding, level: str) -> bool:
     return True
 
 
-def report(finding: Finding, message: str, level: str) -> None:
-    """Does with a finding what that level of FOOTHILL_CHECKS says."""
-    if not record(finding, level) or finding.is_note:
+def report(finding: Finding, message: str) -> None:
+    """Does with a finding what FOOTHILL_CHECKS says."""
+    if not record(finding) or finding.is_note:
         return
-    if level == "strict":
+    if _level() == "strict":
         raise HazardError(message)
     # One line of a kernel can race with several others, and each is a fault of its own.
     place = (finding.filename, finding.line, message if finding.kind == "kernel" else None)

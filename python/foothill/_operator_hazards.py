@@ -77,7 +77,7 @@ def report(kind: str, operator: str, reason: str, remedy: str) -> None:
     if place is None or _is_excused_gradient(kind):
         return
     finding = _hazards.Finding(kind, is_note, operator, reason, remedy, *place, count=1)
-    _hazards.report(finding, f"{operator}: {reason}. {remedy} [{kind}]", _C.current_checks())
+    _hazards.report(finding, f"{operator}: {reason}. {remedy} [{kind}]")
 
 
 # Between the graphs of a compiled function, Dynamo would take this for the user's code.

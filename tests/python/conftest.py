@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from foothill import _C
+from foothill import _C, _hazards
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -49,6 +49,17 @@ def ascend950():
     _C.use_chip("Ascend950PR")
     yield
     _C.use_chip(before)
+
+
+@pytest.fixture
+def checks():
+    """Every hazard fails a test, unless the test calls this with another level."""
+    before = _C.current_checks()
+    _C.use_checks("strict")
+    _hazards.clear_findings()
+    yield _C.use_checks
+    _C.use_checks(before)
+    _hazards.clear_findings()
 
 
 @pytest.fixture

@@ -72,9 +72,9 @@ def _report(kernel: str, message: str, filename: str, line: int, fatal: bool) ->
     remedy = _REMEDIES[message.partition(" in kernel ")[0]]
     finding = _hazards.Finding("kernel", False, kernel, message, remedy, filename, line, 1)
     if fatal:
-        _hazards.record(finding, _C.current_checks())
+        _hazards.record(finding)
         raise _hazards.HazardError(message)
-    _hazards.report(finding, message, _C.current_checks())
+    _hazards.report(finding, message)
 
 
 class Grid:

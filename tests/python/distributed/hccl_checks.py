@@ -20,6 +20,8 @@ from torch import nn
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
+from foothill import _C, HazardError
+
 RANK, SIZE = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 RANKS = range(SIZE)
 CHECKS = {}
@@ -397,6 +399,20 @@ def a_graph_replays_its_collectives():
     tensor.copy_(values(RANK, 100_000))
     graph.replay()
     same(result, (everyones(100_000) + 1).sum(0) * SIZE * 2)
+
+
+@check
+def a_collective_follows_its_stream_and_a_wait_follows_both():
+    side = torch.npu.Stream()
+    with torch.npu.stream(side):
+        tensor = torch.ones(4, device="npu")
+    if _C.current_checks() == "strict":
+        with pytest.raises(HazardError, match="all_?reduce: a tensor written on stream"):
+            dist.all_reduce(tensor)
+    with torch.npu.stream(side):
+        work = dist.all_reduce(tensor, async_op=True)
+    work.wait()
+    same(tensor + 1, torch.full((4,), SIZE + 1.0))
 
 
 def main():

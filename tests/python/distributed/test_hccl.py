@@ -18,7 +18,7 @@ def reports(tmp_path_factory):
     result = subprocess.run(
         [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", hccl_checks.__file__],
         cwd=folder,
-        env=os.environ | LOOPBACK,
+        env=os.environ | LOOPBACK | {"FOOTHILL_CHECKS": "strict"},
         capture_output=True,
         text=True,
         timeout=900,

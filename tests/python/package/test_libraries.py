@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 
+pytestmark = pytest.mark.usefixtures("checks")
+
 
 @pytest.fixture
 def model(request):
