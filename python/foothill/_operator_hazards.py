@@ -8,6 +8,7 @@ from types import FrameType
 
 import torch
 from torch._C._dynamo import eval_frame
+from torch._guards import TracingContext, active_fake_mode
 
 import foothill
 from foothill import _C, _hazards
@@ -49,6 +50,8 @@ def _users_line(kind: str, frame: FrameType | None) -> tuple[str, int] | None:
     innermost = frame
     while frame is not None:
         author = _author_of(frame.f_code.co_filename)
+        if frame.f_code.co_filename == "<string>" and frame.f_globals.get("__name__") != "__main__":
+            author = _Author.RELAY  # Generated code, and not that of `python -c`.
         if author is _Author.USER:
             return frame.f_code.co_filename, frame.f_lineno
         if author is _Author.REPLACED:
@@ -57,6 +60,17 @@ def _users_line(kind: str, frame: FrameType | None) -> tuple[str, int] | None:
             return None
         frame = frame.f_back
     return "<unknown>", 0
+
+
+def _traced_line() -> tuple[str, int] | None:
+    """The compiler calls an operator several times on fake tensors. Only Dynamo's call counts."""
+    from torch._dynamo.utils import get_current_node
+
+    if get_current_node() is not None:
+        for entry in reversed(TracingContext.extract_stack()):
+            if _author_of(entry.filename) is _Author.USER:
+                return entry.filename, entry.lineno or 0
+    return None
 
 
 def _is_excused_gradient(kind: str) -> bool:
@@ -73,7 +87,8 @@ def report(kind: str, operator: str, reason: str, remedy: str) -> None:
     is_note = kind == "result"
     if is_note and torch.npu.are_compatible_impl_enabled():  # type: ignore[attr-defined]
         return
-    place = _users_line(kind, sys._getframe().f_back)
+    is_traced = TracingContext.try_get() and active_fake_mode()
+    place = _traced_line() if is_traced else _users_line(kind, sys._getframe().f_back)
     if place is None or _is_excused_gradient(kind):
         return
     finding = _hazards.Finding(kind, is_note, operator, reason, remedy, *place, count=1)

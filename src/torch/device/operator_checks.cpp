@@ -163,12 +163,7 @@ void check_whole(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 bool check_call(const c10::OperatorHandle& op, Arguments arguments) {
   const std::string& name = op.operator_name().name;
-  if (has_used_streams()) {
-    begin_call();
-    for (const c10::IValue& value : arguments) {
-      for_each_tensor(value, [&](const at::Tensor& tensor) { check_order(name, tensor); });
-    }
-  }
+  check_order(name, arguments);
   const Rule* rule = find_rule(op);
   if (rule == nullptr) {
     if (!name.starts_with(kAten) && !op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) {

@@ -9,6 +9,7 @@
 
 #include "chip/machine.h"
 #include "torch/device/hazards.h"
+#include "torch/device/ivalues.h"
 #include "torch/device/runtime.h"
 #include "torch/device/storage.h"
 
@@ -34,7 +35,10 @@ std::size_t lane_of(c10::Stream stream) {
 
 thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
 thread_local bool call_has_raced = false;
+/// Until some thread leaves the default stream, there is no order to check.
 std::atomic<bool> streams_used = false;
+
+bool has_used_streams() { return streams_used.load(std::memory_order_relaxed); }
 
 /// Moves on at each mark, so that later writes have a later time.
 std::atomic<Time> now = 1;
@@ -208,8 +212,6 @@ void note_write(const c10::Storage& storage) {
   }
 }
 
-bool has_used_streams() { return streams_used.load(std::memory_order_relaxed); }
-
 void begin_call() {
   if (has_used_streams() && OwnWork::current() == nullptr) call_has_raced = false;
 }
@@ -226,6 +228,14 @@ void check_order(std::string_view op, const at::Tensor& tensor) {
           c10::str("a tensor written on ", described(*writer), " is used on ", described(user.id()),
                    " with no wait between, so a chip may not have finished writing it"),
           "Call wait_stream or wait_event on the stream that uses it, or synchronize first."});
+}
+
+void check_order(std::string_view op, c10::ArrayRef<c10::IValue> arguments) {
+  if (!has_used_streams()) return;
+  begin_call();
+  for (const c10::IValue& value : arguments) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) { check_order(op, tensor); });
+  }
 }
 
 }  // namespace foothill::npu

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
 #include <c10/core/Stream.h>
 #include <c10/util/SmallVector.h>
 
@@ -68,13 +69,12 @@ class WriteLog {
 void note_write(const at::Tensor& tensor);
 void note_write(const c10::Storage& storage);
 
-/// Whether any thread has ever left the default stream. Until then there is no order to check.
-bool has_used_streams();
-
 /// A call reports one race at most, however many of its tensors have one.
 void begin_call();
 
 /// Reports a hazard if another stream wrote `tensor`, and nothing makes the current one wait.
 void check_order(std::string_view op, const at::Tensor& tensor);
+/// Begins a call, and checks all its tensors.
+void check_order(std::string_view op, c10::ArrayRef<c10::IValue> arguments);
 
 }  // namespace foothill::npu

@@ -8,7 +8,9 @@
 #include <map>
 #include <ranges>
 
+#include "torch/device/hazards.h"
 #include "torch/device/ivalues.h"
+#include "torch/device/streams.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/gradient.h"
 
@@ -59,10 +61,17 @@ class Composition {
 
   void operator()(const c10::FunctionSchema& schema, Stack& stack) const {
     const std::size_t count = schema.arguments().size();
-    const Call call(op(), schema, torch::jit::last(stack, count));
+    const auto arguments = torch::jit::last(stack, count);
+    const OwnWork own_work(op());
+    const Call call(op(), schema, arguments);
     refuse_lacking(schema, call);
     const c10::impl::ExcludeDispatchKeyGuard own_dtypes(c10::autocast_dispatch_keyset);
+    check_order(op(), arguments);
     Results results = run_(call);
+    for (std::size_t i = 0; i < count; ++i) {
+      if (!is_written(schema.arguments()[i])) continue;
+      for_each_tensor(arguments[i], [](const at::Tensor& tensor) { note_write(tensor); });
+    }
     TORCH_INTERNAL_ASSERT(results.size() == schema.returns().size(), op_, " gave ", results.size(),
                           " results for ", schema);
     torch::jit::drop(stack, count);

@@ -280,6 +280,18 @@ def test_a_compiled_functions_hazard_is_at_that_function():
     assert places() == [(__file__, line)]
 
 
+def test_a_hazard_that_the_compiler_takes_apart_is_found_while_tracing(checks):
+    checks("warn")
+    line = next_line() + 2
+
+    def double_rows(x):
+        return x.repeat_interleave(2, dim=0)
+
+    with pytest.warns(HazardWarning, match="repeat_interleave"):
+        torch.compile(double_rows, backend="npu")(matrix(F64).requires_grad_())
+    assert [(found.line, found.count) for found in findings()] == [(line, 1)]
+
+
 @pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}])
 def test_ordinary_training_is_silent(options):
     model = nn.Sequential(
