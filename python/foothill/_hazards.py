@@ -105,9 +105,19 @@ def is_allowed_in_gradient(kind: str, node: int) -> bool:
 
 
 def _level() -> str:
-    import foothill._C
+    from foothill import _C
 
-    return foothill._C.current_checks()
+    return _C.current_checks()
+
+
+def count_again(kind: str, operator: str, remedy: str, filename: str, line: int) -> bool:
+    """A quick `record` for a note that has been seen. Returns False if it has not."""
+    key = (kind, operator, remedy, filename, line)
+    with _lock:
+        if key not in _findings or kind in _allowed.get():
+            return False
+        _counts[key] += 1
+    return True
 
 
 def record(finding: Finding) -> bool:

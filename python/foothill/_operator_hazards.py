@@ -1,10 +1,10 @@
 """Finds the line of the user's code to which an operator's hazard belongs."""
 
-import enum
 import functools
 import os
 import sys
 from types import FrameType
+from typing import Literal
 
 import torch
 from torch._C._dynamo import eval_frame
@@ -12,14 +12,14 @@ from torch._guards import TracingContext, active_fake_mode
 
 import foothill
 from foothill import _C, _hazards
+from foothill._npu.npu_config import are_compatible_impl_enabled
 
-
-class _Author(enum.Enum):
-    USER = enum.auto()
-    RELAY = enum.auto()  # Passes the user's calls on.
-    FOOTHILL = enum.auto()  # Makes calls of its own, which a chip would not see.
-    REPLACED = enum.auto()  # On a chip, works on the host or needs only float32.
-
+_Author = Literal[
+    "user",
+    "relay",  # Passes the user's calls on.
+    "foothill",  # Makes calls of its own, which a chip would not see.
+    "replaced",  # On a chip, works on the host or needs only float32.
+]
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _FOOTHILL = tuple(os.path.join(folder, "") for folder in foothill.__path__)
@@ -36,27 +36,28 @@ _STANDARD = tuple(sys.modules[name].__file__ for name in ("contextlib", "functoo
 @functools.cache
 def _author_of(filename: str) -> _Author:
     if filename.startswith(_TORCH):
-        return _Author.REPLACED if filename.endswith(_REPLACED) else _Author.RELAY
+        return "replaced" if filename.endswith(_REPLACED) else "relay"
     for folder in _FOOTHILL:
         if filename.startswith(folder):
-            return _Author.RELAY if filename.startswith(_RELAYS, len(folder)) else _Author.FOOTHILL
+            return "relay" if filename.startswith(_RELAYS, len(folder)) else "foothill"
     if filename.startswith("<eval_with_key>") or filename in _STANDARD:
-        return _Author.RELAY
-    return _Author.USER
+        return "relay"
+    return "user"
 
 
 def _users_line(kind: str, frame: FrameType | None) -> tuple[str, int] | None:
     """None if the call is not the user's. A race is the user's whoever comes upon it."""
     innermost = frame
     while frame is not None:
-        author = _author_of(frame.f_code.co_filename)
-        if frame.f_code.co_filename == "<string>" and frame.f_globals.get("__name__") != "__main__":
-            author = _Author.RELAY  # Generated code, and not that of `python -c`.
-        if author is _Author.USER:
-            return frame.f_code.co_filename, frame.f_lineno
-        if author is _Author.REPLACED:
-            return None
-        if author is _Author.FOOTHILL and frame is innermost and kind != "stream":
+        filename = frame.f_code.co_filename
+        author = _author_of(filename)
+        if author == "user":
+            # Code with no file is generated, unless it is that of `python -c`.
+            if filename != "<string>" or frame.f_globals.get("__name__") == "__main__":
+                return filename, frame.f_lineno
+        elif author == "replaced" or (
+            author == "foothill" and frame is innermost and kind != "stream"
+        ):
             return None
         frame = frame.f_back
     return "<unknown>", 0
@@ -68,7 +69,7 @@ def _traced_line() -> tuple[str, int] | None:
 
     if get_current_node() is not None:
         for entry in reversed(TracingContext.extract_stack()):
-            if _author_of(entry.filename) is _Author.USER:
+            if _author_of(entry.filename) == "user":
                 return entry.filename, entry.lineno or 0
     return None
 
@@ -85,12 +86,14 @@ def _is_excused_gradient(kind: str) -> bool:
 def report(kind: str, operator: str, reason: str, remedy: str) -> None:
     """Called by an operator, on the thread that runs it."""
     is_note = kind == "result"
-    if is_note and torch.npu.are_compatible_impl_enabled():  # type: ignore[attr-defined]
+    if is_note and are_compatible_impl_enabled():
         return
     is_traced = TracingContext.try_get() and active_fake_mode()
     place = _traced_line() if is_traced else _users_line(kind, sys._getframe().f_back)
     if place is None or _is_excused_gradient(kind):
         return
+    if is_note and _hazards.count_again(kind, operator, remedy, *place):
+        return  # Clean programs have notes, in their inner loops.
     finding = _hazards.Finding(kind, is_note, operator, reason, remedy, *place, count=1)
     _hazards.report(finding, f"{operator}: {reason}. {remedy} [{kind}]")
 

@@ -10,7 +10,6 @@
 #include "torch/device/generator.h"
 #include "torch/device/guard.h"
 #include "torch/device/memory_pool.h"
-#include "torch/device/operator_checks.h"
 #include "torch/device/pinned_allocator.h"
 #include "torch/device/runtime.h"
 #include "torch/device/storage.h"
@@ -76,7 +75,6 @@ void install() {
     install_pinned_allocator();
     at::RegisterPrivateUse1HooksInterface(new Hooks);
     install_fallback();
-    install_whole_checks();
     return true;
   }();
 }

@@ -1,11 +1,16 @@
 #include "torch/device/operator_checks.h"
 
+#include <ATen/ops/inverse_native.h>
+#include <ATen/ops/linalg_cholesky_native.h>
+#include <ATen/ops/linalg_cholesky_ops.h>
+#include <ATen/ops/mv_native.h>
+#include <ATen/ops/repeat_interleave_native.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/library.h>
 
-#include <algorithm>
 #include <array>
 #include <optional>
+#include <utility>
 
 #include "chip/operator_support.h"
 #include "torch/device/hazards.h"
@@ -20,23 +25,6 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 
 constexpr std::string_view kAten = "aten::";
 
-/// Their parts would give another verdict than the chip's own kernel.
-constexpr std::array kWhole{"_weight_norm",
-                            "binary_cross_entropy_with_logits",
-                            "celu",
-                            "inverse",
-                            "isclose",
-                            "isfinite",
-                            "kl_div",
-                            "l1_loss",
-                            "linalg_cholesky",
-                            "logsumexp",
-                            "mv",
-                            "repeat",
-                            "repeat_interleave.self_int",
-                            "repeat_interleave.self_Tensor",
-                            "soft_margin_loss"};
-
 enum class Special : std::uint8_t { kNone, kGelu, kScatterReduce };
 
 /// What there is to check in one operator. Most have nothing, and so no rule.
@@ -44,6 +32,8 @@ struct Rule {
   std::array<std::uint8_t, 3> lacks{};  ///< By generation.
   Special special = Special::kNone;
   bool may_wait = false;
+
+  int lacks_now() const { return lacks[static_cast<std::size_t>(current_chip().generation)]; }
 };
 
 bool has_values_in_its_shape(const c10::OperatorHandle& op) {
@@ -135,28 +125,53 @@ void check_dtypes(const c10::OperatorHandle& op, Arguments arguments, int lacks)
   }
 }
 
-void note_gelu(const c10::OperatorHandle& op, Arguments arguments, Generation generation) {
-  if (generation == Generation::k950 || arguments[1].toStringView() != "none") return;
+void note_gelu(const c10::OperatorHandle& op, Arguments arguments) {
+  if (current_chip().generation == Generation::k950 || arguments[1].toStringView() != "none")
+    return;
   report({"result", op.operator_name().name,
-          c10::str(current_chip().name,
-                   " computes the tanh form instead, which differs by up to 0.0005"),
+          "the chip computes the tanh form instead, which differs by up to 0.0005",
           "Set TORCH_NPU_USE_COMPATIBLE_IMPL=1 on the chip, or pass approximate='tanh'."});
 }
 
-void check_scatter_reduce(const c10::OperatorHandle& op, Arguments arguments,
-                          Generation generation) {
-  if (generation == Generation::k950) return report_fallback(op);
+void check_scatter_reduce(const c10::OperatorHandle& op, Arguments arguments) {
+  if (current_chip().generation == Generation::k950) return report_fallback(op);
   if (arguments[0].toTensor().scalar_type() != at::kFloat || arguments[4].toStringView() != "sum" ||
       !arguments[5].toBool()) {
     report_fallback(op, " but for a float32 sum with include_self");
   }
 }
 
-template <DispatchKey kParts>
-void check_whole(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  check_call(op, torch::jit::last(*stack, op.schema().arguments().size()));
-  const OwnWork parts(op.operator_name().name.c_str());
-  op.callBoxedForDispatchKey(kParts, *stack);
+/// The kernel of an operator that PyTorch makes of others, whose verdicts would not be the chip's.
+template <class Op, class Signature = typename Op::schema>
+struct Whole;
+
+template <class Op, class... Rest>
+struct Whole<Op, at::Tensor(const at::Tensor&, Rest...)> {
+  template <at::Tensor (*kParts)(const at::Tensor&, Rest...)>
+  static at::Tensor call(const at::Tensor& self, Rest... rest) {
+    static const auto op =
+        c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+    const Rule* rule = find_rule(op);
+    if (rule != nullptr && (rule->lacks_now() & lack_of(self.scalar_type())) != 0) {
+      report_dtype(op, self.scalar_type());
+    }
+    const OwnWork parts(Op::name);
+    return kParts(self, std::forward<Rest>(rest)...);
+  }
+};
+
+template <class Op, typename Op::schema* kParts>
+void check_whole(torch::Library& m) {
+  const c10::OperatorName name(Op::name, Op::overload_name);
+  m.impl(c10::toString(name).c_str(), &Whole<Op>::template call<kParts>);
+}
+
+/// Autograd follows the parts of these, so the check must also come before it.
+void check_implicit_composites(torch::Library& m) {
+  check_whole<at::_ops::inverse, at::native::inverse>(m);
+  check_whole<at::_ops::linalg_cholesky, at::native::linalg_cholesky>(m);
+  check_whole<at::_ops::repeat_interleave_self_int, at::native::repeat_interleave_symint>(m);
+  check_whole<at::_ops::repeat_interleave_self_Tensor, at::native::repeat_interleave_symint>(m);
 }
 
 }  // namespace
@@ -171,15 +186,14 @@ bool check_call(const c10::OperatorHandle& op, Arguments arguments) {
     }
     return false;
   }
-  const Generation generation = current_chip().generation;
-  const int lacks = rule->lacks[static_cast<std::size_t>(generation)];
+  const int lacks = rule->lacks_now();
   if ((lacks & kNoKernel) != 0) {
     report_fallback(op);
     return true;
   }
   if (lacks != 0) check_dtypes(op, arguments, lacks);
-  if (rule->special == Special::kGelu) note_gelu(op, arguments, generation);
-  if (rule->special == Special::kScatterReduce) check_scatter_reduce(op, arguments, generation);
+  if (rule->special == Special::kGelu) note_gelu(op, arguments);
+  if (rule->special == Special::kScatterReduce) check_scatter_reduce(op, arguments);
   return rule->may_wait && waits_for_device(op, arguments);
 }
 
@@ -201,33 +215,16 @@ bool waits_for_device(const c10::OperatorHandle& op, Arguments arguments) {
   return has_values_in_its_shape(op);
 }
 
-void install_whole_checks() {
-  using torch::CppFunction;
-  constexpr DispatchKey kImplicit = DispatchKey::CompositeImplicitAutograd;
-  constexpr DispatchKey kExplicit = DispatchKey::CompositeExplicitAutograd;
-  static auto* const aten =
-      new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
-  for (const char* name : kWhole) {
-    const auto op =
-        c10::Dispatcher::singleton().findOp(torch::jit::parseName(c10::str(kAten, name)));
-    if (op && op->hasKernelForDispatchKey(kImplicit)) {
-      // Autograd follows the parts of such an operator, so the check must come before it.
-      for (const DispatchKey key : {DispatchKey::PrivateUse1, DispatchKey::AutogradPrivateUse1}) {
-        aten->impl(name, torch::dispatch(
-                             key, CppFunction::makeFromBoxedFunction<&check_whole<kImplicit>>()));
-      }
-    } else if (op && !op->hasKernelForDispatchKey(DispatchKey::CPU)) {
-      aten->impl(name,
-                 torch::dispatch(DispatchKey::PrivateUse1,
-                                 CppFunction::makeFromBoxedFunction<&check_whole<kExplicit>>()));
-    }
-  }
+bool is_checked_whole(const c10::OperatorHandle& op) {
+  return is_named(op, "aten::inverse") || is_named(op, "aten::linalg_cholesky") ||
+         is_named(op, "aten::repeat_interleave");
 }
 
-bool is_checked_whole(const c10::OperatorHandle& op) {
-  const std::string name = c10::toString(op.operator_name());
-  return name.starts_with(kAten) &&
-         std::ranges::count(kWhole, std::string_view(name).substr(kAten.size())) > 0;
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) { check_implicit_composites(m); }
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  check_implicit_composites(m);
+  check_whole<at::_ops::mv, at::native::mv>(m);
 }
 
 }  // namespace foothill::npu

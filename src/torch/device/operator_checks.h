@@ -16,8 +16,7 @@ bool check_call(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argume
 /// Whether the host needs values from the device to finish the call.
 bool waits_for_device(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
-/// Checks as a whole the operators that PyTorch makes of others, and a chip does not.
-void install_whole_checks();
+/// Whether an operator has an npu kernel only so as to be checked before it is taken apart.
 bool is_checked_whole(const c10::OperatorHandle& op);
 
 }  // namespace foothill::npu
