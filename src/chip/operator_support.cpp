@@ -71,22 +71,22 @@ constexpr std::array kRows{
         "special_zeta unique_dim_consecutive"},
     Row{kAll, kFloat64 | kComplex,
         "_adaptive_avg_pool2d _adaptive_avg_pool3d _cdist_forward _log_softmax _prelu_kernel "
-        "addbmm addmm addmv addr amin aminmax atan2 avg_pool2d baddbmm binary_cross_entropy bmm "
-        "col2im dot erfinv frac gather gelu hardshrink hardsigmoid hardswish histc im2col "
-        "index_add index_fill index_select isneginf isposinf kthvalue lerp log_sigmoid_forward "
-        "logaddexp logaddexp2 masked_fill masked_select max_pool2d_with_indices "
-        "max_pool3d_with_indices median mish mm mse_loss multilabel_margin_loss_forward "
-        "multinomial mv nan_to_num nansum native_batch_norm native_layer_norm nll_loss2d_forward "
-        "nll_loss_forward nonzero normal polar random relu repeat_interleave roll smooth_l1_loss "
-        "softplus softshrink sort std take threshold tril triu trunc vdot xlogy"},
+        "addbmm addmm addmv addr aminmax atan2 avg_pool2d baddbmm binary_cross_entropy bmm col2im "
+        "dot erfinv frac gather gelu hardshrink hardsigmoid hardswish histc im2col index_add "
+        "index_fill index_select isneginf isposinf kthvalue lerp log_sigmoid_forward logaddexp "
+        "logaddexp2 masked_fill max_pool2d_with_indices max_pool3d_with_indices median mish mm "
+        "mse_loss multilabel_margin_loss_forward multinomial mv nan_to_num nansum "
+        "native_batch_norm native_layer_norm nll_loss2d_forward nll_loss_forward normal polar "
+        "random relu repeat_interleave roll smooth_l1_loss softplus softshrink sort std take "
+        "threshold tril triu trunc vdot xlogy"},
     Row{kAll, kComplex,
         "_ctc_loss _softmax _unique2 abs acos adaptive_max_pool3d add addcdiv addcmul all amax "
-        "any argmax argmin asin atan bernoulli bucketize ceil clamp cumprod div elu equal erf "
-        "erfc exp2 expm1 exponential floor floor_divide fmod ge glu grid_sampler_2d gt hardtanh "
-        "isin le leaky_relu linalg_vector_norm log1p logical_not logit lt masked_scatter max "
-        "max_unpool2d maximum min minimum native_group_norm norm remainder round scatter_add "
-        "searchsorted sign sum tanh topk uniform"},
-    Row{kAll, kFloat64, "cumsum flip index_copy linalg_cross logical_or put"},
+        "amin any argmax argmin asin atan bernoulli bucketize ceil clamp cumprod div elu equal "
+        "erf erfc exp2 expm1 exponential floor floor_divide fmod ge glu grid_sampler_2d gt "
+        "hardtanh isin le leaky_relu linalg_vector_norm log1p logical_not logit lt masked_scatter "
+        "masked_select max max_unpool2d maximum min minimum native_group_norm nonzero norm "
+        "remainder round scatter_add searchsorted sign sum tanh topk uniform"},
+    Row{kAll, kFloat64, "flip index_copy linalg_cross logical_or put"},
     Row{kAll, kFloat64 | kComplex128, "convolution silu"},
     Row{kAll, kComplex64, "sinh"},
     Row{kAll, kComplex128, "cat"},
