@@ -174,6 +174,11 @@ void synchronize_all_devices() {
   }
 }
 
+void WriteLog::begin(c10::StreamId stream) {
+  constexpr Extent kWhole{0, std::numeric_limits<std::int64_t>::max(), true};
+  writes_.push_back({stream, now.load(std::memory_order_relaxed), kWhole});
+}
+
 void WriteLog::add(c10::Stream stream, const Extent& extent) {
   constexpr std::size_t kMostWrites = 8;
   const auto is_overwritten = [&](const Write& write) {
@@ -208,7 +213,7 @@ void note_write(const at::Tensor& tensor) {
 
 void note_write(const c10::Storage& storage) {
   if (WriteLog* log = write_log(storage)) {
-    log->add(stream_on(storage.device()), {0, std::numeric_limits<std::int64_t>::max(), true});
+    log->begin(has_used_streams() ? stream_on(storage.device()).id() : 0);
   }
 }
 

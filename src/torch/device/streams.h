@@ -48,6 +48,8 @@ class WriteLog {
     bool is_dense;
   };
 
+  /// The write that fills a new storage. No other thread can know it yet, so this takes no lock.
+  void begin(c10::StreamId stream);
   void add(c10::Stream stream, const Extent& extent);
   void clear();
   /// The stream of a write to `extent` that a chip may not have finished when `user` gets to it.
@@ -64,8 +66,7 @@ class WriteLog {
   c10::SmallVector<Write, 1> writes_;
 };
 
-/// Notes that the current stream writes a tensor, or all of a storage. Others than npu's are let
-/// be.
+/// Notes that the current stream writes a tensor, or fills a new storage, if that is an npu's.
 void note_write(const at::Tensor& tensor);
 void note_write(const c10::Storage& storage);
 
