@@ -67,7 +67,7 @@ class Composition {
     refuse_lacking(schema, call);
     const c10::impl::ExcludeDispatchKeyGuard own_dtypes(c10::autocast_dispatch_keyset);
     check_order(op(), arguments);
-    Results results = run_(call);
+    Results results = results_of(call);
     for (std::size_t i = 0; i < count; ++i) {
       if (!is_written(schema.arguments()[i])) continue;
       for_each_tensor(arguments[i], [](const at::Tensor& tensor) { note_write(tensor); });
@@ -79,6 +79,16 @@ class Composition {
   }
 
  private:
+  /// An error from an operator that `run_` calls also names this one.
+  Results results_of(const Call& call) const {
+    try {
+      return run_(call);
+    } catch (c10::Error& error) {
+      if (error.msg().find(op_) == std::string::npos) error.add_context("in " + op_);
+      throw;
+    }
+  }
+
   void refuse_lacking(const c10::FunctionSchema& schema, const Call& call) const {
     for (const int position : lacking_) {
       const c10::Argument& argument = schema.arguments()[position];
@@ -190,9 +200,17 @@ Results invoke(const char* name, std::initializer_list<c10::IValue> positional,
   };
   Stack stack;
   std::ranges::transform(positional, std::back_inserter(stack), none_if_undefined);
-  std::unordered_map<std::string, c10::IValue> keywords;
-  for (const auto& [keyword, value] : named) keywords.emplace(keyword, none_if_undefined(value));
-  op->schema().checkAndNormalizeInputs(stack, keywords);
+  // PyTorch's own way to fill in defaults also checks types, which fails on symbolic sizes.
+  std::size_t used = 0;
+  for (const c10::Argument& argument : op->schema().arguments() | std::views::drop(stack.size())) {
+    const auto found = std::ranges::find_if(
+        named, [&](const auto& keyword) { return argument.name() == keyword.first; });
+    const bool given = found != named.end();
+    TORCH_INTERNAL_ASSERT(given || argument.default_value(), name, " needs ", argument.name());
+    stack.push_back(given ? none_if_undefined(found->second) : *argument.default_value());
+    used += given ? 1 : 0;
+  }
+  TORCH_INTERNAL_ASSERT(used == named.size(), name, " lacks an argument that was named");
   op->callBoxed(stack);
   return stack;
 }
