@@ -1,6 +1,7 @@
 #include "torch/distributed/hccl.h"
 
 #include <c10/core/InferenceMode.h>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include <algorithm>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "torch/device/runtime.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
+#include "torch/distributed/communicator.h"
 
 namespace foothill::npu {
 namespace {
@@ -463,6 +465,53 @@ Tensors HcclBackend::split_rows(const at::Tensor& tensor, const Splits& splits) 
               "hccl: Number of tensor splits not equal to group size: ", splits.size(), " for ",
               size_, " ranks");
   return tensor.split_with_sizes(splits);
+}
+
+class HcclCommunicator final : public Communicator {
+ public:
+  HcclCommunicator(const char* op, c10::intrusive_ptr<HcclBackend> backend)
+      : op_(op), backend_(std::move(backend)) {}
+
+  int rank() const override { return backend_->getRank(); }
+  int size() const override { return backend_->getSize(); }
+
+  void sum(const at::Tensor& values) override {
+    start([alias = lend(op_, values)](const Collectives& group) {
+      group.all_reduce(alias, {ReduceOp::SUM});
+    })->wait();
+  }
+
+  void exchange(const std::string& name, const Tensors& outputs, const Tensors& inputs) override {
+    start([name, received = backend_->lend_per_rank(op_, outputs, inputs[0]),
+           sent = backend_->lend_per_rank(op_, inputs, inputs[0])](const Collectives& group) {
+      group.exchange(name, received, sent);
+    })->wait();
+  }
+
+  void withdraw() override {
+    start([name = c10::str(op_, " with bad input"), nothing = Tensors(size())](
+              const Collectives& group) { group.exchange(name, nothing, nothing); });
+  }
+
+ private:
+  WorkPtr start(Collective run) const {
+    return backend_->enqueue(op_, {}, c10d::kUnsetTimeout, std::move(run));
+  }
+
+  const char* op_;
+  c10::intrusive_ptr<HcclBackend> backend_;
+};
+
+std::unique_ptr<Communicator> find_communicator(const char* op, const std::string& name) {
+  c10::intrusive_ptr<c10d::Backend> backend;
+  try {
+    backend = c10d::resolve_process_group(name)->getBackend(c10::DeviceType::PrivateUse1);
+  } catch (const c10::Error&) {
+    return nullptr;
+  }
+  if (dynamic_cast<HcclBackend*>(backend.get()) == nullptr) return nullptr;
+  return std::make_unique<HcclCommunicator>(
+      op, c10::static_intrusive_pointer_cast<HcclBackend>(std::move(backend)));
 }
 
 }  // namespace foothill::npu

@@ -70,6 +70,7 @@ class HcclBackend final : public c10d::Backend {
   void shutdown() override { waitForPendingWorks(); }
 
  private:
+  friend class HcclCommunicator;
   using Start = decltype(&Collectives::start_send);
 
   WorkPtr enqueue(const char* call, Tensors results, Transport::Timeout timeout, Collective run);

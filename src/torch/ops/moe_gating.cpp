@@ -1,17 +1,19 @@
 // Chooses the experts of each token. Of equal scores, the lower expert wins.
 
-#include <ATen/ops/arange.h>
 #include <torch/library.h>
 
 #include <limits>
 #include <tuple>
 
-#include "torch/ops/checks.h"
+#include "support/integers.h"
+#include "torch/ops/catalogue.h"
+#include "torch/ops/composed.h"
+#include "torch/ops/expert_rows.h"
 #include "torch/ops/gradient.h"
 #include "torch/ops/integers.h"
 #include "torch/ops/kernel_call.h"
 
-namespace foothill::npu {
+namespace foothill::npu::moe_gating {
 namespace {
 
 using at::Tensor;
@@ -23,34 +25,111 @@ Tensor best(const Tensor& scores, std::int64_t k) {
   return scores.argsort(/*stable=*/true, -1, /*descending=*/true).narrow(-1, 0, k);
 }
 
-ThreeTensors gating_top_k_softmax(const Tensor& x, const OptionalTensor& maybe_finished,
-                                  std::int64_t k) {
+/// Checks what both versions of the softmax gate take, and gives `k`.
+std::int64_t checked_choices(const Call& call) {
   constexpr std::int64_t kMostChoices = 1024;
-  const Checks check("npu_moe_gating_top_k_softmax", "x", x);
-  check.tensor("x", x, {at::kHalf, at::kBFloat16, at::kFloat});
-  check.rank("x", x, 2, 3);
-  TORCH_CHECK(k >= 0 && k <= kMostChoices && x.sym_size(-1) >= k, check.op(),
+  const Tensor x = call.tensor("x", kFloats);
+  call.rank("x", 2, 3);
+  call.shaped("finished", {at::kBool}, {x.sym_sizes().slice(0, x.dim() - 1)});
+  const std::int64_t k = call.integer("k");
+  TORCH_CHECK(k >= 0 && k <= kMostChoices && x.sym_size(-1) >= k, call.op(),
               ": The k should be in [0, ", x.sym_size(-1).min(kMostChoices), "], but got ", k);
-  const Tensor& finished = or_undefined(maybe_finished);
-  check.tensor("finished", finished, {at::kBool});
-  check.shape("finished", finished, {x.sym_sizes().slice(0, x.dim() - 1)});
-  c10::SymDimVector shape(x.sym_sizes());
-  shape.back() = k;
-  Tensor y = new_output(shape, x.scalar_type(), x);
-  Tensor expert_idx = new_output(shape, at::kInt, x);
-  Tensor row_idx = new_output(shape, at::kInt, x);
-  if (x.is_meta() || y.numel() == 0) return {y, expert_idx, row_idx};
+  return k;
+}
 
-  const at::AutoDispatchBelowADInplaceOrView below;
+/// A dense copy in another dtype.
+Tensor as_result(const Call& call, const Tensor& values, c10::ScalarType dtype) {
+  return call.empty(values.sym_sizes(), dtype).copy_(values);
+}
+
+/// A finished token gets the number of experts as its expert.
+Tensor unless_finished(const Call& call, const Tensor& chosen) {
+  Tensor experts = as_result(call, chosen, at::kInt);
+  const Tensor finished = call.tensor("finished");
+  if (!finished.defined() || !call.has_values()) return experts;
+  return experts.masked_fill_(finished.unsqueeze(-1), call.tensor("x").size(-1));
+}
+
+Results gating_top_k_softmax(const Call& call) {
+  const std::int64_t k = checked_choices(call);
+  const Tensor x = call.tensor("x");
   const Tensor weights = x.softmax(-1, at::kFloat);
   // Upstream's test ranks float16 weights after rounding them, and only those.
   const Tensor chosen = best(x.scalar_type() == at::kHalf ? weights.to(at::kHalf) : weights, k);
-  y.copy_(weights.gather(-1, chosen));
-  expert_idx.copy_(chosen);
-  if (finished.defined()) expert_idx.masked_fill_(finished.unsqueeze(-1), x.size(-1));
-  row_idx.view({-1, k}).copy_(at::arange(y.numel(), row_idx.options()).view({k, -1}).t());
-  return {y, expert_idx, row_idx};
+  const Tensor row_idx = call.empty(chosen.sym_sizes(), at::kInt);
+  if (call.has_values() && row_idx.numel() > 0) {
+    row_idx.view({-1, k}).copy_(call.arange(row_idx.numel()).view({k, -1}).t());
+  }
+  return {as_result(call, weights.gather(-1, chosen), x.scalar_type()),
+          unless_finished(call, chosen), row_idx};
 }
+
+Results gating_top_k_softmax_v2(const Call& call) {
+  const std::int64_t k = checked_choices(call);
+  const bool renorm = call.given("renorm") && call.mode("renorm", {0, 1}) == 1;
+  const Tensor x = call.tensor("x");
+  const Tensor scores = renorm ? x : x.softmax(-1, at::kFloat);
+  const Tensor chosen = best(scores, k);
+  const Tensor weights = scores.gather(-1, chosen);
+  return {as_result(call, renorm ? weights.softmax(-1, at::kFloat) : weights, x.scalar_type()),
+          unless_finished(call, chosen),
+          call.flag("output_softmax") && !renorm ? as_result(call, scores, at::kFloat)
+                                                 : call.empty({0}, at::kFloat)};
+}
+
+/// Which choices of each token weigh enough to be sent.
+Tensor unpruned(const Call& call, const Tensor& ids) {
+  const c10::SymInt k = ids.sym_size(1);
+  const Tensor scales = call.shaped("expert_scales", kFloats, {ids.sym_sizes()});
+  const Tensor threshold = call.shaped("pruning_threshold", {at::kFloat}, {{k}, {1, k}});
+  const Tensor active = call.shaped("active_mask", {at::kBool}, {{ids.sym_size(0)}});
+  Tensor kept = call.empty(ids.sym_sizes(), at::kBool).fill_(true);
+  if (!scales.defined() && !threshold.defined() && !active.defined()) return kept;
+  const Tensor weights = call.needed("expert_scales").to(at::kFloat);
+  kept.copy_(weights.ge(weights.sum(1, /*keepdim=*/true).mul(call.needed("pruning_threshold"))));
+  return active.defined() ? kept.logical_and_(active.unsqueeze(1)) : kept;
+}
+
+/// Each row of the table holds the number of an expert's replicas, and then the replicas.
+Results update_expert(const Call& call) {
+  require_a3(call.checks());
+  const Tensor ids = call.tensor("expert_ids", kIndices, 2);
+  const Tensor table = call.tensor("eplb_table", {at::kInt}, 2);
+  TORCH_CHECK(table.sym_size(1) >= 2, call.op(), ": eplb_table must have at least 2 columns, ",
+              "but got shape ", table.sym_sizes());
+  const bool by_rank = call.mode("balance_mode", {0, 1}) == 0;
+  const std::int64_t ranks = by_rank ? call.integer("world_size", 2, 768) : 0;
+  const std::int64_t rank = by_rank ? call.integer("local_rank_id", 0, ranks - 1) : 0;
+  const Tensor kept = unpruned(call, ids);
+  const Tensor balanced = call.empty(ids.sym_sizes(), ids.scalar_type());
+  if (!call.has_values()) return {balanced, kept};
+
+  Integers experts = call.integers("expert_ids", 0, table.size(0) - 1);
+  const Integers entries = integers_of(table);
+  for (std::int64_t i = 0; i < std::ssize(experts); ++i) {
+    const std::int64_t* row = &entries[experts[i] * table.size(1)];
+    TORCH_CHECK(row[0] >= 1 && row[0] < table.size(1), call.op(), ": row ", experts[i],
+                " of eplb_table must count from 1 to ", table.size(1) - 1, " replicas, but got ",
+                row[0]);
+    experts[i] = row[1 + (by_rank ? rank / ceil_div(ranks, row[0]) : i / ids.size(1) % row[0])];
+  }
+  write_integers(experts, balanced);
+  return {balanced, kept};
+}
+
+const ComposedOperators kGates{
+    {.schema = "npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1) -> "
+               "(Tensor, Tensor, Tensor)",
+     .run = gating_top_k_softmax},
+    {.schema = "npu_moe_gating_top_k_softmax_v2(Tensor x, *, int k=1, Tensor? finished=None, "
+               "int? renorm=0, bool? output_softmax=False) -> (Tensor, Tensor, Tensor)",
+     .run = gating_top_k_softmax_v2},
+    {.schema = "npu_moe_update_expert(Tensor expert_ids, Tensor eplb_table, *, "
+               "Tensor? expert_scales=None, Tensor? pruning_threshold=None, "
+               "Tensor? active_mask=None, int local_rank_id=-1, int world_size=-1, "
+               "int balance_mode=0) -> (Tensor, Tensor)",
+     .run = update_expert},
+};
 
 /// Whether scores are sigmoids, and not a softmax.
 bool checked_sigmoid(const Checks& check, std::int64_t renorm, std::int64_t norm_type) {
@@ -198,13 +277,16 @@ ThreeTensors gating_with_gradient(const Tensor& x, std::int64_t k, const Optiona
   return {y, expert_idx, scores};
 }
 
+constexpr const char* kGateLimits = "norm_type other than 0 or 1";
+
+const Entries kEntries{
+    {"npu::npu_moe_gating_top_k", /*tuned=*/false, "renorm", kGateLimits},
+    {"npu::npu_moe_gating_top_k_backward", /*tuned=*/false, "renorm", kGateLimits},
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
-  m.def(
-      "npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1) -> "
-      "(Tensor, Tensor, Tensor)",
-      on_any_device(TORCH_FN(gating_top_k_softmax)));
   m.def(
       "npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, Tensor? input_ids=None, "
       "Tensor? tid2eid=None, int k_group=1, int group_count=1, int group_select_mode=0, "
@@ -218,4 +300,4 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       on_any_device(TORCH_FN(gating_top_k_backward)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::moe_gating

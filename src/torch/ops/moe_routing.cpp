@@ -8,7 +8,8 @@
 #include <tuple>
 #include <vector>
 
-#include "kernels/rowwise/mix_rows.h"
+#include "torch/ops/catalogue.h"
+#include "torch/ops/expert_rows.h"
 #include "torch/ops/gradient.h"
 #include "torch/ops/integers.h"
 #include "torch/ops/kernel_call.h"
@@ -16,30 +17,11 @@
 
 // The dispatcher passes a SymInt by value.
 // NOLINTBEGIN(performance-unnecessary-value-param)
-namespace foothill::npu {
+namespace foothill::npu::moe_routing {
 namespace {
 
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
-using Integers = std::vector<std::int64_t>;
-
-/// The positions of the keys in sorted order. Equal keys keep their order.
-Integers sorted_order(const Integers& keys) {
-  Integers order(keys.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](std::int64_t i) { return keys[i]; });
-  return order;
-}
-
-/// Fills the dense tensor `out`, whose rows are as long as those of the matrix `in`.
-void mix(const Tensor& in, const std::vector<RowTerm>& terms, const Tensor& out) {
-  const Tensor dense = in.contiguous();
-  const std::int64_t width = in.size(1);
-  if (out.numel() == 0) return;
-  const DType dtype = in.element_size() == 1 ? DType::kInt8 : kernel_dtype(in.scalar_type());
-  mix_rows({dense.const_data_ptr(), dtype, in.size(0), width}, terms,
-           {out.mutable_data_ptr(), dtype, out.numel() / width, width}, kernel_context());
-}
 
 void check_unpadded(const Checks& check, bool padded_mode) {
   TORCH_CHECK_NOT_IMPLEMENTED(!padded_mode, check.op(), ": padded_mode is not implemented");
@@ -63,14 +45,13 @@ void check_sorted_indices(const Checks& check, const Tensor& sorted_indices, con
 
 /// For each of a token's `top_k` choices, a term from its permuted row to the token. A row from
 /// `permuted_rows` on was dropped by num_out_tokens, and has no term.
-std::vector<RowTerm> terms_to_tokens(const Checks& check, const Tensor& sorted_indices,
-                                     std::int64_t permuted_rows, std::int64_t top_k,
-                                     const Tensor& probs = {}) {
+RowTerms terms_to_tokens(const Checks& check, const Tensor& sorted_indices,
+                         std::int64_t permuted_rows, std::int64_t top_k, const Tensor& probs = {}) {
   const Integers rows = integers_of(sorted_indices);
   check_range(check.op(), "sorted_indices", rows, 0,
               std::max(permuted_rows, sorted_indices.numel()) - 1);
   const std::vector<float> weights = floats_of(probs);
-  std::vector<RowTerm> terms;
+  RowTerms terms;
   terms.reserve(rows.size());
   for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
     if (rows[i] >= permuted_rows) continue;
@@ -103,12 +84,12 @@ std::tuple<Tensor, Tensor> token_permute(const Tensor& tokens, const Tensor& ind
   const Integers order = sorted_order(integers_of(indices));
   const std::int64_t top_k = top_k_of(indices).expect_int();
   auto* rows = sorted_indices.mutable_data_ptr<std::int32_t>();
-  std::vector<RowTerm> terms;
+  RowTerms terms;
   for (std::int64_t row = 0; row < std::ssize(order); ++row) {
     rows[order[row]] = static_cast<std::int32_t>(row);
     if (row < permuted.size(0)) terms.push_back({row, order[row] / top_k});
   }
-  mix(tokens, terms, permuted);
+  mix_into(tokens, terms, permuted);
   return {permuted, sorted_indices};
 }
 
@@ -124,7 +105,7 @@ Tensor token_permute_grad_v2(const Tensor& grad, const Tensor& sorted_indices, c
   check.shape("sorted_indices", sorted_indices, {{tokens * top_k}});
   Tensor out = new_output({std::move(tokens), grad.sym_size(1)}, tokens_dtype, grad);
   if (grad.is_meta()) return out;
-  mix(grad, terms_to_tokens(check, sorted_indices, grad.size(0), top_k.expect_int()), out);
+  mix_into(grad, terms_to_tokens(check, sorted_indices, grad.size(0), top_k.expect_int()), out);
   return out;
 }
 
@@ -139,7 +120,8 @@ Tensor token_unpermute(const Tensor& permuted, const Tensor& sorted_indices,
   const c10::SymInt tokens = (probs.defined() ? probs : sorted_indices).sym_size(0);
   Tensor out = new_output({tokens, permuted.sym_size(1)}, permuted.scalar_type(), permuted);
   if (permuted.is_meta()) return out;
-  mix(permuted,
+  mix_into(
+      permuted,
       terms_to_tokens(check, sorted_indices, permuted.size(0), top_k_of(probs).expect_int(), probs),
       out);
   return out;
@@ -186,10 +168,10 @@ std::tuple<Tensor, Tensor> token_unpermute_grad_v2(const Tensor& grad, const Ten
   if (grad.is_meta()) return {dpermuted, dprobs};
 
   const at::AutoDispatchBelowADInplaceOrView below;
-  std::vector<RowTerm> terms = terms_to_tokens(check, sorted_indices, dpermuted.size(0),
-                                               top_k_of(probs).expect_int(), probs);
+  RowTerms terms = terms_to_tokens(check, sorted_indices, dpermuted.size(0),
+                                   top_k_of(probs).expect_int(), probs);
   for (RowTerm& term : terms) std::swap(term.to, term.from);
-  mix(grad, terms, dpermuted);
+  mix_into(grad, terms, dpermuted);
   if (probs.defined()) {
     write_probs_gradient(grad, sorted_indices, permuted, dprobs);
   } else {
@@ -321,9 +303,9 @@ void check_routing_scales(const Checks& check, const Tensor& x, const Tensor& sc
 
 /// Where each choice of an expert goes.
 struct Placement {
-  std::vector<RowTerm> tokens;   ///< From rows of x to expanded rows.
-  std::vector<RowTerm> experts;  ///< From active experts to expanded rows.
-  Integers sizes;                ///< Of each active expert's group, before anything is dropped.
+  RowTerms tokens;   ///< From rows of x to expanded rows.
+  RowTerms experts;  ///< From active experts to expanded rows.
+  Integers sizes;    ///< Of each active expert's group, before anything is dropped.
 };
 
 Placement place(const Tensor& expert_idx, const Routing& routing, std::int64_t rows, bool scatter,
@@ -369,26 +351,20 @@ void write_counts(const Integers& sizes, const Routing& routing, Counting counti
 
 void write_expanded(const Tensor& x, const Tensor& scale, const Tensor& offset, QuantMode mode,
                     const Placement& placement, const Tensor& expanded, const Tensor& row_scales) {
-  const auto encoded = [](const Tensor& values) {
-    return values.round_().clamp_(-128, 127).nan_to_num_().to(at::kChar);
-  };
   if (mode == QuantMode::kNone) {
-    mix(x, placement.tokens, expanded);
-    if (scale.defined()) mix(scale.unsqueeze(1), placement.tokens, row_scales);
+    mix_into(x, placement.tokens, expanded);
+    if (scale.defined()) mix_into(scale.unsqueeze(1), placement.tokens, row_scales);
   } else if (mode == QuantMode::kStatic) {
-    mix(encoded(x.to(at::kFloat).mul(scale).add_(offset)), placement.tokens, expanded);
+    const Tensor values = x.to(at::kFloat).mul(scale).add_(offset).round_().clamp_(-128, 127);
+    mix_into(values.nan_to_num_().to(at::kChar), placement.tokens, expanded);
   } else {
-    const Tensor values = new_output({row_scales.size(0), x.size(1)}, at::kFloat, x);
-    mix(x.to(at::kFloat), placement.tokens, values);
-    if (scale.defined() && scale.size(0) == 1) {
-      values.mul_(scale);
-    } else if (scale.defined()) {
-      const Tensor smoothing = new_output(values.sym_sizes(), at::kFloat, x);
-      mix(scale, placement.experts, smoothing);
-      values.mul_(smoothing);
+    const bool widens = scale.defined() || !x.is_floating_point();
+    const Tensor values =
+        mixed(widens ? x.to(at::kFloat) : x, placement.tokens, row_scales.size(0));
+    if (scale.defined()) {
+      values.mul_(scale.size(0) == 1 ? scale : mixed(scale, placement.experts, values.size(0)));
     }
-    row_scales.copy_(values.abs().amax(1).div_(127));
-    expanded.view(values.sizes()).copy_(encoded(values.div_(row_scales.unsqueeze(1))));
+    quantize_rows(values, expanded, row_scales);
   }
 }
 
@@ -460,6 +436,17 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> init_routing_v2(
   return {expanded, row_idx, counts, row_scales};
 }
 
+const Entries kEntries{
+    {.name = "npu::npu_moe_token_permute", .lacks = "padded_mode"},
+    {.name = "npu::npu_moe_token_permute_grad", .lacks = "padded_mode"},
+    {.name = "npu::npu_moe_token_permute_grad_v2", .lacks = "padded_mode"},
+    {.name = "npu::npu_moe_token_unpermute", .lacks = "padded_mode"},
+    {.name = "npu::npu_moe_token_unpermute_grad", .lacks = "padded_mode"},
+    {.name = "npu::npu_moe_token_unpermute_grad_v2", .lacks = "padded_mode"},
+    {.name = "npu::npu_moe_init_routing_v2",
+     .limits = "quant_mode above 1; an x_dtype other than that of x, or hifloat8"},
+};
+
 }  // namespace
 
 // Counts of tokens are SymInt where upstream has int, so that one graph serves every batch.
@@ -503,5 +490,5 @@ TORCH_LIBRARY_FRAGMENT(npu, m) {
       on_any_device(TORCH_FN(init_routing_v2)));
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::moe_routing
 // NOLINTEND(performance-unnecessary-value-param)

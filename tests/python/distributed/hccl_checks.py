@@ -12,6 +12,7 @@ import time
 import traceback
 from pathlib import Path
 
+import fused_checks
 import pytest
 import torch
 import torch.distributed as dist
@@ -413,6 +414,14 @@ def a_collective_follows_its_stream_and_a_wait_follows_both():
         work = dist.all_reduce(tensor, async_op=True)
     work.wait()
     same(tensor + 1, torch.full((4,), SIZE + 1.0))
+
+
+@check
+def operators_that_communicate():
+    name = dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(RANK)
+    for fused, chip in fused_checks.CHECKS.items():
+        with fused_checks.using(chip):
+            fused(fused_checks.Group(name, RANK, SIZE))
 
 
 def main():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch_npu
-from samples import NZ, call, find, half, int32, samples_of_families, single, trained
+from samples import NZ, call, find, samples_of_families, single
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
@@ -14,32 +14,7 @@ OPERATORS = sorted(
 )
 
 
-def experts(group_list, **kwargs):
-    return call([half(5, 8)], [half(2, 8, 6)], group_list=group_list, split_item=2, **kwargs)
-
-
-def choices():
-    return int32([1, 0], [2, 1])
-
-
-def rows():
-    return int32(1, 0, 3, 2)
-
-
 SAMPLES = {
-    # Mixtures of experts
-    "npu.npu_grouped_matmul": lambda: experts(int32(2, 5).long(), group_type=0),
-    "npu.npu_grouped_matmul.List": lambda: experts([2, 5]),
-    "npu.npu_moe_gating_top_k_softmax": lambda: call(half(3, 8), k=2),
-    "npu.npu_moe_gating_top_k": lambda: call(trained(half(3, 8)), 2, group_count=2),
-    "npu.npu_moe_gating_top_k_backward": lambda: call(single(2, 8), half(2, 2), choices()),
-    "npu.npu_moe_init_routing_v2": lambda: call(half(2, 8), choices(), expert_num=3),
-    "npu.npu_moe_token_permute": lambda: call(trained(half(2, 8)), choices()),
-    "npu.npu_moe_token_permute_grad": lambda: call(half(2, 8), half(4, 8), choices(), rows()),
-    "npu.npu_moe_token_permute_grad_v2": lambda: call(half(4, 8), rows(), 2, torch.float16, 2),
-    "npu.npu_moe_token_unpermute": lambda: call(trained(half(4, 8)), rows(), trained(half(2, 2))),
-    "npu.npu_moe_token_unpermute_grad": lambda: call(half(4, 8), half(2, 8), rows(), half(2, 2)),
-    "npu.npu_moe_token_unpermute_grad_v2": lambda: call(half(4, 8), rows(), 4, torch.float16),
     # Updates
     "npu.npu_apply_adam_w.out": lambda: call(
         *[0.5] * 7, single(4), None, False, False, out=[single(4), single(4), single(4)]

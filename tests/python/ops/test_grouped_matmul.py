@@ -7,15 +7,21 @@ import torch_npu
 from float64_checks import assert_rounds, every_float
 from low_precision import (
     BF16,
+    E2M1,
+    E4M3,
     FP16,
     FP32,
     INT8,
     INT32,
     NZ,
+    VALUES,
     assert_refuses,
     assert_same,
     ones,
     pack_int4,
+    pack_nibbles,
+    paired,
+    powers_of_two,
     refusals,
 )
 
@@ -216,6 +222,68 @@ def test_nz_weights_need_whole_blocks(dtype, n, step):
         joined([x], [torch_npu.npu_format_cast(weight, NZ)], **options)
 
 
+def words_of(scales):
+    return scales.view(INT32).long()
+
+
+def powers(*shape):
+    return 2.0 ** torch.randint(-9, -5, shape)
+
+
+@pytest.mark.parametrize(("blocks", "offset_blocks"), [(1, 0), (3, 0), (1, 1), (3, 3)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a8w4(tier, blocks, offset_blocks, transposed):
+    k, n = 72, 88
+    x, weight = integers(M, k), integers(EXPERTS, k, n, bound=8)
+    scale, per_token = powers(EXPERTS, blocks, n), torch.rand(M, 1)
+    exact = weight * scale.repeat_interleave(k // blocks, 1).double()
+    # The bias that makes the result a plain product.
+    options = {"bias": [8 * exact.sum(1).float()], "scale": [words_of(scale)]}
+    if offset_blocks:
+        options["offset"] = [powers(EXPERTS, offset_blocks, n)]
+        exact += options["offset"][0].repeat_interleave(k // offset_blocks, 1)
+    packed = pack_int4(weight.mT).mT if transposed else pack_int4(weight)
+    y = joined([x], [packed], per_token_scale=[per_token], output_dtype=FP16, **options)
+    assert_rounds(y, product(x, exact) * per_token)
+
+
+def test_int4_with_a_scale_for_each_block(tier):
+    x, weight = integers(M, 48, bound=8), integers(EXPERTS, 48, 24, bound=8)
+    scale = powers(EXPERTS, 4, 24)
+    y = joined([pack_int4(x)], [pack_int4(weight)], scale=[words_of(scale)], output_dtype=BF16)
+    assert_rounds(y, product(x, weight * scale.repeat_interleave(12, 1)))
+
+
+@pytest.mark.parametrize("per_token", [M + 2, EXPERTS])
+def test_float8(ascend950, per_token):
+    x, weight = floats(M + 2, 33, dtype=E4M3), floats(EXPERTS, 33, 17, dtype=E4M3)
+    scale, rows, bias = powers(EXPERTS, 17), powers(per_token), floats(EXPERTS, 17)
+    y = joined([x], [weight], scale=[scale], per_token_scale=[rows], bias=[bias], output_dtype=FP32)
+    rows = rows[EXPERT_OF_ROW] if per_token == EXPERTS else rows[:M]
+    exact = product(x[:M], weight) * scale[EXPERT_OF_ROW] * rows[:, None] + bias[EXPERT_OF_ROW]
+    assert_rounds(y, F.pad(exact, (0, 0, 0, 2)))
+
+
+def test_microscaled(ascend950):
+    x, weight = floats(M, 128, dtype=E4M3), torch.randint(16, (EXPERTS, 128, 6))
+    rows, scale = (torch.randint(124, 130, s).byte() for s in [(M, 4), (EXPERTS, 4, 6)])
+    e8m0 = torch_npu.float8_e8m0fnu
+    y = joined(
+        [x], [pack_nibbles(weight)], scale=[paired(scale, -2)], per_token_scale=[paired(rows, -1)],
+        weight_dtype=E2M1, scale_dtype=e8m0, per_token_scale_dtype=e8m0, output_dtype=FP32,
+    )  # fmt: skip
+    left = x.double() * powers_of_two(rows).repeat_interleave(32, 1)
+    right = VALUES[E2M1][weight] * powers_of_two(scale).repeat_interleave(32, 1)
+    assert_rounds(y, product(left, right), atol=1e-4)
+
+
+def test_float8_weights(ascend950):
+    x, weight = floats(M, 40, dtype=BF16), floats(EXPERTS, 40, 9, dtype=E4M3)
+    scale = powers(EXPERTS, 9).to(BF16)
+    y = joined([x], [weight], antiquant_scale=[scale])
+    assert_rounds(y, product(x, weight.double() * scale[:, None]))
+
+
 def groups(*values, form=0):
     return {"group_list": torch.tensor(values).npu(), "group_list_type": form}
 
@@ -266,8 +334,7 @@ def test_bad_input(changes, message):
 
 @refusals([
     (lambda: {"offset": [ones(2, 6)]}, "offset is not implemented"),
-    (lambda: int8(weight=[ones(2, 8, 1, dtype=INT32)]), "an x of int8 with a weight of int32"),
-    (lambda: int8(x_dtype=torch_npu.hifloat8), "x_dtype other than the tensor's own"),
+    (lambda: int8(x_dtype=torch_npu.hifloat8, output_dtype=FP16, group_type=2), "only for one x"),
 ])  # fmt: skip
 def test_what_is_not_implemented(changes, message):
     assert_refuses("npu_grouped_matmul", usual() | changes(), message, NotImplementedError)

@@ -1,0 +1,54 @@
+// The ranks with which a fused operator communicates.
+
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "torch/distributed/communicator.h"
+#include "torch/ops/call.h"
+#include "torch/ops/expert_rows.h"
+
+namespace foothill::npu {
+
+/// An operator makes this before it checks anything else. If it then throws before its first
+/// collective, the ranks that wait there throw too, and the group stays usable.
+///
+/// While the call is traced there is no group, and the collectives give only shapes.
+class Ranks {
+ public:
+  /// `group` is the argument that names the group. `size`, if any, is the one that repeats its
+  /// size.
+  Ranks(const Call& call, const char* group, const char* size = nullptr);
+
+  std::int64_t size() const { return size_; }
+  /// The value of an argument that must be the caller's rank in the group.
+  std::int64_t own_rank(const char* argument) const;
+
+  /// Replaces a contiguous tensor by its sum over the ranks.
+  void sum(const at::Tensor& values);
+  /// Every rank's tensor, one under another.
+  at::Tensor gathered(const at::Tensor& own);
+  /// Part r of the first dimension, which the ranks divide, goes to rank r and is replaced by its.
+  at::Tensor swapped(const at::Tensor& parts);
+  /// The next `sent[r]` rows go to rank r. The result has `rows` rows, which begin with the
+  /// `received[r]` from each rank r. Any others are uninitialised.
+  at::Tensor swapped(const at::Tensor& parts, const Integers& sent, const Integers& received,
+                     const c10::SymInt& rows);
+
+ private:
+  void exchange(const Tensors& outputs, const Tensors& inputs);
+
+  /// A member, so that it also serves when the constructor throws.
+  struct Turn {
+    ~Turn();
+    std::unique_ptr<Communicator> group;
+    bool taken = false;
+  };
+
+  const Call& call_;
+  Turn turn_;
+  std::int64_t size_ = 0;
+};
+
+}  // namespace foothill::npu

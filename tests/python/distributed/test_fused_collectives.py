@@ -1,0 +1,140 @@
+import contextlib
+import datetime
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import fused_checks
+import pytest
+import torch
+import torch.distributed as dist
+import torch_npu
+from fused_checks import A2, A3, BF16, Group, using
+from samples import assert_sample_refuses, call, half, int8, int32, on_950, single
+from torch._C import _distributed_c10d as c10d
+
+from foothill import _C
+
+# PyTorch's registry of groups does not keep them alive.
+LIVE = {}
+
+
+def join(name, store, rank, size):
+    """Makes an hccl group that leaves the default group alone, so that ranks can be threads."""
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    options._timeout = datetime.timedelta(seconds=60)
+    backend = _C.ProcessGroupHCCL(dist.ProcessGroupGloo(store, rank, size, options))
+    group = LIVE[name] = dist.ProcessGroup(store, rank, size)
+    group._register_backend(torch.device("npu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+    group._set_group_name(name)
+    c10d._register_process_group(name, group)
+    return Group(backend.get_hccl_comm_name(rank), rank, size)
+
+
+@pytest.fixture(scope="module", params=[3, 4])
+def groups(request):
+    size, store = request.param, dist.HashStore()
+    with ThreadPoolExecutor(size) as pool:
+        made = list(pool.map(lambda rank: join(f"rank {rank}", store, rank, size), range(size)))
+    yield made
+    for group in made:
+        c10d._unregister_process_group(group.name)
+        LIVE.pop(group.name).shutdown()
+
+
+@pytest.mark.parametrize("check", fused_checks.CHECKS, ids=lambda check: check.__name__)
+def test_on_threads(groups, check):
+    with using(fused_checks.CHECKS[check]), ThreadPoolExecutor(len(groups)) as pool:
+        list(pool.map(check, groups))
+
+
+def alone():
+    """The name of a group of one rank."""
+    with contextlib.suppress(RuntimeError):
+        return c10d._resolve_process_group("alone").group_name
+    return join("alone", dist.HashStore(), 0, 1).name
+
+
+def layer(**options):
+    return call(half(2, 256), half(256, 3), alone(), 1, **options)
+
+
+def quantised_layer():
+    scales = {"x1_scale": single(2, 1), "x2_scale": single(1, 3), "y_dtype": BF16}
+    return call(int8(2, 256), int8(256, 3), alone(), 1, **scales)
+
+
+def experts(**options):
+    shared = {"mm_x": half(2, 4), "mm_weight": half(4, 3)}
+    return call(half(5, 8), half(2, 8, 6), alone(), 1, [2, 3], [2, 3], **shared, **options)
+
+
+def dispatched(**options):
+    return call(half(2, 32), int32([1, 0], [2, 1]), alone(), 1, 0, 3, **options)
+
+
+def combined(*more, dtype=torch.float16):
+    routing = int32([1, 0], [2, 1]), int32(0, 0, 0, 1), int32(1, 3, 4), single(2, 2)
+    return call(half(4, 32).to(dtype), *routing, *more, alone(), 1, 0, 3)
+
+
+SAMPLES = {
+    "npu.npu_mm_all_reduce_base": lambda: call(half(2, 3, 8), half(8, 5), alone(), bias=half(5)),
+    "npu.npu_all_gather_base_mm": layer,
+    "npu.npu_mm_reduce_scatter_base": layer,
+    "npu.npu_all_gather_quant_mm": on_950(quantised_layer),
+    "npu.npu_quant_mm_reduce_scatter": on_950(quantised_layer),
+    "npu.npu_all_to_all_matmul": on_950(lambda: layer(bias=half(3))),
+    "npu.npu_matmul_all_to_all": on_950(lambda: layer(bias=half(3))),
+    "npu.npu_alltoallv_gmm": on_950(lambda: experts(permute_out_flag=True)),
+    "npu.npu_gmm_alltoallv": on_950(experts),
+    "npu.npu_moe_distribute_dispatch": dispatched,
+    "npu.npu_moe_distribute_dispatch_v2": lambda: dispatched(
+        quant_mode=2, expert_scales=single(2, 2)
+    ),
+    "npu.npu_moe_distribute_combine": combined,
+    "npu.npu_moe_distribute_combine_v2": combined,
+    "npu.npu_moe_distribute_combine_add_rms_norm": on_950(
+        lambda: combined(half(2, 1, 32).to(BF16), half(32).to(BF16), dtype=BF16)
+    ),
+    "npu._npu_distribute_barrier": on_950(lambda: call(half(2), alone(), 1)),
+}
+
+GATHER, EXPERTS = "npu_all_gather_base_mm", "npu_alltoallv_gmm"
+DISPATCH, COMBINE = "npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine"
+REFUSALS = [
+    (A2, GATHER, lambda: {"hcom": "nobody"}, "get_hccl_comm_name gives for a live hccl group"),
+    (A2, GATHER, lambda: {"world_size": 2}, "must be the size of the group, 1, but got 2"),
+    (A2, GATHER, lambda: {"self": half(2, 8), "x2": half(8, 3)}, "K must be from 256"),
+    (A2, GATHER, lambda: {"self": half(256, 2).T}, "x1 must not be transposed"),
+    (A2, GATHER, lambda: {"bias": half(3)}, "bias must be all zeros"),
+    (A2, GATHER, lambda: {"self": int8(2, 256), "x2_scale": single(1, 3)}, "comm_mode='aiv'"),
+    (A2, "npu_mm_all_reduce_base", lambda: {"reduce_op": "max"}, "must be one of 'sum'"),
+    (A2, EXPERTS, dict, "needs an Ascend 910_93 or 950"),
+    (A3, EXPERTS, lambda: {"send_counts": [2, 2]}, "must add up to the 5 rows of gmm_x"),
+    (A3, EXPERTS, lambda: {"recv_counts": [2, 4]}, "sends 80 bytes to rank 0, which expects 96"),
+    (A2, DISPATCH, lambda: {"expert_ids": int32([1, 1], [0, 2])}, "row 0 has 1 twice"),
+    (A2, DISPATCH, lambda: {"x": half(2, 33)}, "a multiple of 32, but got 33"),
+    (A3, DISPATCH, dict, "the hidden size must be from 1024 to 8192"),
+    (A2, DISPATCH, lambda: {"global_bs": 1}, "at least 2, but got 1"),
+    (A2, DISPATCH, lambda: {"x_active_mask": int32(0, 1).bool()}, "every true must come before"),
+    (A2, DISPATCH, lambda: {"tp_world_size": 2}, "tp_world_size above 1 is not implemented"),
+    (A2, COMBINE, lambda: {"ep_send_counts": int32(1, 3, 5)}, "must be from 0 to 4, but got 5"),
+    (A2, COMBINE, lambda: {"expand_idx": int32(0, 1, 0, 1)}, "must be from 0 to 0 at position 1"),
+]
+
+
+@pytest.mark.parametrize(("chip", "name", "changes", "message"), REFUSALS)
+def test_refusals(chip, name, changes, message):
+    with using(chip):
+        assert_sample_refuses(SAMPLES, name, changes(), message)
+
+
+def test_a_graph_replays_the_exchange():
+    x, weight, graph = half(3, 8), half(8, 5), torch.npu.NPUGraph()
+    run = functools.partial(torch_npu.npu_mm_all_reduce_base, x, weight, alone())
+    with torch.npu.graph(graph):
+        out = run()
+    x.copy_(half(3, 8))
+    graph.replay()
+    assert torch.equal(out, run())
