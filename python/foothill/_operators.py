@@ -17,14 +17,22 @@ def get_npu_format(tensor: torch.Tensor) -> Format:
 
 
 @functools.cache
+def _defined_in(namespace: str) -> dict[str, Callable[..., Any]]:
+    qualified = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    names = {name.partition(".")[0] for space, _, name in qualified if space == namespace}
+    packets = getattr(torch.ops, namespace)
+    return {name: shorten_calls(getattr(packets, name)) for name in sorted(names)}
+
+
 def operators() -> dict[str, Callable[..., Any]]:
-    """Every operator that has a schema, by name."""
-    qualified = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("npu::"))
-    names = {name.removeprefix("npu::").partition(".")[0] for name in qualified}
-    found: dict[str, Callable[..., Any]] = {
-        name: shorten_calls(find_operator(name)) for name in sorted(names)
-    }
-    return found | {"get_npu_format": get_npu_format}
+    """The operators of `torch_npu`, by name. It has the private ones of the ATB library too."""
+    of_atb = {name: op for name, op in _defined_in("atb").items() if name.startswith("_")}
+    return _defined_in("npu") | of_atb | {"get_npu_format": get_npu_format}
+
+
+def atb_operators() -> dict[str, Callable[..., Any]]:
+    """The operators of `torch_npu.atb`, by name."""
+    return {name: op for name, op in _defined_in("atb").items() if not name.startswith("_")}
 
 
 def find_operator(name: str) -> OpOverloadPacket:

@@ -72,14 +72,24 @@ class NPUGraph:
     def pool(self) -> Pool:
         return self._graph.pool()
 
-    def update(self, cpu_update_input: Sequence[Mapping[str, Sequence[int] | None]]) -> None:
+    def update(
+        self, cpu_update_input: Sequence[Mapping[str, Sequence[int] | torch.Tensor | None]]
+    ) -> None:
         """Gives the attention operators new sequence lengths: a dict for each, or one for all."""
         if not self.auto_dispatch_capture:
             raise RuntimeError(
                 "The current graph configuration does not support update: capture it with "
                 "auto_dispatch_capture=True"
             )
-        self._graph.update_lengths(cpu_update_input)
+        self._graph.update_lengths(
+            [
+                {
+                    name: x.tolist() if isinstance(x, torch.Tensor) else x
+                    for name, x in entry.items()
+                }
+                for entry in cpu_update_input
+            ]
+        )
 
     def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
         """Writes one line for each captured operator call."""

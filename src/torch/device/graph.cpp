@@ -1,6 +1,7 @@
 #include "torch/device/graph.h"
 
 #include <ATen/core/GraphImplInterface.h>
+#include <ATen/ops/tensor.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -18,10 +19,15 @@
 namespace foothill::npu {
 namespace {
 
+/// Whether it is one of the dense attention operators, which read their lengths on the host.
 bool takes_lengths(const Step& step) {
-  return std::ranges::any_of(step.op.schema().arguments(), [](const c10::Argument& argument) {
-    return argument.name().starts_with("actual_seq");
-  });
+  const c10::FunctionSchema& schema = step.op.schema();
+  return schema.name() == "atb::_npu_paged_attention" ||
+         schema.name().ends_with("::npu_multi_head_latent_attention") ||
+         (schema.argumentIndexWithName("query") && schema.argumentIndexWithName("input_layout") &&
+          std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
+            return argument.name().starts_with("actual_seq");
+          }));
 }
 
 }  // namespace
@@ -146,6 +152,11 @@ void Graph::update_lengths(const std::vector<Lengths>& updates) {
       const auto index = steps[i]->op.schema().argumentIndexWithName(name);
       if (!index) continue;
       c10::IValue& argument = steps[i]->arguments[*index];
+      if (name == "context_lens" && lengths && argument.isTensor() &&
+          argument.toTensor().is_cpu()) {
+        argument = at::tensor(*lengths, at::kLong);
+        continue;
+      }
       TORCH_CHECK(argument.isNone() || argument.isIntList(), "NPUGraph.update: ", name, " of ",
                   steps[i]->op.operator_name(), " is not a list of integers");
       argument = lengths;

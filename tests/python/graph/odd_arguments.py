@@ -36,7 +36,7 @@ def odd_tensor(rng, own, others):
     if change in (1, 2) and shape:
         shape[rng.randrange(len(shape))] = rng.choice([0, 1, 2, 3, 17, 64])
     elif change == 3:
-        shape = [rng.choice([1, *shape]) for _ in range(rng.randrange(5))]
+        shape = [min(rng.choice([1, *shape]), 64) for _ in range(rng.randrange(5))]
     elif change == 4:
         shape = [1] * rng.randrange(8) + shape
     elif change == 5:

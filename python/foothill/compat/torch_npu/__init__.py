@@ -13,7 +13,7 @@ from foothill import _aliases, _missing, _mixed_devices, _operators
 from foothill import _npu as npu
 from foothill._npu import Format
 
-from . import _C, contrib, distributed, optim, profiler, utils, version
+from . import _C, atb, contrib, distributed, optim, profiler, utils, version
 from ._dtypes import *
 from .version import __version__
 

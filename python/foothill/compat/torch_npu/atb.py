@@ -1,0 +1,3 @@
+from foothill import _operators
+
+globals().update(_operators.atb_operators())

@@ -1,0 +1,302 @@
+"""Rope by position, and the operators that prepare multi-head latent attention."""
+
+import functools
+
+import pytest
+import torch
+import torch_npu
+from float64_checks import assert_rounds, every_float
+from samples import call, half, int32
+from serving_reference import (
+    BF16,
+    FP16,
+    assert_near,
+    check_refusal,
+    every_half,
+    ints,
+    normal,
+    npu,
+    refusal_rows,
+)
+
+
+def rotated(x, cos, sin, halves=True):
+    """Multiplies the first pairs of each head by cos + i sin."""
+    x, n = x.double().clone(), cos.size(-1)
+    a, b = (
+        (x[..., :n], x[..., n : 2 * n]) if halves else (x[..., : 2 * n : 2], x[..., 1 : 2 * n : 2])
+    )
+    product = torch.complex(a, b) * torch.complex(cos.double(), sin.double())
+    a[:], b[:] = product.real, product.imag
+    return x
+
+
+def unzipped(x, cos, sin):
+    even, odd = x.double()[..., ::2], x.double()[..., 1::2]
+    return torch.cat([even, odd], -1) * cos + torch.cat([-odd, even], -1) * sin
+
+
+def normed(x, gamma):
+    return x.double() * (x.double().square().mean(-1, keepdim=True) + 1e-5).rsqrt() * gamma
+
+
+@pytest.mark.parametrize("cache_dtype", [FP16, torch.float32], ids=str)
+@pytest.mark.parametrize("halves", [False, True])
+def test_rotary_embedding_turns_slices_in_place(halves, cache_dtype, tier):
+    both, cache, positions = (
+        normal(5, 72),
+        normal(9, 24, dtype=cache_dtype),
+        torch.tensor([8, 0, 3, 3, 1]),
+    )
+    ours = both.npu()
+    torch_npu._npu_rotary_embedding(
+        positions.npu(), ours[:, :48], ours[:, 48:], 24, cache.npu(), halves
+    )
+    expected = rotated(both.view(5, 3, 24), *cache[positions, None].chunk(2, -1), halves)
+    assert_rounds(ours, expected.flatten(1))
+
+
+@every_float
+@pytest.mark.parametrize("rotary_mode", ["half", "interleave"])
+@pytest.mark.parametrize(
+    ("sections", "cache_mode", "axes"),
+    [
+        (None, "default", [0] * 16),
+        ([8, 12, 12], "default", [0] * 8 + [1] * 12 + [2] * 12),
+        ([16] * 4, "default", sorted([0, 1, 2, 3] * 16)),
+        ([24, 20, 20], "interleave", [0, 1, 2] * 20 + [0] * 4),
+    ],
+)
+def test_mrope(sections, cache_mode, axes, rotary_mode, dtype):
+    n = len(axes)
+    q, k, cache = (
+        normal(5, 256, dtype=dtype),
+        normal(5, 128, dtype=dtype),
+        normal(9, 2 * n, dtype=dtype),
+    )
+    positions = torch.randint(9, (max(axes) + 1, 5))
+    results = torch_npu.npu_mrope(
+        *npu((positions.squeeze(0), q, k, cache)),
+        128,
+        mrope_section=sections,
+        rotary_mode=rotary_mode,
+        cache_mode=cache_mode,
+    )
+    angles = [cache[positions[axes].T, first + torch.arange(n)][:, None] for first in (0, n)]
+    for result, x in zip(results, (q, k), strict=True):
+        assert_rounds(
+            result, rotated(x.view(5, -1, 128), *angles, rotary_mode == "half").flatten(1)
+        )
+
+
+@every_half
+def test_interleave_rope(dtype, tier):
+    x, (cos, sin) = normal(2, 3, 5, 64, dtype=dtype), normal(2, 2, 1, 5, 64, dtype=dtype)
+    assert_rounds(torch_npu.npu_interleave_rope(*npu((x, cos, sin))), unzipped(x, cos, sin))
+
+
+def rows_of(cache, nz=False):
+    """The row in each slot."""
+    cache, width = cache.cpu(), cache.size(-1)
+    if nz:
+        cache = cache.view(len(cache), -1, cache.size(1), 32 // cache.itemsize).transpose(1, 2)
+    return cache.reshape(-1, width)
+
+
+def assert_holds(rows, slots, exact, scale=None):
+    slots, exact = torch.tensor(slots), exact.flatten(0, -2)
+    found, exact = rows[slots[slots >= 0]], exact[slots >= 0]
+    if scale is None:
+        assert_near(found, exact)
+    else:
+        assert (found - (exact * scale).clamp(-128, 127)).abs().max() < 0.51
+    assert rows.ne(0).any(1).sum() == len(found)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "index", "slots"),
+    [
+        ("Norm", [[1, 0, -1], [0, -1, 1]], [1, 0, -1, 2, -1, 3]),
+        ("PA", [7, 0, -1, 3, 2, 4], [7, 0, -1, 3, 2, 4]),
+        ("PA_NZ", [7, 0, -1, 3, 2, 4], [7, 0, -1, 3, 2, 4]),
+        ("PA_BLK_BNSD", [6, 0, -1, 2], [6, 7, 0, -1, -1, 2]),
+        ("PA_BLK_NZ", [6, 0, -1, 2], [6, 7, 0, -1, -1, 2]),
+    ],
+)
+def test_kv_rmsnorm_rope_cache(mode, index, slots, int8):
+    kv, gamma, (cos, sin) = normal(2, 1, 3, 576), normal(512), normal(2, 2, 1, 3, 64)
+    shape = (2, 1, 2) if mode == "Norm" else (4, 2, 1)
+    caches = [torch.zeros(*shape, n, dtype=torch.int8 if int8 else FP16).npu() for n in (64, 512)]
+    scales = [torch.rand(n) * 60 if int8 else None for n in (64, 512)]
+    results = torch_npu.npu_kv_rmsnorm_rope_cache(
+        *npu((kv, gamma, cos, sin, torch.tensor(index))),
+        *caches,
+        k_rope_scale=npu(scales[0]),
+        c_kv_scale=npu(scales[1]),
+        cache_mode=mode,
+        is_output_kv=True,
+    )
+    for i, exact in enumerate([unzipped(kv[..., 512:], cos, sin), normed(kv[..., :512], gamma)]):
+        assert results[i] is caches[i]
+        assert_rounds(results[i + 2], exact)
+        assert_holds(rows_of(caches[i], "NZ" in mode), slots, exact, scales[i])
+
+
+def test_kv_rmsnorm_rope_cache_with_its_own_value():
+    kv, gamma, v, (cos, sin) = (
+        normal(2, 1, 1, 192),
+        normal(192),
+        normal(2, 1, 1, 128),
+        normal(2, 2, 1, 1, 64),
+    )
+    caches = [torch.zeros(2, 4, 1, n, dtype=FP16).npu() for n in (192, 128)]
+    *_, keys, values = torch_npu.npu_kv_rmsnorm_rope_cache_v2_functional(
+        *npu((kv, gamma, cos, sin, torch.tensor([5, 2]))), *caches, v=v.npu(), cache_mode="PA"
+    )
+    norm = normed(kv, gamma)
+    assert_holds(
+        rows_of(keys), [5, 2], torch.cat([unzipped(norm[..., :64], cos, sin), norm[..., 64:]], -1)
+    )
+    assert_holds(rows_of(values), [5, 2], v.double())
+    assert not caches[0].any()
+
+
+@functools.cache
+def prolog_inputs(weight_mode=0, cache_mode=0):
+    """Arguments for 3 tokens and 2 heads, and the float64 values of those that may be int8."""
+    arguments = {
+        "weight_uk": normal(2, 128, 512, dtype=BF16),
+        "rmsnorm_gamma_cq": normal(1536, dtype=BF16),
+        "rmsnorm_gamma_ckv": normal(512, dtype=BF16),
+        "rope_sin": normal(3, 64, dtype=BF16),
+        "rope_cos": normal(3, 64, dtype=BF16),
+        "cache_index": torch.tensor([20, -1, 3]),
+        "kv_cache": torch.zeros(2, 16, 1, 512, dtype=torch.int8 if cache_mode else BF16),
+        "kr_cache": torch.zeros(2, 16, 1, 64, dtype=torch.int8 if cache_mode == 2 else BF16),
+    }
+    values = []
+    for name, scale_name, shape, least_mode in [
+        ("token_x", "x", (3, 1024), 2),
+        ("weight_dq", "w_dq", (1024, 1536), 2),
+        ("weight_uq_qr", "w_uq_qr", (1536, 384), 1),
+        ("weight_dkv_kr", "w_dkv_kr", (1024, 576), 2),
+    ]:
+        codes = torch.randint(-9, 9, shape, dtype=torch.int8)
+        scale = torch.rand((3, 1) if name == "token_x" else (1, shape[1])) / 9 + 0.01
+        if weight_mode >= least_mode:
+            arguments |= {name: codes, f"dequant_scale_{scale_name}": scale}
+            values.append(codes * scale)
+        else:
+            arguments[name] = (codes * scale).to(BF16)
+            values.append(arguments[name])
+    if cache_mode:
+        arguments["quant_scale_ckv"] = torch.rand((1, 512) if cache_mode == 2 else 1) * 9 + 9
+    if cache_mode == 2:
+        arguments["quant_scale_ckr"] = torch.rand(1, 64)
+    return arguments, values
+
+
+@pytest.mark.parametrize(
+    ("version", "weights", "cache", "layout"),
+    [
+        ("", 0, 0, "PA_BSND"),
+        ("", 1, 2, "PA_NZ"),
+        ("_v2", 2, 1, "PA_NZ"),
+        ("_v3", 2, 0, "PA_BLK_BSND"),
+        ("_v3", 0, 0, "TND"),
+    ],
+)
+def test_mla_prolog(version, weights, cache, layout):
+    given, values = prolog_inputs(weights, cache)
+    given = dict(given)
+    x, dq, uq, dkv = (value.double() for value in values)
+    slots, factors = [20, -1, 3], (1, 1)
+    if version == "_v3":
+        factors = 0.5, 2
+        given |= {
+            "weight_quant_mode": weights,
+            "qc_qr_scale": 0.5,
+            "kc_scale": 2,
+            "query_norm_flag": True,
+        }
+    if layout == "PA_BLK_BSND":
+        given |= {"cache_index": torch.tensor([1, 0]), "actual_seq_len": ints(2, 3)}
+        slots = [16, 17, 0]
+    if layout == "TND":
+        given |= {name: given[name][0, :3].clone() for name in ("kv_cache", "kr_cache")}
+        slots = [0, 1, 2]
+    ours = npu(given)
+    query, rope, *more = getattr(torch_npu, f"npu_mla_prolog{version}")(**ours, cache_mode=layout)
+
+    angles = given["rope_cos"][:, None], given["rope_sin"][:, None]
+    norm = normed(x @ dq, given["rmsnorm_gamma_cq"]) * factors[0]
+    heads = (norm @ uq).view(3, 2, 192)
+    if cache == 1:
+        query, rope = (
+            (query * more[2]).to(BF16),
+            (rope * more[2] / ours["quant_scale_ckv"]).to(BF16),
+        )
+    units = 6 if weights else 1.5  # Rounding the norm to int8 costs more than to bfloat16.
+    assert_near(
+        query, torch.einsum("tnd,ndc->tnc", heads[..., :128], given["weight_uk"].double()), units
+    )
+    assert_near(rope, unzipped(heads[..., 128:], *angles), units)
+    if version == "_v3":
+        assert_near((more[1] * more[2]).to(BF16) if weights else more[1], norm, units)
+    latent, key_rope = (x @ dkv)[:, None].split(512, -1)
+    for name, exact, scale in [
+        ("kv_cache", normed(latent, given["rmsnorm_gamma_ckv"]) * factors[1], "quant_scale_ckv"),
+        ("kr_cache", unzipped(key_rope, *angles), "quant_scale_ckr"),
+    ]:
+        assert_holds(rows_of(ours[name], "NZ" in layout), slots, exact, given.get(scale))
+
+
+def norm_and_rope():
+    angles = half(2, 1, 1, 64), half(2, 1, 1, 64)
+    caches = half(2, 2, 1, 64), half(2, 2, 1, 512)
+    return call(
+        half(2, 1, 1, 576), half(512), *angles, int32(3, 0).long(), *caches, cache_mode="PA"
+    )
+
+
+def prolog(version):
+    given = npu(prolog_inputs()[0])
+    schema = getattr(torch.ops.npu, f"npu_mla_prolog{version}").default._schema
+    positional = [given.pop(a.name) for a in schema.arguments if not a.kwarg_only]
+    return call(*positional, **given)
+
+
+SAMPLES = {
+    "atb._npu_rotary_embedding": lambda: call(
+        int32(2, 0), half(2, 16), half(2, 8), 8, half(3, 8), True
+    ),
+    "npu.npu_mrope": lambda: call(int32(2, 0), half(2, 64), half(2, 32), half(3, 32), 32),
+    "npu.npu_interleave_rope": lambda: call(
+        half(2, 3, 2, 64), half(2, 1, 2, 64), half(2, 1, 2, 64)
+    ),
+    "npu.npu_kv_rmsnorm_rope_cache": norm_and_rope,
+    "npu.npu_kv_rmsnorm_rope_cache_v2": norm_and_rope,
+    "npu.npu_kv_rmsnorm_rope_cache_v2_functional": norm_and_rope,
+    "npu.npu_mla_prolog": lambda: prolog(""),
+    "npu.npu_mla_prolog_v2": lambda: prolog("_v2"),
+    "npu.npu_mla_prolog_v3": lambda: prolog("_v3"),
+    "npu.npu_mla_prolog_v3_functional": lambda: prolog("_v3_functional"),
+}
+
+
+@refusal_rows([
+    ("atb._npu_rotary_embedding", {"positions": ints(0, 3)}, "from 0 to 2, but got 3"),
+    ("atb._npu_rotary_embedding", {"key": normal(2, 12)}, "with heads of head_size = 8"),
+    ("npu.npu_mrope", {"mrope_section": [16, 24, 24]}, "add up to half the width"),
+    ("npu.npu_mrope", {"head_size": 16}, "multiples of 32"),
+    ("npu.npu_interleave_rope", {"x": normal(2, 3, 2, 32)}, "of x must be 64"),
+    ("npu.npu_kv_rmsnorm_rope_cache", {"index": torch.tensor([0, 4])}, "-1 to 3, but got 4"),
+    ("npu.npu_kv_rmsnorm_rope_cache", {"c_kv_scale": torch.ones(512)}, "ckv_cache must be int8"),
+    ("npu.npu_mla_prolog_v2", {"cache_index": torch.tensor([0, 1, 32])}, "but got 32"),
+    ("npu.npu_mla_prolog_v3", {"weight_quant_mode": 1}, "weight_quant_mode must be 0"),
+    ("npu.npu_mla_prolog_v3", {"weight_quant_mode": 3}, "is not implemented"),
+    ("npu.npu_mla_prolog_v3", {"dequant_scale_x": torch.ones(3, 1)}, "must be None"),
+])  # fmt: skip
+def test_refusals(name, changes, message):
+    check_refusal(SAMPLES, name, changes, message)

@@ -1,0 +1,156 @@
+import pytest
+import torch
+import torch_npu
+from float64_checks import assert_rounds, check_with_gradients
+from samples import call, half, int32, on_950, trained
+from serving_reference import check_refusal, every_half, ints, normal, npu, refusal_rows
+
+
+def convolved(tokens, weight):
+    """Of float64 tokens that start with two from before."""
+    return torch.stack(
+        [sum(weight[k] * tokens[i + k] for k in range(3)) for i in range(len(tokens) - 2)]
+    )
+
+
+def check_gradient_operator(forward, backward, *inputs):
+    ours = [x.npu().requires_grad_() for x in inputs]
+    dy = torch.randn_like(y := forward(*ours))
+    torch.testing.assert_close(backward(dy, *npu(inputs)), torch.autograd.grad(y, ours, dy))
+
+
+@every_half
+def test_masked_causal_conv1d(dtype, ascend950):
+    inputs, mask = (normal(7, 2, 5, dtype=dtype), normal(3, 5, dtype=dtype)), torch.rand(2, 7) < 0.7
+
+    def forward(x, weight):
+        return torch_npu.npu_masked_causal_conv1d(x, weight, mask=mask.npu())
+
+    def definition(x, weight):
+        return convolved(torch.cat([x.new_zeros(2, 2, 5), x]), weight) * mask.T[..., None]
+
+    check_with_gradients(forward, definition, *inputs)
+    check_gradient_operator(
+        forward,
+        lambda *x: torch_npu.npu_masked_causal_conv1d_backward(*x, mask=mask.npu()),
+        *inputs,
+    )
+
+
+def test_decode_continues_after_the_accepted_tokens(ascend950):
+    x, weight, states = normal(3, 3, 64), normal(3, 64), normal(4, 4, 64)
+    options = npu(
+        {
+            "cache_indices": ints(2, -1, 0),
+            "num_accepted_tokens": ints(2, 1, 3),
+            "residual_connection": 1,
+        }
+    )
+    tokens, ours = npu((x, states))
+    torch_npu.npu_fused_causal_conv1d_v2(tokens, weight.npu(), ours, **options)
+    exact = x.double()
+    for i, line, accepted in [(0, 2, 2), (2, 0, 3)]:
+        history = torch.cat([states[line, : accepted + 1], x[i]])
+        exact[i] += convolved(history[-5:].double(), weight)
+        states[line] = history[-4:]
+    assert_rounds(tokens, exact)
+    assert torch.equal(ours.cpu(), states)
+
+
+@pytest.mark.parametrize("mode", ["default", "pangu"])
+def test_prefill_keeps_a_state_for_each_block(mode, ascend950):
+    x, weight, states = normal(12, 64), normal(3, 64), normal(6, 2, 64)
+    options = {
+        "query_start_loc": ints(0, 9, 12),
+        "cache_indices": ints([4, 0, 2], [1, 5, 3]),
+        "num_computed_tokens": ints(0, 3),
+        "initial_state_idx": ints(0, 0),
+        "block_idx_first_scheduled_token": ints(0, 0),
+        "block_idx_last_scheduled_token": ints(2, 1),
+    }
+    ours = states.npu()
+    out = torch_npu.npu_fused_causal_conv1d(
+        x.npu(), weight.npu(), ours, block_size=4, conv_mode=mode, **npu(options)
+    )
+    first, second = torch.cat([x.new_zeros(2, 64), x[:9]]), torch.cat([states[1], x[9:]])
+    exact = torch.cat([convolved(history.double(), weight) for history in (first, second)])
+    exact[:2] *= mode == "default"
+    assert_rounds(out, exact)
+    for line, last in [(4, x[2:4]), (0, x[6:8]), (2, x[7:9]), (1, second[1:3]), (5, x[10:])]:
+        states[line] = last
+    assert torch.equal(ours.cpu(), states)
+
+
+def compressed(x, weight, starts):
+    return torch.stack([(x[i : i + 4] * weight[..., None]).sum(0) for i in starts])
+
+
+@every_half
+def test_nsa_compress(dtype):
+    inputs, lengths = (
+        (normal(17, 2, 5, dtype=dtype), normal(4, 2, dtype=dtype)),
+        {"actual_seq_len": [9, 12, 17]},
+    )
+
+    def forward(x, weight):
+        return torch_npu.npu_nsa_compress(x, weight, 4, 2, **lengths)
+
+    check_with_gradients(forward, lambda *x: compressed(*x, [0, 2, 4, 12]), *inputs)
+    check_gradient_operator(
+        forward, lambda *x: torch_npu.npu_nsa_compress_grad(*x, 4, 2, **lengths), *inputs
+    )
+
+
+def test_nsa_compress_infer_waits_for_a_whole_stride():
+    pages, weight, cache = normal(3, 4, 2, 5), normal(4, 2), half(3, 2, 5)
+    exact = cache.cpu().double()
+    options = {"block_table": int32([2, 0], [1, 1]), "actual_seq_len": [6, 5], "cache": cache}
+    torch_npu.npu_nsa_compress_infer(*npu((pages, weight, ints(1, 0))), 4, 2, 4, **options)
+    exact[1] = compressed(pages[[2, 0]].flatten(0, 1).double(), weight, [2])[0]
+    assert_rounds(cache, exact)
+
+
+@on_950
+def fused():
+    return call(half(2, 2, 64), half(3, 64), half(3, 2, 64), cache_indices=int32(2, 0))
+
+
+SAMPLES = {
+    "npu.npu_masked_causal_conv1d": on_950(
+        lambda: call(trained(half(4, 2, 8)), trained(half(3, 8)), mask=half(2, 4) > 0)
+    ),
+    "npu.npu_masked_causal_conv1d_backward": on_950(
+        lambda: call(half(4, 2, 8), half(4, 2, 8), half(3, 8))
+    ),
+    "npu.npu_fused_causal_conv1d": fused,
+    "npu.npu_fused_causal_conv1d_v2": fused,
+    "npu.npu_nsa_compress": lambda: call(
+        trained(half(4, 2, 8)), trained(half(2, 2)), 2, 2, actual_seq_len=[4]
+    ),
+    "npu.npu_nsa_compress_grad": lambda: call(
+        half(2, 2, 8), half(4, 2, 8), half(2, 2), 2, 2, actual_seq_len=[4]
+    ),
+    "npu.npu_nsa_compress_infer.cache": lambda: call(
+        half(1, 4, 2, 8),
+        half(2, 2),
+        int32(1),
+        2,
+        2,
+        4,
+        block_table=int32([0]),
+        actual_seq_len=[4],
+        cache=half(2, 2, 8),
+    ),
+}
+
+
+@refusal_rows([
+    ("npu.npu_fused_causal_conv1d_v2", {"cache_indices": ints(0, 3)}, "one of the 3 rows"),
+    ("npu.npu_fused_causal_conv1d_v2", {"num_accepted_tokens": ints(1, 2)}, "1 to 1, but got 2"),
+    ("npu.npu_fused_causal_conv1d", {"conv_mode": "pangu"}, "num_computed_tokens must be a"),
+    ("npu.npu_masked_causal_conv1d", {"weight": normal(4, 8)}, "must have shape [3, 8]"),
+    ("npu.npu_nsa_compress", {"actual_seq_len": [3]}, "end at the number of tokens"),
+    ("npu.npu_nsa_compress_infer.cache", {"slot_mapping": ints(2)}, "-1 to 1, but got 2"),
+])  # fmt: skip
+def test_refusals(name, changes, message, ascend950):
+    check_refusal(SAMPLES, name, changes, message)
