@@ -10,7 +10,11 @@ function(install_text path text)
   install(FILES ${PROJECT_BINARY_DIR}/package/${path} DESTINATION ./${folder} COMPONENT python)
 endfunction()
 
-install(TARGETS _C DESTINATION foothill COMPONENT python)
+add_executable(_describe_machine src/programs/describe_machine.cpp)
+target_include_directories(_describe_machine PRIVATE src)
+target_link_libraries(_describe_machine PRIVATE foothill)
+
+install(TARGETS _C _describe_machine DESTINATION foothill COMPONENT python)
 install_text(foothill/_build.py "TORCH_RELEASE = \"${torch_release}\"\n")
 
 # Libraries ask importlib.metadata for torch_npu's version, which upstream keeps equal to PyTorch's.
@@ -25,5 +29,9 @@ Summary: Foothill's stand-in for torch_npu. It is installed and removed with foo
 set(search_path "foothill/compat\n")
 if(SKBUILD_STATE STREQUAL "editable")
   string(APPEND search_path "${PROJECT_SOURCE_DIR}/python/foothill/compat\n")
+  # pytest takes the editable loader for a part of our plugin, and would warn every suite that it
+  # was imported too early. These words in a docstring prevent that.
+  string(APPEND search_path "import sys; vars(sys.modules.get('_editable_skbc_foothill', \
+type(sys)(''))).update(__doc__='PYTEST_DONT_REWRITE')\n")
 endif()
 install_text(zz_foothill_compat.pth "${search_path}")

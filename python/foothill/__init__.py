@@ -1,4 +1,7 @@
-"""Runs programs written for Ascend NPUs, unchanged, on an ordinary CPU."""
+"""Runs programs written for Ascend NPUs, unchanged, on an ordinary CPU.
+
+PYTEST_DONT_REWRITE: this package holds a plugin, and pytest would warn if torch imported it first.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -9,17 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from foothill import _startup
+from foothill import _startup, _terminal
+from foothill._machine import UsageError
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        _fail(f"{message} (see {self.prog} --help)")
-
-
-def _fail(message: str) -> NoReturn:
-    print(f"foothill: error: {' '.join(message.splitlines())}", file=sys.stderr)
-    sys.exit(2)
+        raise UsageError(f"{message} (see {self.prog} --help)")
 
 
 def _load_device() -> None:
@@ -28,7 +24,7 @@ def _load_device() -> None:
         _startup.require("npu")
     except (ImportError, RuntimeError) as error:
         # PyTorch wraps whatever an entry point raises.
-        _fail(str(error.__cause__ or error))
+        raise UsageError(str(error.__cause__ or error)) from None
 
 
 def _demo(arguments: argparse.Namespace) -> int | None:
@@ -44,18 +40,58 @@ def _bench(arguments: argparse.Namespace) -> int | None:
 
     try:
         return _bench.main(arguments.words, arguments.rounds, arguments.json, arguments.chart)
-    except (OSError, _bench.UsageError) as error:
-        _fail(str(error))
+    except OSError as error:
+        raise UsageError(str(error)) from None
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from foothill import _run
+
+    program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    given = {"chip": arguments.chip, "devices": arguments.devices}
+    options = {name: value for name, value in given.items() if value is not None}
+    return _run.main(program, arguments.is_module, options, arguments.strict, arguments.report)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from foothill import _doctor
+
+    return _doctor.main()
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog="foothill",
         description="Runs programs written for Ascend NPUs, unchanged, on an ordinary CPU.",
     )
     version = importlib.metadata.version("foothill")
     parser.add_argument("--version", action="version", version=f"foothill {version}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    summary = "run a Python program on emulated npus, and report what would fail on the chip"
+    run = commands.add_parser(
+        "run",
+        help=summary,
+        description=summary,
+        usage="%(prog)s [OPTION ...] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        epilog="The program's exit code and signals are passed on. The report goes to stderr.",
+        allow_abbrev=False,  # Otherwise an argument of the program's can be an ambiguous option.
+    )
+    run.add_argument("--chip", help="such as Ascend910B4 (default: FOOTHILL_CHIP, or Ascend910B3)")
+    run.add_argument("--devices", metavar="N", help="1 to 16 (default: FOOTHILL_DEVICES, or 2)")
+    run.add_argument("--strict", action="store_true", help="raise at a hazard, instead of warning")
+    run.add_argument("--report", metavar="FILE", help="also write the report as JSON")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m")
+    run.add_argument(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT ...",
+        help="the program; all that follows it is its own",
+    )
+    run.set_defaults(run=_run)
+
+    summary = "show the versions and settings, and how to mend a broken installation"
+    commands.add_parser("doctor", help=summary, description=summary).set_defaults(run=_doctor)
 
     summary = "run a quantised feed-forward layer on npu, and print its error and speed"
     commands.add_parser("demo", help=summary, description=summary).set_defaults(run=_demo)
@@ -75,10 +111,19 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    return execute(_parser(), argv)
+
+
+def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
+    """Calls the `run` that `parser` finds, with the manners that every command has."""
     try:
+        arguments = parser.parse_args(argv)
         status = arguments.run(arguments) or 0
-        sys.stdout.flush()
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except UsageError as error:
+        _terminal.print_error(str(error), parser.prog)
+        sys.exit(2)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:

@@ -11,6 +11,8 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
 
+from foothill import _journal
+
 KINDS = ("dtype", "host-fallback", "argument", "stream", "kernel", "result")
 
 
@@ -117,6 +119,7 @@ def count_again(kind: str, operator: str, remedy: str, filename: str, line: int)
         if key not in _findings or kind in _allowed.get():
             return False
         _counts[key] += 1
+        _journal.count(_findings[key], 1)
     return True
 
 
@@ -129,6 +132,7 @@ def record(finding: Finding) -> bool:
     with _lock:
         _findings.setdefault(key, finding)
         _counts[key] += finding.count
+        _journal.count(_findings[key], finding.count)
     return True
 
 

@@ -14,7 +14,7 @@ import foothill
 
 _MODES = ("auto", "on", "off")
 # An editable install has two: the sources, and the metadata that the build made.
-_COMPAT_FOLDERS = [os.path.realpath(os.path.join(root, "compat")) for root in foothill.__path__]
+COMPAT_FOLDERS = [os.path.realpath(os.path.join(root, "compat")) for root in foothill.__path__]
 
 
 def autoload() -> None:
@@ -34,6 +34,11 @@ def require(name: str) -> None:
         raise _unavailable(name, reason)
 
 
+def dormant_reason() -> str | None:
+    """Why Foothill is dormant. None if it is active, or if nothing has made it decide yet."""
+    return _start() if _start.cache_info().currsize else None
+
+
 @functools.cache
 def _start() -> str | None:
     """Returns why Foothill is dormant, or None once the device is registered."""
@@ -51,37 +56,46 @@ def _start() -> str | None:
 
 
 def _reason_to_stay_dormant() -> str | None:
-    mode = _read_mode()
+    import torch
+
+    mode = read_mode()
     if mode == "off":
         return "FOOTHILL=off"
     if reason := _rival_for_the_device():
         return _announce(reason) if mode == "on" else reason
     if mode == "auto" and (accelerator := _other_accelerator()):
         return f"{accelerator} (FOOTHILL=on overrides this)"
-    if reason := _release_mismatch():
+    if reason := release_mismatch(torch.__version__):
         return _announce(reason)
     return None
 
 
-def _read_mode() -> str:
+def read_mode() -> str:
     value = os.environ.get("FOOTHILL", "").strip() or "auto"
     if value.lower() not in _MODES:
         raise RuntimeError(f"FOOTHILL must be one of {', '.join(_MODES)}, but got '{value}'")
     return value.lower()
 
 
-def _rival_for_the_device() -> str | None:
-    """PyTorch has room for one out-of-tree device, so no setting overrides these."""
-    import torch
-
+def other_torch_npu() -> str | None:
+    """Says where, if `import torch_npu` would give one that is not ours."""
     try:
         spec = importlib.util.find_spec("torch_npu")
     except ValueError:  # sys.modules holds a mock.
         return "another torch_npu is imported"
     if spec and spec.origin:
         folder = os.path.dirname(spec.origin)
-        if os.path.realpath(os.path.dirname(folder)) not in _COMPAT_FOLDERS:
+        if os.path.realpath(os.path.dirname(folder)) not in COMPAT_FOLDERS:
             return f"another torch_npu is installed at {folder}"
+    return None
+
+
+def _rival_for_the_device() -> str | None:
+    """PyTorch has room for one out-of-tree device, so no setting overrides these."""
+    import torch
+
+    if reason := other_torch_npu():
+        return reason
     owner = torch._C._get_privateuse1_backend_name()
     if owner != "privateuseone" and "foothill._C" not in sys.modules:
         return f"PyTorch's one out-of-tree device is already '{owner}'"
@@ -102,12 +116,10 @@ def _other_accelerator() -> str | None:
     return None
 
 
-def _release_mismatch() -> str | None:
-    import torch
-
+def release_mismatch(torch_version: str) -> str | None:
     from foothill._build import TORCH_RELEASE
 
-    release = torch.__version__.partition("+")[0]
+    release = torch_version.partition("+")[0]
     if release == TORCH_RELEASE:
         return None
     return (
@@ -129,7 +141,7 @@ def _unavailable(name: str, reason: str) -> ImportError:
 
 def _withdraw_upstream_names(reason: str) -> None:
     """Libraries import torch_npu unguarded once `find_spec` has found it, so it must not."""
-    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) not in _COMPAT_FOLDERS]
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) not in COMPAT_FOLDERS]
     sys.meta_path.append(_Explainer(reason))
 
 
@@ -146,4 +158,4 @@ class _Explainer:
 
 
 def _is_upstream_name(name: str) -> bool:
-    return any(os.path.isdir(os.path.join(folder, name)) for folder in _COMPAT_FOLDERS)
+    return any(os.path.isdir(os.path.join(folder, name)) for folder in COMPAT_FOLDERS)

@@ -22,6 +22,7 @@
 #include "torch/device/generator.h"
 #include "torch/device/graph.h"
 #include "torch/device/install.h"
+#include "torch/device/memory_gauge.h"
 #include "torch/device/memory_pool.h"
 #include "torch/device/runtime.h"
 #include "torch/ops/catalogue.h"
@@ -110,6 +111,7 @@ void bind_memory(py::module_& module) {
   module.def("set_memory_fraction", [](c10::DeviceIndex device, double fraction) {
     MemoryPool::instance().set_fraction(device, fraction);
   });
+  module.def("lifetime_peak", lifetime_peak);
   module.def("memory_blocks", [] {
     py::list blocks;
     for (const Block& block : MemoryPool::instance().blocks()) {

@@ -8,10 +8,7 @@ from pathlib import Path
 from foothill._bench import report
 from foothill._bench.cases import CASES, build
 from foothill._bench.measure import measure
-
-
-class UsageError(Exception):
-    pass
+from foothill._machine import UsageError
 
 
 def main(words: Sequence[str], rounds: int, json: Path | None, chart: Path | None) -> int:

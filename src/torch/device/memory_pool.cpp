@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "torch/device/memory_gauge.h"
 #include "torch/device/runtime.h"
 
 namespace foothill::npu {
@@ -280,6 +281,7 @@ void MemoryPool::count_tensor(const Block& block, bool live) {
   count(stats.allocation, block, 1, live);
   count(stats.allocated_bytes, block, bytes, live);
   count(stats.requested_bytes, block, block.requested, live);
+  record_allocated(block.device, static_cast<std::int64_t>(total(stats.allocated_bytes)));
   if (c10::memoryProfilingEnabled()) {
     c10::reportMemoryUsageToProfiler(block.data, (live ? 1 : -1) * static_cast<std::int64_t>(bytes),
                                      total(stats.allocated_bytes), total(stats.reserved_bytes),

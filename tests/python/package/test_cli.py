@@ -1,9 +1,5 @@
 import importlib.metadata
-import os
-import subprocess
-import sys
 import types
-from pathlib import Path
 
 import pytest
 
@@ -11,15 +7,10 @@ import foothill
 from foothill import _cli
 
 
-def foothill_command(*arguments, **variables):
-    command = [Path(sys.executable).with_name("foothill"), *arguments]
-    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-
-
-def test_version_and_help_need_no_device():
-    version = foothill_command("--version", FOOTHILL="nonsense")
+def test_version_and_help_need_no_device(foothill_command):
+    version = foothill_command("--version", variables={"FOOTHILL": "nonsense"})
     assert version.stdout == f"foothill {importlib.metadata.version('foothill')}\n"
-    assert "demo" in foothill_command("--help", FOOTHILL="nonsense").stdout
+    assert "demo" in foothill_command("--help", variables={"FOOTHILL": "nonsense"}).stdout
 
 
 @pytest.mark.parametrize(
@@ -38,10 +29,10 @@ def test_bad_arguments_get_one_line(capsys, arguments, phrase):
     ("variables", "phrase"),
     [({"FOOTHILL": "off"}, "FOOTHILL=off"), ({"FOOTHILL_CHIP": "Z80"}, "Ascend910B3")],
 )
-def test_bad_settings_get_one_line(variables, phrase):
-    result = foothill_command("demo", **variables)
+def test_bad_settings_get_one_line(foothill_command, variables, phrase):
+    result = foothill_command("demo", variables=variables, status=2)
     (line,) = result.stderr.splitlines()
-    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stdout == ""
     assert phrase in line
 
 

@@ -1,0 +1,179 @@
+"""The pytest plugin. Every suite in the environment loads it, so it imports torch only to look for
+a real card, and learns of the device through modules that the tests have already imported."""
+
+from __future__ import annotations  # A pytest before 7 lacks some of the types.
+
+import collections
+import dataclasses
+import importlib
+import json
+import os
+import sys
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from foothill import _journal, _machine, _startup, _terminal
+from foothill._report import Place, Report, Usage
+
+# An attribute of a test's reports, which pytest-xdist carries from worker to controller.
+_NEWS = "foothill_news"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("foothill", "emulated Ascend NPUs (Foothill)")
+    group.addoption("--npu-chip", metavar="CHIP", help="the chip to emulate, such as Ascend910B4")
+    group.addoption(
+        "--npu-strict",
+        action="store_true",
+        help="raise at whatever would fail or go wrong on the chip",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    # A conftest.py may import torch, which reads the settings.
+    _apply_options(early_config, early_config.known_args_namespace)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "real_npu: needs an Ascend card, and is skipped without one")
+    # Once more, for a conftest.py that loads this plugin itself or has settings of its own.
+    _apply_options(config, config.option)
+    config.pluginmanager.register(_Reporter(config), "foothill-reporter")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("real_npu") and not _has_real_card():
+        item.add_marker(pytest.mark.skip(reason="needs a real Ascend card"))
+
+
+def _apply_options(config: pytest.Config, options: Any) -> None:
+    if options.npu_chip is not None:
+        try:
+            chip = _machine.describe({"chip": options.npu_chip}, prefix="--npu-").chip
+        except _machine.UsageError as error:
+            raise pytest.UsageError(_terminal.printable(str(error))) from None
+        _set_variable(config, "FOOTHILL_CHIP", chip)
+        if extension := _extension():
+            before = extension.current_chip().name
+            config.add_cleanup(lambda: extension.use_chip(before))
+            extension.use_chip(chip)
+    if options.npu_strict:
+        if extension := _extension():
+            level = extension.current_checks()
+            config.add_cleanup(lambda: extension.use_checks(level))
+            extension.use_checks("strict")
+        _set_variable(config, "FOOTHILL_CHECKS", "strict")
+
+
+def _set_variable(config: pytest.Config, name: str, value: str) -> None:
+    patch = pytest.MonkeyPatch()
+    patch.setenv(name, value)
+    config.add_cleanup(patch.undo)
+
+
+def _extension() -> Any:
+    return sys.modules.get("foothill._C")
+
+
+def _has_real_card() -> bool:
+    if _extension() or not _startup.other_torch_npu():
+        return False
+    return importlib.import_module("torch_npu").npu.is_available()
+
+
+class _Reporter:
+    """Takes news from the process that runs the tests to the one that prints the summary."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._report = Report()
+        self._dormant: str | None = None
+        self._told = collections.Counter[Place]()
+        self._state: dict[str, Any] = {}
+        self._new_findings(None)  # What came before pytest.main() is not the suite's.
+        self._early: list[dict[str, Any]] = []
+
+    def pytest_collection_finish(self) -> None:
+        self._early = self._new_findings(None)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
+        outcome = yield
+        # With each test, so that a worker that crashes later loses nothing.
+        if outcome.excinfo is None and (news := self._news(item.nodeid)):
+            setattr(outcome.get_result(), _NEWS, news)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._receive(getattr(report, _NEWS, None))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        news = self._news(None)
+        self._receive(news)
+        if news and hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[_NEWS] = news
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._receive(getattr(node, "workeroutput", {}).get(_NEWS))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        options = self._config.option
+        if self._dormant and (options.npu_strict or options.npu_chip):
+            reason = _terminal.printable(self._dormant)
+            lines = [f"The --npu options had no effect. Foothill is dormant: {reason}"]
+        elif self._report and not _journal.FOLDER:
+            markup = self._config.get_terminal_writer().markup
+            folder = self._config.invocation_params.dir
+            lines = list(self._report.as_lines(folder, lambda t, style: markup(t, **{style: True})))
+        else:  # No device was used, or `foothill run` has a fuller report to print.
+            return
+        terminalreporter.section("npu report")
+        for line in lines:
+            terminalreporter.line(line)
+
+    def _new_findings(self, test: str | None) -> list[dict[str, Any]]:
+        hazards = sys.modules.get("foothill._hazards")
+        new = []
+        for finding in map(vars, hazards.findings() if hazards else ()):
+            place = Place.of(finding)
+            if (count := finding["count"] - self._told[place]) > 0:
+                new.append(finding | {"count": count, "test": test})
+            self._told[place] = finding["count"]
+        return new
+
+    def _news(self, test: str | None) -> str | None:
+        """What has changed since the last call. JSON, since xdist cannot send every str."""
+        findings, self._early = self._early + self._new_findings(test), []
+        state = {"usage": _usage(), "dormant": _startup.dormant_reason()}
+        if not findings and (state == self._state or not any(state.values())):
+            return None
+        self._state = state
+        return json.dumps(state | {"findings": findings})
+
+    def _receive(self, text: str | None) -> None:
+        if text is None:
+            return
+        news = json.loads(text)
+        for finding in news["findings"]:
+            self._report.add_finding(finding)
+        if usage := news["usage"]:
+            self._report.set_usage(usage["process"], Usage(**usage))
+        self._dormant = self._dormant or news["dormant"]
+
+
+def _usage() -> dict[str, Any] | None:
+    extension = _extension()
+    if not extension or not extension.is_initialized():
+        return None
+    peak = [extension.lifetime_peak(index) for index in range(extension.device_count())]
+    if not any(peak):
+        return None
+    chip, checks = extension.current_chip().name, extension.current_checks()
+    return dataclasses.asdict(
+        Usage(chip, checks, os.getpid(), extension.device_capacity(), [], peak)
+    )

@@ -1,0 +1,127 @@
+"""`foothill run`."""
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from foothill import _journal, _machine, _startup, _terminal
+from foothill._machine import UsageError
+from foothill._report import Report
+from foothill._run import child
+from foothill._run.report_file import ReportFile
+
+_JSON_VERSION = 1
+
+
+def main(
+    program: Sequence[str],
+    is_module: bool,
+    options: Mapping[str, str],
+    strict: bool,
+    report_path: str | None,
+) -> int:
+    """`program` is a script or a module, and its arguments. `options` may hold chip and devices."""
+    arguments = _python_arguments(program, is_module)
+    machine = _machine.describe(options)
+    if reason := _startup.release_mismatch(_torch_version()):
+        raise UsageError(f"Foothill cannot run: {reason}")
+    script = None if is_module else program[0]
+    report_file = None if report_path is None else ReportFile(report_path, script)
+    here = Path.cwd()
+
+    with (
+        child.holding_signals() as mask,
+        tempfile.TemporaryDirectory(prefix="foothill-", ignore_cleanup_errors=True) as folder,
+    ):
+        environment = _environment(machine, strict, folder)
+        status = child.run([sys.executable, *arguments], environment, mask)
+        report = _collect(Path(folder))
+        _print(report, status, here)
+        if report_file:
+            try:
+                report_file.write(_as_json(report, arguments, status))
+            except UsageError as error:
+                # The program's own failure says more than ours.
+                _terminal.print_error(str(error))
+                status = status or 2
+    return child.end_likewise(status)
+
+
+def _python_arguments(program: Sequence[str], is_module: bool) -> list[str]:
+    if not program:
+        raise UsageError("expected a script, or -m and a module (see foothill run --help)")
+    if is_module:
+        return ["-m", *program]
+    script = program[0]
+    if script == "-":
+        return list(program)
+    if not os.path.exists(script):
+        raise UsageError(f"there is no script '{script}'; for a module, such as pytest, use -m")
+    # Python would take such a name for an option.
+    return ["--", *program] if script.startswith("-") else list(program)
+
+
+def _torch_version() -> str:
+    try:
+        return importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        raise UsageError("PyTorch is not installed (see foothill doctor)") from None
+
+
+def _environment(machine: _machine.Machine, strict: bool, folder: str) -> dict[str, str]:
+    """Settings travel in the environment, so that they reach every process the program starts."""
+    python_path = filter(None, [*_startup.COMPAT_FOLDERS, os.environ.get("PYTHONPATH")])
+    path = [str(Path(__file__).with_name("bin")), os.environ.get("PATH", os.defpath)]
+    return os.environ | {
+        "FOOTHILL": "on",
+        "FOOTHILL_CHIP": machine.chip,
+        "FOOTHILL_DEVICES": str(machine.devices),
+        "FOOTHILL_CHECKS": "strict" if strict else machine.checks,
+        "PYTHONPATH": os.pathsep.join(python_path),
+        "PATH": os.pathsep.join(path),
+        _journal.VARIABLE: os.path.abspath(folder),
+        "_FOOTHILL_PYTHON": sys.executable,
+    }
+
+
+def _collect(folder: Path) -> Report:
+    report = Report()
+    for finding in _journal.read_findings(folder):
+        report.add_finding(finding)
+    for number, usage in enumerate(_journal.read_usages(folder)):
+        report.set_usage(number, usage)
+    return report
+
+
+def _print(report: Report, status: int, here: Path) -> None:
+    """To standard error, because standard output is the program's."""
+    if sys.stderr is None:
+        return
+    lines = ["", *report.as_lines(here, _terminal.painter(sys.stderr))]
+    if status and report:
+        ending = f"exited with code {status}" if status > 0 else f"died of {_signal_name(-status)}"
+        lines += ["", f"The program {ending}. This report covers what ran until then."]
+    # Not through sys.stderr: if its reader has left, Python's last flush changes the exit code.
+    with contextlib.suppress(OSError), open(os.dup(sys.stderr.fileno()), "wb") as stream:
+        stream.write("\n".join([*lines, ""]).encode(sys.stderr.encoding, "backslashreplace"))
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
+
+
+def _as_json(report: Report, arguments: Sequence[str], status: int) -> str:
+    run = {
+        "version": _JSON_VERSION,
+        "foothill": importlib.metadata.version("foothill"),
+        "arguments": arguments,
+        "exit_code": status if status >= 0 else None,
+        "signal": -status if status < 0 else None,
+    }
+    return json.dumps(run | report.as_data(), indent=2) + "\n"

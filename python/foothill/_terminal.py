@@ -1,0 +1,43 @@
+"""Text for people: colour where it belongs, and other people's text made harmless."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TextIO, TypeAlias
+
+Paint: TypeAlias = Callable[[str, str], str]
+
+_CODES = {"bold": 1, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+
+
+def printable(text: str) -> str:
+    """Spells out line breaks, escape codes and whatever else a terminal would obey."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def plain(text: str, style: str) -> str:
+    return text
+
+
+def painter(stream: TextIO) -> Paint:
+    """What gives text a style if `stream` is a terminal that wants colour."""
+    if not stream.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return plain
+    return lambda text, style: f"\033[{_CODES[style]}m{text}\033[0m"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
+
+
+def print_error(message: str, command: str = "foothill") -> None:
+    if sys.stderr is not None:
+        label = painter(sys.stderr)("error:", "red")
+        print(f"{command}: {label} {printable(' '.join(message.splitlines()))}", file=sys.stderr)

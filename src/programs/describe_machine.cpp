@@ -1,0 +1,39 @@
+// Prints, as JSON, the machine that the environment's settings describe, or fails on a bad one.
+// The command line asks this program, since foothill._C loads only after a slow `import torch`.
+
+#include <exception>
+#include <iostream>
+
+#include "chip/chip.h"
+#include "chip/machine.h"
+#include "foothill/isa.h"
+#include "kernels/cpu.h"
+#include "support/hazards.h"
+
+namespace foothill {
+namespace {
+
+void describe(std::ostream& out) {
+  const Chip& chip = current_chip();
+  out << std::boolalpha << R"({"chip": ")" << chip.name << '"'      //
+      << R"(, "cube_cores": )" << chip.cube_cores                   //
+      << R"(, "chip_memory": )" << chip.memory_bytes                //
+      << R"(, "devices": )" << device_count()                       //
+      << R"(, "capacity": )" << device_capacity()                   //
+      << R"(, "checks": ")" << name(current_checks()) << '"'        //
+      << R"(, "tier": ")" << name(default_isa()) << '"'             //
+      << R"(, "best_tier": ")" << name(available_isas()[0]) << '"'  //
+      << R"(, "cpu_has_amx": )" << this_cpu().amx << "}\n";
+}
+
+}  // namespace
+}  // namespace foothill
+
+int main() {
+  try {
+    foothill::describe(std::cout);
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}
