@@ -191,7 +191,7 @@ def _info(arguments: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _cli.Parser(prog="npu-smi", description=f"Lists the npu devices. {_EMULATED}.")
-    version = f"npu-smi version: {importlib.metadata.version('foothill')}\n{_EMULATED}"
+    version = f"npu-smi version: {importlib.metadata.version('foothill')}"
     parser.add_argument("-v", "--version", action="version", version=version)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     info = commands.add_parser("info", help="show the devices, their memory and their processes")
