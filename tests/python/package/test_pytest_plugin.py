@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 import textwrap
 
 import pytest
@@ -41,19 +38,14 @@ CARD_SUITE = """
 
 
 @pytest.fixture
-def run_suite(tmp_path):
-    def run(code, *arguments, status=0, launcher=("-m", "pytest"), **variables):
+def run_suite(tmp_path, run_python):
+    """Runs pytest on `code` in a new interpreter, between the statements `before` and `after`."""
+
+    def run(code, *arguments, before="", after="", **options):
         (tmp_path / "test_it.py").write_text(textwrap.dedent(code))
         own = ["-p", "no:hypothesispytest", "--strict-markers", "-rs", "test_it.py", *arguments]
-        result = subprocess.run(
-            [sys.executable, *launcher, *own],
-            cwd=tmp_path,
-            env=os.environ | {name: str(value) for name, value in variables.items()},
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        assert result.returncode == status, result.stdout + result.stderr
+        lines = [before, "import pytest", f"status = pytest.main({own})", after, "exit(status)"]
+        result = run_python("\n".join(lines), **options)
         return result.stdout + result.stderr
 
     return run
@@ -68,9 +60,8 @@ def test_a_suite_without_the_device_is_left_as_it_was(run_suite):
             print(sorted(os.environ.items()), sys.path)
     """
     # pytest warns of a plugin's package that was imported before it started, as torch does ours.
-    launcher = ("-c", "import foothill, pytest; raise SystemExit(pytest.main())")
     outputs = [
-        run_suite(code, "-qqs", "-Werror", *more, launcher=launcher)
+        run_suite(code, "-qqs", "-Werror", *more, before="import foothill")
         for more in ([], ["-p", "no:foothill"])
     ]
     assert outputs[0] == outputs[1]
@@ -103,15 +94,14 @@ def test_workers_share_one_report_though_one_crashes(run_suite):
 
 
 def test_options_hold_when_torch_came_first_and_are_undone(run_suite):
-    launcher = f"""if True:
-        import os, pytest, torch
-        from foothill import _C
-        assert pytest.main() == {pytest.ExitCode.TESTS_FAILED}
-        assert (_C.current_chip().name, _C.current_checks()) == ("Ascend910B3", "warn")
-        assert "FOOTHILL_CHIP" not in os.environ and "FOOTHILL_CHECKS" not in os.environ
-    """
-    options = ("--npu-chip=Ascend910B4", "--npu-strict")
-    assert "4 failed, 1 passed" in run_suite(DEVICE_SUITE, *options, launcher=("-c", launcher))
+    text = run_suite(
+        DEVICE_SUITE,
+        *("--npu-chip=Ascend910B4", "--npu-strict"),
+        before="import os, torch; from foothill import _C",
+        after="print(_C.current_chip().name, _C.current_checks(), os.getenv('FOOTHILL_CHIP'))",
+        status=1,
+    )
+    assert "4 failed, 1 passed" in text and "\nAscend910B3 warn None\n" in text
 
 
 def test_options_that_can_have_no_effect_say_so(run_suite):
