@@ -31,14 +31,15 @@ c10::SymInt share_of(const Call& call, const c10::SymInt& rows, const c10::SymIn
 /// The flat positions of the flags that are set, token by token or expert by expert.
 Tensor chosen(const Call& call, const Tensor& map, const c10::SymInt& top_k, bool by_expert) {
   const Tensor flags = map.ne(0);
-  if (call.has_values()) {
-    check_range(call.op(), "the number of each token's experts in routing_map",
-                integers_of(flags.sum(1)), top_k.expect_int(), top_k.expect_int());
+  const Tensor flat = (by_expert ? flags.t() : flags).flatten();
+  const c10::SymInt count = map.sym_size(0) * top_k;
+  if (!call.has_values()) {
+    // In a traced graph, the faster nonzero_static would be reported as one that a chip lacks.
+    return flat.argsort(/*stable=*/true, 0, /*descending=*/true).narrow_symint(0, 0, count);
   }
-  return (by_expert ? flags.t() : flags)
-      .flatten()
-      .nonzero_static_symint(map.sym_size(0) * top_k)
-      .squeeze(1);
+  check_range(call.op(), "the number of each token's experts in routing_map",
+              integers_of(flags.sum(1)), top_k.expect_int(), top_k.expect_int());
+  return flat.nonzero_static_symint(count).squeeze(1);
 }
 
 /// For each padded row, its flat position in a table of experts by tokens.
