@@ -60,7 +60,8 @@ bool call_widened(const c10::FunctionSchema& schema, const Widening& cure, torch
     wide.push_back(map_tensors(torch::jit::peek(*stack, i, count), [&](const at::Tensor& tensor) {
       if (!concerned || tensor.scalar_type() != cure.narrow) return tensor;
       any_widened = true;
-      at::Tensor widened = tensor.to(cure.wide);
+      // Not a plain cast, which to float64 would be a hazard.
+      at::Tensor widened = tensor.to(tensor.options().dtype(cure.wide));
       if (is_written(argument)) written.emplace_back(tensor, widened);
       return widened;
     }));

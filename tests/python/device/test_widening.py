@@ -128,6 +128,7 @@ def test_other_refusals_stand():
         F.nll_loss(x, torch.tensor([0, 5], dtype=torch.int32, device="npu"))
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
 def test_histc_counts_integers_in_their_dtype(dtype):
     experts = torch.tensor([0, 3, 3, 1, 3, 9], dtype=dtype, device="npu")
