@@ -33,6 +33,7 @@ _COUNT_WIDTH = 20
 class _Writer:
     def __init__(self, folder: str) -> None:
         self._folder = folder
+        self._failed = False
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
@@ -51,7 +52,6 @@ class _Writer:
         self._path = ""
         self._end = 0
         self._lines: dict[Finding, tuple[int, int]] = {}  # The offset and the count.
-        self._failed = False
 
     def _count(self, finding: "Finding", times: int) -> None:
         if not self._path:
