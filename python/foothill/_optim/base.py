@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, required  # type: ignore[attr-defined]
+from torch.optim.optimizer import Optimizer, required
 
 Group = dict[str, Any]
 State = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import required  # type: ignore[attr-defined]
+from torch.optim.optimizer import required
 
 from foothill._optim.base import (
     DTYPES,
@@ -61,7 +61,7 @@ class NpuFusedSGD(NpuFusedOptimizerBase):
     def __init__(
         self,
         params: Any,
-        lr: float = required,
+        lr: Any = required,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,
@@ -254,7 +254,7 @@ class NpuFusedBertAdam(NpuFusedOptimizerBase):
     def __init__(
         self,
         params: Any,
-        lr: float = required,
+        lr: Any = required,
         warmup: float = -1,
         t_total: int = -1,
         schedule: str = "warmup_linear",
