@@ -101,6 +101,18 @@ def test_bad_input():
     assert_refuses("npu_swiglu", {"self": ones(4), "dim": 1}, "from -1 to 0, but got 1", IndexError)
 
 
+def test_compiled_autograd_tells_calls_with_other_arguments_apart():
+    gamma = torch.randn(4).npu()
+    for form in ("none", "tanh"):
+        x = torch.randn(3, 8).npu().requires_grad_()
+        y = torch_npu.npu_swiglu(torch_npu.npu_gelu(x, approximate=form))
+        loss = torch_npu.npu_rms_norm(y, gamma)[0].sum()
+        (expected,) = torch.autograd.grad(loss, x, retain_graph=True)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+        assert torch.equal(x.grad, expected)
+
+
 SAMPLES = {
     "npu.npu_swiglu": lambda: samples.call(samples.trained(samples.half(3, 8))),
     "npu.npu_swiglu_backward": lambda: samples.call(samples.half(3, 4), samples.half(3, 8)),
