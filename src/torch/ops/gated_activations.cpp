@@ -276,10 +276,12 @@ Results along_both_axes(const Call& call, const Tensor& y) {
   if (!call.given("group_index")) return quantize("npu::npu_dynamic_mx_quant_with_dual_axis", {y});
   group_count(call, {at::kLong});
   call.rank("x", 2, 2);
-  row_groups(call, "group_index", Grouping::kEnds, y.sym_size(0), /*all_rows=*/true);
+  clear_ungrouped(y, row_groups(call, "group_index", Grouping::kEnds, y.sym_size(0)));
+  // Rows of zeros change no scale, so they can join the last group.
+  const Tensor ends = call.tensor("group_index").to(at::kInt);
+  if (call.has_values()) ends[-1].fill_(y.size(0));
   const Results across = quantize("npu::npu_dynamic_mx_quant", {y});
-  const Results down =
-      quantize("npu::npu_grouped_dynamic_mx_quant", {y, call.tensor("group_index").to(at::kInt)});
+  const Results down = quantize("npu::npu_grouped_dynamic_mx_quant", {y, ends});
   return {across[0], across[1], down[0], down[1]};
 }
 

@@ -195,8 +195,9 @@ def test_swiglu_and_its_gradient_along_both_axes(ascend950, left):
     ]:
         assert_microscales(*results[:2], values, E4M3, bound=448)
         assert_microscales(*results[2:], values, E4M3, bound=448, axis=-2)
-    *_, codes, scales = call(forward, x, activate_left=left, group_index=torch.tensor([5, 70]))
-    assert_microscales(codes[5:], scales[1:], exact.detach()[5:], E4M3, bound=448, axis=-2)
+    *_, codes, scales = call(forward, x, activate_left=left, group_index=torch.tensor([5, 66]))
+    assert_microscales(codes[5:66], scales[1:2], exact.detach()[5:66], E4M3, bound=448, axis=-2)
+    assert_same(codes[66:], torch.zeros(4, 38))
 
 
 @pytest.mark.parametrize(("dim", "tanh", "left"), [(-1, 1, False), (0, 0, True)])
