@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch_npu
-from samples import NZ, call, find, samples_of_families, single
+from samples import NZ, find, samples_of_families
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
@@ -12,21 +12,14 @@ OPERATORS = sorted(
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith(("npu::", "atb::", "mindiesd::"))
 )
-
-
-SAMPLES = {
-    # Updates
-    "npu.npu_apply_adam_w.out": lambda: call(
-        *[0.5] * 7, single(4), None, False, False, out=[single(4), single(4), single(4)]
-    ),
-} | samples_of_families()
+SAMPLES = samples_of_families()
 # Upstream's schemas for these hide something from opcheck, so they are compared with eager mode.
 HIDDEN = {name: sample.hides for name, sample in SAMPLES.items() if hasattr(sample, "hides")}
 
 
 def sample(name, request):
     assert name in SAMPLES, f"{name} needs a sample in the SAMPLES of its test file"
-    if getattr(SAMPLES[name], "on_950", "mx_quant" in name or "grouped" in name):
+    if hasattr(SAMPLES[name], "on_950"):
         request.getfixturevalue("ascend950")
     return SAMPLES[name]()
 

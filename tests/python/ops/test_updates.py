@@ -177,7 +177,13 @@ def adam_sample(before, *after):
     return samples.call(*[0.5] * before, grad, *after, out=out)
 
 
+def adam_w_sample():
+    grad, *state = (samples.single(4) for _ in range(4))
+    return samples.call(*[0.5] * 7, grad, None, False, False, out=state)
+
+
 SAMPLES = {
+    "npu.npu_apply_adam_w.out": adam_w_sample,
     "npu.scatter_update": update_sample,
     "npu.scatter_update_": update_sample,
     "npu.npu_quant_scatter": quant_sample,
