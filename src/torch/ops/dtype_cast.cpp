@@ -43,7 +43,7 @@ at::Tensor decoded(const at::Tensor& self, Code code, c10::ScalarType dtype) {
   return out;
 }
 
-at::Tensor encoded(const Checks& check, const at::Tensor& self, Code code) {
+at::Tensor to_codes(const Checks& check, const at::Tensor& self, Code code) {
   c10::SymDimVector shape(self.sym_sizes());
   if (traits(code).bits == 4) {
     TORCH_CHECK(self.dim() > 0 && shape.back() % 2 == 0, check.op(), ": The last dim input shape ",
@@ -85,7 +85,7 @@ at::Tensor dtype_cast(const at::Tensor& self, std::int64_t dtype,
   } else if (from.carrier != self.scalar_type()) {
     values = self.view(from.carrier);
   }
-  if (is_foreign(to)) return encoded(check, values, *to.code);
+  if (is_foreign(to)) return to_codes(check, values, *to.code);
   return values.to(to.carrier, /*non_blocking=*/false, /*copy=*/!is_foreign(from),
                    at::MemoryFormat::Contiguous);
 }
