@@ -1,11 +1,13 @@
 """Runs clang-tidy over a finished build: `tidy.py BUILD_FOLDER [SOURCE ...]`.
 
-Parsing PyTorch's headers is most of the cost. So a source is checked once, however many ISA tiers
-compile it, and not again until the build has recompiled it.
+Parsing PyTorch's headers is most of the cost. So sources that are compiled as one unit are checked
+as one. A unit is checked once, however many ISA tiers compile it, and not again until the build has
+recompiled it.
 """
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -29,8 +31,16 @@ class Unit:
     def stamp(self) -> Path:
         return self.output.with_suffix(".tidy")
 
+    @property
+    def parts(self) -> list[Path]:
+        """The files that CMake has joined into this one, or else itself."""
+        if self.source.parent.name != "Unity":
+            return [self.source]
+        joined = re.findall(r'#include "(.+)"', self.source.read_text())
+        return [Path(path).resolve() for path in joined]
+
     def has_passed(self) -> bool:
-        inputs = (self.source, self.output, CONFIG)
+        inputs = (*self.parts, self.output, CONFIG)
         return self.stamp.exists() and all(
             path.exists() and path.stat().st_mtime < self.stamp.stat().st_mtime for path in inputs
         )
@@ -55,13 +65,14 @@ def own_units(build: Path) -> list[Unit]:
     by_source = {unit.source: unit for unit in units}
     return [
         unit
-        for source, unit in sorted(by_source.items())
-        if source.is_relative_to(ROOT) and not source.is_relative_to(build)
+        for _, unit in sorted(by_source.items())
+        if unit.parts[0].is_relative_to(ROOT) and not unit.parts[0].is_relative_to(build)
     ]
 
 
 def check(unit: Unit) -> bool:
-    command = [Path(sys.executable).with_name("clang-tidy"), "--quiet", unit.source, "--"]
+    command = [Path(sys.executable).with_name("clang-tidy"), "--quiet", f"--config-file={CONFIG}"]
+    command += [unit.source, "--"]
     result = subprocess.run(
         [*map(str, command), *unit.flags, "-Wno-unknown-warning-option", "-Qunused-arguments"],
         capture_output=True,
@@ -78,13 +89,15 @@ def check(unit: Unit) -> bool:
 def main(build: str, *sources: str) -> int:
     wanted = [Path(source).resolve() for source in sources] or [ROOT]
     units = [
-        u for u in own_units(Path(build).resolve()) if any(map(u.source.is_relative_to, wanted))
+        unit
+        for unit in own_units(Path(build).resolve())
+        if any(part.is_relative_to(path) for part in unit.parts for path in wanted)
     ]
     if not units:
         sys.exit(f"{build} compiles nothing in {', '.join(map(str, wanted))}")
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         failures = list(pool.map(check, [u for u in units if not u.has_passed()])).count(False)
-    print(f"clang-tidy: {len(units) - failures} of {len(units)} sources are clean")
+    print(f"clang-tidy: {len(units) - failures} of {len(units)} units are clean")
     return int(failures > 0)
 
 

@@ -107,7 +107,7 @@ py::object to_python(c10::IValue&& value) {
   if (value.isNone()) return py::none();
   py::list tensors;
   for (const c10::IValue& item : value.toListRef()) tensors.append(item.toTensor());
-  return std::move(tensors);
+  return tensors;
 }
 
 class DirectCall {

@@ -1,9 +1,8 @@
 #include "bindings/distributed.h"
 
-#include "torch/distributed/hccl.h"
+#include <torch/csrc/utils/pybind.h>
 
-// As PyTorch declares it, in a header that would double the time this file takes to compile.
-PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
+#include "torch/distributed/hccl.h"
 
 namespace foothill::npu {
 

@@ -91,7 +91,7 @@ py::list to_python(const Frames& frames) {
   return list;
 }
 
-py::tuple read() {
+py::tuple read_history() {
   // Making Python objects can free tensors, which comes back to the lock: copy first.
   std::unique_lock lock(history().mutex);
   const auto events = history().events;
@@ -114,7 +114,7 @@ py::tuple read() {
 
 void bind_memory_history(py::module_& module) {
   module.def("record_memory_history", record);
-  module.def("memory_history", read);
+  module.def("memory_history", read_history);
 }
 
 }  // namespace foothill::npu

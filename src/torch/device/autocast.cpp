@@ -47,14 +47,14 @@ constexpr std::array kWidest{
     "scatter_add", "tensordot"};
 // clang-format on
 
-using Arguments = std::span<c10::IValue>;
+using Castable = std::span<c10::IValue>;
 
 bool is_eligible(const at::Tensor& tensor) {
   return tensor.is_privateuseone() && tensor.is_floating_point() &&
          tensor.scalar_type() != at::kDouble;
 }
 
-void cast(Arguments arguments, c10::ScalarType dtype) {
+void cast(Castable arguments, c10::ScalarType dtype) {
   for (c10::IValue& value : arguments) {
     value = map_tensors(value, [&](const at::Tensor& tensor) {
       return at::autocast::cached_cast(dtype, tensor, kNpu);
@@ -62,20 +62,20 @@ void cast(Arguments arguments, c10::ScalarType dtype) {
   }
 }
 
-void to_lower_precision(Arguments arguments) {
+void to_lower_precision(Castable arguments) {
   cast(arguments, at::autocast::get_autocast_dtype(kNpu));
 }
 
-void to_float32(Arguments arguments) { cast(arguments, at::kFloat); }
+void to_float32(Castable arguments) { cast(arguments, at::kFloat); }
 
 /// These operators all end in an optional `dtype`.
-void default_to_float32(Arguments arguments) {
+void default_to_float32(Castable arguments) {
   if (is_eligible(arguments.front().toTensor()) && arguments.back().isNone()) {
     arguments.back() = at::kFloat;
   }
 }
 
-void to_widest(Arguments arguments) {
+void to_widest(Castable arguments) {
   c10::ScalarType widest = at::autocast::get_autocast_dtype(kNpu);
   for (const c10::IValue& value : arguments) {
     for_each_tensor(value, [&](const at::Tensor& tensor) {
@@ -85,20 +85,20 @@ void to_widest(Arguments arguments) {
   cast(arguments, widest);
 }
 
-void refuse_binary_cross_entropy(Arguments /*arguments*/) {
+void refuse_binary_cross_entropy(Castable /*arguments*/) {
   TORCH_CHECK(false,
               "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to "
               "autocast. Pass the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss");
 }
 
-template <void (*kPolicy)(Arguments)>
+template <void (*kPolicy)(Castable)>
 void autocast_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::AutocastPrivateUse1);
-  kPolicy(Arguments(*stack).last(op.schema().arguments().size()));
+  kPolicy(Castable(*stack).last(op.schema().arguments().size()));
   op.callBoxed(stack);
 }
 
-template <void (*kPolicy)(Arguments)>
+template <void (*kPolicy)(Castable)>
 void apply_to(torch::Library& library, std::span<const char* const> names) {
   for (const char* name : names) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&autocast_kernel<kPolicy>>());

@@ -12,7 +12,9 @@ namespace {
 
 std::atomic<int> unfinished_jobs = 0;
 
-class Task {
+}  // namespace
+
+class JobQueue::Task {
  public:
   explicit Task(Job job) : job_(std::move(job)) { ++unfinished_jobs; }
 
@@ -33,8 +35,6 @@ class Task {
   Job job_;
   std::promise<void> promise_;
 };
-
-}  // namespace
 
 struct JobQueue::State {
   std::mutex mutex;

@@ -24,6 +24,7 @@ class JobQueue {
   JobDone submit(Job job);
 
  private:
+  class Task;
   struct State;
   std::shared_ptr<State> state_;
 };
