@@ -36,11 +36,10 @@ std::string span_of(std::int64_t least, std::int64_t most) {
 
 }  // namespace
 
-Call::Call(const char* op, const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments)
-    : schema_(schema),
-      arguments_(arguments),
+Call::Call(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments)
+    : arguments_(schema, arguments),
       first_(leading_tensor(schema, arguments)),
-      checks_(op, first_.first, first_.second),
+      checks_(arguments_.op(), first_.first, first_.second),
       has_values_(!is_traced(first_.second)) {}
 
 at::Tensor Call::empty(c10::SymIntArrayRef sizes, c10::ScalarType dtype) const {
@@ -55,24 +54,14 @@ at::Tensor Call::arange(const c10::SymInt& count) const {
   return at::arange(count, at::dtype(at::kLong).device(first_.second.device()));
 }
 
-std::size_t Call::position(const char* name) const {
-  const auto& all = schema_.arguments();
-  return std::ranges::find(all, std::string_view(name), &c10::Argument::name) - all.begin();
-}
+bool Call::has(const char* name) const { return arguments_[name].declaration != nullptr; }
 
-bool Call::has(const char* name) const { return position(name) < arguments_.size(); }
-
-bool Call::given(const char* name) const {
-  if (!has(name)) return false;
-  const c10::IValue& value = (*this)[name];
-  if (value.isTensor()) return value.toTensor().defined();
-  return value.isList() ? !value.toListRef().empty() : !value.isNone();
-}
+bool Call::given(const char* name) const { return static_cast<bool>(arguments_[name]); }
 
 const c10::IValue& Call::operator[](const char* name) const {
-  const std::size_t i = position(name);
-  TORCH_INTERNAL_ASSERT(i < arguments_.size(), op(), " has no argument ", name);
-  return arguments_[i];
+  const Argument argument = arguments_[name];
+  TORCH_INTERNAL_ASSERT(argument.declaration != nullptr, op(), " has no argument ", name);
+  return argument.value;
 }
 
 const c10::IValue& Call::present(const char* name) const {
@@ -84,8 +73,8 @@ const c10::IValue& Call::present(const char* name) const {
 at::Tensor Call::tensor(const char* name, Dtypes dtypes) const {
   const c10::IValue& value = (*this)[name];
   if (!given(name)) {
-    TORCH_CHECK(schema_.arguments()[position(name)].type()->kind() == c10::TypeKind::OptionalType,
-                op(), ": ", name, " must be a tensor, but got None");
+    TORCH_CHECK(arguments_[name].declaration->type()->kind() == c10::TypeKind::OptionalType, op(),
+                ": ", name, " must be a tensor, but got None");
     return {};
   }
   checks_.tensor(name, value.toTensor(), dtypes);
@@ -106,7 +95,7 @@ at::Tensor Call::shaped(const char* name, Dtypes dtypes,
 }
 
 at::Tensor Call::needed(const char* name, Dtypes dtypes) const {
-  TORCH_CHECK(given(name), op(), ": ", name, " must be a tensor, but got None");
+  arguments_.required(name);
   return tensor(name, dtypes);
 }
 

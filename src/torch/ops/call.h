@@ -1,8 +1,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/core/function_schema.h>
-#include <ATen/core/ivalue.h>
 
 #include <cstdint>
 #include <initializer_list>
@@ -11,6 +9,7 @@
 #include <vector>
 
 #include "torch/ops/checks.h"
+#include "torch/ops/named_arguments.h"
 
 namespace foothill::npu {
 
@@ -29,7 +28,7 @@ class Call {
   static constexpr std::int64_t kUnbounded = std::numeric_limits<std::int64_t>::max();
 
   /// Throws unless some tensor is on an npu or is a meta tensor.
-  Call(const char* op, const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments);
+  Call(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments);
 
   const char* op() const { return checks_.op(); }
   /// For tensors that are not arguments themselves, such as the items of a list.
@@ -82,11 +81,9 @@ class Call {
   std::string_view word(const char* name, std::initializer_list<std::string_view> choices) const;
 
  private:
-  std::size_t position(const char* name) const;
   const c10::IValue& present(const char* name) const;
 
-  const c10::FunctionSchema& schema_;
-  c10::ArrayRef<c10::IValue> arguments_;
+  NamedArguments arguments_;
   std::pair<const char*, at::Tensor> first_;
   Checks checks_;
   bool has_values_;

@@ -63,7 +63,7 @@ class Composition {
     const std::size_t count = schema.arguments().size();
     const auto arguments = torch::jit::last(stack, count);
     const OwnWork own_work(op());
-    const Call call(op(), schema, arguments);
+    const Call call(schema, arguments);
     refuse_lacking(schema, call);
     const c10::impl::ExcludeDispatchKeyGuard own_dtypes(c10::autocast_dispatch_keyset);
     check_order(op(), arguments);

@@ -4,21 +4,17 @@
 #pragma once
 
 #include <initializer_list>
-#include <vector>
 
 #include "torch/ops/call.h"
 
 namespace foothill::npu {
 
-/// One value for each return of the schema, leaving out those that are written arguments.
-using Results = std::vector<c10::IValue>;
-
 struct Composed {
   /// Upstream's schema. Its namespace is `npu` unless it names another. For a first argument of
   /// `Tensor(a!) self` and a return of `Tensor(a!)`, `run` only writes, and returns nothing.
   const char* schema = nullptr;
-  /// Serves the npu and Meta alike, with autocast off. Results must be new tensors, with the same
-  /// strides whether or not the call has values.
+  /// Serves the npu and Meta alike, with autocast off. It gives each return that is not a written
+  /// argument, as a new tensor with the same strides whether or not the call has values.
   Results (*run)(const Call& call) = nullptr;
   /// When an input needs a gradient, autograd follows the calls that `run` makes.
   bool autograd = false;

@@ -6,37 +6,8 @@
 
 namespace foothill::npu::attention {
 
-Argument::operator bool() const {
-  if (value.isTensor()) return value.toTensor().defined();
-  return value.isList() ? !value.toListRef().empty() : !value.isNone();
-}
-
-const at::Tensor& Argument::tensor() const {
-  static const at::Tensor undefined;
-  return value.isNone() ? undefined : value.toTensor();
-}
-
 Arguments::Arguments(const c10::OperatorHandle& op, const torch::jit::Stack& stack)
-    : schema_(op.schema()),
-      op_(schema_.name().c_str() + schema_.name().rfind(':') + 1),
-      values_(torch::jit::last(stack, schema_.arguments().size())) {}
-
-Argument Arguments::any_of(std::initializer_list<const char*> names) const {
-  for (const char* name : names) {
-    const std::string_view wanted = name;
-    for (std::size_t i = 0; i < values_.size(); ++i) {
-      if (schema_.arguments()[i].name() == wanted) return {name, values_[i]};
-    }
-  }
-  static const c10::IValue none;
-  return {*names.begin(), none};
-}
-
-const at::Tensor& Arguments::required(const char* name) const {
-  const at::Tensor& tensor = (*this)[name].tensor();
-  TORCH_CHECK(tensor.defined(), op_, ": ", name, " must be a tensor, but got None");
-  return tensor;
-}
+    : NamedArguments(op.schema(), torch::jit::last(stack, op.schema().arguments().size())) {}
 
 const at::Tensor& Arguments::required(const char* name, const Checks& check, c10::ScalarType dtype,
                                       c10::SymIntArrayRef sizes) const {
@@ -50,9 +21,9 @@ std::vector<std::int64_t> Arguments::integers(const Argument& argument) const {
   if (!argument) return {};
   if (argument.value.isList()) return argument.value.toIntVector();
   const at::Tensor& tensor = argument.tensor();
-  TORCH_CHECK(tensor.is_cpu(), op_, ": the ", argument.name, " tensor must be on CPU, but is on ",
+  TORCH_CHECK(tensor.is_cpu(), op(), ": the ", argument.name, " tensor must be on CPU, but is on ",
               tensor.device());
-  TORCH_CHECK(tensor.dim() == 1 && c10::isIntegralType(tensor.scalar_type(), false), op_, ": the ",
+  TORCH_CHECK(tensor.dim() == 1 && c10::isIntegralType(tensor.scalar_type(), false), op(), ": the ",
               argument.name, " tensor must be 1-dimensional and hold integers, but got ",
               dtype_name(tensor.scalar_type()), " of shape ", tensor.sizes());
   const at::Tensor dense = tensor.to(at::kLong).contiguous();
@@ -62,7 +33,7 @@ std::vector<std::int64_t> Arguments::integers(const Argument& argument) const {
 
 void Arguments::refuse(std::initializer_list<const char*> names) const {
   for (const char* name : names) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!(*this)[name], op_, ": ", name, " is not implemented");
+    TORCH_CHECK_NOT_IMPLEMENTED(!(*this)[name], op(), ": ", name, " is not implemented");
   }
 }
 

@@ -8,45 +8,18 @@
 
 #include <cstdint>
 #include <initializer_list>
-#include <string_view>
 #include <vector>
 
 #include "torch/ops/checks.h"
+#include "torch/ops/named_arguments.h"
 
 namespace foothill::npu::attention {
 
-using Results = std::vector<c10::IValue>;
-
-/// One argument of a call. One that the schema lacks reads as None.
-struct Argument {
-  const char* name;
-  const c10::IValue& value;
-
-  /// It is not None, an undefined tensor or an empty list.
-  explicit operator bool() const;
-  /// Undefined for None.
-  const at::Tensor& tensor() const;
-  std::int64_t integer(std::int64_t otherwise = 0) const {
-    return value.isNone() ? otherwise : value.toInt();
-  }
-  double real() const { return value.toDouble(); }
-  bool flag() const { return !value.isNone() && value.toBool(); }
-  std::string_view text() const { return value.isNone() ? "" : value.toStringView(); }
-};
-
-class Arguments {
+class Arguments : public NamedArguments {
  public:
   Arguments(const c10::OperatorHandle& op, const torch::jit::Stack& stack);
 
-  /// The operator's name, without its namespace.
-  const char* op() const { return op_; }
-
-  Argument operator[](const char* name) const { return any_of({name}); }
-  /// The first of these spellings that the schema has.
-  Argument any_of(std::initializer_list<const char*> names) const;
-
-  /// Throws for None, which PyTorch lets through as an undefined tensor.
-  const at::Tensor& required(const char* name) const;
+  using NamedArguments::required;
   const at::Tensor& required(const char* name, const Checks& check, c10::ScalarType dtype,
                              c10::SymIntArrayRef sizes) const;
 
@@ -55,11 +28,6 @@ class Arguments {
 
   /// Throws NotImplementedError if any of these is given.
   void refuse(std::initializer_list<const char*> names) const;
-
- private:
-  const c10::FunctionSchema& schema_;
-  const char* op_;
-  c10::ArrayRef<c10::IValue> values_;
 };
 
 using Kernel = Results (*)(const Arguments&);
