@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <map>
 #include <ranges>
+#include <utility>
 
 #include "torch/device/hazards.h"
 #include "torch/device/ivalues.h"
@@ -43,11 +44,15 @@ void implement(const c10::FunctionSchema& schema, DispatchKey key, Body body) {
                            torch::dispatch(key, std::move(kernel)));
 }
 
+std::string bare_name(const c10::FunctionSchema& schema) {
+  return schema.name().substr(schema.name().find("::") + 2);
+}
+
 /// A composed operator, ready to be called.
 class Composition {
  public:
   Composition(const Composed& composed, const c10::FunctionSchema& schema)
-      : run_(composed.run), op_(schema.name().substr(schema.name().find("::") + 2)) {
+      : run_(composed.run), op_(bare_name(schema)) {
     for (const auto part : std::views::split(std::string_view(composed.lacks), ',')) {
       std::string name(part.begin(), part.end());
       std::erase(name, ' ');
@@ -113,16 +118,22 @@ void mark_written(const c10::FunctionSchema& schema, const Stack& stack) {
   }
 }
 
-void define_functional(const c10::FunctionSchema& schema, const Composition& composition,
-                       bool autograd) {
-  library_for(schema).def(c10::FunctionSchema(schema), {at::Tag::pt2_compliant_tag});
+void declare(const c10::FunctionSchema& schema, const Composed& composed) {
+  std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
+  if (composed.seeded) tags.push_back(at::Tag::nondeterministic_seeded);
+  library_for(schema).def(c10::FunctionSchema(schema), std::as_const(tags));
+}
+
+void define_functional(const c10::FunctionSchema& schema, const Composed& composed) {
+  const Composition composition(composed, schema);
+  declare(schema, composed);
   implement(schema, DispatchKey::CompositeExplicitAutograd,
             [composition](const c10::OperatorHandle& op, c10::DispatchKeySet, Stack& stack) {
               const at::AutoDispatchBelowADInplaceOrView below;
               if (op.schema().is_mutable()) mark_written(op.schema(), stack);
               composition(op.schema(), stack);
             });
-  if (!autograd) return;
+  if (!composed.autograd) return;
   implement(schema, DispatchKey::Autograd,
             [composition](const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
               bool wanted = false;
@@ -151,8 +162,7 @@ int source_of(const c10::FunctionSchema& schema, const c10::Argument& result) {
 
 /// PyTorch's compiler follows writes only in operators that return no alias. So an operator that
 /// returns its arguments calls an inner one that does not.
-void define_aliasing(const c10::FunctionSchema& schema, const Composition& composition,
-                     bool autograd) {
+void define_aliasing(const c10::FunctionSchema& schema, const Composed& composed) {
   std::vector<int> sources;
   std::vector<c10::Argument> fresh;
   for (const c10::Argument& result : schema.returns()) {
@@ -160,12 +170,12 @@ void define_aliasing(const c10::FunctionSchema& schema, const Composition& compo
     if (sources.back() < 0) fresh.push_back(result);
   }
   const c10::FunctionSchema inner =
-      schema.cloneWithName(c10::str("foothill::", composition.op()), schema.overload_name())
+      schema.cloneWithName("foothill::" + bare_name(schema), schema.overload_name())
           .cloneWithReturns(fresh);
-  define_functional(inner, composition, autograd);
+  define_functional(inner, composed);
   const c10::OperatorHandle writer = *c10::Dispatcher::singleton().findOp(inner.operator_name());
 
-  library_for(schema).def(c10::FunctionSchema(schema), {at::Tag::pt2_compliant_tag});
+  declare(schema, composed);
   implement(schema, DispatchKey::CompositeImplicitAutograd,
             [writer, sources](const c10::OperatorHandle& op, c10::DispatchKeySet, Stack& stack) {
               const Stack arguments = torch::jit::pop(stack, op.schema().arguments().size());
@@ -184,9 +194,8 @@ ComposedOperators::ComposedOperators(std::initializer_list<Composed> operators) 
   for (const Composed& composed : operators) {
     c10::FunctionSchema schema = torch::schema(composed.schema);
     schema.setNamespaceIfNotSet("npu");
-    const Composition composition(composed, schema);
     const bool aliasing = std::ranges::any_of(schema.returns(), is_written);
-    (aliasing ? define_aliasing : define_functional)(schema, composition, composed.autograd);
+    (aliasing ? define_aliasing : define_functional)(schema, composed);
     const Entries listed{{schema.name(), composed.tuned, composed.lacks, composed.limits}};
   }
 }

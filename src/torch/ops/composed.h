@@ -24,6 +24,8 @@ struct Composed {
   const char* lacks = "";
   /// Values or combinations that `run` refuses with NotImplementedError, in a few words.
   const char* limits = "";
+  /// It draws random numbers, so a compiler must not merge two calls.
+  bool seeded = false;
 };
 
 /// Defines its operators when the library loads: `const ComposedOperators kRope{{...}, {...}};`

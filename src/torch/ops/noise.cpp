@@ -25,7 +25,8 @@ Results sim_exponential(const Call& call) {
 const ComposedOperators kOperators{
     {.schema = "npu_sim_exponential_(Tensor(a!) self, float lambd=1, *, Generator? generator=None) "
                "-> Tensor(a!)",
-     .run = sim_exponential},
+     .run = sim_exponential,
+     .seeded = true},
 };
 
 }  // namespace

@@ -115,7 +115,8 @@ const ComposedOperators kFusion{
      .autograd = true,
      .tuned = true,
      .lacks = kLacks,
-     .limits = kLimits},
+     .limits = kLimits,
+     .seeded = true},
     {.schema =
          "npu_fusion_attention_grad_v2(Tensor query, Tensor key, Tensor value, Tensor dy, int "
          "head_num, str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? "

@@ -227,7 +227,8 @@ const ComposedOperators kNextTokens{
                "float? eps=1e-8, bool? is_need_logits=False, int? top_k_guess=32, Tensor? "
                "min_ps=None, int? ks_max=1024, bool? input_is_logits=True, str? "
                "post_sample='qSample', Generator? generator=None) -> (Tensor, Tensor)",
-     .run = top_k_top_p_sample},
+     .run = top_k_top_p_sample,
+     .seeded = true},
     {.schema = "npu_advance_step_flashattn(Tensor(a!) input_tokens, Tensor sampled_token_ids, "
                "Tensor(b!) input_positions, Tensor(c!) seq_lens, Tensor(d!) slot_mapping, Tensor "
                "block_tables, int num_seqs, int num_queries, int block_size, *, Tensor? "
