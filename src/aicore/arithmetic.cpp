@@ -107,7 +107,7 @@ std::int64_t apply(Operation operation, std::int64_t a, std::int64_t b) {
   }
 }
 
-/// Holds every int64 exactly.
+/// Holds every int64 and uint64 exactly.
 using Exact = long double;
 static_assert(std::numeric_limits<Exact>::digits >= 64);
 
@@ -117,7 +117,9 @@ std::vector<Exact> to_exact(const Bytes& bytes, Element type) {
     return {values.begin(), values.end()};
   }
   const Integers values = to_integers(bytes, type);
-  return {values.begin(), values.end()};
+  if (type != Element::kUInt64) return {values.begin(), values.end()};
+  const std::vector<std::uint64_t> magnitudes(values.begin(), values.end());
+  return {magnitudes.begin(), magnitudes.end()};
 }
 
 Exact round_to_whole(Exact x, Rounding rounding) {

@@ -232,6 +232,12 @@ def test_cast_at_the_edges():
     ]
 
 
+def test_cast_reads_the_top_bit_of_a_uint64_as_a_magnitude(ascend950):
+    values = torch.tensor([-(2**63), -1, 5]).view(torch.uint64)
+    assert cast(values, torch.float32, Round.CAST_RINT).tolist() == [2**63, 2**64, 5]
+    assert cast(values, torch.int32, Round.CAST_NONE).tolist() == [2**31 - 1, 2**31 - 1, 5]
+
+
 def test_a_cast_repeat_has_the_lanes_of_the_wider_type():
     params, values = asc.UnaryRepeatParams(1, 1, 8, 4), torch.randn(128).half()
     out, _ = on_chip(
