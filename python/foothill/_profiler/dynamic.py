@@ -37,6 +37,20 @@ def _read(path: Path) -> dict[str, Any]:
     return settings
 
 
+def _profile_for(settings: dict[str, Any]) -> profile:
+    Path(settings["prof_dir"]).mkdir(parents=True, exist_ok=True)
+    config = _ExperimentalConfig(**settings["experimental_config"])
+    config.aic_metrics = AiCMetrics.__members__.get(config.aic_metrics, config.aic_metrics)
+    made = profile(
+        schedule=schedule(0, settings["active"], settings["warmup"], repeat=1),
+        on_trace_ready=tensorboard_trace_handler(settings["prof_dir"]),
+        experimental_config=config,
+        **{name: settings[name] for name in _SWITCHES},
+    )
+    made.metadata.update(settings["metadata"])
+    return made
+
+
 class _Watcher:
     """Nothing that is wrong with the file ends the program: it is reported as a warning."""
 
@@ -82,19 +96,10 @@ class _Watcher:
         if settings["is_rank"] and rank not in settings["rank_list"]:
             return
         try:
-            Path(settings["prof_dir"]).mkdir(parents=True, exist_ok=True)
-            config = _ExperimentalConfig(**settings["experimental_config"])
-        except (OSError, TypeError) as error:
-            _warn(str(error))
+            self.running = _profile_for(settings)
+        except (OSError, TypeError, ValueError) as error:
+            _warn(f"cannot use the settings: {error}")
             return
-        config.aic_metrics = AiCMetrics.__members__.get(config.aic_metrics, config.aic_metrics)
-        self.running = profile(
-            schedule=schedule(0, settings["active"], settings["warmup"], repeat=1),
-            on_trace_ready=tensorboard_trace_handler(settings["prof_dir"]),
-            experimental_config=config,
-            **{name: settings[name] for name in _SWITCHES},
-        )
-        self.running.metadata.update(settings["metadata"])
         self.steps_left = settings["warmup"] + settings["active"]
         self.running.start()
         atexit.register(self.stop)

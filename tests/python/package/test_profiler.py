@@ -115,6 +115,27 @@ def test_editing_the_dynamic_configuration_starts_a_profile(tmp_path, monkeypatc
     assert sorted(e["name"] for e in slices(trace) if "mine" in e["name"]) == ["mine 4", "mine 5"]
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"experimental_config": {"aic_metrics": ["Memory"]}},
+        {"experimental_config": {"export_type": 1}},
+        {"experimental_config": {"no_such_setting": True}},
+        {"prof_dir": "a\0b"},
+    ],
+    ids=str,
+)
+def test_a_faulty_dynamic_configuration_only_warns(fault, tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic, "_watcher", dynamic._Watcher())
+    settings = {"prof_dir": str(tmp_path), "start_step": -1} | fault
+    (tmp_path / "profiler_config.json").write_text(json.dumps(settings))
+    dynamic_profile.init(str(tmp_path))
+    with pytest.warns(UserWarning, match="cannot use the settings"):
+        dynamic_profile.step()
+    dynamic_profile.step()
+    assert traces(tmp_path) == []
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_flops_are_counted_on_the_npu_only(mode):
     counter = torch_npu.utils.FlopsCounter()
