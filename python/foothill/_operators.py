@@ -30,6 +30,10 @@ def operators() -> dict[str, Callable[..., Any]]:
     return _defined_in("npu") | of_atb | {"get_npu_format": get_npu_format}
 
 
+def public_names() -> list[str]:
+    return [name for name in operators() if not name.startswith("_")]
+
+
 def atb_operators() -> dict[str, Callable[..., Any]]:
     """The operators of `torch_npu.atb`, by name."""
     return {name: op for name, op in _defined_in("atb").items() if not name.startswith("_")}

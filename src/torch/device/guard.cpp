@@ -10,7 +10,7 @@
 #include "torch/device/capture.h"
 #include "torch/device/runtime.h"
 #include "torch/device/streams.h"
-#include "torch/distributed/jobs.h"
+#include "torch/device/jobs.h"
 
 namespace foothill::npu {
 namespace {

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "torch/distributed/collectives.h"
-#include "torch/distributed/jobs.h"
+#include "torch/device/jobs.h"
 
 namespace foothill::npu {
 

@@ -22,4 +22,4 @@ _missing.explain_in_torch_ops()
 _mixed_devices.register_fake_kernels()
 globals().update(_operators.operators())
 __getattr__ = _aliases.lazy_submodule(f"{__name__}.dynamo", _operators.find_operator)
-__all__ = [name for name in _operators.operators() if not name.startswith("_")]
+__all__ = list(_operators.public_names())

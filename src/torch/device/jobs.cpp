@@ -1,4 +1,4 @@
-#include "torch/distributed/jobs.h"
+#include "torch/device/jobs.h"
 
 #include <atomic>
 #include <condition_variable>

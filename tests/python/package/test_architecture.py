@@ -1,0 +1,81 @@
+"""The rules of docs/architecture.md that can be read off the sources."""
+
+import ast
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[3]
+
+# As #include spells them. Each may use only those before it.
+LAYERS = [
+    "foothill/",
+    "support/",
+    "kernels/",
+    "chip/",
+    "aicore/",
+    "torch/device/",
+    "torch/distributed/",
+    "torch/ops/",
+    "bindings/",
+    "programs/",
+]
+# The headers of other projects, and the layers that may use them.
+LIBRARIES = {
+    r"(ATen|c10|torch)/": ("torch/", "bindings/"),
+    r"pybind11/|Python\.h|torch/python\.h": ("bindings/",),
+}
+LOGIC = (
+    *(ast.ClassDef, ast.Lambda, ast.comprehension),
+    *(ast.If, ast.IfExp, ast.For, ast.While, ast.Try, ast.With, ast.Match),
+    *(ast.BoolOp, ast.BinOp, ast.Compare),
+)
+
+
+def depth(path):
+    found = [index for index, layer in enumerate(LAYERS) if path.startswith(layer)]
+    assert found, f"{path} is in no layer"
+    return found[0]
+
+
+def includes(opening):
+    """Each source with each header that it includes after this quote or bracket."""
+    pairs = [
+        (source.relative_to(folder).as_posix(), header)
+        for folder in (ROOT / "include", ROOT / "src")
+        for source in sorted([*folder.rglob("*.h"), *folder.rglob("*.cpp")])
+        for header in re.findall(rf'^#\s*include {opening}(.*?)[">]', source.read_text(), re.M)
+    ]
+    assert pairs
+    return pairs
+
+
+def test_includes_follow_the_order_of_the_layers():
+    assert [pair for pair in includes('"') if depth(pair[1]) > depth(pair[0])] == []
+
+
+def test_pytorch_and_python_stay_in_their_layers():
+    strays = [
+        (source, header)
+        for source, header in includes("<")
+        for pattern, layers in LIBRARIES.items()
+        if re.match(pattern, header) and not source.startswith(layers)
+    ]
+    assert strays == []
+
+
+def is_logic(node):
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return len(node.body) > bool(ast.get_docstring(node))
+    return isinstance(node, LOGIC)
+
+
+def test_compat_holds_names_and_no_logic():
+    modules = sorted((ROOT / "python/foothill/compat").rglob("*.py"))
+    assert modules
+    found = [
+        f"{module.relative_to(ROOT)}: {ast.unparse(node)}"
+        for module in modules
+        for node in ast.walk(ast.parse(module.read_text()))
+        if is_logic(node)
+    ]
+    assert found == []
