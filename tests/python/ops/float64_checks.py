@@ -18,6 +18,11 @@ from low_precision import (
 every_float = pytest.mark.parametrize("dtype", [FP32, FP16, BF16], ids=str)
 
 
+def swiglu(x, dim=-1):
+    gate, up = x.chunk(2, dim)
+    return torch.nn.functional.silu(gate) * up
+
+
 def assert_rounds(actual, exact, atol=2e-6):
     """`actual` is `exact` rounded once, give or take float32 arithmetic."""
     rtol = torch.finfo(actual.dtype).eps / 2 + 5e-6

@@ -91,14 +91,18 @@ def assert_same(actual, expected):
     )
 
 
+def moved(value, device):
+    if isinstance(value, list | tuple):
+        return [moved(item, device) for item in value]
+    return value.to(device) if isinstance(value, torch.Tensor) else value
+
+
 def call(operator, *arguments, **options):
     """Calls an operator with its tensors on the npu, and checks that Meta agrees with it."""
 
     def on(device):
-        def move(value):
-            return value.to(device) if isinstance(value, torch.Tensor) else value
-
-        return operator(*map(move, arguments), **{k: move(v) for k, v in options.items()})
+        named = {name: moved(value, device) for name, value in options.items()}
+        return operator(*moved(arguments, device), **named)
 
     real, meta = on("npu"), on("meta")
     several = isinstance(real, tuple)
@@ -109,6 +113,15 @@ def call(operator, *arguments, **options):
 
 def ones(*shape, dtype=FP32):
     return torch.ones(shape).to(dtype).npu()
+
+
+def integers(*shape, limit=128):
+    return torch.randint(-limit, limit, shape, dtype=INT8)
+
+
+def words_of(scales):
+    """The 64-bit words that hold float32 scales."""
+    return scales.view(INT32).long()
 
 
 def refusals(rows):

@@ -5,15 +5,9 @@ import samples
 import torch
 import torch.nn.functional as F
 import torch_npu
-from float64_checks import assert_rounds, check_with_gradients, every_float
+from float64_checks import assert_rounds, check_with_gradients, every_float, swiglu
 from low_precision import BF16, FP16, INT32, assert_refuses, call, ones
 from torch.autograd import forward_ad
-
-
-def swiglu(x, dim=-1):
-    gate, up = x.chunk(2, dim)
-    return F.silu(gate) * up
-
 
 CURVES = {
     "erf": (torch_npu.npu_gelu, F.gelu),

@@ -24,6 +24,7 @@ from low_precision import (
     paired,
     per_element,
     powers_of_two,
+    words_of,
 )
 from samples import half, int8, on_950, single
 
@@ -31,10 +32,6 @@ from samples import half, int8, on_950, single
 def whole(*shape, dtype=FP32, most=3):
     """Small integers, whose products no dtype rounds."""
     return torch.randint(-most, most + 1, shape).to(dtype)
-
-
-def words(scales):
-    return scales.view(INT32).long()
 
 
 @pytest.mark.parametrize("step", ["", "add", "mul", "gelu_erf", "gelu_tanh", "16cast32"])
@@ -116,7 +113,7 @@ def test_transpose_quant_batchmatmul(ascend950):
     assert_rounds(y, torch.einsum("mbk,bnk->mbn", left, right))
 
     (x1, left), (x2, right), columns = hifloat8(3, 2, 19), hifloat8(2, 19, 7), 2 ** whole(7)
-    y = call(operator, x1, x2, HIF8, x2_scale=words(columns), x1_dtype=HIF8, x2_dtype=HIF8)
+    y = call(operator, x1, x2, HIF8, x2_scale=words_of(columns), x1_dtype=HIF8, x2_dtype=HIF8)
     assert_encodes(y, torch.einsum("mbk,bkn->mbn", left, right) * columns, HIF8)
 
 
@@ -124,7 +121,7 @@ def test_quant_conv2d(tier):
     x, weight = whole(2, 4, 7, 9, dtype=INT8, most=127), whole(6, 2, 3, 2, dtype=INT8, most=127)
     bias, scale = whole(6, dtype=INT32, most=999), 2 ** whole(6) / 64
     options = {"strides": [2, 1], "pads": [1, 0], "dilations": [1, 3], "groups": 2, "bias": bias}
-    y = call(torch_npu.npu_quant_conv2d, x, weight, words(scale), output_dtype=FP16, **options)
+    y = call(torch_npu.npu_quant_conv2d, x, weight, words_of(scale), output_dtype=FP16, **options)
     padded, exact = torch.nn.functional.pad(x.double(), (0, 0, 1, 1)), torch.zeros(2, 6, 4, 6)
     for c, i, j in itertools.product(range(6), range(4), range(6)):
         window = padded[:, c // 3 * 2 :, 2 * i :, j::3][:, :2, :3, :2]
@@ -137,7 +134,7 @@ def test_bad_input(request):
     assert_refuses("npu_fused_matmul", operands, NEEDS_950)
     stacks = {"x1": int8(2, 3, 4), "x2": int8(2, 4, 5)}
     assert_refuses("npu_quant_matmul_reduce_sum", stacks, "x2 only supports NZ format")
-    conv = {"input": int8(1, 1, 2, 2), "weight": int8(1, 1, 3, 3), "scale": words(ones(1))}
+    conv = {"input": int8(1, 1, 2, 2), "weight": int8(1, 1, 3, 3), "scale": words_of(ones(1))}
     assert_refuses("npu_quant_conv2d", conv | {"output_dtype": 5}, "weight must fit")
     request.getfixturevalue("ascend950")
     assert_refuses("npu_fused_matmul", operands | {"fused_op_type": "add"}, "x3 must be a tensor")
@@ -180,6 +177,6 @@ SAMPLES = {
     "npu.npu_add_quant_matmul_": accumulation_sample,
     "npu.npu_transpose_quant_batchmatmul": transposed_sample,
     "npu.npu_quant_conv2d": lambda: samples.call(
-        int8(2, 2, 4, 5), int8(3, 2, 2, 2), words(single(3)), output_dtype=5
+        int8(2, 2, 4, 5), int8(3, 2, 2, 2), words_of(single(3)), output_dtype=5
     ),
 }

@@ -2,8 +2,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_npu
-from float64_checks import assert_rounds
-from low_precision import BF16, E4M3, FP16, FP32, INT8, NZ, assert_same, pack_int4, powers_of_two
+from float64_checks import assert_rounds, swiglu
+from low_precision import (
+    BF16,
+    E4M3,
+    FP16,
+    FP32,
+    INT8,
+    NZ,
+    assert_same,
+    integers,
+    moved,
+    pack_int4,
+    powers_of_two,
+    words_of,
+)
 from samples import assert_sample_refuses, call, half, int8, int32, on_950, single
 from test_grouped_matmul import (
     ENDS,
@@ -12,11 +25,8 @@ from test_grouped_matmul import (
     SIZES,
     M,
     floats,
-    integers,
-    moved,
     powers,
     product,
-    words_of,
 )
 
 
@@ -31,11 +41,6 @@ def nz(weight):
 
 def tiles(weight, width):
     return weight.unflatten(2, (-1, width)).unflatten(1, (-1, 16)).permute(0, 3, 1, 2, 4)
-
-
-def swiglu(y):
-    gate, value = y.chunk(2, -1)
-    return F.silu(gate) * value
 
 
 def assert_quantises(results, exact):
@@ -63,7 +68,7 @@ def test_swiglu_a8w8(tier, form):
 
 def test_swiglu_int4(tier):
     name, ends = "npu_grouped_matmul_swiglu_quant_v2", torch.tensor(ENDS)
-    x, weight, rows = integers(M, 48), integers(EXPERTS, 48, 128, bound=8), torch.rand(M) / 9
+    x, weight, rows = integers(M, 48), integers(EXPERTS, 48, 128, limit=8), torch.rand(M) / 9
     scale = powers(EXPERTS, 2, 128)
     scaled = weight * scale.repeat_interleave(24, 1)
     results = run(
@@ -72,7 +77,7 @@ def test_swiglu_int4(tier):
     )  # fmt: skip
     assert_quantises(results, swiglu(product(x, scaled) * rows[:, None]))
 
-    x, scale, smoothing = integers(M, 48, bound=8), scale[:, 0], torch.rand(EXPERTS, 64)
+    x, scale, smoothing = integers(M, 48, limit=8), scale[:, 0], torch.rand(EXPERTS, 64)
     packed = pack_int4(tiles(weight, 64))
     results = run(name, pack_int4(x), [packed], [scale], rows, ends, smooth_scale=smoothing)
     exact = swiglu(product(x, weight * scale[:, None]) * rows[:, None])
@@ -95,7 +100,7 @@ def test_swiglu_microscaled(ascend950):
 
 @pytest.mark.parametrize("int4", [False, True])
 def test_finalize_routing(tier, int4):
-    x, weight = integers(M + 2, 48), integers(EXPERTS, 48, 128, bound=8)
+    x, weight = integers(M + 2, 48), integers(EXPERTS, 48, 128, limit=8)
     scale, rows, logit = powers(EXPERTS, 128), torch.rand(M + 2), torch.rand(M + 2)
     index, shared = F.pad(torch.randint(30, (M,)), (0, 2), value=-1), floats(7, 128, dtype=BF16)
     scaled = weight * scale[:, None]
@@ -164,9 +169,9 @@ def test_ffn_with_int8_weights():
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 def test_quantised_ffn(dtype):
-    x, w1, w2 = integers(M, 9, bound=4), integers(EXPERTS, 9, 35, bound=4), integers(EXPERTS, 35, 9)
+    x, w1, w2 = integers(M, 9, limit=4), integers(EXPERTS, 9, 35, limit=4), integers(EXPERTS, 35, 9)
     d1, d2, scale = powers(EXPERTS, 35) * 128, powers(EXPERTS, 9), powers(EXPERTS, 35) * 512
-    offset, bias = integers(EXPERTS, bound=9).float(), integers(EXPERTS, 35, bound=9).int()
+    offset, bias = integers(EXPERTS, limit=9).float(), integers(EXPERTS, 35, limit=9).int()
     held = words_of if dtype == FP16 else torch.Tensor.bfloat16
     y = run(
         "npu_ffn", x, w1, w2, "relu", expert_tokens=SIZES, bias1=bias, scale=scale, offset=offset,

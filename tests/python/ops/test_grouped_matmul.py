@@ -17,24 +17,21 @@ from low_precision import (
     VALUES,
     assert_refuses,
     assert_same,
+    integers,
+    moved,
     ones,
     pack_int4,
     pack_nibbles,
     paired,
     powers_of_two,
     refusals,
+    words_of,
 )
 
 SIZES = [0, 3, 1, 0, 70, 17, 5, 0]
 ENDS = list(itertools.accumulate(SIZES))
 EXPERTS, M = len(SIZES), ENDS[-1]
 EXPERT_OF_ROW = torch.arange(EXPERTS).repeat_interleave(torch.tensor(SIZES))
-
-
-def moved(value, device):
-    if isinstance(value, list | tuple):
-        return [moved(item, device) for item in value]
-    return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
 def run(x, weight, **options):
@@ -61,10 +58,6 @@ def product(x, weight):
 
 def floats(*shape, dtype=FP32):
     return (torch.randn(shape) / 4).to(dtype)
-
-
-def integers(*shape, bound=128):
-    return torch.randint(-bound, bound, shape, dtype=INT8)
 
 
 @every_float
@@ -177,7 +170,7 @@ def test_groups_that_name_their_experts():
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_int4_by_int4(tier, transposed):
-    x, weight = integers(M, 72, bound=8), integers(EXPERTS, 72, 40, bound=8)
+    x, weight = integers(M, 72, limit=8), integers(EXPERTS, 72, 40, limit=8)
     (scale, words), tokens = packed_scales(EXPERTS, 40), torch.rand(M)
     packed = pack_int4(weight.mT).mT if transposed else pack_int4(weight)
     y = joined([pack_int4(x)], [packed], scale=[words], per_token_scale=[tokens], output_dtype=BF16)
@@ -187,10 +180,10 @@ def test_int4_by_int4(tier, transposed):
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 @pytest.mark.parametrize(("bits", "blocks"), [(8, ()), (4, ()), (4, (3,))])
 def test_integer_weights(tier, dtype, bits, blocks):
-    x, codes = floats(M, 96, dtype=dtype), integers(EXPERTS, 96, 40, bound=100 if bits == 8 else 8)
+    x, codes = floats(M, 96, dtype=dtype), integers(EXPERTS, 96, 40, limit=100 if bits == 8 else 8)
     # These weights are exact in 16 bits, so it does not matter whether they are rounded.
     scale = packed_scales(EXPERTS, *blocks, 40)[0].to(dtype)
-    offset = integers(EXPERTS, *blocks, 40, bound=4).to(dtype)
+    offset = integers(EXPERTS, *blocks, 40, limit=4).to(dtype)
     by_block = codes.double().view(EXPERTS, *blocks, -1, 40)
     weight = ((by_block + offset.unsqueeze(-2)) * scale.unsqueeze(-2)).view(codes.shape)
     stored = codes if bits == 8 else pack_int4(codes)
@@ -205,7 +198,7 @@ def test_integer_weights(tier, dtype, bits, blocks):
 
 @pytest.mark.parametrize("dtype", [BF16, INT8], ids=str)
 def test_nz_weights_follow_writes(tier, dtype):
-    x, weight = integers(M, 48, bound=3).to(dtype), integers(EXPERTS, 48, 64, bound=3).to(dtype)
+    x, weight = integers(M, 48, limit=3).to(dtype), integers(EXPERTS, 48, 64, limit=3).to(dtype)
     nz = torch_npu.npu_format_cast(weight.npu(), NZ)
     options = {"output_dtype": INT32 if dtype == INT8 else None}
     assert_same(joined([x], [nz], **options), product(x, weight))
@@ -222,10 +215,6 @@ def test_nz_weights_need_whole_blocks(dtype, n, step):
         joined([x], [torch_npu.npu_format_cast(weight, NZ)], **options)
 
 
-def words_of(scales):
-    return scales.view(INT32).long()
-
-
 def powers(*shape):
     return 2.0 ** torch.randint(-9, -5, shape)
 
@@ -234,7 +223,7 @@ def powers(*shape):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a8w4(tier, blocks, offset_blocks, transposed):
     k, n = 72, 88
-    x, weight = integers(M, k), integers(EXPERTS, k, n, bound=8)
+    x, weight = integers(M, k), integers(EXPERTS, k, n, limit=8)
     scale, per_token = powers(EXPERTS, blocks, n), torch.rand(M, 1)
     exact = weight * scale.repeat_interleave(k // blocks, 1).double()
     # The bias that makes the result a plain product.
@@ -248,7 +237,7 @@ def test_a8w4(tier, blocks, offset_blocks, transposed):
 
 
 def test_int4_with_a_scale_for_each_block(tier):
-    x, weight = integers(M, 48, bound=8), integers(EXPERTS, 48, 24, bound=8)
+    x, weight = integers(M, 48, limit=8), integers(EXPERTS, 48, 24, limit=8)
     scale = powers(EXPERTS, 4, 24)
     y = joined([pack_int4(x)], [pack_int4(weight)], scale=[words_of(scale)], output_dtype=BF16)
     assert_rounds(y, product(x, weight * scale.repeat_interleave(12, 1)))

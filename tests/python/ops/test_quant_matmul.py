@@ -21,6 +21,7 @@ from low_precision import (
     assert_same,
     block_magnitudes,
     call,
+    integers,
     ones,
     pack_int4,
     pack_nibbles,
@@ -35,10 +36,6 @@ from torch_npu import npu_quant_matmul
 
 SHAPES = [(1, 1, 1), (1, 259, 301), (13, 131, 47), (130, 70, 290)]
 INT64 = torch.int64
-
-
-def integers(*shape, limit=128):
-    return torch.randint(-limit, limit, shape, dtype=INT8)
 
 
 def factors(*shape, size=1.0):

@@ -8,16 +8,12 @@ import torch.nn.functional as F
 import torch_npu
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from low_precision import pack_int4
+from low_precision import integers, pack_int4
 from torch._subclasses import FakeTensorMode
 
 NZ = 29
 BF16, FP16, FP32, INT32 = torch.bfloat16, torch.float16, torch.float32, torch.int32
 SHAPES = [(1, 1, 1), (1, 259, 301), (4, 64, 40), (13, 131, 47), (33, 1100, 70), (130, 70, 290)]
-
-
-def integers(*shape, limit=128):
-    return torch.randint(-limit, limit, shape, dtype=torch.int8)
 
 
 def scales(m, k, n, limit=128, dtype=FP32):

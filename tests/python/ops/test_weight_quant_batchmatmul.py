@@ -4,8 +4,7 @@ import pytest
 import samples
 import torch
 import torch_npu
-from low_precision import call, pack_int4
-from test_quant_matmul_gelu import integers
+from low_precision import call, integers, pack_int4
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
