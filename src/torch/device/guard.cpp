@@ -8,9 +8,9 @@
 
 #include "chip/machine.h"
 #include "torch/device/capture.h"
+#include "torch/device/jobs.h"
 #include "torch/device/runtime.h"
 #include "torch/device/streams.h"
-#include "torch/device/jobs.h"
 
 namespace foothill::npu {
 namespace {

@@ -11,8 +11,8 @@
 #include <string>
 #include <vector>
 
-#include "torch/distributed/collectives.h"
 #include "torch/device/jobs.h"
+#include "torch/distributed/collectives.h"
 
 namespace foothill::npu {
 

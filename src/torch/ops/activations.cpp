@@ -21,7 +21,7 @@ using at::Tensor;
 constexpr std::int64_t kMostDimensions = 8;
 
 void check_floats(const Checks& check, const char* argument, const Tensor& tensor) {
-  TORCH_CHECK(tensor.defined(), check.op(), ": ", argument, " must be a tensor, but got None");
+  check.needed(argument, tensor);
   check.tensor(argument, tensor, {at::kHalf, at::kBFloat16, at::kFloat});
   check.rank(argument, tensor, 0, kMostDimensions);
 }

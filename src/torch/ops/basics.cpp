@@ -8,12 +8,13 @@
 
 #include "torch/ops/bits.h"
 #include "torch/ops/composed.h"
+#include "torch/ops/integers.h"
+#include "torch/ops/kernel_call.h"
 
 namespace foothill::npu::basics {
 namespace {
 
 using at::Tensor;
-using Integers = std::vector<std::int64_t>;
 
 constexpr Dtypes kNoBFloat16 = {at::kFloat, at::kHalf};
 /// For arguments that make a result larger.
@@ -21,8 +22,6 @@ constexpr std::int64_t kMostSize = 1 << 30;
 /// For positions, so that two can be added.
 constexpr std::int64_t kMostIndex = std::int64_t{1} << 40;
 constexpr std::int64_t kMostRank = 8;
-
-Tensor dense_copy(const Tensor& view) { return view.clone(at::MemoryFormat::Contiguous); }
 
 // Layers.
 

@@ -10,9 +10,11 @@
 #include "kernels/quantize/scales.h"
 #include "support/parallel.h"
 #include "torch/ops/catalogue.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed_quant.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
+#include "torch/ops/row_groups.h"
 
 namespace foothill::npu::block_quant_ops {
 namespace {

@@ -38,12 +38,16 @@ std::string_view dtype_name(c10::ScalarType dtype) {
 
 Checks::Checks(const char* op, const char* argument, const at::Tensor& first)
     : op_(op), first_argument_(argument), device_(first.defined() ? first.device() : at::kCPU) {
-  TORCH_CHECK(first.defined(), op, ": ", argument, " must be a tensor, but got None");
+  needed(argument, first);
   TORCH_CHECK(device_.is_privateuseone() || device_.is_meta(), op,
               ": Expected NPU tensor, please check whether the input tensor device is correct: ",
               argument, " is on ", device_);
   begin_call();
   check_order(op, first);
+}
+
+void Checks::needed(const char* argument, const at::Tensor& tensor) const {
+  TORCH_CHECK(tensor.defined(), op_, ": ", argument, " must be a tensor, but got None");
 }
 
 void Checks::tensor(const char* argument, const at::Tensor& tensor,

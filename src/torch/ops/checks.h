@@ -21,8 +21,8 @@ inline const at::Tensor& or_undefined(const std::optional<at::Tensor>& tensor) {
 std::string_view dtype_name(c10::ScalarType dtype);
 
 /// Checks the arguments of one operator, with messages that name it, the argument, what was
-/// expected and what came. An undefined tensor passes every check. Sizes may be symbolic, so one
-/// function serves the npu and Meta.
+/// expected and what came. An undefined tensor passes every check but needed(). Sizes may be
+/// symbolic, so one function serves the npu and Meta.
 class Checks {
  public:
   /// `first` must be on an npu, or be a meta tensor.
@@ -30,6 +30,8 @@ class Checks {
 
   const char* op() const { return op_; }
 
+  /// It is not None, which PyTorch lets through as an undefined tensor.
+  void needed(const char* argument, const at::Tensor& tensor) const;
   /// It is on the first argument's device and, if `dtypes` lists any, has one of them.
   void tensor(const char* argument, const at::Tensor& tensor,
               std::initializer_list<c10::ScalarType> dtypes = {}) const;

@@ -1,5 +1,6 @@
 // Matmuls fused with a collective. A chip overlaps the two; here one follows the other.
 
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/grouped_product.h"
 #include "torch/ops/quant_operand.h"

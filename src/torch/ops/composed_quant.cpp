@@ -43,20 +43,26 @@ at::Tensor encoded(const Checks& check, const at::Tensor& values, Code code, Rou
   return out;
 }
 
+void encode_by_row_into(const at::Tensor& out, const at::Tensor& scales, const at::Tensor& values,
+                        Code code, float largest, Rounding rounding) {
+  if (values.is_meta() || values.numel() == 0) return;
+  const at::Tensor dense = values.contiguous();
+  const Matrix rows = rows_of(dense, dense.size(-1));
+  const auto choose = [largest,
+                       chosen = scales.mutable_data_ptr<float>()](const MeasuredBlocks& blocks) {
+    chosen[blocks.row] = blocks.highest[0] / largest;
+    blocks.highest[0] = divisor_for(chosen[blocks.row]);
+  };
+  quantize_blocks({rows}, {.block = {1, rows.columns}, .choose = choose, .rounding = rounding},
+                  {out.mutable_data_ptr(), code, rows.rows, rows.columns}, kernel_context());
+}
+
 std::pair<at::Tensor, at::Tensor> encoded_by_row(const Checks& check, const at::Tensor& values,
                                                  Code code, float largest, Rounding rounding) {
   at::Tensor codes = new_codes(check, values, code);
   at::Tensor scale = new_output(values.sym_sizes().slice(0, values.dim() - 1), at::kFloat, values);
   if (values.is_meta() || values.numel() == 0) return {codes, scale.zero_()};
-  const at::Tensor dense = values.contiguous();
-  const Matrix rows = rows_of(dense, dense.size(-1));
-  const auto choose = [largest,
-                       scales = scale.mutable_data_ptr<float>()](const MeasuredBlocks& blocks) {
-    scales[blocks.row] = blocks.highest[0] / largest;
-    blocks.highest[0] = divisor_for(scales[blocks.row]);
-  };
-  quantize_blocks({rows}, {.block = {1, rows.columns}, .choose = choose, .rounding = rounding},
-                  {codes.mutable_data_ptr(), code, rows.rows, rows.columns}, kernel_context());
+  encode_by_row_into(codes, scale, values, code, largest, rounding);
   return {codes, scale};
 }
 
@@ -67,25 +73,6 @@ at::Tensor scales_in_words(const at::Tensor& words) {
   const auto* first = static_cast<const std::int64_t*>(dense.const_data_ptr());
   std::transform(first, first + dense.numel(), scales.mutable_data_ptr<float>(), quant_param_scale);
   return scales;
-}
-
-std::vector<Band> row_groups(const Call& call, const char* name, Grouping grouping,
-                             const c10::SymInt& rows, bool all_rows) {
-  if (!call.has_values()) return {};
-  const std::int64_t most = rows.expect_int();
-  if (!call.given(name)) return {{0, most}};
-  std::vector<Band> groups;
-  std::int64_t first = 0;
-  for (const std::int64_t value : call.integers(name, 0, most)) {
-    const std::int64_t end = grouping == Grouping::kEnds ? value : first + value;
-    TORCH_CHECK(end >= first, call.op(), ": ", name, " holds cumulative ends and must not ",
-                "decrease, but got ", end, " after ", first, " at position ", groups.size());
-    groups.push_back({first, end - first});
-    first = end;
-  }
-  TORCH_CHECK(all_rows ? first == most : first <= most, call.op(), ": ", name, " must cover ",
-              all_rows ? "all " : "at most ", most, " rows, but covers ", first);
-  return groups;
 }
 
 }  // namespace foothill::npu

@@ -5,7 +5,6 @@
 
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "torch/ops/call.h"
 #include "torch/ops/quantized_tensor.h"
@@ -28,24 +27,18 @@ void encode_into(const at::Tensor& out, const at::Tensor& values, Code code,
 at::Tensor encoded(const Checks& check, const at::Tensor& values, Code code,
                    Rounding rounding = Rounding::kNearestEven);
 
-/// Codes, and for each row the float32 scale that brings its largest magnitude to `largest`.
+/// Gives each row the float32 scale that brings its largest magnitude to `largest`, and rounds it
+/// to codes. `out` and `scales` are contiguous.
+void encode_by_row_into(const at::Tensor& out, const at::Tensor& scales, const at::Tensor& values,
+                        Code code = Code::kInt8, float largest = traits(Code::kInt8).largest,
+                        Rounding rounding = Rounding::kNearestEven);
+/// The same, into new codes and scales.
 std::pair<at::Tensor, at::Tensor> encoded_by_row(const Checks& check, const at::Tensor& values,
-                                                 Code code, float largest,
+                                                 Code code = Code::kInt8,
+                                                 float largest = traits(Code::kInt8).largest,
                                                  Rounding rounding = Rounding::kNearestEven);
 
 /// The float32 scales in a tensor of 64-bit words.
 at::Tensor scales_in_words(const at::Tensor& words);
-
-/// How a list describes groups of rows.
-enum class Grouping : std::uint8_t { kSizes, kEnds };
-
-/// The groups that the integers `name` cut from the first of `rows` rows, or one of all rows for
-/// None. Throws if they need more rows, or with `all_rows` fewer. None unless the call has values.
-std::vector<Band> row_groups(const Call& call, const char* name, Grouping grouping,
-                             const c10::SymInt& rows, bool all_rows = false);
-
-inline at::Tensor rows_in(const at::Tensor& tensor, Band band) {
-  return tensor.narrow(0, band.first, band.count);
-}
 
 }  // namespace foothill::npu

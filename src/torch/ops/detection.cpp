@@ -9,15 +9,15 @@
 #include <numeric>
 #include <span>
 
-#include "chip/chip.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/integers.h"
+#include "torch/ops/quantized_tensor.h"
 
 namespace foothill::npu::detection {
 namespace {
 
 using at::Tensor;
-using Integers = std::vector<std::int64_t>;
 
 constexpr Dtypes kCoordinates = {at::kFloat, at::kHalf};
 /// For sizes that are arguments, and that no input bounds.
@@ -58,7 +58,7 @@ Tensor box_rows(const Call& call, const char* name, Dtypes dtypes = kCoordinates
 /// and the others work in float16.
 Results iou(const Call& call) {
   constexpr double kMargin = 0.01;
-  const bool is_950 = current_chip().generation == Generation::k950;
+  const bool is_950 = is_chip(Generation::k950);
   const Tensor boxes = box_rows(call, "bboxes", kFloats);
   const c10::ScalarType inner = is_950 ? boxes.scalar_type() : at::kHalf;
   const auto a = Boxes::from_corners(boxes.to(inner).unsqueeze(0));
@@ -87,7 +87,7 @@ Results penalised_iou(const Call& call) {
     TORCH_CHECK(call.flag("trans") && !crossed && call.integer("mode") == 0, call.op(),
                 ": only trans=True, is_cross=False and mode=0 are supported");
   }
-  if (kPenalty == Penalty::kDistanceAndAspect && current_chip().generation == Generation::k950) {
+  if (kPenalty == Penalty::kDistanceAndAspect && is_chip(Generation::k950)) {
     TORCH_CHECK(!crossed && self.sym_size(0) % 1024 == 0, call.op(), ": the Ascend 950 needs ",
                 "is_cross=False and a multiple of 1024 boxes, but got ", self.sym_size(0));
   }
@@ -119,12 +119,6 @@ Results penalised_iou(const Call& call) {
   }
   const bool any_half = self.scalar_type() == at::kHalf || truth.scalar_type() == at::kHalf;
   return {result.to(any_half ? at::kHalf : at::kFloat).clone(at::MemoryFormat::Contiguous)};
-}
-
-/// The elements of a float tensor, for loops over single boxes.
-std::vector<float> floats_of(const Tensor& tensor) {
-  const Tensor dense = tensor.to(at::kFloat).contiguous();
-  return {dense.const_data_ptr<float>(), dense.const_data_ptr<float>() + dense.numel()};
 }
 
 struct Point {
@@ -384,7 +378,7 @@ Results nms(const Call& call) {
                                     selected.numel(), floats_of(most_iou)[0], [&](auto i, auto j) {
                                       return upright_iou(&corners[4 * i], &corners[4 * j]);
                                     });
-    std::ranges::copy(kept, selected.mutable_data_ptr<std::int32_t>());
+    write_integers(kept, selected);
     count.fill_(std::ssize(kept));
   }
   return {selected, count};

@@ -7,6 +7,8 @@
 #include "kernels/quantize/quantize.h"
 #include "torch/device/hazards.h"
 #include "torch/ops/catalogue.h"
+#include "torch/ops/chip_checks.h"
+#include "torch/ops/composed_quant.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
@@ -53,10 +55,8 @@ at::Tensor to_codes(const Checks& check, const at::Tensor& self, Code code) {
   }
   at::Tensor out = new_output(shape, at::kByte, self);
   if (self.is_meta()) return out;
-  const at::Tensor dense = self.to(working_type(self.scalar_type())).contiguous();
-  const Matrix values = rows_of(dense, dense.numel());
-  quantize({values}, {.rounding = Rounding::kOverflowing},
-           {out.mutable_data_ptr(), code, values.rows, values.columns}, kernel_context());
+  const at::Tensor values = self.to(working_type(self.scalar_type())).flatten();
+  encode_into(out, values, code, Rounding::kOverflowing);
   return out;
 }
 

@@ -10,8 +10,10 @@
 #include "kernels/views.h"
 #include "support/parallel.h"
 #include "torch/ops/catalogue.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
+#include "torch/ops/row_groups.h"
 
 namespace foothill::npu::dynamic_quant_ops {
 namespace {

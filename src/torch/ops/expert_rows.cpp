@@ -3,10 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/quantize/quantize.h"
-#include "kernels/quantize/scales.h"
 #include "torch/ops/kernel_call.h"
-#include "torch/ops/quantized_tensor.h"
 
 namespace foothill::npu {
 
@@ -60,35 +57,6 @@ at::Tensor mixed(const at::Tensor& in, const RowTerms& terms, const c10::SymInt&
   at::Tensor out = new_output(shape, in.scalar_type(), in);
   if (!in.is_meta()) mix_into(in.dim() == 2 ? in : in.unsqueeze(-1).flatten(1), terms, out);
   return out;
-}
-
-void write_integers(const Integers& values, const at::Tensor& out) {
-  TORCH_INTERNAL_ASSERT(std::ssize(values) <= out.numel());
-  if (out.scalar_type() == at::kInt) {
-    std::ranges::copy(values, out.mutable_data_ptr<std::int32_t>());
-  } else {
-    std::ranges::copy(values, out.mutable_data_ptr<std::int64_t>());
-  }
-}
-
-void quantize_rows(const at::Tensor& values, const at::Tensor& codes, const at::Tensor& scales,
-                   Code code) {
-  if (values.numel() == 0) return;
-  const Matrix rows = rows_of(values, values.size(1));
-  const auto choose = [largest = traits(code).largest,
-                       out = scales.mutable_data_ptr<float>()](const MeasuredBlocks& blocks) {
-    out[blocks.row] = blocks.highest[0] / largest;
-    blocks.highest[0] = divisor_for(out[blocks.row]);
-  };
-  quantize_blocks({rows}, {{1, rows.columns}, choose},
-                  {codes.mutable_data_ptr(), code, rows.rows, rows.columns}, kernel_context());
-}
-
-void require_a3(const Checks& check, std::string_view what) {
-  const Chip& chip = current_chip();
-  TORCH_CHECK(chip.generation != Generation::kA2, check.op(), ": ", what,
-              " needs an Ascend 910_93 or 950, but the chip is ", chip.name,
-              ". Set FOOTHILL_CHIP=Ascend910_9391 to select one");
 }
 
 }  // namespace foothill::npu

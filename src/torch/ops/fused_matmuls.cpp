@@ -1,7 +1,10 @@
 // Matmuls fused with what follows them, and the convolution that is one.
 
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/composed_quant.h"
+#include "torch/ops/integers.h"
+#include "torch/ops/kernel_call.h"
 #include "torch/ops/matrix_stack.h"
 
 namespace foothill::npu::fused_matmuls {
@@ -9,7 +12,6 @@ namespace {
 
 using at::Tensor;
 using enum Code;
-using Integers = std::vector<std::int64_t>;
 
 /// The exact int32 product of int8 matrices, or of stacks of them.
 Tensor integer_product(const Call& call, const Tensor& left, const Tensor& right) {
@@ -20,7 +22,7 @@ Tensor integer_product(const Call& call, const Tensor& left, const Tensor& right
 }
 
 Results fused_matmul(const Call& call) {
-  require_950(call.checks(), "this operator");
+  require_950(call.checks());
   const std::string_view step =
       call.word("fused_op_type", {"", "add", "mul", "gelu_erf", "gelu_tanh", "16cast32"});
   const Tensor x1 = call.tensor("x1", step == "16cast32" ? kHalves : kFloats);
@@ -106,8 +108,6 @@ bool is_permuted(const Call& call, const char* name, const Integers& usual, cons
               c10::IntArrayRef(given));
   return given != usual;
 }
-
-Tensor dense_copy(const Tensor& x) { return x.clone(at::MemoryFormat::Contiguous); }
 
 Results transpose_quant_batchmatmul(const Call& call) {
   const Code code = float8_code(call, "x1", "x1_dtype");

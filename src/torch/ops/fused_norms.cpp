@@ -3,7 +3,7 @@
 #include <ATen/ops/native_group_norm.h>
 #include <ATen/ops/native_layer_norm.h>
 
-#include "chip/chip.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/composed_quant.h"
 
@@ -162,7 +162,7 @@ Results group_norm_silu(const Call& call) {
   const Channels x(call, "group", /*allow_float32=*/true);
   TORCH_CHECK(call.real("eps") > 0, call.op(), ": eps must be above 0, but got ", call.real("eps"));
   const auto [y, mean, rstd] = x.normalized(call.real("eps"));
-  const bool on_950 = current_chip().generation == Generation::k950;
+  const bool on_950 = is_chip(Generation::k950);
   const c10::ScalarType dtype = (on_950 && x.weight.defined() ? x.weight : x.input).scalar_type();
   return {y.mul_(y.sigmoid()).to(x.input.scalar_type()), mean.to(dtype), rstd.to(dtype)};
 }
@@ -262,7 +262,7 @@ Results quantized_rms_norm(const Call& call, const c10::SymInt& width, bool divi
 
 Results rms_norm_quant(const Call& call) {
   const Tensor x = checked_input(call, "x");
-  if (current_chip().generation != Generation::k950) {
+  if (!is_chip(Generation::k950)) {
     call.tensor("x", kHalves);
     call.tensor("scale", {x.scalar_type()});
     call.tensor("offset", {at::kChar});
@@ -272,7 +272,7 @@ Results rms_norm_quant(const Call& call) {
 }
 
 Results rms_norm_quant_v2(const Call& call) {
-  require_950(call.checks(), "this operator");
+  require_950(call.checks());
   return quantized_rms_norm(call, checked_input(call, "x").sym_size(-1), call.flag("div_mode"));
 }
 

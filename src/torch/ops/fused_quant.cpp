@@ -1,7 +1,9 @@
 // Quantisers with a step of their own: scales by group, a rotation, or two levels of scales.
 
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/composed_quant.h"
+#include "torch/ops/row_groups.h"
 
 namespace foothill::npu::fused_quant {
 namespace {
@@ -92,7 +94,7 @@ Tensor for_each_element(const Tensor& scales, const c10::SymInt& length) {
 }
 
 Results dynamic_dual_level_mx_quant(const Call& call) {
-  require_950(call.checks(), "this operator");
+  require_950(call.checks());
   const Tensor input = call.tensor("input", kHalves);
   call.rank("input", 1, 7);
   call.checks().not_empty("input", input);
@@ -124,7 +126,7 @@ Tensor dual_level_values(const Call& call, const Tensor& codes, const Tensor& ou
 }
 
 Results dual_level_quant_matmul(const Call& call) {
-  require_950(call.checks(), "this operator");
+  require_950(call.checks());
   const Tensor x1 = call.tensor("x1", {at::kByte, at::kChar, at::kFloat4_e2m1fn_x2}, 2);
   const Tensor x2 = call.tensor("x2", {at::kByte, at::kChar, at::kFloat4_e2m1fn_x2}, 2);
   const c10::SymInt n = x2.sym_size(0);

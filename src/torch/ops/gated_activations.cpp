@@ -2,9 +2,10 @@
 
 #include <cmath>
 
-#include "chip/chip.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/composed_quant.h"
+#include "torch/ops/row_groups.h"
 
 namespace foothill::npu::gated_activations {
 namespace {
@@ -207,7 +208,7 @@ Results dequant_swiglu_quant(const Call& call) {
   const bool dynamic = call.mode("quant_mode", {0, 1}) == 1;
   const std::int64_t mode = call.mode("swiglu_mode", {0, 1, 2});
   // Before the 950, upstream ignores these three.
-  const bool on_950 = current_chip().generation == Generation::k950;
+  const bool on_950 = is_chip(Generation::k950);
   const Code code =
       on_950 ? code_argument(call, "dst_type", {kInt8, kE4M3, kE5M2, kHiFloat8, kE2M1, kE1M2})
              : kInt8;
@@ -358,7 +359,7 @@ Results gelu_mul(const Call& call) {
 }
 
 Results gelu_quant(const Call& call) {
-  require_950(call.checks(), "this operator");
+  require_950(call.checks());
   const Tensor self = call.tensor("self", kFloats);
   call.rank("self", 1, 8);
   const bool dynamic = call.word("quant_mode", {"dynamic", "static"}) == "dynamic";

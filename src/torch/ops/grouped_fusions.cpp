@@ -7,7 +7,9 @@
 
 #include "kernels/rowwise/activation.h"
 #include "torch/device/format.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
+#include "torch/ops/composed_quant.h"
 #include "torch/ops/grouped_product.h"
 #include "torch/ops/integers.h"
 #include "torch/ops/kernel_call.h"
@@ -77,9 +79,7 @@ Tensor gated(const Call& call, const Tensor& product) {
 }
 
 Results quantised(const Call& call, const Tensor& values, Code code) {
-  const Tensor codes = call.empty(values.sym_sizes(), element_type(code).carrier);
-  const Tensor scales = call.empty({values.sym_size(0)}, at::kFloat);
-  if (call.has_values()) quantize_rows(values, codes, scales, code);
+  const auto [codes, scales] = encoded_by_row(call.checks(), values, code, traits(code).largest);
   return {codes, scales};
 }
 
@@ -354,7 +354,7 @@ class FeedForward {
     for (std::int64_t i = 0; i < experts; ++i) {
       parts[i].mul_(scale.select(0, i).to(working)).add_(offset.select(0, i));
     }
-    return hidden.round_().clamp_(-128, 127).nan_to_num_().to(at::kChar);
+    return to_int8(hidden);
   }
 
   const Call& call_;

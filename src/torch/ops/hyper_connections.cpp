@@ -4,8 +4,8 @@
 
 #include <optional>
 
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
-#include "torch/ops/quantized_tensor.h"
 
 namespace foothill::npu::hyper_connections {
 namespace {
@@ -16,7 +16,7 @@ using at::Tensor;
 class Streams {
  public:
   Streams(const Call& call, const char* name, Dtypes dtypes) : call_(call) {
-    require_950(call.checks(), "this operator");
+    require_950(call.checks());
     call.rank(name, 3, 4);
     x_ = call.tensor(name, dtypes);
     for (const c10::SymInt& size : leading()) tokens *= size;

@@ -1,26 +1,45 @@
+// Tensors of indices and counts, and the lists that loops read them into.
+
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
 namespace foothill::npu {
 
+using Integers = std::vector<std::int64_t>;
+
 /// The elements of an int32 or int64 tensor, in their logical order.
-inline std::vector<std::int64_t> integers_of(const at::Tensor& tensor) {
+inline Integers integers_of(const at::Tensor& tensor) {
   const at::Tensor dense = tensor.contiguous();
-  const auto widened = [&](const auto* first) {
-    return std::vector<std::int64_t>(first, first + dense.numel());
-  };
+  const auto widened = [&](const auto* first) { return Integers(first, first + dense.numel()); };
   return dense.scalar_type() == at::kInt ? widened(dense.const_data_ptr<std::int32_t>())
                                          : widened(dense.const_data_ptr<std::int64_t>());
 }
 
+/// Writes the first elements of a dense int32 or int64 tensor.
+inline void write_integers(const Integers& values, const at::Tensor& out) {
+  TORCH_INTERNAL_ASSERT(std::ssize(values) <= out.numel());
+  if (out.scalar_type() == at::kInt) {
+    std::ranges::copy(values, out.mutable_data_ptr<std::int32_t>());
+  } else {
+    std::ranges::copy(values, out.mutable_data_ptr<std::int64_t>());
+  }
+}
+
+/// A new int64 vector on the device of `like`.
+inline at::Tensor tensor_of(const Integers& values, const at::Tensor& like) {
+  at::Tensor tensor = like.new_empty({std::ssize(values)}, at::kLong);
+  write_integers(values, tensor);
+  return tensor;
+}
+
 /// Throws unless every value is from `least` to `most`.
-inline void check_range(const char* op, const char* argument,
-                        const std::vector<std::int64_t>& values, std::int64_t least,
-                        std::int64_t most) {
+inline void check_range(const char* op, const char* argument, const Integers& values,
+                        std::int64_t least, std::int64_t most) {
   for (std::size_t i = 0; i < values.size(); ++i) {
     TORCH_CHECK(values[i] >= least && values[i] <= most, op, ": ", argument, " must be from ",
                 least, " to ", most, ", but got ", values[i], " at position ", i);

@@ -25,6 +25,11 @@ Vector advanced(Vector vector, std::int64_t elements);
 /// A new contiguous tensor on the device of `like`, which may be meta.
 at::Tensor new_output(c10::SymIntArrayRef sizes, c10::ScalarType dtype, const at::Tensor& like);
 
+/// A new contiguous tensor with the elements of `view`, even if that is contiguous itself.
+inline at::Tensor dense_copy(const at::Tensor& view) {
+  return view.clone(at::MemoryFormat::Contiguous);
+}
+
 /// Registers a kernel that checks devices itself, and for meta tensors only makes its outputs.
 template <class Kernel>
 torch::CppFunction on_any_device(Kernel kernel) {

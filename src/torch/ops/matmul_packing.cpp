@@ -9,6 +9,7 @@
 #include "support/quant_param.h"
 #include "torch/device/format.h"
 #include "torch/ops/catalogue.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 

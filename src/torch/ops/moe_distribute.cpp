@@ -7,7 +7,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
+#include "torch/ops/composed_quant.h"
 #include "torch/ops/integers.h"
 #include "torch/ops/quantized_tensor.h"
 #include "torch/ops/ranks.h"
@@ -241,9 +243,7 @@ Cargo loaded(const Call& call, const Layout& layout, const Outgoing& outgoing, b
   }
   const Tensor values =
       scales.defined() ? mixed(scales, smoothing, rows).mul_(cargo.values) : cargo.values;
-  cargo.values = call.empty(values.sym_sizes(), at::kChar);
-  cargo.scales = call.empty({rows}, at::kFloat);
-  quantize_rows(values, cargo.values, cargo.scales);
+  std::tie(cargo.values, cargo.scales) = encoded_by_row(call.checks(), values);
   return cargo;
 }
 

@@ -7,6 +7,7 @@
 
 #include "support/integers.h"
 #include "torch/ops/catalogue.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/expert_rows.h"
 #include "torch/ops/gradient.h"

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/expert_rows.h"
+#include "torch/ops/integers.h"
 #include "torch/ops/quantized_tensor.h"
 
 namespace foothill::npu::moe_regrouping {

@@ -13,6 +13,7 @@
 #include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
+#include "torch/ops/row_groups.h"
 
 namespace foothill::npu::mx_quant_ops {
 namespace {
@@ -231,7 +232,7 @@ at::Tensor anti_mx_quant(const at::Tensor& x, const at::Tensor& mxscale,
                          std::optional<std::int64_t> src_type) {
   using enum Code;
   const Checks check("npu_anti_mx_quant", "x", x);
-  TORCH_CHECK(mxscale.defined(), check.op(), ": mxscale must be a tensor, but got None");
+  check.needed("mxscale", mxscale);
   // Upstream reads None as float4, though the default is float8.
   const Code code =
       checked_code(check, "src_type", src_type.value_or(296), {kE4M3, kE5M2, kE2M1, kE1M2});

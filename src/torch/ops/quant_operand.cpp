@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/quantized_tensor.h"
 
 namespace foothill::npu {

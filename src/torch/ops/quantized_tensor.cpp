@@ -4,8 +4,8 @@
 #include <array>
 #include <string>
 
-#include "chip/chip.h"
 #include "kernels/table.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/tier.h"
 
@@ -87,13 +87,6 @@ std::optional<ElementType> element_type(std::int64_t dtype) {
       [&](const quantized_tensor::AclType& row) { return row.number == dtype; });
 }
 
-void require_950(const Checks& check, std::string_view what) {
-  const Chip& chip = current_chip();
-  TORCH_CHECK(chip.generation == Generation::k950, check.op(), ": ", what,
-              " needs an Ascend 950, but the chip is ", chip.name,
-              ". Set FOOTHILL_CHIP=Ascend950PR to select one");
-}
-
 Code checked_code(const Checks& check, const char* argument, std::int64_t dtype,
                   std::initializer_list<Code> allowed) {
   const auto type = element_type(dtype);
@@ -135,6 +128,10 @@ at::Tensor new_codes(const Checks& check, const at::Tensor& x, Code code) {
   return new_output(shape, int4 ? at::kInt : at::kByte, x);
 }
 
+at::Tensor to_int8(const at::Tensor& x) {
+  return x.round().clamp_(-128, 127).nan_to_num_().to(at::kChar);
+}
+
 Matrix rows_of(const at::Tensor& tensor, std::int64_t columns) {
   return {tensor.const_data_ptr(), kernel_dtype(tensor.scalar_type()),
           columns == 0 ? 0 : tensor.numel() / columns, columns};
@@ -169,34 +166,6 @@ c10::SymDimVector mx_scale_shape(c10::SymIntArrayRef shape, std::int64_t axis, s
 at::Tensor unpaired_scales(const at::Tensor& scales, std::int64_t axis) {
   const at::Tensor bytes = scales.view(at::kByte).movedim(-1, axis + 1);
   return bytes.flatten(axis, axis + 1).contiguous().view(at::kFloat8_e8m0fnu);
-}
-
-std::vector<Band> equal_bands(std::int64_t rows, std::int64_t height) {
-  std::vector<Band> bands;
-  for (std::int64_t row = 0; row < rows; row += height) bands.push_back({row, height});
-  return bands;
-}
-
-void check_group_ends(const Checks& check, const char* argument, const at::Tensor& ends) {
-  TORCH_CHECK(ends.defined(), check.op(), ": ", argument, " must be a tensor, but got None");
-  check.tensor(argument, ends, {at::kInt});
-  check.rank(argument, ends, 1, 1);
-}
-
-std::vector<Band> checked_groups(const Checks& check, const char* argument, const at::Tensor& ends,
-                                 std::int64_t rows) {
-  std::vector<Band> groups;
-  std::int64_t first = 0;
-  for (std::int64_t i = 0; i < ends.size(0); ++i) {
-    const std::int64_t end = ends.const_data_ptr<std::int32_t>()[i * ends.stride(0)];
-    TORCH_CHECK(end >= first, check.op(), ": ", argument, " holds cumulative ends and must not ",
-                "decrease, but got ", end, " after ", first, " at position ", i);
-    groups.push_back({first, end - first});
-    first = end;
-  }
-  TORCH_CHECK(first == rows, check.op(), ": ", argument, " holds cumulative ends and must end at ",
-              "the number of rows, ", rows, ", but got ", first);
-  return groups;
 }
 
 }  // namespace foothill::npu

@@ -28,9 +28,6 @@ std::optional<ElementType> element_type(std::int64_t dtype);
 ElementType element_type(c10::ScalarType dtype);
 ElementType element_type(Code code);
 
-/// Throws, naming the setting, unless the chip is an Ascend 950.
-void require_950(const Checks& check, std::string_view what);
-
 /// The code that a dtype argument names, which must be `allowed` and exist on this chip.
 Code checked_code(const Checks& check, const char* argument, std::int64_t dtype,
                   std::initializer_list<Code> allowed);
@@ -46,6 +43,9 @@ float checked_largest(const Checks& check, Code code, double dst_type_max);
 /// An uninitialised tensor for the codes of `x`. Along the last dimension, which must divide, int4
 /// codes are eight to an int32 and four-bit floats two to a uint8.
 at::Tensor new_codes(const Checks& check, const at::Tensor& x, Code code);
+
+/// Rounds to even and saturates. NaN becomes 0.
+at::Tensor to_int8(const at::Tensor& x);
 
 /// A contiguous tensor as rows of `columns` elements.
 Matrix rows_of(const at::Tensor& tensor, std::int64_t columns);
@@ -65,21 +65,5 @@ c10::SymDimVector mx_scale_shape(c10::SymIntArrayRef shape, std::int64_t axis,
 
 /// Such scales as float8_e8m0fnu, with one block after another along `axis`, which is not negative.
 at::Tensor unpaired_scales(const at::Tensor& scales, std::int64_t axis);
-
-/// Rows that belong together.
-struct Band {
-  std::int64_t first;
-  std::int64_t count;
-};
-
-/// Cuts `rows` rows into bands of one height, which is not 0.
-std::vector<Band> equal_bands(std::int64_t rows, std::int64_t height);
-
-/// It is an int32 vector.
-void check_group_ends(const Checks& check, const char* argument, const at::Tensor& ends);
-
-/// The groups that such a vector of cumulative ends cuts `rows` rows into.
-std::vector<Band> checked_groups(const Checks& check, const char* argument, const at::Tensor& ends,
-                                 std::int64_t rows);
 
 }  // namespace foothill::npu

@@ -8,11 +8,11 @@
 #include <cstring>
 #include <tuple>
 
-#include "chip/chip.h"
 #include "kernels/quantize/quantize.h"
 #include "kernels/quantize/scales.h"
 #include "kernels/table.h"
 #include "torch/ops/catalogue.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/gradient.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
@@ -25,10 +25,6 @@ using OptionalTensor = std::optional<Tensor>;
 
 constexpr std::int64_t kMostDimensions = 8;
 
-void check_given(const Checks& check, const char* argument, const Tensor& tensor) {
-  TORCH_CHECK(tensor.defined(), check.op(), ": ", argument, " must be a tensor, but got None");
-}
-
 /// Gamma's shape says which of the last dimensions are normalised.
 void check_gamma_shape(const Checks& check, const Tensor& x, const Tensor& gamma) {
   TORCH_CHECK(gamma.dim() <= x.dim(), check.op(), ": The gamma shape should not be bigger than ",
@@ -38,7 +34,7 @@ void check_gamma_shape(const Checks& check, const Tensor& x, const Tensor& gamma
 }
 
 void check_norm(const Checks& check, const Tensor& self, const Tensor& gamma) {
-  check_given(check, "gamma", gamma);
+  check.needed("gamma", gamma);
   check.tensor("self", self, {at::kHalf, at::kBFloat16, at::kFloat});
   check.rank("self", self, 1, kMostDimensions);
   check.tensor("gamma", gamma);
@@ -50,8 +46,8 @@ void check_norm(const Checks& check, const Tensor& self, const Tensor& gamma) {
 
 void check_added_norm(const Checks& check, const Tensor& x1, const Tensor& x2, const Tensor& gamma,
                       bool allow_float32) {
-  check_given(check, "x2", x2);
-  check_given(check, "gamma", gamma);
+  check.needed("x2", x2);
+  check.needed("gamma", gamma);
   if (allow_float32) {
     check.tensor("x1", x1, {at::kHalf, at::kBFloat16, at::kFloat});
   } else {
@@ -128,8 +124,8 @@ std::tuple<Tensor, Tensor> npu_rms_norm_backward(const Tensor& dy, const Tensor&
                                                  const Tensor& gamma, const Tensor& rstd) {
   const Checks check("npu_rms_norm_backward", "self", self);
   check_norm(check, self, gamma);
-  check_given(check, "dy", dy);
-  check_given(check, "rstd", rstd);
+  check.needed("dy", dy);
+  check.needed("rstd", rstd);
   check.tensor("dy, like self,", dy, {self.scalar_type()});
   check.shape("dy, like self,", dy, {self.sym_sizes()});
   check.tensor("rstd", rstd, {at::kFloat});
@@ -225,9 +221,9 @@ struct StaticBranch {
 
 void check_static_factors(const Checks& check, const Tensor& gamma, const Tensor& scales,
                           const Tensor& zero_points) {
-  check_given(check, "scales1", scales);
+  check.needed("scales1", scales);
   const c10::ScalarType own = gamma.scalar_type();
-  if (current_chip().generation == Generation::k950) {
+  if (is_chip(Generation::k950)) {
     checked_like_gamma(check, "scales1", scales, gamma, {at::kFloat, own});
     checked_like_gamma(check, "zero_points1", zero_points, gamma, {at::kInt, at::kFloat, own});
     return;
@@ -248,7 +244,7 @@ std::tuple<Tensor, Tensor, Tensor> npu_add_rms_norm_quant(
   using enum Code;
   const Checks check("npu_add_rms_norm_quant", "x1", x1);
   TORCH_CHECK(axis == -1, check.op(), ": axis only support -1, but got ", axis);
-  check_added_norm(check, x1, x2, gamma, current_chip().generation == Generation::k950);
+  check_added_norm(check, x1, x2, gamma, is_chip(Generation::k950));
   const Code code =
       dst_type ? checked_code(check, "dst_type", *dst_type, {kInt8, kE4M3, kE5M2, kHiFloat8})
                : kInt8;

@@ -10,19 +10,16 @@
 #include <string_view>
 #include <tuple>
 
-#include "chip/chip.h"
 #include "torch/device/streams.h"
 #include "torch/ops/catalogue.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/gradient.h"
 #include "torch/ops/kernel_call.h"
-#include "torch/ops/quantized_tensor.h"
 
 namespace foothill::npu::rotary_ops {
 namespace {
 
 using at::Tensor;
-
-bool on_950() { return current_chip().generation == Generation::k950; }
 
 /// How far apart the elements of a pair are.
 c10::SymInt span_of(std::string_view mode, const c10::SymInt& width) {
@@ -32,7 +29,7 @@ c10::SymInt span_of(std::string_view mode, const c10::SymInt& width) {
 void check_width(const Checks& check, const char* argument, const Tensor& tensor,
                  std::string_view mode) {
   const std::int64_t step = mode == "quarter" ? 4 : 2;
-  const std::int64_t most = on_950() ? 1024 : 894;
+  const std::int64_t most = is_chip(Generation::k950) ? 1024 : 894;
   TORCH_CHECK(tensor.sym_size(-1) % step == 0 && tensor.sym_size(-1) <= most, check.op(),
               ": the last dimension of ", argument, " must be a multiple of ", step, " up to ",
               most, ", but got shape ", tensor.sym_sizes());
@@ -73,10 +70,12 @@ void check_rotary_mul(const Checks& check, const Tensor& self, const Tensor& r1,
                       std::string_view mode) {
   TORCH_CHECK(r1.defined() && r2.defined(), check.op(),
               ": r1 and r2 must be tensors, but got None");
-  TORCH_CHECK_NOT_IMPLEMENTED(!on_950() || mode != "interleave-half", check.op(),
+  TORCH_CHECK_NOT_IMPLEMENTED(!is_chip(Generation::k950) || mode != "interleave-half", check.op(),
                               ": rotary_mode 'interleave-half' is not implemented");
-  TORCH_CHECK(mode == "half" || mode == "interleave" || (on_950() && mode == "quarter"), check.op(),
-              ": The rotary_mode of ", check.op(), " should be half or interleave, but got ", mode);
+  TORCH_CHECK(
+      mode == "half" || mode == "interleave" || (is_chip(Generation::k950) && mode == "quarter"),
+      check.op(), ": The rotary_mode of ", check.op(), " should be half or interleave, but got ",
+      mode);
   for (const auto& [argument, tensor] : {std::pair{"self", &self}, {"r1", &r1}, {"r2", &r2}}) {
     check.tensor(argument, *tensor, {at::kHalf, at::kBFloat16, at::kFloat});
   }
@@ -92,7 +91,7 @@ void check_rotary_mul(const Checks& check, const Tensor& self, const Tensor& r1,
                 r1.sym_sizes());
     ++varying_axes;
   }
-  TORCH_CHECK(mode != "interleave" || varying_axes <= 2 || on_950(), check.op(),
+  TORCH_CHECK(mode != "interleave" || varying_axes <= 2 || is_chip(Generation::k950), check.op(),
               ": in interleave mode r1 may vary only along the sequence and the last dimension, ",
               "but got shape ", r1.sym_sizes());
 }
@@ -141,7 +140,7 @@ std::tuple<Tensor, Tensor, Tensor> npu_rotary_mul_backward(const Tensor& grad, c
                                                            std::string_view mode) {
   const Checks check("npu_rotary_mul_backward", "self", self);
   check_rotary_mul(check, self, r1, r2, mode);
-  TORCH_CHECK(grad.defined(), check.op(), ": grad must be a tensor, but got None");
+  check.needed("grad", grad);
   check.tensor("grad", grad, {at::kHalf, at::kBFloat16, at::kFloat});
   check.shape("grad, like self,", grad, {self.sym_sizes()});
   const Tensor dy = grad.to(self.scalar_type());
@@ -188,7 +187,7 @@ void check_query_and_key(const Checks& check, const Tensor& query, const Tensor&
     check.tensor(argument, *tensor, {query.scalar_type()});
     check.rank(argument, *tensor, rank, rank);
     check_width(check, argument, *tensor, mode);
-    if (on_950()) continue;
+    if (is_chip(Generation::k950)) continue;
     check.not_empty(argument, *tensor);
     TORCH_CHECK(tensor->sym_size(-1) == 64 || tensor->sym_size(-1) == 128, check.op(),
                 ": the last dimension of ", argument, " must be 64 or 128, but got shape ",
@@ -201,7 +200,7 @@ void check_query_and_key(const Checks& check, const Tensor& query, const Tensor&
   shape[heads] = 1;
   shape.back() = shape.back().min(cos.sym_size(-1));
   const std::int64_t batch = layout == "SBND" ? 1 : 0;
-  if (on_950() && rank == 4 && cos.sym_size(batch) == 1) shape[batch] = 1;
+  if (is_chip(Generation::k950) && rank == 4 && cos.sym_size(batch) == 1) shape[batch] = 1;
   check.shape("cos", cos, {shape});
   check.shape("sin", sin, {shape});
 }

@@ -8,6 +8,7 @@
 #include "support/parallel.h"
 #include "torch/device/format.h"
 #include "torch/ops/catalogue.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
@@ -85,7 +86,7 @@ at::Tensor npu_quantize(const at::Tensor& self, const at::Tensor& scales,
                         std::int64_t axis, bool div_mode) {
   const Checks check("npu_quantize", "self", self);
   const at::Tensor& zero_points = or_undefined(maybe_zero_points);
-  TORCH_CHECK(scales.defined(), check.op(), ": scales must be a tensor, but got None");
+  check.needed("scales", scales);
   const Code code =
       div_mode ? code_when_dividing(check, dtype) : code_when_multiplying(check, dtype);
   check.tensor("self", self, {at::kFloat, at::kHalf, at::kBFloat16});
@@ -155,7 +156,7 @@ at::Tensor npu_anti_quant(const at::Tensor& x, const at::Tensor& scale,
                           std::optional<std::int64_t> src_dtype) {
   const Checks check("npu_anti_quant", "x", x);
   const at::Tensor& offset = or_undefined(maybe_offset);
-  TORCH_CHECK(scale.defined(), check.op(), ": scale must be a tensor, but got None");
+  check.needed("scale", scale);
   const Code code = checked_source_code(check, x, src_dtype);
   const std::int64_t wanted = dst_dtype.value_or(number(at::kHalf));
   TORCH_CHECK(element_type(wanted), check.op(),

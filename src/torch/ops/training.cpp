@@ -73,7 +73,7 @@ Tensor draw_mask(c10::IntArrayRef size, double p, std::optional<c10::ScalarType>
 
 Pair apply_mask(const Tensor& self, const Tensor& mask, double p) {
   const Checks check = check_dropout("npu_dropout_do_mask", self, p);
-  TORCH_CHECK(mask.defined(), check.op(), ": mask must be a tensor, but got None");
+  check.needed("mask", mask);
   check.tensor("mask", mask, {at::kByte});
   TORCH_CHECK(mask.sym_numel() * 8 >= self.sym_numel(), check.op(), ": mask must have a bit for ",
               "each of ", self.sym_numel(), " elements, but got ", mask.sym_numel(), " bytes");
@@ -90,7 +90,7 @@ std::tuple<Tensor, Tensor, Tensor> add_softmax_dropout(const Tensor& self, const
                                                        std::int64_t dim) {
   const Checks check = check_dropout("npu_dropout_with_add_softmax", self, p);
   check.rank("self", self, 4, 4);
-  TORCH_CHECK(x1.defined(), check.op(), ": x1 must be a tensor, but got None");
+  check.needed("x1", x1);
   check.tensor("x1", x1, {self.scalar_type()});
   check.shape("x1", x1, {self.sym_sizes()});
   TORCH_CHECK(p < 1, check.op(), ": prob must be less than 1, but got ", p);

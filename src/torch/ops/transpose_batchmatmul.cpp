@@ -29,7 +29,7 @@ bool is_other(const char* argument, at::OptionalIntArrayRef given, c10::IntArray
 }
 
 void check_operand(const Checks& check, const char* argument, const at::Tensor& tensor) {
-  TORCH_CHECK(tensor.defined(), kOp, ": ", argument, " must be a tensor, but got None");
+  check.needed(argument, tensor);
   const c10::ScalarType dtype = tensor.scalar_type();
   TORCH_CHECK(dtype == at::kHalf || dtype == at::kFloat || dtype == at::kBFloat16, kOp, ": ",
               argument, "'s type supported for float16, float32 and bfloat16, but now is ",

@@ -10,6 +10,7 @@
 #include "torch/ops/catalogue.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/integers.h"
+#include "torch/ops/quantized_tensor.h"
 
 namespace foothill::npu::updates {
 namespace {
@@ -137,7 +138,7 @@ void scatter_quantised(const Call& call, const Tensor& target) {
   if (call.given("quant_zero_points")) {
     steps.add_(per_column("quant_zero_points", {at::kInt, at::kBFloat16}));
   }
-  scatter_along(call, target, steps.nan_to_num_().round_().clamp_(-128, 127).to(at::kChar));
+  scatter_along(call, target, to_int8(steps));
 }
 
 /// Item i of the list takes update i, unless the mask is 0 there.
@@ -230,7 +231,7 @@ class AdamStep {
 
   /// Checks that `tensor` is like the gradient.
   Tensor widened(const char* argument, const Tensor& tensor, const Tensor& grad) const {
-    TORCH_CHECK(tensor.defined(), check_.op(), ": ", argument, " must be a tensor, but got None");
+    check_.needed(argument, tensor);
     check_.tensor(argument, tensor, {grad.scalar_type()});
     check_.shape(argument, tensor, {grad.sym_sizes()});
     return tensor.to(at::kFloat);

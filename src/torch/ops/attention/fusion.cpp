@@ -18,8 +18,6 @@ namespace {
 constexpr std::int64_t kMostHeads = 256;
 constexpr std::int64_t kMostWidth = 768;
 constexpr std::int64_t kMostTokens = std::int64_t{1} << 20;
-/// Each softmax statistic is repeated to fill one of the chip's 32-byte blocks.
-constexpr std::int64_t kRepeats = 8;
 constexpr std::int64_t kAlibiRows = 1024;
 
 /// The query, key and value of a call, checked against each other.

@@ -8,6 +8,7 @@
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/problem.h"
 #include "torch/ops/catalogue.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/kernel_call.h"
 
 namespace foothill::npu::attention::mindiesd {
@@ -23,8 +24,7 @@ Results laser_attention(const Arguments& arguments) {
   const at::Tensor& value = arguments["value"].tensor();
   const Checks check("mindiesd.la", "query", query);
   const char* op = check.op();
-  TORCH_CHECK(current_chip().generation != Generation::k950, op, " is not built for ",
-              current_chip().name);
+  TORCH_CHECK(!is_chip(Generation::k950), op, " is not built for ", current_chip().name);
   TORCH_CHECK_VALUE(query.dim() == 4, op, ": The first input dimension of la must be 4 but got ",
                     query.dim());
   check.tensor("query", query, {at::kHalf, at::kBFloat16});

@@ -10,6 +10,11 @@
 
 namespace foothill::npu::attention {
 
+/// The width of the part of an MLA head that rope turns.
+inline constexpr std::int64_t kRopeWidth = 64;
+/// Each softmax statistic is repeated to fill one of the chip's 32-byte blocks.
+inline constexpr std::int64_t kRepeats = 8;
+
 /// The tokens of one item, within the token axis of a tensor.
 struct Span {
   std::int64_t first = 0;

@@ -1,6 +1,7 @@
 // The operators of the ATB library that neither attend nor touch a cache.
 
 #include "torch/ops/composed.h"
+#include "torch/ops/quantized_tensor.h"
 #include "torch/ops/serving/steps.h"
 
 namespace foothill::npu::atb_arithmetic {

@@ -7,8 +7,8 @@
 #include <cmath>
 
 #include "support/integers.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
-#include "torch/ops/quantized_tensor.h"
 #include "torch/ops/serving/pages.h"
 #include "torch/ops/serving/steps.h"
 

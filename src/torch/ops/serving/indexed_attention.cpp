@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <optional>
 
-#include "chip/chip.h"
 #include "support/integers.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
-#include "torch/ops/quantized_tensor.h"
+#include "torch/ops/integers.h"
 #include "torch/ops/serving/selection.h"
 
 namespace foothill::npu::indexed_attention {
@@ -229,7 +229,7 @@ class SparseAttention {
         block_size_(call.mode("sparse_block_size", {1, 2, 4, 8, 16, 32, 64, 128})) {
     const c10::ScalarType dtype = in.query.scalar_type();
     const std::int64_t heads = in.query.sym_size(-2).guard_int(__FILE__, __LINE__);
-    const bool any_heads = current_chip().generation == Generation::k950;
+    const bool any_heads = is_chip(Generation::k950);
     TORCH_CHECK(heads <= 128 && (any_heads || 128 % heads == 0), call.op(),
                 ": the heads of query must ", any_heads ? "be at most" : "divide", " 128, but got ",
                 heads);

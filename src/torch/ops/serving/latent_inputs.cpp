@@ -6,6 +6,8 @@
 
 #include "support/integers.h"
 #include "torch/ops/composed.h"
+#include "torch/ops/composed_quant.h"
+#include "torch/ops/quantized_tensor.h"
 #include "torch/ops/serving/pages.h"
 #include "torch/ops/serving/steps.h"
 
@@ -139,9 +141,9 @@ void check_size(const Call& call, const char* what, const c10::SymInt& size,
 }
 
 /// Codes, and a scale for each row.
-std::pair<Tensor, Tensor> quantized_rows(const Tensor& x) {
-  const Tensor scale = x.abs().amax(-1, /*keepdim=*/true).div_(127);
-  return {to_int8(x.div(scale)), scale};
+std::pair<Tensor, Tensor> quantized_rows(const Call& call, const Tensor& x) {
+  const auto [codes, scales] = encoded_by_row(call.checks(), x);
+  return {codes, scales.unsqueeze(-1)};
 }
 
 /// The three versions of npu_mla_prolog. The first two tell what is quantised by its dtype.
@@ -319,7 +321,7 @@ class Prolog {
                       .mul_(factor("qc_qr_scale"));
     Tensor norm_scale;
     if (call_.given("smooth_scales_cq")) norm.mul_(call_.tensor("smooth_scales_cq"));
-    if (is_int8(uq_)) std::tie(norm, norm_scale) = quantized_rows(norm);
+    if (is_int8(uq_)) std::tie(norm, norm_scale) = quantized_rows(call_, norm);
     Tensor heads = wide_product(norm.to(uq_.scalar_type()), uq_);
     if (is_int8(uq_)) heads.mul_(norm_scale).mul_(call_.tensor("dequant_scale_w_uq_qr"));
     heads = heads.unflatten(1, {uk_.size(0), -1});
@@ -329,7 +331,7 @@ class Prolog {
     const Tensor rope = with_rope(heads.slice(2, uk_.size(1)));
     if (int8_query()) {
       Tensor scales;
-      std::tie(query, scales) = quantized_rows(query.to(at::kBFloat16).to(at::kFloat));
+      std::tie(query, scales) = quantized_rows(call_, query.to(at::kBFloat16).to(at::kFloat));
       fill(query_scale_, scales);
       // So that its scores share a scale with those of the two int8 parts.
       rope.mul_(latent_.scale.flatten()[0]).div_(scales);

@@ -7,6 +7,7 @@
 #include "chip/chip.h"
 #include "support/integers.h"
 #include "torch/ops/composed.h"
+#include "torch/ops/integers.h"
 #include "torch/ops/serving/pages.h"
 #include "torch/ops/serving/steps.h"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "torch/device/format.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
-#include "torch/ops/quantized_tensor.h"
 #include "torch/ops/serving/pages.h"
 #include "torch/ops/serving/steps.h"
 
@@ -89,7 +89,7 @@ Results scatter_pa_kv_cache(const Call& call) {
 }
 
 Results scatter_pa_cache(const Call& call) {
-  require_950(call.checks(), "this operator");
+  require_950(call.checks());
   return scatter(call, {kKeys}, "slot_mapping", kAnyCaches, false);
 }
 

@@ -7,10 +7,9 @@
 #include <vector>
 
 #include "torch/ops/call.h"
+#include "torch/ops/integers.h"
 
 namespace foothill::npu::serving {
-
-using Integers = std::vector<std::int64_t>;
 
 /// The slot of a padding token, which is not stored.
 inline constexpr std::int64_t kNoSlot = -1;

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "chip/chip.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/serving/pages.h"
 #include "torch/ops/serving/steps.h"
@@ -139,7 +139,7 @@ Results interleave_rope(const Call& call) {
   const Tensor x = call.tensor("x", kHalves, 4);
   const c10::SymInt batch = x.sym_size(0);
   const c10::SymInt width = x.sym_size(3);
-  const bool any_width = current_chip().generation == Generation::k950;
+  const bool any_width = is_chip(Generation::k950);
   TORCH_CHECK(any_width ? width % 2 == 0 : width == kRopeWidth, call.op(), ": the last dimension ",
               "of x must be ", any_width ? "even" : "64", ", but got shape ", x.sym_sizes());
   const Tensor cos = call.shaped("cos", {x.scalar_type()},

@@ -1,7 +1,5 @@
 #include "torch/ops/serving/steps.h"
 
-#include <algorithm>
-
 #include "torch/ops/composed.h"
 #include "torch/ops/matrix_stack.h"
 
@@ -29,21 +27,11 @@ at::Tensor unzipped_rope(const at::Tensor& x, const at::Tensor& cos, const at::T
   return invoke("npu::npu_rotary_mul", {halves, cos, sin})[0].toTensor();
 }
 
-at::Tensor to_int8(const at::Tensor& x) {
-  return x.round().clamp_(-128, 127).nan_to_num_().to(at::kChar);
-}
-
 std::pair<at::Tensor, at::Tensor> merged(const at::Tensor& lse, const at::Tensor& outs) {
   const at::Tensor total = lse.logsumexp(0);
   // A part that saw no key may hold anything.
   const at::Tensor absent = lse.eq(kNothing).unsqueeze(-1);
   return {lse.sub(total).exp_().unsqueeze(-1).mul(outs).masked_fill_(absent, 0).sum(0), total};
-}
-
-at::Tensor tensor_of(const std::vector<std::int64_t>& values, const at::Tensor& like) {
-  at::Tensor tensor = like.new_empty({std::ssize(values)}, at::kLong);
-  std::ranges::copy(values, tensor.mutable_data_ptr<std::int64_t>());
-  return tensor;
 }
 
 std::vector<attention::Span> spans_of(const Call& call, const char* name,

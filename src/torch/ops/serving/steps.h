@@ -13,11 +13,10 @@
 namespace foothill::npu::serving {
 
 inline constexpr float kNothing = -std::numeric_limits<float>::infinity();
-/// The widths of MLA's compressed key and of the part that rope turns.
+/// The width of MLA's compressed key.
 inline constexpr std::int64_t kLatentWidth = 512;
-inline constexpr std::int64_t kRopeWidth = 64;
-/// Each softmax statistic is repeated to fill one of the chip's 32-byte blocks.
-inline constexpr std::int64_t kRepeats = 8;
+using attention::kRepeats;
+using attention::kRopeWidth;
 
 /// The float32 product of two stacks of one dtype, without a float32 copy of either.
 at::Tensor wide_product(const at::Tensor& left, const at::Tensor& right);
@@ -29,15 +28,9 @@ at::Tensor normed(const at::Tensor& x, const at::Tensor& gamma, double epsilon);
 /// have 3 or 4 dimensions, and the result has the dtype of `x`.
 at::Tensor unzipped_rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 
-/// Rounds to even and saturates.
-at::Tensor to_int8(const at::Tensor& x);
-
 /// Attention over all keys, from its parts. `lse` and `outs` are stacked, and `outs` has one more
 /// dimension. Returns the float32 result and its log-sum-exp.
 std::pair<at::Tensor, at::Tensor> merged(const at::Tensor& lse, const at::Tensor& outs);
-
-/// An int64 vector on the device of `like`.
-at::Tensor tensor_of(const std::vector<std::int64_t>& values, const at::Tensor& like);
 
 /// Sequences of these lengths, one after another. Throws if they need more than `tokens`.
 std::vector<attention::Span> spans_of(const Call& call, const char* name,

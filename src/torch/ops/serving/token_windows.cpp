@@ -6,9 +6,9 @@
 #include <array>
 
 #include "support/integers.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/integers.h"
-#include "torch/ops/quantized_tensor.h"
 #include "torch/ops/serving/pages.h"
 #include "torch/ops/serving/steps.h"
 
@@ -53,7 +53,7 @@ struct Windows {
 struct Masked {
   explicit Masked(const Call& call)
       : input(call.tensor("input", kHalves, 3)), windows{input.sym_size(0)} {
-    require_950(call.checks(), "this operator");
+    require_950(call.checks());
     weight =
         call.shaped("weight", {input.scalar_type()}, {{kTaps, input.sym_size(2)}}).to(at::kFloat);
     mask = call.shaped("mask", {at::kBool}, {{input.sym_size(1), input.sym_size(0)}});
@@ -192,7 +192,7 @@ class Continued {
 
 /// Upstream documents bias, activation, initial_state_mode and run_mode as having no effect.
 Results fused_causal_conv1d(const Call& call) {
-  require_950(call.checks(), "this operator");
+  require_950(call.checks());
   call.rank("x", 2, 3);
   const Tensor x = call.tensor("x", kHalves);
   call.checks().not_empty("x", x);
