@@ -74,9 +74,9 @@ JobDone JobQueue::submit(Job job) {
 }
 
 JobDone run_apart(Job job) {
-  Task task(std::move(job));
+  JobQueue::Task task(std::move(job));
   JobDone done = task.done();
-  std::thread(&Task::run, std::move(task)).detach();
+  std::thread(&JobQueue::Task::run, std::move(task)).detach();
   return done;
 }
 

@@ -23,8 +23,9 @@ class JobQueue {
 
   JobDone submit(Job job);
 
- private:
   class Task;
+
+ private:
   struct State;
   std::shared_ptr<State> state_;
 };
