@@ -17,27 +17,28 @@ def short(name: str) -> str:
     return f"`{name.removeprefix('npu::').replace('::', '.')}`"
 
 
-def has_autograd(name: str) -> bool:
-    # An operator that returns its arguments leaves the work to one in the namespace `foothill`.
-    twins = (name, f"foothill::{name.partition('::')[2]}")
-    return any(
-        torch._C._dispatch_has_kernel_for_dispatch_key(overload, key)
+def with_autograd() -> set[str]:
+    return {name for name, *_, autograd in _C.catalogue() if autograd} | {
+        overload.partition(".")[0]
         for overload in torch._C._dispatch_get_all_op_names()
-        if overload.partition(".")[0] in twins
         for key in AUTOGRAD_KEYS
-    )
+        if torch._C._dispatch_has_kernel_for_dispatch_key(overload, key)
+    }
 
 
 def rows() -> list[str]:
     tuned: dict[str, bool] = {}
     gaps: dict[str, list[str]] = {}
-    for name, is_tuned, lacks, limits in _C.catalogue():
+    for name, is_tuned, lacks, limits, _ in _C.catalogue():
+        if name.startswith("npu::") and name not in _missing.upstream_operators():
+            continue  # A private part of another operator.
         tuned[name] = tuned.get(name, False) or is_tuned
         arguments = ", ".join(f"`{word.strip()}`" for word in lacks.split(",") if word)
         gaps.setdefault(name, []).extend(filter(None, (arguments, limits)))
+    differentiable = with_autograd()
     return [
         f"| {short(name)} | {'Tuned' if tuned[name] else 'Composed'} "
-        f"| {'Yes' if has_autograd(name) else 'No'} | {'; '.join(dict.fromkeys(gaps[name]))} |"
+        f"| {'Yes' if name in differentiable else 'No'} | {'; '.join(dict.fromkeys(gaps[name]))} |"
         for name in sorted(tuned, key=lambda name: short(name).strip("`_").lower())
     ]
 

@@ -60,7 +60,8 @@ void bind_runtime(py::module_& module) {
   module.def("catalogue", [] {
     py::list rows;
     for (const Entry& entry : catalogue()) {
-      rows.append(py::make_tuple(entry.name, entry.tuned, entry.lacks, entry.limits));
+      rows.append(
+          py::make_tuple(entry.name, entry.tuned, entry.lacks, entry.limits, entry.autograd));
     }
     return rows;
   });

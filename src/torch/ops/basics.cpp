@@ -199,6 +199,18 @@ Results unpack_signs(const Call& call) {
   return {unpack_bits(bytes, count).view_symint({rows, count / rows}).to(dtype).mul(2).sub(1)};
 }
 
+/// A hint for the chip's cache, which changes no value.
+Results prefetch(const Call& call) {
+  const Tensor self = call.tensor("self");
+  call.tensor("dependency");
+  call.integer("max_size", 1);
+  const std::int64_t offset = call.integer("offset", 0);
+  const c10::SymInt size = self.sym_numel() * self.element_size();
+  TORCH_CHECK(offset < size, call.op(), ": offset must be less than the ", size,
+              " bytes of self, but got ", offset);
+  return {};
+}
+
 const ComposedOperators kRearrangements{
     // require_contiguous only spares upstream a copy.
     {.schema = "npu_transpose(Tensor self, int[] perm, bool require_contiguous=True) -> Tensor",
@@ -212,6 +224,8 @@ const ComposedOperators kRearrangements{
      .autograd = true},
     {.schema = "npu_broadcast(Tensor self, int[] size) -> Tensor", .run = broadcast},
     {.schema = "npu_pad(Tensor input, int[] paddings) -> Tensor", .run = pad},
+    {.schema = "npu_prefetch(Tensor self, Tensor? dependency, int max_size, int offset=0) -> ()",
+     .run = prefetch},
     {.schema = "copy_memory_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)",
      .run = copy_memory},
     {.schema = "npu_sign_bits_pack(Tensor self, int size) -> Tensor", .run = pack_signs},

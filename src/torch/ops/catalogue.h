@@ -17,6 +17,8 @@ struct Entry {
   std::string lacks = {};
   /// Values or combinations that raise NotImplementedError, in a few words.
   std::string limits = {};
+  /// Autograd follows its parts. One with a gradient of its own need not say so.
+  bool autograd = false;
 };
 
 /// Adds entries when the library loads. A composed operator adds its own.

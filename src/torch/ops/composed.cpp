@@ -196,7 +196,8 @@ ComposedOperators::ComposedOperators(std::initializer_list<Composed> operators) 
     schema.setNamespaceIfNotSet("npu");
     const bool aliasing = std::ranges::any_of(schema.returns(), is_written);
     (aliasing ? define_aliasing : define_functional)(schema, composed);
-    const Entries listed{{schema.name(), composed.tuned, composed.lacks, composed.limits}};
+    const Entries listed{
+        {schema.name(), composed.tuned, composed.lacks, composed.limits, composed.autograd}};
   }
 }
 

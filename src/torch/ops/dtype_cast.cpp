@@ -116,7 +116,7 @@ at::Tensor scalar_type_cast(const at::Tensor& self, c10::ScalarType dtype) {
 
 const Entries kEntries{
     {.name = "npu::npu_dtype_cast", .tuned = false, .limits = "casts from int4"},
-    {.name = "npu::_npu_dtype_cast", .tuned = false, .limits = "casts from int4"},
+    {.name = "npu::_npu_dtype_cast", .tuned = false, .limits = "casts from int4", .autograd = true},
 };
 
 }  // namespace

@@ -299,11 +299,11 @@ Pair gather_statistics(const Tensor& input, const Tensor& sums, const Tensor& sq
 }
 
 const Entries kTracedThrough{
-    {.name = "npu::_npu_dropout", .tuned = false},
+    {.name = "npu::_npu_dropout", .tuned = false, .autograd = true},
     {.name = "npu::npu_dropout_gen_mask", .tuned = false},
-    {.name = "npu::npu_dropout_do_mask", .tuned = false},
-    {.name = "npu::dropout_with_byte_mask", .tuned = false},
-    {.name = "npu::npu_dropout_with_add_softmax", .tuned = false},
+    {.name = "npu::npu_dropout_do_mask", .tuned = false, .autograd = true},
+    {.name = "npu::dropout_with_byte_mask", .tuned = false, .autograd = true},
+    {.name = "npu::npu_dropout_with_add_softmax", .tuned = false, .autograd = true},
     {.name = "npu::batch_norm_gather_stats_update", .tuned = false},
 };
 

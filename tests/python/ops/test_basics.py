@@ -192,6 +192,15 @@ def convolution_sample(axes):
     return samples.call(images, weight, None, [1] * axes, [0] * axes, [1] * axes, 1)
 
 
+def test_prefetch_only_checks_its_range():
+    x = torch.ones(3).npu()
+    assert torch_npu.npu_prefetch(x, x, 100, 11) is None
+    with pytest.raises(RuntimeError, match="offset must be less than the 12 bytes"):
+        torch_npu.npu_prefetch(x, None, 1, 12)
+    with pytest.raises(RuntimeError, match="max_size must be at least 1, but got 0"):
+        torch_npu.npu_prefetch(x, None, 0)
+
+
 SAMPLES = {
     "npu.npu_linear": lambda: samples.call(trained(half(3, 4)), half(5, 4), half(5)),
     "npu.npu_bmmV2": lambda: samples.call(trained(half(2, 3, 4)), half(2, 4, 5), []),
@@ -206,6 +215,7 @@ SAMPLES = {
     "npu.npu_confusion_transpose": lambda: samples.call(trained(half(3, 4)), [1, 0], [2, 6], True),
     "npu.npu_broadcast": lambda: samples.call(half(3), [2, 3]),
     "npu.npu_pad": lambda: samples.call(half(3, 4), [1, 2]),
+    "npu.npu_prefetch": lambda: samples.call(half(3), None, 4),
     "npu.copy_memory_": lambda: samples.call(half(3), half(3)),
     "npu.npu_sign_bits_pack": lambda: samples.call(half(11), 2),
     "npu.npu_sign_bits_unpack": lambda: samples.call(ones(3, dtype=UINT8), 2, FP16),
