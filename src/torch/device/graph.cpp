@@ -19,15 +19,20 @@
 namespace foothill::npu {
 namespace {
 
-/// Whether it is one of the dense attention operators, which read their lengths on the host.
+/// Of upstream's operators, only dense attention reads its lengths on the host. A user's own
+/// operator does if it names them as those do.
 bool takes_lengths(const Step& step) {
   const c10::FunctionSchema& schema = step.op.schema();
-  return schema.name() == "atb::_npu_paged_attention" ||
-         schema.name().ends_with("::npu_multi_head_latent_attention") ||
-         (schema.argumentIndexWithName("query") && schema.argumentIndexWithName("input_layout") &&
-          std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
-            return argument.name().starts_with("actual_seq");
-          }));
+  const std::string& name = schema.name();
+  if (name == "atb::_npu_paged_attention" || name.ends_with("::npu_multi_head_latent_attention")) {
+    return true;
+  }
+  const bool is_dense_attention =
+      schema.argumentIndexWithName("query") && schema.argumentIndexWithName("input_layout");
+  return (is_dense_attention || !name.starts_with("npu::")) &&
+         std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
+           return argument.name().starts_with("actual_seq");
+         });
 }
 
 }  // namespace
