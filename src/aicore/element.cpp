@@ -99,10 +99,14 @@ std::int64_t saturate(long double value, Element type) {
 }
 
 Bytes encode(Scalar value, Element type, std::int64_t count) {
-  const auto* integer = std::get_if<std::int64_t>(&value);
-  const double real = integer ? static_cast<double>(*integer) : std::get<double>(value);
-  if (is_float(type)) return from_floats(Floats(count, static_cast<float>(real)), type);
-  return from_integers(Integers(count, integer ? *integer : saturate(real, type)), type);
+  return std::visit(
+      [&]<class Number>(Number number) {
+        if (is_float(type)) return from_floats(Floats(count, static_cast<float>(number)), type);
+        const std::int64_t integer =
+            std::is_integral_v<Number> ? static_cast<std::int64_t>(number) : saturate(number, type);
+        return from_integers(Integers(count, integer), type);
+      },
+      value);
 }
 
 std::vector<Scalar> decode(const Bytes& bytes, Element type) {

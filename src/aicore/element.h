@@ -32,8 +32,9 @@ enum class Element : std::uint8_t {
 using Bytes = std::vector<std::byte>;
 using Floats = std::vector<float>;
 using Integers = std::vector<std::int64_t>;
-/// A uint64 keeps its bits.
-using Scalar = std::variant<std::int64_t, double>;
+/// The unsigned form is for what the signed one cannot hold. decode() gives a uint64's bits,
+/// signed.
+using Scalar = std::variant<std::int64_t, std::uint64_t, double>;
 
 std::string_view name(Element type);
 Element element_named(std::string_view word);

@@ -42,7 +42,7 @@ def word(function: str, argument: str, value: object) -> int:
 
 def scalar(function: str, argument: str, value: object) -> int | float:
     if isinstance(value, numbers.Integral):
-        return (word(function, argument, value) + 2**63) % 2**64 - 2**63
+        return _index(function, argument, value, 2**64)
     if isinstance(value, numbers.Real):
         return float(value)
     raise TypeError(f"{function}: {argument} must be a number, but got {type(value).__name__}")

@@ -169,6 +169,11 @@ def test_duplicate_brcb_and_index():
     assert torch.equal(blocks, counted[:, None].expand(16, 8))
 
 
+def test_a_scalar_past_int64_keeps_its_sign_as_a_float():
+    (filled,) = on_chip(lambda dst: asc.duplicate(dst, 2**63, 8), torch.zeros(8))
+    assert filled.tolist() == [2.0**63] * 8
+
+
 def cast(values, dtype, mode):
     count = len(values)
     out = torch.zeros(count, dtype=dtype)
