@@ -136,6 +136,10 @@ class Frontend:
             raise ValueError(f"Only torch.nn.Module method can be cached now, got {func}")
         if cache_dir and os.path.exists(cache_dir) and os.stat(cache_dir).st_uid != os.getuid():
             raise ValueError(f"Cache dir {cache_dir} must be owned by the current user")
+        if backend and not isinstance(backend, functools.partial):
+            raise TypeError(
+                f"cache_compile: backend must come from get_npu_backend(), but got {backend!r}"
+            )
         given = backend.keywords if backend else {}
         if backend and config and config != given.get("compiler_config"):
             raise ValueError("config in current backend is different from the config given")

@@ -415,6 +415,8 @@ def test_cache_compile_refusals():
     config.mode = "reduce-overhead"
     with pytest.raises(ValueError, match="different"):
         cache_compile(method, config=config, backend=torchair.get_npu_backend())
+    with pytest.raises(TypeError, match=r"backend must come from get_npu_backend.*'npu'"):
+        cache_compile(method, backend="npu")
     with pytest.raises(ValueError, match="stores nothing"):
         torchair.inference.readable_cache("compiled_module")
 
