@@ -7,7 +7,8 @@ execute_process(
 function(install_text path text)
   cmake_path(GET path PARENT_PATH folder)
   file(WRITE ${PROJECT_BINARY_DIR}/package/${path} "${text}")
-  install(FILES ${PROJECT_BINARY_DIR}/package/${path} DESTINATION ./${folder} COMPONENT python)
+  cmake_path(SET destination NORMALIZE ./${folder})
+  install(FILES ${PROJECT_BINARY_DIR}/package/${path} DESTINATION ${destination} COMPONENT python)
 endfunction()
 
 add_executable(_describe_machine src/programs/describe_machine.cpp)

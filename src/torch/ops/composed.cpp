@@ -183,7 +183,7 @@ void define_aliasing(const c10::FunctionSchema& schema, const Composed& composed
               writer.callBoxed(made);
               auto next = made.begin();
               for (const int source : sources) {
-                stack.push_back(source < 0 ? std::move(*next++) : arguments[source]);
+                stack.push_back(source < 0 ? *next++ : arguments[source]);
               }
             });
 }

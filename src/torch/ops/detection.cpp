@@ -148,7 +148,8 @@ Point turned(Point point, double degrees) {
 double shared_area(const Rectangle& a, const Rectangle& b) {
   const Point apart{a.centre.x - b.centre.x, a.centre.y - b.centre.y};
   const double reach = (std::hypot(a.width, a.height) + std::hypot(b.width, b.height)) / 2;
-  if (!(a.area() > 0 && b.area() > 0 && std::hypot(apart.x, apart.y) < reach)) return 0;
+  const bool may_meet = a.area() > 0 && b.area() > 0 && std::hypot(apart.x, apart.y) < reach;
+  if (!may_meet) return 0;
   const Point centre = turned(apart, -b.degrees);
   std::vector<Point> polygon;
   for (const Point sign : {Point{-1, -1}, Point{1, -1}, Point{1, 1}, Point{-1, 1}}) {

@@ -17,17 +17,8 @@ from low_precision import (
     powers_of_two,
     words_of,
 )
+from ragged_experts import ENDS, EXPERT_OF_ROW, EXPERTS, SIZES, M, floats, powers, product
 from samples import assert_sample_refuses, call, half, int8, int32, on_950, single
-from test_grouped_matmul import (
-    ENDS,
-    EXPERT_OF_ROW,
-    EXPERTS,
-    SIZES,
-    M,
-    floats,
-    powers,
-    product,
-)
 
 
 def run(name, *arguments, **options):

@@ -1,5 +1,3 @@
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -27,11 +25,7 @@ from low_precision import (
     refusals,
     words_of,
 )
-
-SIZES = [0, 3, 1, 0, 70, 17, 5, 0]
-ENDS = list(itertools.accumulate(SIZES))
-EXPERTS, M = len(SIZES), ENDS[-1]
-EXPERT_OF_ROW = torch.arange(EXPERTS).repeat_interleave(torch.tensor(SIZES))
+from ragged_experts import ENDS, EXPERT_OF_ROW, EXPERTS, SIZES, M, floats, powers, product
 
 
 def run(x, weight, **options):
@@ -50,14 +44,6 @@ def joined(x, weight, **options):
     usual = {"group_list": torch.tensor(ENDS), "split_item": 2, "group_type": 0}
     (y,) = run(x, weight, **usual | options)
     return y
-
-
-def product(x, weight):
-    return torch.cat([a.double() @ b.double() for a, b in zip(x.split(SIZES), weight, strict=True)])
-
-
-def floats(*shape, dtype=FP32):
-    return (torch.randn(shape) / 4).to(dtype)
 
 
 @every_float
@@ -213,10 +199,6 @@ def test_nz_weights_need_whole_blocks(dtype, n, step):
     assert joined([x], [weight], **options).eq(32).all()
     with pytest.raises(RuntimeError, match=f"N in multiples of {step}, but got K = 32 and N = {n}"):
         joined([x], [torch_npu.npu_format_cast(weight, NZ)], **options)
-
-
-def powers(*shape):
-    return 2.0 ** torch.randint(-9, -5, shape)
 
 
 @pytest.mark.parametrize(("blocks", "offset_blocks"), [(1, 0), (3, 0), (1, 1), (3, 3)])
