@@ -7,6 +7,7 @@
 
 #include "kernels/gemm/nest.h"
 #include "kernels/gemm/output.h"
+#include "kernels/gemm/series.h"
 #include "kernels/table.h"
 #include "kernels/views.h"
 #include "support/check.h"
@@ -68,7 +69,8 @@ void finish_zeros(Output output) {
 }
 
 void multiply(const Matrix& left_view, const Matrix& right, Panels packed_right,
-              const MutableMatrix& out, const Epilogue& epilogue, const Context& context) {
+              const MutableMatrix& out, const Epilogue& epilogue, const Context& context,
+              const Matrix& next_right = {}) {
   const Matrix left = checked_view("matmul", "left", left_view);
   check_operands(left, right, checked_view("matmul", "out", out));
   check_epilogue(epilogue, left.dtype, out.dtype);
@@ -78,7 +80,11 @@ void multiply(const Matrix& left_view, const Matrix& right, Panels packed_right,
   const PreparedOutput output(table, !is_float(left.dtype), out, epilogue);
   if (left.columns == 0) return finish_zeros(output.get());
   run_product(table.gemm.family(left.dtype, right.dtype),
-              {.left = left, .right = right, .packed_right = packed_right, .output = output.get()},
+              {.left = left,
+               .right = right,
+               .packed_right = packed_right,
+               .output = output.get(),
+               .next_right = next_right},
               context);
 }
 
@@ -115,6 +121,11 @@ PackedMatrix::PackedMatrix(const Matrix& matrix, const Context& context)
 void matmul(const Matrix& left, const Matrix& right, const MutableMatrix& out,
             const Epilogue& epilogue, const Context& context) {
   multiply(left, checked_view("matmul", "right", right), {}, out, epilogue, context);
+}
+
+void matmul_before(const Matrix& next_right, const Matrix& left, const Matrix& right,
+                   const MutableMatrix& out, const Epilogue& epilogue, const Context& context) {
+  multiply(left, checked_view("matmul", "right", right), {}, out, epilogue, context, next_right);
 }
 
 void matmul(const Matrix& left, const PackedMatrix& right, const MutableMatrix& out,

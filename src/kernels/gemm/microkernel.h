@@ -81,6 +81,7 @@ struct Block {
   const Output* output = nullptr;  ///< Takes the sums, if they are complete after this block.
   /// Needed by float_by_integers when columns are contiguous, and read by no other.
   GroupScales scales = {};
+  Matrix next_right = {};  ///< What will be packed next, if that is known.
 };
 
 struct Microkernel {
@@ -95,6 +96,7 @@ struct Microkernel {
   /// Of a block, if the kernel blocks for the cache itself.
   std::int64_t block_columns = 0;
   bool keeps_sums = false;  ///< Needs room for all the sums of a block, even with an output.
+  bool fetches = false;     ///< Fetches Block::next_right while it multiplies.
   /// Most byte products take one unsigned operand, so this is added to a right one of int8; int4
   /// always gets 8. Every sum of a row then exceeds the true one by that times the row's own sum.
   std::int32_t int8_offset = 128;

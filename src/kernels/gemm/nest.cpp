@@ -84,6 +84,7 @@ class Worker {
       block.depth = std::min(plan_.depth, right.rows - step);
       block.left = left.panels(left_row, step);
       find_right(step, block);
+      if (plan_.fetches_right) block.next_right = right_after(step, column);
       block.accumulate = step > 0;
       block.output = step + block.depth == right.rows ? &output : nullptr;
       kernel_.multiply(block);
@@ -91,6 +92,18 @@ class Worker {
   }
 
  private:
+  /// The block that this thread most likely takes next.
+  Matrix right_after(std::int64_t step, std::int64_t column) const {
+    const auto block_at = [&](const Matrix& right, std::int64_t row, std::int64_t first) {
+      return right.block(row, first, std::min(plan_.depth, right.rows - row),
+                         std::min(plan_.columns, right.columns - first));
+    };
+    const Matrix& right = product_.right;
+    if (step + plan_.depth < right.rows) return block_at(right, step + plan_.depth, column);
+    if (column + plan_.columns < right.columns) return block_at(right, 0, column + plan_.columns);
+    return product_.next_right.data != nullptr ? block_at(product_.next_right, 0, 0) : Matrix{};
+  }
+
   void find_right(std::int64_t step, Block& block) const {
     const Panels copy{right_.data(), right_stride(kernel_, block.depth)};
     const Panels& packed = product_.packed_right;

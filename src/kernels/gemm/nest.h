@@ -15,7 +15,8 @@ struct Product {
   /// If set, gives each block of the right operand in the left's type, using the room in `spare`.
   std::function<Matrix(std::int64_t row, std::int64_t column, const MutableMatrix& spare)>
       decode_right = nullptr;
-  Output output;  ///< All but row_excess.
+  Output output;           ///< All but row_excess.
+  Matrix next_right = {};  ///< Of the product that this thread takes next, if it is known.
 };
 
 /// The one loop nest: cuts a product into blocks that fit the caches, packs them, and shares them

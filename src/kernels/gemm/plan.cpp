@@ -11,12 +11,16 @@ namespace {
 
 /// A thread's sums, which wait between blocks of the depth.
 constexpr std::int64_t kSumsBytes = std::int64_t{2} << 20;
+/// With more rows, reading the right operand is too small a part of the time to be worth hiding.
+constexpr std::int64_t kMostFetchingRows = 192;
 
 std::int64_t most_columns(const Microkernel& kernel, const Plan& plan) {
   // A view is read in runs as long as its sums allow, which must stay in L1.
   if (kernel.pack_right == nullptr) return 6144 / std::min<std::int64_t>(plan.rows, 4);
   if (kernel.block_columns > 0) return kernel.block_columns;
-  const std::int64_t budget = std::min(this_cpu().l2_bytes / 2, std::int64_t{768} << 10);
+  // A block that is being fetched takes room too.
+  const std::int64_t budget =
+      std::min(this_cpu().l2_bytes / (plan.fetches_right ? 4 : 2), std::int64_t{768} << 10);
   return std::min<std::int64_t>(budget / right_stride(kernel, plan.depth) * kPanelColumns, 1024);
 }
 
@@ -65,7 +69,9 @@ Plan make_plan(const Microkernel& kernel, const Product& product, const Context&
       .depth = depth,
       .threads = useful_threads(context, product_cycles(kernel, m, k, n)),
       .copies_right = prepacked ? kernel.expand_right != nullptr : kernel.pack_right != nullptr,
-      .keeps_sums = depth < k || kernel.keeps_sums};
+      .keeps_sums = depth < k || kernel.keeps_sums,
+      .fetches_right =
+          kernel.fetches && !prepacked && !product.decode_right && m <= kMostFetchingRows};
 
   // Columns are split first, since that repeats no packing. A few tasks a thread absorb a stall.
   const std::int64_t unit = std::max(kernel.columns, kColumnPadding);

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "kernels/gemm/series.h"
 #include "support/parallel.h"
 #include "torch/device/format.h"
 #include "torch/device/packed_copy.h"
@@ -160,7 +161,8 @@ void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const at
     if (packed) {
       matmul(rows, (*packed)[right.own_position(batch, position)], target, finish, where);
     } else {
-      matmul(rows, right.at(batch, position), target, finish, where);
+      const Matrix next = position + 1 < count ? right.at(batch, position + 1) : Matrix{};
+      matmul_before(next, rows, right.at(batch, position), target, finish, where);
     }
   };
 

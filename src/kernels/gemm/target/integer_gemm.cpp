@@ -102,6 +102,7 @@ void install_families(GemmTable& gemm) {
   gemm.by_int8.large.most_depth = 2048;
   gemm.by_int8.large.block_columns = 512;
   gemm.by_int8.large.keeps_sums = true;
+  gemm.by_int8.large.fetches = false;
   gemm.by_int8.large.multiply = multiply_by_strassen;
   gemm.by_int8.direct = few_rows_kernel<WideArithmetic, DType::kInt8>(2);
   gemm.by_int8.streaming = register_tile_kernel<WideArithmetic, true>(1024, 2.5);

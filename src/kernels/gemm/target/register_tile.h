@@ -6,6 +6,7 @@
 
 #pragma once
 
+#include "kernels/gemm/target/fetcher.h"
 #include "kernels/gemm/target/pack.h"
 
 namespace foothill::FOOTHILL_TARGET {
@@ -27,13 +28,13 @@ FOOTHILL_INLINE void with_rows(std::int64_t rows, Function&& function) {
   }(std::make_integer_sequence<int, kMost>{});
 }
 
-template <class Arithmetic, int kRows, bool kCompact>
-FOOTHILL_INLINE void add_products(typename Arithmetic::Sum (&sums)[kRows][kTileVectors],
+template <class Arithmetic, bool kCompact, int kRows, int kVectors>
+FOOTHILL_INLINE void add_products(typename Arithmetic::Sum (&sums)[kRows][kVectors],
                                   const std::byte* left, const std::byte* right,
                                   std::int64_t next_vector, int plane) {
-  Words columns[kTileVectors];
+  Words columns[kVectors];
   FOOTHILL_UNROLL
-  for (int v = 0; v < kTileVectors; ++v) {
+  for (int v = 0; v < kVectors; ++v) {
     columns[v] = load<Words>(right + v * next_vector);
     if constexpr (kCompact) {
       columns[v] = Arithmetic::Encoding::template plane<Side::kRight>(plane, columns[v]);
@@ -44,7 +45,7 @@ FOOTHILL_INLINE void add_products(typename Arithmetic::Sum (&sums)[kRows][kTileV
   for (int r = 0; r < kRows; ++r) {
     const Words word = splat(load<std::uint32_t>(left + r * kLineBytes));
     FOOTHILL_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       sums[r][v] = Arithmetic::step(sums[r][v], word, columns[v]);
       pin(sums[r][v]);
     }
@@ -97,20 +98,21 @@ FOOTHILL_INLINE void add_squares(typename Arithmetic::Sum (&sums)[kRows][kTileVe
 }
 
 /// One tile. With kCompact the right operand is a PackedMatrix, and its planes are made here.
-template <class Arithmetic, int kRows, bool kCompact>
+template <class Arithmetic, int kRows, bool kCompact, int kVectors = kTileVectors>
 FOOTHILL_INLINE void multiply_tile(const std::byte* left, const std::byte* right,
                                    std::int64_t panel_stride, std::int64_t words, std::byte* out,
-                                   std::int64_t out_stride, bool accumulate) {
+                                   std::int64_t out_stride, bool accumulate, Fetcher& fetcher) {
   constexpr int kPlanes = Arithmetic::Encoding::kPlanes;
   constexpr int kUnroll = 4;
   constexpr std::int64_t kPlaneBytes = kTileRows * kLineBytes;
   const std::int64_t next_vector = kLanes == kPanelColumns ? panel_stride : kVectorBytes;
-  typename Arithmetic::Sum sums[kRows][kTileVectors] = {};
+  typename Arithmetic::Sum sums[kRows][kVectors] = {};
 
   if constexpr (MultipliesSquares<Arithmetic>) {
     add_squares<Arithmetic>(sums, left, right, std::exchange(words, 0));
   }
   for (; words > 0; words -= kLineWords) {
+    if constexpr (!kCompact) fetcher.step();
     const std::int64_t steps = smaller(words, kLineWords);
     for (std::int64_t step = 0; step < steps; step += kUnroll) {
       FOOTHILL_UNROLL
@@ -122,9 +124,9 @@ FOOTHILL_INLINE void multiply_tile(const std::byte* left, const std::byte* right
         }
         FOOTHILL_UNROLL
         for (int p = 0; p < kPlanes; ++p) {
-          add_products<Arithmetic, kRows, kCompact>(
-              sums, left + p * kPlaneBytes + (step + i) * kWordBytes,
-              line + (kCompact ? 0 : p * kSquareBytes), next_vector, p);
+          add_products<Arithmetic, kCompact>(sums, left + p * kPlaneBytes + (step + i) * kWordBytes,
+                                             line + (kCompact ? 0 : p * kSquareBytes), next_vector,
+                                             p);
         }
       }
     }
@@ -135,7 +137,7 @@ FOOTHILL_INLINE void multiply_tile(const std::byte* left, const std::byte* right
   FOOTHILL_UNROLL
   for (int r = 0; r < kRows; ++r) {
     FOOTHILL_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       std::byte* address = out + r * out_stride + v * kVectorBytes;
       auto total = Arithmetic::total(sums[r][v]);
       if (accumulate) total += load<decltype(total)>(address);
@@ -146,13 +148,26 @@ FOOTHILL_INLINE void multiply_tile(const std::byte* left, const std::byte* right
 
 /// One panel of rows, which stays in L1, by all the columns of a block.
 template <class Arithmetic, int kRows, bool kCompact>
-[[gnu::noinline]] void multiply_strip(const Block& block, const std::byte* left, std::byte* out) {
+[[gnu::noinline]] void multiply_strip(const Block& block, const std::byte* left, std::byte* out,
+                                      Fetcher& shared_fetcher) {
   const std::int64_t words = ceil_div(block.depth, Arithmetic::Encoding::kDepth);
+  Fetcher fetcher = shared_fetcher;  // A copy can live in registers.
   for (std::int64_t column = 0; column < block.sums.columns; column += kTileColumns) {
-    multiply_tile<Arithmetic, kRows, kCompact>(left, right_column(block.right, column),
-                                               block.right.stride, words, out + column * kWordBytes,
-                                               block.sums.stride, block.accumulate);
+    const auto multiply = [&]<int kVectors>() __attribute__((always_inline)) {
+      multiply_tile<Arithmetic, kRows, kCompact, kVectors>(
+          left, right_column(block.right, column), block.right.stride, words,
+          out + column * kWordBytes, block.sums.stride, block.accumulate, fetcher);
+    };
+    // A last, narrow tile skips its padding, if one vector's sums are enough to hide their latency.
+    if constexpr (kRows >= 12) {
+      if (block.sums.columns - column <= kLanes) {
+        multiply.template operator()<1>();
+        break;
+      }
+    }
+    multiply.template operator()<kTileVectors>();
   }
+  shared_fetcher = fetcher;
 }
 
 template <class Arithmetic, bool kCompact>
@@ -160,10 +175,14 @@ void multiply_tiles(const Block& block) {
   const bool keeps_sums = block.accumulate || block.output == nullptr;
   const std::byte* left = block.left.data;
   Sums strip = block.sums;
+  const std::int64_t tiles =
+      ceil_div(strip.rows, kTileRows) * ceil_div(strip.columns, kTileColumns);
+  Fetcher fetcher(block.next_right,
+                  tiles * ceil_div(block.depth, kLineWords * Arithmetic::Encoding::kDepth));
   for (std::int64_t row = 0; row < block.sums.rows; row += kTileRows) {
     strip.rows = smaller(block.sums.rows - row, kTileRows);
     with_rows<kTileRows>(strip.rows, [&]<int kRows> {
-      multiply_strip<Arithmetic, kRows, kCompact>(block, left, strip.data);
+      multiply_strip<Arithmetic, kRows, kCompact>(block, left, strip.data, fetcher);
     });
     if (block.output != nullptr) block.output->finish(*block.output, strip);
     left += block.left.stride;
@@ -198,6 +217,7 @@ constexpr Microkernel register_tile_kernel(std::int64_t most_words, double speed
           .line_depth = kLineWords * Encoding::kDepth,
           .planes = Encoding::kPlanes,
           .most_depth = most_words * Encoding::kDepth,
+          .fetches = !kCompact && !MultipliesSquares<Arithmetic>,
           .speed = speed * kLanes,
           .pack_left = pack_left<Encoding, kTileRows>,
           .pack_right = pack_right<Encoding>,

@@ -176,9 +176,10 @@ class StrassenBlock {
         next_left[i] += share;
       }
       Words tile[kRows][kTileVectors];
+      Fetcher idle;
       multiply_tile<ShortArithmetic, kRows, false>(
           left_, right_column(right_, column), right_.stride, lines_ * kLineWords,
-          reinterpret_cast<std::byte*>(tile), kTileBytes, false);
+          reinterpret_cast<std::byte*>(tile), kTileBytes, false, idle);
       for (int i = 0; i < out.count; ++i) {
         const auto [part, column_part, sign] = out.terms[i];
         if (column_part * columns_ + column >= all_columns_) continue;
