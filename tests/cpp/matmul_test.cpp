@@ -274,7 +274,8 @@ TEST_P(Matmul, ScaledWeightsFollowTheirFormula) {
 }
 
 TEST_P(Matmul, ThreadsChangeNoBit) {
-  for (const Shape& shape : {Shape{3, 700, 900}, {150, 600, 300}, {700, 300, 30}}) {
+  for (const Shape& shape :
+       {Shape{3, 700, 900}, {150, 600, 300}, {700, 300, 30}, {531, 1100, 600}}) {
     const Buffer left = random_operand(random, kBFloat16, shape.m, shape.k);
     const Buffer right = random_operand(random, kBFloat16, shape.k, shape.n);
     const Buffer alone(kFloat32, shape.m, shape.n);

@@ -34,15 +34,19 @@ TEST(Plan, LargeProductsKeepEveryThreadBusy) {
                                                            {1, 4096, 14336},
                                                            {16, 4096, 11008},
                                                            {128, 4096, 4096}}};
+  std::byte some_byte{};
   for (const int threads : {2, 3, 6, 16, 48, 64}) {
     const Context context{default_isa(), threads, [](int, const std::function<void(int)>&) {}};
     for (const DType dtype : {DType::kInt8, DType::kBFloat16}) {
       for (const auto [m, k, n] : shapes) {
-        const Product product{{nullptr, dtype, m, k}, {nullptr, dtype, k, n}, {}, {}, {}};
-        const GemmFamily& family = kernel_table(context.isa).gemm.family(dtype, dtype);
-        const Plan plan = make_plan(choose_kernel(family, product), product, context);
-        EXPECT_GT(busy_share(plan, m, n, threads), 0.85)
-            << m << "x" << k << "x" << n << " " << name(dtype) << " on " << threads;
+        for (const Panels packed : {Panels{}, Panels{&some_byte}}) {
+          const Product product{{nullptr, dtype, m, k}, {nullptr, dtype, k, n}, packed, {}, {}};
+          const GemmFamily& family = kernel_table(context.isa).gemm.family(dtype, dtype);
+          const Plan plan = make_plan(choose_kernel(family, product), product, context);
+          EXPECT_GT(busy_share(plan, m, n, threads), 0.85)
+              << m << "x" << k << "x" << n << " " << name(dtype) << " on " << threads
+              << (packed.data != nullptr ? ", packed" : "");
+        }
       }
     }
   }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/cpu.h"
 #include "kernels/gemm/plan.h"
 #include "kernels/views.h"
 #include "support/integers.h"
@@ -14,8 +13,6 @@ namespace {
 
 /// The left operand is packed this much at a time, for all threads to read.
 constexpr std::int64_t kSlabBytes = std::int64_t{16} << 20;
-/// Up to this size, each thread packs its own copy sooner than wait for the others.
-constexpr std::int64_t kPrivateLeftBytes = std::int64_t{64} << 10;
 
 /// Rows of the left operand, packed, with what the right operand's offset adds to their sums.
 class PackedLeft {
@@ -194,20 +191,8 @@ void run_with_shared_left(const Microkernel& kernel, const Product& product, con
 
 void run_product(const GemmFamily& family, const Product& product, const Context& context) {
   const Microkernel& kernel = choose_kernel(family, product);
-  Plan plan = make_plan(kernel, product, context);
-  const std::int64_t m = product.left.rows;
-  const std::int64_t k = product.left.columns;
-  if (plan.columns >= product.right.columns) {
-    // Each row is used once, so it is best packed just before that, into the cache.
-    const std::int64_t panels =
-        std::max<std::int64_t>(2 * this_cpu().l2_bytes / left_stride(kernel, k), 4);
-    plan.rows = std::min(plan.rows, piece_size(m, ceil_div(m, panels * kernel.rows), kernel.rows));
-    run_with_private_left(kernel, product, plan, context);
-  } else if (kernel.rows == 1 || left_bytes(kernel, m, k) <= kPrivateLeftBytes) {
-    run_with_private_left(kernel, product, plan, context);
-  } else {
-    run_with_shared_left(kernel, product, plan, context);
-  }
+  const Plan plan = make_plan(kernel, product, context);
+  (plan.shares_left ? run_with_shared_left : run_with_private_left)(kernel, product, plan, context);
 }
 
 }  // namespace foothill

@@ -11,6 +11,8 @@ namespace {
 
 /// A thread's sums, which wait between blocks of the depth.
 constexpr std::int64_t kSumsBytes = std::int64_t{2} << 20;
+/// Up to this size, each thread packs its own left operand sooner than wait for the others.
+constexpr std::int64_t kPrivateLeftBytes = std::int64_t{64} << 10;
 /// With more rows, reading the right operand is too small a part of the time to be worth hiding.
 constexpr std::int64_t kMostFetchingRows = 192;
 
@@ -37,6 +39,71 @@ std::int64_t best_row_blocks(const Microkernel& kernel, std::int64_t rows, std::
     if (time(blocks) < time(best)) best = blocks;
   }
   return best;
+}
+
+std::int64_t column_unit(const Microkernel& kernel) {
+  return std::max(kernel.columns, kColumnPadding);
+}
+
+/// The fewest blocks of columns that each fit the cache.
+std::int64_t fitting_blocks(const Microkernel& kernel, const Plan& plan) {
+  const std::int64_t unit = column_unit(kernel);
+  return ceil_div(plan.columns, std::max(round_down(most_columns(kernel, plan), unit), unit));
+}
+
+/// The rows whose packed copy stays in or near a core's cache.
+std::int64_t cached_rows(const Microkernel& kernel, std::int64_t depth) {
+  return std::max<std::int64_t>(2 * this_cpu().l2_bytes / left_stride(kernel, depth), 4) *
+         kernel.rows;
+}
+
+/// Gives each thread rows of its own, so that no core reads what another has packed or writes
+/// beside it. Each block of rows reads the whole right operand, and may pack it again, so this
+/// declines where the blocks would be too short for that, or would not go round.
+bool split_rows(const Microkernel& kernel, std::int64_t depth, Plan& plan) {
+  if (kernel.rows == 1 || kernel.block_columns > 0) return false;
+  const std::int64_t best = smaller(plan.copies_right ? 256 : 128, cached_rows(kernel, depth));
+  const std::int64_t rounds = larger((plan.rows / plan.threads + best / 2) / best, 1);
+  const std::int64_t rows = piece_size(plan.rows, rounds * plan.threads, kernel.rows);
+  const double right_bytes_per_cycle = kernel.speed *
+                                       static_cast<double>(kernel.planes * kLineBytes) /
+                                       static_cast<double>(kernel.line_depth * rows);
+  const bool goes_round = 9 * rows * rounds * plan.threads <= 10 * plan.rows;
+  if (right_bytes_per_cycle > (plan.copies_right ? 0.75 : 1.5) || !goes_round) return false;
+  plan.columns = piece_size(plan.columns, fitting_blocks(kernel, plan), column_unit(kernel));
+  plan.rows = rows;
+  return true;
+}
+
+/// Splits the columns first, which repeats no packing. A few tasks a thread absorb a stall.
+void split_columns(const Microkernel& kernel, std::int64_t depth, Plan& plan) {
+  const std::int64_t m = plan.rows;
+  const std::int64_t n = plan.columns;
+  const std::int64_t unit = column_unit(kernel);
+  const std::int64_t wanted = plan.threads == 1 ? 1 : plan.threads * (kernel.rows > 1 ? 4 : 1);
+  const std::int64_t narrowest =
+      std::max(kernel.block_columns / 2, m >= 16 * kernel.rows ? 128 : unit);
+  std::int64_t blocks = std::max(fitting_blocks(kernel, plan), std::min(wanted, n / narrowest));
+  if (blocks >= plan.threads) blocks = round_up(blocks, plan.threads);
+  plan.columns = piece_size(n, blocks, unit);
+  // Rounding the width up can leave the last round of tasks half empty.
+  const auto time = [&](std::int64_t width) {
+    return ceil_div(ceil_div(n, width), plan.threads) * width;
+  };
+  for (std::int64_t width = plan.columns - unit; blocks >= plan.threads && width >= narrowest;
+       width -= unit) {
+    if (10 * time(width) < 9 * time(plan.columns)) plan.columns = width;
+  }
+
+  const std::int64_t across = ceil_div(n, plan.columns);
+  std::int64_t least = plan.keeps_sums ? ceil_div(m * plan.columns * kWordBytes, kSumsBytes) : 1;
+  // A row that is used once is best packed just before that, into the cache.
+  if (across == 1) least = std::max(least, ceil_div(m, cached_rows(kernel, depth)));
+  const std::int64_t most = std::min(least + plan.threads - 1, m / (4 * kernel.rows));
+  plan.rows =
+      piece_size(m, best_row_blocks(kernel, m, across, plan.threads, least, most), kernel.rows);
+  plan.shares_left =
+      across > 1 && kernel.rows > 1 && left_bytes(kernel, m, depth) > kPrivateLeftBytes;
 }
 
 }  // namespace
@@ -73,23 +140,7 @@ Plan make_plan(const Microkernel& kernel, const Product& product, const Context&
       .fetches_right =
           kernel.fetches && !prepacked && !product.decode_right && m <= kMostFetchingRows};
 
-  // Columns are split first, since that repeats no packing. A few tasks a thread absorb a stall.
-  const std::int64_t unit = std::max(kernel.columns, kColumnPadding);
-  const std::int64_t wanted = plan.threads == 1 ? 1 : plan.threads * (kernel.rows > 1 ? 4 : 1);
-  const std::int64_t fitting =
-      ceil_div(n, std::max(round_down(most_columns(kernel, plan), unit), unit));
-  const std::int64_t narrowest =
-      std::max(kernel.block_columns / 2, m >= 16 * kernel.rows ? 128 : unit);
-  std::int64_t column_blocks = std::max(fitting, std::min(wanted, n / narrowest));
-  if (column_blocks >= plan.threads) column_blocks = round_up(column_blocks, plan.threads);
-  plan.columns = piece_size(n, column_blocks, unit);
-
-  const std::int64_t least =
-      plan.keeps_sums ? ceil_div(m * plan.columns * kWordBytes, kSumsBytes) : 1;
-  const std::int64_t most = std::min(least + plan.threads - 1, m / (4 * kernel.rows));
-  const std::int64_t across = ceil_div(n, plan.columns);
-  plan.rows =
-      piece_size(m, best_row_blocks(kernel, m, across, plan.threads, least, most), kernel.rows);
+  if (!split_rows(kernel, k, plan)) split_columns(kernel, k, plan);
   return plan;
 }
 

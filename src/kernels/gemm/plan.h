@@ -15,8 +15,9 @@ struct Plan {
   std::int64_t depth;
   int threads;
   bool copies_right;
-  bool keeps_sums;     ///< A whole block's sums are held, and not just one row of tiles.
-  bool fetches_right;  ///< The next block of the right operand is fetched during this one.
+  bool keeps_sums;           ///< A whole block's sums are held, and not just one row of tiles.
+  bool fetches_right;        ///< The next block of the right operand is fetched during this one.
+  bool shares_left = false;  ///< The threads pack one left operand together.
 };
 
 Plan make_plan(const Microkernel& kernel, const Product& product, const Context& context);

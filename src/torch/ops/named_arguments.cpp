@@ -18,9 +18,9 @@ NamedArguments::NamedArguments(const c10::FunctionSchema& schema, c10::ArrayRef<
 Argument NamedArguments::any_of(std::initializer_list<const char*> names) const {
   const c10::Argument* const declarations = schema_.arguments().data();
   for (const char* name : names) {
+    const std::string_view wanted = name;
     for (std::size_t i = 0; i < values_.size(); ++i) {
-      const std::string& declared = declarations[i].name();
-      if (declared[0] == name[0] && declared == name) return {name, values_[i], declarations + i};
+      if (declarations[i].name() == wanted) return {name, values_[i], declarations + i};
     }
   }
   static const c10::IValue none;
