@@ -89,22 +89,37 @@ class Worker {
   }
 
  private:
+  Panels packed_from(std::int64_t step, std::int64_t column) const {
+    const Panels& packed = product_.packed_right;
+    const std::int64_t line_bytes =
+        packed.stride / ceil_div(product_.right.rows, kernel_.line_depth);
+    return {packed.data + column / kPanelColumns * packed.stride +
+                step / kernel_.line_depth * line_bytes,
+            packed.stride};
+  }
+
+  /// Where a block of `right` lies. Packed panels are given as rows of bytes.
+  Matrix memory_of(const Matrix& right, std::int64_t step, std::int64_t column) const {
+    const std::int64_t depth = std::min(plan_.depth, right.rows - step);
+    const std::int64_t columns = std::min(plan_.columns, right.columns - column);
+    if (product_.packed_right.data == nullptr) return right.block(step, column, depth, columns);
+    const Panels first = packed_from(step, column);
+    const Panels end = packed_from(step + round_up(depth, kernel_.line_depth), column);
+    return {first.data, DType::kInt8, ceil_div(columns, kPanelColumns), end.data - first.data,
+            first.stride};
+  }
+
   /// The block that this thread most likely takes next.
   Matrix right_after(std::int64_t step, std::int64_t column) const {
-    const auto block_at = [&](const Matrix& right, std::int64_t row, std::int64_t first) {
-      return right.block(row, first, std::min(plan_.depth, right.rows - row),
-                         std::min(plan_.columns, right.columns - first));
-    };
     const Matrix& right = product_.right;
-    if (step + plan_.depth < right.rows) return block_at(right, step + plan_.depth, column);
-    if (column + plan_.columns < right.columns) return block_at(right, 0, column + plan_.columns);
-    return product_.next_right.data != nullptr ? block_at(product_.next_right, 0, 0) : Matrix{};
+    if (step + plan_.depth < right.rows) return memory_of(right, step + plan_.depth, column);
+    if (column + plan_.columns < right.columns) return memory_of(right, 0, column + plan_.columns);
+    return product_.next_right.data != nullptr ? memory_of(product_.next_right, 0, 0) : Matrix{};
   }
 
   void find_right(std::int64_t step, Block& block) const {
     const Panels copy{right_.data(), right_stride(kernel_, block.depth)};
-    const Panels& packed = product_.packed_right;
-    if (packed.data == nullptr) {
+    if (product_.packed_right.data == nullptr) {
       const MutableMatrix spare{decoded_.data(), product_.left.dtype, block.depth,
                                 block.sums.columns};
       block.right_view =
@@ -115,11 +130,7 @@ class Worker {
       block.right = copy;
       return;
     }
-    const std::int64_t line_bytes =
-        packed.stride / ceil_div(product_.right.rows, kernel_.line_depth);
-    block.right = {packed.data + block.sums.column / kPanelColumns * packed.stride +
-                       step / kernel_.line_depth * line_bytes,
-                   packed.stride};
+    block.right = packed_from(step, block.sums.column);
     block.cold_right = !plan_.copies_right;
     if (!plan_.copies_right) return;
     kernel_.expand_right(block.right, ceil_div(block.depth, kernel_.line_depth), block.sums.columns,

@@ -13,7 +13,7 @@ namespace {
 constexpr std::int64_t kSumsBytes = std::int64_t{2} << 20;
 /// Up to this size, each thread packs its own left operand sooner than wait for the others.
 constexpr std::int64_t kPrivateLeftBytes = std::int64_t{64} << 10;
-/// With more rows, reading the right operand is too small a part of the time to be worth hiding.
+/// With more rows, copying the right operand is too small a part of the time to be worth hiding.
 constexpr std::int64_t kMostFetchingRows = 192;
 
 std::int64_t most_columns(const Microkernel& kernel, const Plan& plan) {
@@ -129,16 +129,16 @@ Plan make_plan(const Microkernel& kernel, const Product& product, const Context&
   const std::int64_t k = product.right.rows;
   const std::int64_t n = product.right.columns;
   const std::int64_t depth = piece_size(k, ceil_div(k, kernel.most_depth), kernel.line_depth);
-  const bool prepacked = product.packed_right.data != nullptr;
-  Plan plan{
-      .rows = m,
-      .columns = n,
-      .depth = depth,
-      .threads = useful_threads(context, product_cycles(kernel, m, k, n)),
-      .copies_right = prepacked ? kernel.expand_right != nullptr : kernel.pack_right != nullptr,
-      .keeps_sums = depth < k || kernel.keeps_sums,
-      .fetches_right =
-          kernel.fetches && !prepacked && !product.decode_right && m <= kMostFetchingRows};
+  const bool copies_right = product.packed_right.data != nullptr ? kernel.expand_right != nullptr
+                                                                 : kernel.pack_right != nullptr;
+  Plan plan{.rows = m,
+            .columns = n,
+            .depth = depth,
+            .threads = useful_threads(context, product_cycles(kernel, m, k, n)),
+            .copies_right = copies_right,
+            .keeps_sums = depth < k || kernel.keeps_sums,
+            .fetches_right = kernel.fetches && !product.decode_right &&
+                             (!copies_right || m <= kMostFetchingRows)};
 
   if (!split_rows(kernel, k, plan)) split_columns(kernel, k, plan);
   return plan;
