@@ -16,6 +16,7 @@
 #include "torch/device/hazards.h"
 #include "torch/device/ivalues.h"
 #include "torch/device/streams.h"
+#include "torch/device/widening.h"
 
 namespace foothill::npu {
 namespace {
@@ -171,7 +172,7 @@ void check_implicit_composites(torch::Library& m) {
   check_whole<at::_ops::inverse, at::native::inverse>(m);
   check_whole<at::_ops::linalg_cholesky, at::native::linalg_cholesky>(m);
   check_whole<at::_ops::repeat_interleave_self_int, at::native::repeat_interleave_symint>(m);
-  check_whole<at::_ops::repeat_interleave_self_Tensor, at::native::repeat_interleave_symint>(m);
+  check_whole<at::_ops::repeat_interleave_self_Tensor, repeat_interleave_through_float32>(m);
 }
 
 }  // namespace

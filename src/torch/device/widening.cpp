@@ -1,5 +1,7 @@
 #include "torch/device/widening.h"
 
+#include <ATen/ops/repeat_interleave_native.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
@@ -103,6 +105,17 @@ bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
 void call_in_float32(const c10::FunctionSchema& schema, c10::ScalarType narrow,
                      torch::jit::Stack* stack, BoxedCall call) {
   if (!call_widened(schema, {narrow, at::kFloat, true}, stack, call)) call(stack);
+}
+
+at::Tensor repeat_interleave_through_float32(const at::Tensor& self, const at::Tensor& repeats,
+                                             std::optional<std::int64_t> dim,
+                                             std::optional<c10::SymInt> size) {
+  const c10::ScalarType dtype = self.scalar_type();
+  const bool widens =
+      c10::isReducedFloatingType(dtype) && self.requires_grad() && c10::GradMode::is_enabled();
+  const at::Tensor out = at::native::repeat_interleave_symint(widens ? self.to(at::kFloat) : self,
+                                                              repeats, dim, std::move(size));
+  return widens ? out.to(dtype) : out;
 }
 
 }  // namespace foothill::npu

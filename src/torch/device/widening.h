@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <ATen/core/function_schema.h>
 #include <ATen/core/stack.h>
 #include <c10/util/FunctionRef.h>
@@ -18,5 +19,10 @@ bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
 /// Runs `call` with the tensors of dtype `narrow` in float32, and rounds its results to `narrow`.
 void call_in_float32(const c10::FunctionSchema& schema, c10::ScalarType narrow,
                      torch::jit::Stack* stack, BoxedCall call);
+
+/// PyTorch's gradient adds each copy's share in half precision. The chip's sums them in float32.
+at::Tensor repeat_interleave_through_float32(const at::Tensor& self, const at::Tensor& repeats,
+                                             std::optional<std::int64_t> dim,
+                                             std::optional<c10::SymInt> size);
 
 }  // namespace foothill::npu

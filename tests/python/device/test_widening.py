@@ -90,6 +90,14 @@ def test_gradients_of_embeddings_are_summed_in_float32():
     assert table.grad.item() == 1024
 
 
+def test_gradients_of_repeated_elements_are_summed_in_float32():
+    x = torch.tensor([3, 5], dtype=torch.bfloat16, device="npu", requires_grad=True)
+    y = x.repeat_interleave(torch.tensor([1024, 2], device="npu"))
+    assert (y.dtype, y[-3:].tolist()) == (x.dtype, [3, 5, 5])
+    y.sum().backward()
+    assert x.grad.tolist() == [1024, 2]
+
+
 def test_softmax_from_half_to_float():
     x = torch.randn(5).half().npu().requires_grad_()
     y, exact = torch._softmax(x, 0, True), x.double().softmax(0)
