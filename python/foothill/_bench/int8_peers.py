@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from foothill._bench.measure import Call
+from foothill._bench.measure import Call, contenders
 
 
 def _onednn(
@@ -26,12 +26,20 @@ def _onednn(
             x, step, zero, packed, scale, zeros, None, 1.0, 0, dtype, *activation
         )
 
-    peers = {"oneDNN": call(unsigned, 128, torch.float32)}
-    # With less than AVX-512 these two run a reference kernel, hundreds of times slower.
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        peers["oneDNN, bf16 out"] = call(unsigned, 128, torch.bfloat16)
-        peers["oneDNN, signed"] = call(a, 0, torch.bfloat16)
-    return peers
+    return {
+        "oneDNN": call(unsigned, 128, torch.float32),
+        "oneDNN, bf16 out": call(unsigned, 128, torch.bfloat16),
+        "oneDNN, signed": call(a, 0, torch.bfloat16),
+    }
+
+
+def _tuned_onednn(
+    a: torch.Tensor, b: torch.Tensor, step: float, scale: torch.Tensor, gelu: bool
+) -> dict[str, Call]:
+    """On most CPUs some forms run a reference kernel, whose one call can take half an hour."""
+    small = torch.ones(32, 256, dtype=torch.int8), torch.ones(256, 256, dtype=torch.int8)
+    tuned = contenders(_onednn(*small, step, torch.ones(256), gelu))
+    return {name: call for name, call in _onednn(a, b, step, scale, gelu).items() if name in tuned}
 
 
 def _onnx_model(
@@ -90,7 +98,7 @@ def packed_peers(
     a: torch.Tensor, b: torch.Tensor, step: float, scale: torch.Tensor, gelu: bool
 ) -> dict[str, Call]:
     """ONNX Runtime and OpenVINO take part if they and `onnx` are installed."""
-    peers = _onednn(a, b, step, scale, gelu)
+    peers = _tuned_onednn(a, b, step, scale, gelu)
     unsigned = (a.int() + 128).to(torch.uint8).numpy()
     for name, build in ("ONNX Runtime", _onnxruntime), ("OpenVINO", _openvino):
         with contextlib.suppress(ImportError):

@@ -42,8 +42,8 @@ def _is_right(call: Call, expected: torch.Tensor) -> bool:
     return bool(difference.norm() < _MOST_ERROR * expected.norm())
 
 
-def _contenders(peers: dict[str, Call]) -> dict[str, Call]:
-    """Leaves out peers that have fallen back to a reference kernel, and would take minutes."""
+def contenders(peers: dict[str, Call]) -> dict[str, Call]:
+    """Leaves out peers that have fallen back to a reference kernel."""
     seconds = {}
     for name, call in peers.items():
         call()
@@ -54,7 +54,7 @@ def _contenders(peers: dict[str, Call]) -> dict[str, Call]:
 
 
 def measure(name: str, case: Case, rounds: int) -> Result:
-    peers = _contenders(case.peers)
+    peers = contenders(case.peers)
     times = _timing.interleaved({"": case.ours, **peers}, rounds)
     peer = min(peers, key=lambda name: statistics.median(times[name]))
     seconds = statistics.median(times[""])
