@@ -53,15 +53,21 @@ def contenders(peers: dict[str, Call]) -> dict[str, Call]:
     return {name: peers[name] for name in peers if seconds[name] < 4 * min(seconds.values()) + 1e-3}
 
 
-def measure(name: str, case: Case, rounds: int) -> Result:
-    peers = contenders(case.peers)
-    times = _timing.interleaved({"": case.ours, **peers}, rounds)
-    peer = min(peers, key=lambda name: statistics.median(times[name]))
-    seconds = statistics.median(times[""])
-    least = {
+def _least_seconds(case: Case) -> dict[str, float]:
+    return {
         "compute": case.multiply_adds / _C.multiply_ceiling(case.dtype),
         "memory": case.size / _C.read_ceiling(max(case.size, 1 << 20)),
     }
+
+
+def measure(name: str, case: Case, rounds: int) -> Result:
+    peers = contenders(case.peers)
+    before = _least_seconds(case)
+    times = _timing.interleaved({"": case.ours, **peers}, rounds)
+    peer = min(peers, key=lambda name: statistics.median(times[name]))
+    seconds = statistics.median(times[""])
+    # One reading can fall in a slow spell of a shared machine.
+    least = {bound: min(time, before[bound]) for bound, time in _least_seconds(case).items()}
     bound = max(least, key=least.__getitem__)
     expected = case.expected.detach().float()
     return Result(

@@ -69,6 +69,13 @@ FOOTHILL_INLINE Ints load_int4(const void* address) {
   return as<Ints>(spread_nibbles(address) << as<Words>(28 - 4 * (lane_indices() & 7))) >> 28;
 }
 
+#if FOOTHILL_VECTOR_BYTES == 64
+/// A permutation looks only at the low four bits of each index.
+FOOTHILL_INLINE Floats low_nibbles_to_floats(Words codes) {
+  return _mm512_permutexvar_ps(as<Native>(codes), to_floats((lane_indices() ^ 8) - 8));
+}
+#endif
+
 /// Stores the low four bits of each lane.
 FOOTHILL_INLINE void store_nibbles(void* address, Ints x) {
   const auto pairs = as<Vec<std::uint16_t, kLanes / 2>>(low_bytes(x & 15));
@@ -130,9 +137,7 @@ FOOTHILL_INLINE Floats load_floats(const void* address) {
   } else {
     static_assert(kType == DType::kInt4);
 #if FOOTHILL_VECTOR_BYTES == 64
-    // A permutation looks only at the low four bits of each index.
-    const Words codes = spread_nibbles(address) >> as<Words>(4 * (lane_indices() & 7));
-    return _mm512_permutexvar_ps(as<Native>(codes), to_floats((lane_indices() ^ 8) - 8));
+    return low_nibbles_to_floats(spread_nibbles(address) >> as<Words>(4 * (lane_indices() & 7)));
 #else
     return to_floats(load_int4(address));
 #endif

@@ -125,6 +125,32 @@ struct Dots {
   std::int64_t end;
 };
 
+/// How a dot product reads a vector of a column, and of a row. Any order of the lanes will do, if
+/// it is the same for both.
+template <class Encoding, DType kType>
+struct DotOperands {
+  FOOTHILL_INLINE static void column(const std::byte* in, Words (&out)[Encoding::kPlanes]) {
+    Encoding::template along<kType, Side::kRight>(in, out);
+  }
+  FOOTHILL_INLINE static Words row(const std::byte* in) { return load<Words>(in); }
+};
+
+#if FOOTHILL_VECTOR_BYTES == 64
+/// Sixteen nibbles take one load and one shift if their halves may come out interleaved.
+template <>
+struct DotOperands<FloatWords, DType::kInt4> {
+  FOOTHILL_INLINE static void column(const std::byte* in, Words (&out)[1]) {
+    const Vec<std::uint64_t> shifts{0, 4, 8, 12, 16, 20, 24, 28};
+    out[0] = as<Words>(low_nibbles_to_floats(as<Words>(splat(load<std::uint64_t>(in)) >> shifts)));
+  }
+  FOOTHILL_INLINE static Words row(const std::byte* in) {
+    const Ints lanes = lane_indices();
+    return as<Words>(
+        _mm512_permutexvar_ps(as<Native>(lanes / 2 + lanes % 2 * 8), load<Floats>(in)));
+  }
+};
+#endif
+
 /// Adds to the unreduced sums of kRows rows and kColumns columns: `out[r * kDotColumns + c]`.
 /// Meanwhile it fetches what lies `ahead` bytes on.
 template <class Arithmetic, DType kType, int kRows, int kColumns>
@@ -158,15 +184,15 @@ FOOTHILL_INLINE void dot_columns(const FewRows& job, const Dots& dots, std::int6
       if (bytes(kType, within) % kLineBytes == 0) prefetch<2>(address, ahead);
       const Patch<kType, 1, kStep> patch(address, 0, 1, length);
       Words planes[Encoding::kPlanes];
-      Encoding::template along<kType, Side::kRight>(patch.data, planes);
+      DotOperands<Encoding, kType>::column(patch.data, planes);
       if constexpr (kRows > 1) pin(planes[0]);
       FOOTHILL_UNROLL
       for (int i = 0; i < kRows * Encoding::kPlanes; ++i) {
         const int r = i / Encoding::kPlanes;
         const int p = i % Encoding::kPlanes;
         if (c == 0) {
-          factors[r][p] = load<Words>(rows[r] + left_word<Encoding>(1, step / Encoding::kDepth, p) +
-                                      within * kWordBytes);
+          factors[r][p] = DotOperands<Encoding, kType>::row(
+              rows[r] + left_word<Encoding>(1, step / Encoding::kDepth, p) + within * kWordBytes);
           if constexpr (!Encoding::kIsInteger) pin(factors[r][p]);
         }
         sums[r][c] = Arithmetic::step(sums[r][c], factors[r][p], planes[p]);
