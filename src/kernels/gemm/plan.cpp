@@ -137,8 +137,7 @@ Plan make_plan(const Microkernel& kernel, const Product& product, const Context&
             .threads = useful_threads(context, product_cycles(kernel, m, k, n)),
             .copies_right = copies_right,
             .keeps_sums = depth < k || kernel.keeps_sums,
-            .fetches_right = kernel.fetches && !product.decode_right &&
-                             (!copies_right || m <= kMostFetchingRows)};
+            .fetches_right = kernel.fetches && (!copies_right || m <= kMostFetchingRows)};
 
   if (!split_rows(kernel, k, plan)) split_columns(kernel, k, plan);
   return plan;

@@ -11,6 +11,27 @@ FOOTHILL_INLINE Floats rounded_to(Floats x) {
   return load_floats<kType>(element);
 }
 
+/// Nibbles that share their factors have only sixteen results, so those are looked up. Returns how
+/// many it did. `dequantized` gives the results of a vector of values, before their last rounding.
+template <DType kOut, class Dequantized>
+FOOTHILL_INLINE std::int64_t look_up_nibbles([[maybe_unused]] const std::byte* in,
+                                             [[maybe_unused]] std::int64_t count,
+                                             [[maybe_unused]] std::byte* out,
+                                             [[maybe_unused]] const Dequantized& dequantized) {
+  std::int64_t i = 0;
+#if FOOTHILL_VECTOR_BYTES == 64
+  HalfLanes results;
+  store_floats<kOut>(&results, dequantized(low_nibbles_to_floats(as<Words>(lane_indices()))));
+  // The permutation reads five bits of an index, so the fifth must make no difference.
+  const Native table = _mm512_broadcast_i64x4(as<__m256i>(results));
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    const auto pairs = as<Words>(_mm512_cvtepu8_epi32(load<__m128i>(in + i / 2)));
+    store(out + bytes(kOut, i), _mm512_permutexvar_epi16(as<Native>(pairs | pairs << 12), table));
+  }
+#endif
+  return i;
+}
+
 /// `values` and `out` have contiguous rows. With kByRow each row has one offset and one scale.
 template <DType kIn, DType kOut, bool kByRow>
 void dequantize_rows(const Matrix& values, const float* offsets, const float* scales,
@@ -18,18 +39,34 @@ void dequantize_rows(const Matrix& values, const float* offsets, const float* sc
   const auto* in = static_cast<const std::byte*>(values.data);
   auto* target = static_cast<std::byte*>(out.data);
   const std::int64_t in_stride = bytes(kIn, values.row_stride);
-  for (std::int64_t row = 0; row < values.rows; ++row) {
-    for_each_vector(values.columns, [=](std::int64_t i, auto count) {
-      const auto read = [=](const float* array) {
-        return kByRow ? splat(array[row]) : load_floats<DType::kFloat32>(array, i, count);
+  const std::int64_t out_stride = bytes(kOut, out.row_stride);
+  const std::int64_t rows = values.rows;
+  const std::int64_t columns = values.columns;
+  for (std::int64_t row = 0; row < rows; ++row) {
+    for (std::int64_t i = 0; i < bytes(kIn, columns); i += kLineBytes) {
+      prefetch<2>(in, 8 * in_stride + i);
+    }
+    // Read once, because a store of bytes might change them for all that the compiler knows.
+    const Floats row_offset = kByRow && offsets != nullptr ? splat(offsets[row]) : Floats{};
+    const Floats row_scale = kByRow ? splat(scales[row]) : Floats{};
+    const auto dequantized = [=](Floats value, std::int64_t i, auto count) {
+      const auto read = [=](const float* array, Floats shared) {
+        return kByRow ? shared : load_floats<DType::kFloat32>(array, i, count);
       };
-      prefetch<2>(in, 8 * in_stride + (i * bits(kIn) >> 3));
-      Floats value = load_floats<kIn>(in, i, count);
-      if (offsets != nullptr) value = rounded_to<kOut>(value + read(offsets));
-      store_floats<kOut>(target, i, count, value * read(scales));
+      if (offsets != nullptr) value = rounded_to<kOut>(value + read(offsets, row_offset));
+      return value * read(scales, row_scale);
+    };
+    std::int64_t done = 0;
+    if constexpr (kByRow && kIn == DType::kInt4) {
+      done = look_up_nibbles<kOut>(in, columns, target,
+                                   [=](Floats all) { return dequantized(all, 0, AllLanes{}); });
+    }
+    for_each_vector(columns - done, [=](std::int64_t i, auto count) {
+      i += done;
+      store_floats<kOut>(target, i, count, dequantized(load_floats<kIn>(in, i, count), i, count));
     });
     in += in_stride;
-    target += bytes(kOut, out.row_stride);
+    target += out_stride;
   }
 }
 
