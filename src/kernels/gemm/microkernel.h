@@ -125,6 +125,7 @@ struct GemmFamily {
   /// The same for an int8 PackedMatrix, which its pack_right() makes.
   Microkernel streaming = {};
   Microkernel large = {};  ///< Optional, for large products.
+  Microkernel dots = {};   ///< Optional: takes long, contiguous columns in place of `direct`.
 };
 
 struct GemmTable {

@@ -119,9 +119,11 @@ const Microkernel& choose_kernel(const GemmFamily& family, const Product& produc
     return m <= family.streaming.most_rows ? family.streaming : family.tiled;
   }
   // Packing contiguous columns means transposing them. Long dot products do without.
-  const bool long_dots = right.column_stride != 1 && right.rows >= 512;
-  return m <= (long_dots ? family.direct.most_dot_rows : family.direct.most_rows) ? family.direct
-                                                                                  : family.tiled;
+  if (right.column_stride != 1 && right.rows >= 512) {
+    const Microkernel& dots = family.dots.multiply != nullptr ? family.dots : family.direct;
+    return m <= dots.most_dot_rows ? dots : family.tiled;
+  }
+  return m <= family.direct.most_rows ? family.direct : family.tiled;
 }
 
 Plan make_plan(const Microkernel& kernel, const Product& product, const Context& context) {

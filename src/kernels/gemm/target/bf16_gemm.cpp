@@ -1,7 +1,7 @@
 // bfloat16 products by AVX-512's or Arm's instructions for pairs, which count subnormals as 0.
 
+#include "kernels/gemm/target/few_rows.h"
 #include "kernels/gemm/target/pair_encodings.h"
-#include "kernels/gemm/target/register_tile.h"
 #include "kernels/table.h"
 
 namespace foothill::FOOTHILL_TARGET {
@@ -27,6 +27,9 @@ struct PairArithmetic {
 
 void install_bf16_gemm(KernelTable& table) {
   table.gemm.bfloat16.tiled = register_tile_kernel<PairArithmetic>(256, 2);
+#if !defined(FOOTHILL_NEON)
+  table.gemm.bfloat16.dots = few_rows_kernel<PairArithmetic, DType::kBFloat16>(2);
+#endif
 }
 
 }  // namespace foothill::FOOTHILL_TARGET
