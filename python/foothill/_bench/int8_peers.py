@@ -87,7 +87,13 @@ def _openvino(model: Callable[[], bytes], unsigned: Any) -> Call:
     import openvino
 
     core = openvino.Core()
-    options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
+    options: dict[str, object] = {
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_CPU_PINNING": False,
+    }
+    # Held to AVX2 on a CPU that has more, it would still choose bfloat16, and find no kernel.
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        options["INFERENCE_PRECISION_HINT"] = "f32"
     request = core.compile_model(core.read_model(model()), "CPU", options).create_infer_request()
     return lambda: torch.from_numpy(
         request.infer([unsigned], share_inputs=True, share_outputs=True)[0]

@@ -26,6 +26,8 @@ inline constexpr std::int64_t kPanelColumns = 16;
 inline constexpr std::int64_t kSquareBytes = kPanelColumns * kLineBytes;
 /// Packed right operands are padded to a multiple of this many columns, the widest tile.
 inline constexpr std::int64_t kColumnPadding = 32;
+/// Of a block of a matrix product whose right operand is packed.
+inline constexpr std::int64_t kMostBlockColumns = 1024;
 
 struct Panels {
   std::byte* data = nullptr;

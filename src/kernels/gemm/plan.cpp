@@ -12,7 +12,7 @@ namespace {
 /// A thread's sums, which wait between blocks of the depth.
 constexpr std::int64_t kSumsBytes = std::int64_t{2} << 20;
 /// Up to this size, each thread packs its own left operand sooner than wait for the others.
-constexpr std::int64_t kPrivateLeftBytes = std::int64_t{64} << 10;
+constexpr std::int64_t kPrivateLeftBytes = std::int64_t{128} << 10;
 /// With more rows, copying the right operand is too small a part of the time to be worth hiding.
 constexpr std::int64_t kMostFetchingRows = 192;
 
@@ -23,7 +23,8 @@ std::int64_t most_columns(const Microkernel& kernel, const Plan& plan) {
   // A block that is being fetched takes room too.
   const std::int64_t budget =
       std::min(this_cpu().l2_bytes / (plan.fetches_right ? 4 : 2), std::int64_t{768} << 10);
-  return std::min<std::int64_t>(budget / right_stride(kernel, plan.depth) * kPanelColumns, 1024);
+  return std::min<std::int64_t>(budget / right_stride(kernel, plan.depth) * kPanelColumns,
+                                kMostBlockColumns);
 }
 
 /// Of `least` to `most` blocks of rows, the number that should finish first. Threads take tasks in

@@ -4,6 +4,11 @@
 #include "kernels/gemm/target/strassen.h"
 #include "kernels/table.h"
 
+#if defined(FOOTHILL_VNNI) && FOOTHILL_VECTOR_BYTES == 64
+#include "kernels/cpu.h"
+#include "kernels/gemm/target/winograd.h"
+#endif
+
 namespace foothill::FOOTHILL_TARGET {
 namespace {
 
@@ -48,6 +53,10 @@ void install_families(GemmTable& gemm) {
   gemm.int8_by_int4.tiled = gemm.by_int8.tiled;
   gemm.int8_by_int4.direct = few_rows_kernel<QuadArithmetic, DType::kInt4>(4);
   gemm.int4_by_int4 = gemm.int8_by_int4;
+#if defined(FOOTHILL_VNNI) && FOOTHILL_VECTOR_BYTES == 64
+  // Intel's cores add on the ports that multiply.
+  if (this_cpu().amd) gemm.int4_by_int4.tiled.multiply = multiply_by_winograd;
+#endif
 }
 
 #else

@@ -170,25 +170,34 @@ template <class Arithmetic, int kRows, bool kCompact>
   shared_fetcher = fetcher;
 }
 
-template <class Arithmetic, bool kCompact>
-void multiply_tiles(const Block& block) {
+/// Calls `multiply.operator()<rows>(left, sums, fetcher)` for each panel of rows, and finishes it.
+template <class Multiply>
+FOOTHILL_INLINE void for_each_strip(const Block& block, std::int64_t line_depth,
+                                    const Multiply& multiply) {
   const bool keeps_sums = block.accumulate || block.output == nullptr;
   const std::byte* left = block.left.data;
   Sums strip = block.sums;
   const std::int64_t tiles =
       ceil_div(strip.rows, kTileRows) * ceil_div(strip.columns, kTileColumns);
-  Fetcher fetcher(block.next_right,
-                  tiles * ceil_div(block.depth, kLineWords * Arithmetic::Encoding::kDepth));
+  Fetcher fetcher(block.next_right, tiles * ceil_div(block.depth, line_depth));
   for (std::int64_t row = 0; row < block.sums.rows; row += kTileRows) {
     strip.rows = smaller(block.sums.rows - row, kTileRows);
     with_rows<kTileRows>(strip.rows, [&]<int kRows> {
-      multiply_strip<Arithmetic, kRows, kCompact>(block, left, strip.data, fetcher);
+      multiply.template operator()<kRows>(left, strip.data, fetcher);
     });
     if (block.output != nullptr) block.output->finish(*block.output, strip);
     left += block.left.stride;
     strip.row += kTileRows;
     if (keeps_sums) strip.data += kTileRows * strip.stride;
   }
+}
+
+template <class Arithmetic, bool kCompact>
+void multiply_tiles(const Block& block) {
+  for_each_strip(block, kLineWords * Arithmetic::Encoding::kDepth,
+                 [&]<int kRows>(const std::byte* left, std::byte* out, Fetcher& fetcher) {
+                   multiply_strip<Arithmetic, kRows, kCompact>(block, left, out, fetcher);
+                 });
 }
 
 template <class Arithmetic>
