@@ -74,9 +74,12 @@ FOOTHILL_INLINE void gelu(Floats (&x)[kCount], const GeluTail& root) {
   FOOTHILL_UNROLL
   for (int i = 0; i < kCount; ++i) tail[i] = t[i] < 6.0F ? tail[i] : Floats{};
   FOOTHILL_UNROLL
-  for (int i = 0; i < 4 * kCount; ++i) {
-    tail[i % kCount] *= tail[i % kCount];
-    pin(tail[i % kCount]);
+  for (int squaring = 0; squaring < 4; ++squaring) {
+    FOOTHILL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      tail[i] *= tail[i];
+      pin(tail[i]);
+    }
   }
   FOOTHILL_UNROLL
   for (int i = 0; i < kCount; ++i) x[i] *= x[i] > 0.0F ? 1.0F - tail[i] : tail[i];
