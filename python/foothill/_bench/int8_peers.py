@@ -1,7 +1,7 @@
 """Other libraries' int8 matmuls, with packed weights and one scale for the activations."""
 
-import contextlib
 import platform
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -87,13 +87,7 @@ def _openvino(model: Callable[[], bytes], unsigned: Any) -> Call:
     import openvino
 
     core = openvino.Core()
-    options: dict[str, object] = {
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "ENABLE_CPU_PINNING": False,
-    }
-    # Held to AVX2 on a CPU that has more, it would still choose bfloat16, and find no kernel.
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":
-        options["INFERENCE_PRECISION_HINT"] = "f32"
+    options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
     request = core.compile_model(core.read_model(model()), "CPU", options).create_infer_request()
     return lambda: torch.from_numpy(
         request.infer([unsigned], share_inputs=True, share_outputs=True)[0]
@@ -107,8 +101,12 @@ def packed_peers(
     peers = _tuned_onednn(a, b, step, scale, gelu)
     unsigned = (a.int() + 128).to(torch.uint8).numpy()
     for name, build in ("ONNX Runtime", _onnxruntime), ("OpenVINO", _openvino):
-        with contextlib.suppress(ImportError):
+        try:
             peers[name] = build(lambda: _onnx_model(a, b, scale, step, gelu), unsigned)
+        except ImportError:
+            continue
+        except RuntimeError:  # OpenVINO's, when it is held to fewer instructions than the CPU has.
+            print(f"{name} has no kernel for this case, and is left out.", file=sys.stderr)
     return peers or eager_peers(a, b, step, scale, gelu)
 
 
