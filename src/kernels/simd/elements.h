@@ -193,10 +193,16 @@ FOOTHILL_INLINE void store_floats(void* array, std::int64_t index, Count count, 
 }
 
 /// Calls `body(index, count)` for each vector of an array: with AllLanes, and at a ragged end with
-/// an int. The loop is thus written once.
-template <class Body>
+/// an int. The loop is thus written once. A body of only a few instructions wants kUnroll.
+template <int kUnroll = 1, class Body>
 [[gnu::flatten]] FOOTHILL_INLINE void for_each_vector(std::int64_t length, const Body& body) {
   std::int64_t index = 0;
+  if constexpr (kUnroll > 1) {
+    for (; index + kUnroll * kLanes <= length; index += kUnroll * kLanes) {
+      FOOTHILL_UNROLL
+      for (int i = 0; i < kUnroll; ++i) body(index + i * kLanes, AllLanes{});
+    }
+  }
   for (; index + kLanes <= length; index += kLanes) body(index, AllLanes{});
   if (index < length) body(index, static_cast<int>(length - index));
 }

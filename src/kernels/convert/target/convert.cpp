@@ -6,7 +6,7 @@ namespace {
 
 template <DType kFrom, DType kTo>
 void convert_as(const void* in, void* out, std::int64_t length) {
-  for_each_vector(length, [&](std::int64_t i, auto count) {
+  for_each_vector<kTo == DType::kFloat32 ? 4 : 1>(length, [=](std::int64_t i, auto count) {
     store_floats<kTo>(out, i, count, load_floats<kFrom>(in, i, count));
   });
 }

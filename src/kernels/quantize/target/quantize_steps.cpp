@@ -35,11 +35,11 @@ void measure_as(const float* in, std::int64_t length, std::int64_t block, float*
   }
   for (std::int64_t first = 0; first < length; first += block, ++extremes) {
     Ints best = ordered<kExtreme>(splat(load<std::int32_t>(extremes)));
-    for_each_vector(length - first < block ? length - first : block,
-                    [&](std::int64_t i, auto count) {
-                      const Ints next = winner(best, read(in + first, i, count));
-                      best = count == kLanes ? next : lane_indices() < int{count} ? next : best;
-                    });
+    for_each_vector<4>(length - first < block ? length - first : block,
+                       [&](std::int64_t i, auto count) {
+                         const Ints next = winner(best, read(in + first, i, count));
+                         best = count == kLanes ? next : lane_indices() < int{count} ? next : best;
+                       });
     store(extremes, ordered<kExtreme>(splat<std::int32_t>(reduce(best, winner)))[0]);
   }
 }
