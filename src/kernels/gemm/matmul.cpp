@@ -120,7 +120,7 @@ PackedMatrix::PackedMatrix(const Matrix& matrix, const Context& context)
 
 void matmul(const Matrix& left, const Matrix& right, const MutableMatrix& out,
             const Epilogue& epilogue, const Context& context) {
-  multiply(left, checked_view("matmul", "right", right), {}, out, epilogue, context);
+  matmul_before({}, left, right, out, epilogue, context);
 }
 
 void matmul_before(const Matrix& next_right, const Matrix& left, const Matrix& right,

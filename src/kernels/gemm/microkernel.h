@@ -83,7 +83,7 @@ struct Block {
   const Output* output = nullptr;  ///< Takes the sums, if they are complete after this block.
   /// Needed by float_by_integers when columns are contiguous, and read by no other.
   GroupScales scales = {};
-  Matrix next_right = {};  ///< What will be packed next, if that is known.
+  Matrix next_right = {};  ///< The memory of the next block's right operand, if known.
 };
 
 struct Microkernel {

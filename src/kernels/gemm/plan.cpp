@@ -42,6 +42,21 @@ std::int64_t best_row_blocks(const Microkernel& kernel, std::int64_t rows, std::
   return best;
 }
 
+/// Rounding a width up can leave the last round of tasks half empty. This takes a narrower one
+/// where that saves a tenth, and stops as soon as no width could.
+std::int64_t best_width(std::int64_t columns, int threads, std::int64_t widest,
+                        std::int64_t narrowest, std::int64_t unit) {
+  const auto time = [&](std::int64_t width) {
+    return ceil_div(ceil_div(columns, width), threads) * width;
+  };
+  std::int64_t best = widest;
+  for (std::int64_t width = widest - unit;
+       width >= narrowest && 10 * columns < 9 * time(best) * threads; width -= unit) {
+    if (10 * time(width) < 9 * time(best)) best = width;
+  }
+  return best;
+}
+
 std::int64_t column_unit(const Microkernel& kernel) {
   return std::max(kernel.columns, kColumnPadding);
 }
@@ -87,14 +102,8 @@ void split_columns(const Microkernel& kernel, std::int64_t depth, Plan& plan) {
   std::int64_t blocks = std::max(fitting_blocks(kernel, plan), std::min(wanted, n / narrowest));
   if (blocks >= plan.threads) blocks = round_up(blocks, plan.threads);
   plan.columns = piece_size(n, blocks, unit);
-  // Rounding the width up can leave the last round of tasks half empty.
-  const auto time = [&](std::int64_t width) {
-    return ceil_div(ceil_div(n, width), plan.threads) * width;
-  };
-  for (std::int64_t width = plan.columns - unit; blocks >= plan.threads && width >= narrowest;
-       width -= unit) {
-    if (10 * time(width) < 9 * time(plan.columns)) plan.columns = width;
-  }
+  if (blocks >= plan.threads)
+    plan.columns = best_width(n, plan.threads, plan.columns, narrowest, unit);
 
   const std::int64_t across = ceil_div(n, plan.columns);
   std::int64_t least = plan.keeps_sums ? ceil_div(m * plan.columns * kWordBytes, kSumsBytes) : 1;

@@ -20,6 +20,17 @@ FOOTHILL_INLINE V shuffle(V a, V b) {
                              std::make_integer_sequence<int, kVectorBytes / sizeof(T)>{}));
 }
 
+template <int kHalfLanes>
+struct InterleaveRule {
+  static constexpr int source(int lane) { return lane / 2 + lane % 2 * kHalfLanes; }
+};
+
+/// Elements T of the vector's first and second halves, in turn.
+template <class T>
+FOOTHILL_INLINE Words interleave_halves(Words x) {
+  return shuffle<T, InterleaveRule<kVectorBytes / sizeof(T) / 2>>(x, x);
+}
+
 template <int kPerPart, int kHalf>
 struct ZipRule {
   static constexpr int source(int lane) {

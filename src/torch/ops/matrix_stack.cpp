@@ -161,7 +161,8 @@ void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const at
     if (packed) {
       matmul(rows, (*packed)[right.own_position(batch, position)], target, finish, where);
     } else {
-      const Matrix next = position + 1 < count ? right.at(batch, position + 1) : Matrix{};
+      const bool changes = position + 1 < count && right.count() > 1;
+      const Matrix next = changes ? right.at(batch, position + 1) : Matrix{};
       matmul_before(next, rows, right.at(batch, position), target, finish, where);
     }
   };

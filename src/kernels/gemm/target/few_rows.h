@@ -144,9 +144,7 @@ struct DotOperands<FloatWords, DType::kInt4> {
     out[0] = as<Words>(low_nibbles_to_floats(as<Words>(splat(load<std::uint64_t>(in)) >> shifts)));
   }
   FOOTHILL_INLINE static Words row(const std::byte* in) {
-    const Ints lanes = lane_indices();
-    return as<Words>(
-        _mm512_permutexvar_ps(as<Native>(lanes / 2 + lanes % 2 * 8), load<Floats>(in)));
+    return interleave_halves<std::uint32_t>(load<Words>(in));
   }
 };
 #endif

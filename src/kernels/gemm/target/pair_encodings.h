@@ -69,17 +69,13 @@ struct PairWords {
     }
     FOOTHILL_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
-      out[p][0] = shuffle<std::uint16_t, InterleaveHalves>(halves[p], halves[p]);
+      out[p][0] = interleave_halves<std::uint16_t>(halves[p]);
     }
   }
 
   FOOTHILL_INLINE static void order(Words (& /*group*/)[1]) {}
 
  private:
-  struct InterleaveHalves {
-    static constexpr int source(int lane) { return lane / 2 + lane % 2 * kLanes; }
-  };
-
   template <Side kSide>
   FOOTHILL_INLINE static void split(Floats x, Floats (&planes)[kPlanes]) {
     planes[0] = x;
