@@ -13,6 +13,7 @@
 #include "bindings/direct_call.h"
 #include "bindings/distributed.h"
 #include "bindings/hazards.h"
+#include "bindings/interrupt.h"
 #include "bindings/memory_history.h"
 #include "chip/chip.h"
 #include "chip/machine.h"
@@ -138,6 +139,7 @@ PYBIND11_MODULE(_C, module) {
   foothill::npu::bind_memory(module);
   foothill::npu::bind_direct_call(module);
   foothill::npu::bind_hazards(module);
+  foothill::npu::bind_interrupt();
   foothill::npu::bind_distributed(module);
   foothill::aicore::bind_aicore(module);
 }
