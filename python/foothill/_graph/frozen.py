@@ -1,6 +1,6 @@
-"""`frozen_parameter`: weights become FRACTAL_NZ, so the matmuls pack them once."""
+"""`frozen_parameter`: a graph's matmuls pack their weights once."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -22,11 +22,8 @@ _WEIGHTS: dict[Any, tuple[str, tuple[torch.dtype, ...]]] = {
 }
 
 
-def freeze_weights(graph: Graph, constants: Collection[int]) -> list[Finding]:
-    """`constants` are the positions of the inputs that are parameters or buffers.
-
-    Modules of one class share a graph, so the graph tags whichever weights it is called with.
-    """
+def find_weights(graph: Graph, constants: Collection[int]) -> tuple[list[int], list[Finding]]:
+    """Of the positions of the inputs that are parameters or buffers, those that are weights."""
     inputs = graph.find_nodes(op="placeholder")
     candidates = {inputs[position] for position in constants}
     findings, weights = [], []
@@ -39,17 +36,15 @@ def freeze_weights(graph: Graph, constants: Collection[int]) -> list[Finding]:
         obstacle = "the graph writes to the weight" if written else None
         findings.append(Finding("a packed weight", nodes.user_line(node), obstacle))
         if not written:
-            weights.append(weight)
-    if weights:
-        with graph.inserting_after(inputs[-1]):
-            graph.call_function(mark_as_nz, tuple(weights))
-    return findings
+            weights.append(inputs.index(weight))
+    return weights, findings
 
 
-@torch.fx.node.has_side_effect
-def mark_as_nz(*weights: torch.Tensor) -> None:
-    for weight in weights:
-        _C.mark_as_nz(weight)
+def with_packed_weights(run: Callable[..., Any], positions: Sequence[int]) -> Callable[..., Any]:
+    """Modules of one class share a graph, so it packs whichever weights it is called with."""
+    if not positions:
+        return run
+    return lambda *inputs: _C.call_frozen([inputs[i] for i in positions], run, inputs)
 
 
 def _weight_of(node: Node) -> Node | None:

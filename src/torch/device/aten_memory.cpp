@@ -75,13 +75,14 @@ void reshape_or_restore(const at::Tensor& self, const Reshape& reshape) {
 
 const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes,
                          optional<c10::MemoryFormat> memory_format) {
-  drop_packed_copies(self.storage());
+  prepare_to_resize(self.storage());
   reshape_or_restore(self, [&] { at::native::resize_(self, sizes, memory_format); });
   return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the signature is ATen's.
 }
 
 at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, std::int64_t offset,
                         c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  if (storage) prepare_to_resize(storage);
   reshape_or_restore(self, [&] {
     at::native::set_storage_cpu_(self, std::move(storage), offset, sizes, strides);
   });

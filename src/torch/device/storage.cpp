@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <memory>
 #include <mutex>
 #include <typeinfo>
 #include <utility>
@@ -20,21 +21,15 @@
 namespace foothill::npu {
 namespace {
 
-// A materializer is called once, when a storage next hands out a mutable pointer. That catches
-// writes which no schema declares. Releases without it leave us the declared ones.
-#if __has_include(<c10/core/StorageMaterializer.h>)
-bool is_watched(const c10::StorageImpl& storage) { return storage.has_materializer(); }
-void watch(c10::StorageImpl& storage, void (*on_write)(c10::StorageImpl*)) {
-  if (!is_watched(storage)) storage.set_materializer(on_write);
-}
-#else
-bool is_watched(const c10::StorageImpl& /*storage*/) { return true; }
-void watch(c10::StorageImpl& /*storage*/, void (* /*on_write*/)(c10::StorageImpl*)) {}
-#endif
-
+/// PyTorch calls a storage's materializer once, when the storage next hands out a mutable pointer.
+/// Our own code takes none from an npu storage, so whoever does may write at any later time.
 class NpuStorage final : public c10::StorageImpl {
  public:
-  using StorageImpl::StorageImpl;
+  template <class... Arguments>
+  explicit NpuStorage(Arguments&&... arguments)
+      : StorageImpl(std::forward<Arguments>(arguments)...) {
+    watch();
+  }
 
   /// Null for a storage that another library made, as from_blob does.
   static NpuStorage* from(c10::StorageImpl* storage) {
@@ -48,18 +43,21 @@ class NpuStorage final : public c10::StorageImpl {
   std::shared_ptr<const void> packed_copy(const at::Tensor& view, std::int64_t kind,
                                           c10::function_ref<std::shared_ptr<const void>()> build) {
     const std::scoped_lock lock(mutex_);
-    // PyTorch clears the hook outside our lock, perhaps after another thread has added a copy.
-    if (!is_watched(*this)) copies_.clear();
+    // From here on, whoever ends a write waits for the lock, and drops what is built meanwhile.
+    has_copies_ = true;
+    if (!has_materializer() || aliases_ >= kWriter) {
+      drop_copies();
+      return nullptr;
+    }
     for (const Copy& copy : copies_) {
       if (copy.matches(view, kind)) return copy.value;
     }
+    if (MemoryPool::instance().is_from_program(data_ptr().get())) return nullptr;
     std::shared_ptr<const void> value = build();
     make_room(view.nbytes());
     copies_.push_back({view.storage_offset(), kind, view.scalar_type(),
                        c10::DimVector(view.sizes()), c10::DimVector(view.strides()), view.nbytes(),
                        value});
-    has_copies_ = true;
-    watch(*this, [](StorageImpl* storage) { from(storage)->drop_copies(); });
     return value;
   }
 
@@ -70,7 +68,39 @@ class NpuStorage final : public c10::StorageImpl {
     has_copies_ = false;
   }
 
-  bool has_copies() const { return has_copies_; }
+  std::size_t count_copies() {
+    const std::scoped_lock lock(mutex_);
+    return copies_.size();
+  }
+
+  /// For new bytes, to which nobody has a pointer yet.
+  void watch() {
+    if (has_materializer()) return;
+    set_materializer([](StorageImpl* storage) { from(storage)->drop_copies(); });
+  }
+
+  /// Makes `alias` a CPU storage over our bytes. Without a packed copy to lose, it is simply taken
+  /// for a writer.
+  void lend_to(StorageImpl& alias) {
+    const bool watched = has_copies_;
+    c10::raw::intrusive_ptr::incref(this);
+    aliases_ += watched ? kReader : kWriter;
+    alias.set_data_ptr_noswap(
+        {data_ptr().get(), this, watched ? end_loan<kReader> : end_loan<kWriter>, c10::kCPU});
+    if (watched && !alias.has_materializer()) alias.set_materializer(begin_writing);
+  }
+
+  void keep_lent_bytes() {
+    if (aliases_ == 0 || data() == nullptr) return;
+    using Shared = std::shared_ptr<c10::DataPtr>;
+    const Shared bytes = std::make_shared<c10::DataPtr>(std::move(_mutable_data_ptr_no_checks()));
+    set_data_ptr_noswap({bytes->get(), new Shared(bytes),
+                         [](void* share) { delete static_cast<Shared*>(share); }, bytes->device()});
+    const std::scoped_lock lock(mutex_);
+    lent_bytes_.push_back(bytes);
+    has_lent_bytes_ = true;
+    free_lent_bytes();  // The last alias may have gone meanwhile.
+  }
 
   void release_resources() override {
     drop_copies();
@@ -81,6 +111,36 @@ class NpuStorage final : public c10::StorageImpl {
   WriteLog writes;
 
  private:
+  /// What an alias adds to `aliases_`. One counter, since every operator pays for it.
+  static constexpr std::uint64_t kReader = 1;
+  static constexpr std::uint64_t kWriter = std::uint64_t{1} << 32;
+
+  template <std::uint64_t kRole>
+  static void end_loan(void* lender) {
+    auto* storage = static_cast<NpuStorage*>(lender);
+    if (kRole == kWriter) storage->drop_copies();
+    if ((storage->aliases_ -= kRole) == 0 && storage->has_lent_bytes_) storage->free_lent_bytes();
+    c10::raw::intrusive_ptr::decref(storage);
+  }
+
+  static void begin_writing(StorageImpl* alias) {
+    c10::DataPtr& bytes = alias->_mutable_data_ptr_no_checks();
+    auto* lender = bytes.cast_context<NpuStorage>(end_loan<kReader>);
+    if (lender == nullptr) return;
+    const std::scoped_lock lock(lender->mutex_);
+    if (bytes.compare_exchange_deleter(end_loan<kReader>, end_loan<kWriter>)) {
+      lender->aliases_ += kWriter - kReader;
+    }
+  }
+
+  void free_lent_bytes() {
+    std::vector<std::shared_ptr<c10::DataPtr>> freed;  // After the lock: that may need the GIL.
+    const std::scoped_lock lock(mutex_);
+    if (aliases_ != 0) return;
+    freed.swap(lent_bytes_);
+    has_lent_bytes_ = false;
+  }
+
   struct Copy {
     std::int64_t offset;
     std::int64_t kind;
@@ -107,27 +167,33 @@ class NpuStorage final : public c10::StorageImpl {
     copies_.erase(copies_.begin(), kept.base());
   }
 
-  std::recursive_mutex mutex_;  // A build that takes a mutable pointer comes back to drop_copies.
+  std::recursive_mutex mutex_;
   std::vector<Copy> copies_;
+  std::vector<std::shared_ptr<c10::DataPtr>> lent_bytes_;
+  std::atomic<std::uint64_t> aliases_ = 0;
   std::atomic<bool> has_copies_ = false;
+  std::atomic<bool> has_lent_bytes_ = false;
 };
 
-void release_owner(void* owner) {
-  c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(owner));
-}
-
-/// A CPU pointer to the bytes of `owner` that holds a reference to it.
-c10::DataPtr borrow(const c10::Storage& owner) {
+/// Points `alias` at the bytes of `owner`, and has it keep `owner` alive.
+void point_at(const c10::Storage& alias, const c10::Storage& owner) {
   c10::StorageImpl* storage = owner.unsafeGetStorageImpl();
+  if (NpuStorage* ours = NpuStorage::from(storage)) {
+    return ours->lend_to(*alias.unsafeGetStorageImpl());
+  }
+  const auto release = [](void* held) {
+    c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(held));
+  };
   void* data = storage->data_ptr().get();
   c10::raw::intrusive_ptr::incref(storage);
-  return {data, storage, release_owner, c10::kCPU};
+  alias.set_data_ptr_noswap({data, storage, release, c10::kCPU});
 }
 
 void replace_bytes(const c10::Storage& storage, c10::DataPtr data, std::size_t bytes) {
-  drop_packed_copies(storage);
+  prepare_to_resize(storage);
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(bytes);
+  if (NpuStorage* ours = NpuStorage::from(storage.unsafeGetStorageImpl())) ours->watch();
 }
 
 c10::DataPtr copy_of(const c10::Storage& source, c10::Device device, std::size_t bytes) {
@@ -148,15 +214,9 @@ c10::Storage make_storage(c10::DataPtr data, std::size_t bytes, Format format) {
 }
 
 c10::Storage host_alias(const c10::Storage& owner) {
-  c10::Storage alias(c10::Storage::use_byte_size_t(), owner.nbytes(), borrow(owner),
+  c10::Storage alias(c10::Storage::use_byte_size_t(), owner.nbytes(), c10::DataPtr(),
                      c10::GetCPUAllocator(), owner.resizable());
-  const NpuStorage* ours = NpuStorage::from(owner.unsafeGetStorageImpl());
-  if (ours != nullptr && ours->has_copies()) {
-    watch(*alias.unsafeGetStorageImpl(), [](c10::StorageImpl* written) {
-      auto* lender = written->data_ptr().cast_context<c10::StorageImpl>(release_owner);
-      if (lender != nullptr) NpuStorage::from(lender)->drop_copies();
-    });
-  }
+  point_at(alias, owner);
   return alias;
 }
 
@@ -170,7 +230,7 @@ void take_over(const c10::Storage& owner, const c10::Storage& host) {
   } else if (owned && MemoryPool::instance().promote(device.index(), bytes.get())) {
     bytes.unsafe_set_device(device);
     replace_bytes(owner, std::move(bytes), host.nbytes());
-    bytes = borrow(owner);
+    point_at(host, owner);
   } else {
     replace_bytes(owner, copy_of(host, device, host.nbytes()), host.nbytes());
   }
@@ -180,6 +240,13 @@ void resize_storage(const c10::Storage& storage, std::size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   replace_bytes(storage, copy_of(storage, storage.device(), bytes), bytes);
   if (WriteLog* log = write_log(storage)) log->clear();
+}
+
+void prepare_to_resize(const c10::Storage& storage) {
+  if (NpuStorage* ours = NpuStorage::from(storage.unsafeGetStorageImpl())) {
+    ours->drop_copies();
+    ours->keep_lent_bytes();
+  }
 }
 
 void drop_packed_copies(const c10::Storage& storage) {
@@ -195,7 +262,12 @@ std::shared_ptr<const void> untyped_packed_copy(
     const at::Tensor& view, std::int64_t kind,
     c10::function_ref<std::shared_ptr<const void>()> build) {
   NpuStorage* storage = NpuStorage::from(view);
-  return storage != nullptr ? storage->packed_copy(view, kind, build) : build();
+  return storage != nullptr ? storage->packed_copy(view, kind, build) : nullptr;
+}
+
+std::size_t count_packed_copies(const at::Tensor& tensor) {
+  NpuStorage* storage = NpuStorage::from(tensor);
+  return storage != nullptr ? storage->count_copies() : 0;
 }
 
 Format format_of(const at::Tensor& tensor) {

@@ -6,8 +6,8 @@
 #include "kernels/cpu.h"
 #include "torch/device/empty.h"
 #include "torch/device/fallback.h"
-#include "torch/device/format.h"
 #include "torch/device/operator_checks.h"
+#include "torch/device/packed_copy.h"
 #include "torch/device/streams.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/matrix_stack.h"
@@ -29,7 +29,7 @@ bool ours_is_faster(const at::Tensor& left, const at::Tensor& right) {
   if (left.scalar_type() != at::kFloat) return true;
   // On Intel's cores MKL is near the peak itself, but for few rows and the cost of the call.
   constexpr std::int64_t kSmall = std::int64_t{1} << 20;
-  return this_cpu().amd || is_nz(format_of(right)) || left.size(-2) <= 4 ||
+  return this_cpu().amd || is_packed_once(right) || left.size(-2) <= 4 ||
          left.numel() <= kSmall / right.size(-1);
 }
 

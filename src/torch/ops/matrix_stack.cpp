@@ -6,7 +6,6 @@
 
 #include "kernels/gemm/series.h"
 #include "support/parallel.h"
-#include "torch/device/format.h"
 #include "torch/device/packed_copy.h"
 #include "torch/ops/kernel_call.h"
 
@@ -54,7 +53,7 @@ std::shared_ptr<const PackedStack> packed_weights(const MatrixStack& right, cons
   const bool pays = tensor.is_floating_point()
                         ? out.numel() / out.size(-1) > kFewRows * right.count()
                         : tensor.scalar_type() == at::kChar;
-  if (!pays || !is_nz(format_of(tensor))) return nullptr;
+  if (!pays || !is_packed_once(tensor)) return nullptr;
   return packed_copy<PackedStack>(tensor, static_cast<std::int64_t>(context.isa), [&] {
     PackedStack stack;
     stack.reserve(right.count());

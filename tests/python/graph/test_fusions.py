@@ -10,6 +10,7 @@ import torchair
 from torch.testing import assert_close
 
 import foothill
+from foothill import _C
 
 FUSED_BMM = "npu_transpose_batchmatmul"
 
@@ -324,9 +325,12 @@ def test_frozen_weights_are_packed_and_still_follow_writes(compiler):
         for _ in range(2):
             expected = F.linear(x.cpu(), layer.weight.cpu(), layer.bias.cpu()) @ other.cpu()
             assert_close(compiled(layer, x, other).cpu(), expected)
+            assert _C.count_packed_copies(layer.weight) == 1
             layer.weight.data.neg_()
-        assert torch_npu.get_npu_format(layer.weight) == torch_npu.Format.FRACTAL_NZ
-    assert torch_npu.get_npu_format(other) == torch_npu.Format.ND
+        assert torch_npu.get_npu_format(layer.weight) == torch_npu.Format.ND
+        layer(x)
+        assert _C.count_packed_copies(layer.weight) == 0
+    assert _C.count_packed_copies(other) == 0
     assert len(compiler.graphs) == 1
 
 
@@ -337,10 +341,10 @@ def test_a_frozen_int8_weight(compiler):
     layer.register_buffer("weight", x2.t().contiguous())
     compiled = compiler(lambda x: torch_npu.npu_quant_matmul(x, layer.weight.t(), scale))
     assert torch.equal(compiled(x1), torch_npu.npu_quant_matmul(x1, x2, scale))
-    assert torch_npu.get_npu_format(layer.weight) == torch_npu.Format.FRACTAL_NZ
+    assert _C.count_packed_copies(layer.weight) == 1
 
 
 def test_weights_are_left_alone_by_default(compiler):
     layer, x = torch.nn.Linear(8, 8).npu(), randn(4, 8, dtype=torch.float32)
     compiler(layer)(x)
-    assert torch_npu.get_npu_format(layer.weight) == torch_npu.Format.ND
+    assert _C.count_packed_copies(layer.weight) == 0
