@@ -58,7 +58,8 @@ std::int64_t parse_capacity(const std::string& text) {
        "TiB, KB, MB, GB or TB, but got '", text, "'");
 }
 
-/// The least of physical memory and the limits of this process's control groups and their parents.
+}  // namespace
+
 std::int64_t host_memory() {
   std::int64_t least = std::int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
   std::ifstream groups("/proc/self/cgroup");
@@ -76,8 +77,6 @@ std::int64_t host_memory() {
   }
   return least;
 }
-
-}  // namespace
 
 int device_count() {
   static const int count = [] {

@@ -9,6 +9,9 @@ inline constexpr int kMaxDevices = 16;
 /// How many devices the machine has: FOOTHILL_DEVICES. Decided at the first call.
 int device_count();
 
+/// The least of physical memory and the limits of this process's control groups and their parents.
+std::int64_t host_memory();
+
 /// The bytes of memory on each device: FOOTHILL_MEMORY, or else the chip's, capped at an equal
 /// share of what the host and its control groups allow. Decided at the first call.
 std::int64_t device_capacity();

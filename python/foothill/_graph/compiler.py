@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from foothill import _C
-from foothill._graph import dumps, frozen, scopes, simplify
+from foothill._graph import dumps, frozen, reinplace, scopes, simplify
 from foothill._graph.config import CompilerConfig, Config, nested
 from foothill._graph.fusions import FUSIONS
 from foothill._graph.log import logger
@@ -59,10 +59,12 @@ def compile_graph(
     run_custom(settings.post_grad_custom_pre_pass)
     findings = _optimize(module, settings, can_guard)
     run_custom(settings.post_grad_custom_post_pass)
+    weights: list[int] = []
     if settings.experimental_config.frozen_parameter:
-        findings += frozen.freeze_weights(module.graph, constants)
+        weights, packings = frozen.find_weights(module.graph, constants)
+        findings += packings
     if not settings.debug.aclgraph.disable_reinplace_input_mutated_ops_pass:
-        simplify.update_inputs_in_place(module.graph)
+        reinplace.reinplace(module.graph)
     module.graph.lint()
     module.recompile()
 
@@ -71,7 +73,8 @@ def compile_graph(
         logger.debug("%s at %s: %s", finding.what, finding.where, finding.obstacle or "done")
     logger.debug("%s, after all passes: %s", name, module.graph)
     dumps.dump_graph(module, settings, f"dynamo_optimized_{name}")
-    return dumps.data_dumper(module, settings, name) or _runner(module)
+    run = dumps.data_dumper(module, settings, name) or _runner(module)
+    return frozen.with_packed_weights(run, weights)
 
 
 def _optimize(module: GraphModule, settings: CompilerConfig, can_guard: bool) -> list[Finding]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
@@ -57,7 +57,7 @@ def is_known(node: Node) -> bool:
     """Whether the node calls an operator of PyTorch's or ours, whose schema can be trusted."""
     if not isinstance(node.target, OpOverload):
         return False
-    return node.target.namespace in ("aten", "npu", "mindiesd") and not (
+    return node.target.namespace in ("aten", "npu", "atb", "mindiesd") and not (
         node.target.overloadpacket in (aten._unsafe_view, aten.unsafe_split)
         or node.target.name().startswith("npu::npu_format_cast")
     )
@@ -72,8 +72,15 @@ def may_alias(node: Node) -> bool:
     if node.op != "call_function" or isinstance(value(node), torch.SymInt):
         return False
     if not is_known(node):
-        return True
+        return not _writes_copies(node)
     return any(result.alias_info for result in node.target._schema.returns)  # type: ignore[union-attr]
+
+
+def _writes_copies(node: Node) -> bool:
+    """Whether the node is what functionalisation makes of a custom operator that writes."""
+    return isinstance(node.target, HigherOrderOperator) and node.target.name().startswith(
+        "auto_functionalized"
+    )
 
 
 def aliases(node: Node) -> set[Node]:
@@ -91,9 +98,13 @@ def readers(node: Node) -> Iterator[Node]:
     return (user for alias in aliases(node) for user in alias.users)
 
 
+def is_view(node: Node) -> bool:
+    return node.target in RESHAPES or (is_known(node) and node.target.is_view)  # type: ignore[union-attr]
+
+
 def base(node: Node) -> Node:
     """The node that this one is a view of, or else itself."""
-    while node.target in RESHAPES or (is_known(node) and node.target.is_view):  # type: ignore[union-attr]
+    while is_view(node):
         node = node.all_input_nodes[0]
     return node
 

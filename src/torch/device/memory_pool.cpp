@@ -77,10 +77,15 @@ void reset_each(MemoryPool::Stats& stats, void (Stat::*reset)()) {
 }
 
 thread_local std::array<MemoryPool::Arena, kMaxDevices> thread_arenas;
+thread_local int open_temporaries = 0;
 
 std::size_t capacity() { return device_capacity(); }
 
 }  // namespace
+
+MemoryPool::Temporaries::Temporaries() { ++open_temporaries; }
+
+MemoryPool::Temporaries::~Temporaries() { --open_temporaries; }
 
 MemoryPool& MemoryPool::instance() {
   static MemoryPool& pool = *new MemoryPool;  // Tensors may outlive every static.
@@ -95,7 +100,12 @@ MemoryPool::MemoryPool() {
 
 void* MemoryPool::allocate(c10::DeviceIndex device, std::size_t bytes, Use use) {
   std::unique_lock lock(mutex_);
-  require_room(device, bytes);
+  if (open_temporaries == 0) {
+    require_room(device, bytes);
+  } else {
+    require_host_room(device, bytes);
+    use = Use::kWorkspace;
+  }
   Block& block = reserve(device, block_size(bytes));
   block.requested = bytes;
   block.use = use;
@@ -113,6 +123,7 @@ bool MemoryPool::promote(c10::DeviceIndex device, void* data) {
   if (found == blocks_.end()) return false;
   Block& block = found->second;
   if (block.use != Use::kWorkspace || block.device != device) return false;
+  if (open_temporaries != 0) return true;
   require_room(device, block.requested);
   block.use = Use::kTensor;
   count_tensor(block, true);
@@ -137,6 +148,12 @@ bool MemoryPool::release(void* data) {
   }
   if (block.use == Use::kTensor) notify(lock, block, false);
   return true;
+}
+
+bool MemoryPool::is_from_program(void* data) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = blocks_.find(data);
+  return found != blocks_.end() && found->second.arena.allocate != nullptr;
 }
 
 MemoryPool::Arena MemoryPool::exchange_arena(c10::DeviceIndex device, Arena arena) {
@@ -203,6 +220,15 @@ void MemoryPool::require_room(c10::DeviceIndex device, std::size_t bytes) {
     out_of_memory(device, bytes,
                   books.fraction < 1 ? "set_per_process_memory_fraction allows only part of it"
                                      : "FOOTHILL_MEMORY sets the capacity");
+  }
+}
+
+void MemoryPool::require_host_room(c10::DeviceIndex device, std::size_t bytes) {
+  static const auto host = static_cast<std::size_t>(host_memory());
+  const Books& books = books_[device];
+  const std::size_t in_use = total(books.stats.reserved_bytes) - books.cached_bytes;
+  if (bytes > host || in_use + bytes > host) {
+    out_of_memory(device, bytes, "The host has no memory left for an operator's temporaries");
   }
 }
 

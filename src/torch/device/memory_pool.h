@@ -45,15 +45,28 @@ class MemoryPool {
   /// Told, outside the lock, of each block that starts or stops being a tensor's.
   using Observer = void (*)(const Block& block, bool live);
 
+  /// While one lives, this thread's new tensors are temporaries of one of our operators, which a
+  /// chip would not make. They stay workspace, and need only fit the host.
+  class Temporaries {
+   public:
+    Temporaries();
+    ~Temporaries();
+    Temporaries(const Temporaries&) = delete;
+    Temporaries& operator=(const Temporaries&) = delete;
+  };
+
   static MemoryPool& instance();
 
   /// Throws c10::OutOfMemoryError if `bytes` do not fit beside the device's tensors.
   void* allocate(c10::DeviceIndex device, std::size_t bytes, Use use);
-  /// Counts workspace of `device` as a tensor from now on. False if `data` is anything else.
+  /// Counts workspace of `device` as a tensor from now on, unless it is a temporary. False if
+  /// `data` is anything else.
   bool promote(c10::DeviceIndex device, void* data);
   /// False if `data` is not the start of a block.
   bool release(void* data);
   void empty_cache();
+  /// Whether the program's own allocator made the block, and so knows its address.
+  bool is_from_program(void* data);
 
   /// Where this thread's new blocks on `device` come from. Returns the previous arena.
   static Arena exchange_arena(c10::DeviceIndex device, Arena arena);
@@ -81,6 +94,7 @@ class MemoryPool {
   MemoryPool();
 
   void require_room(c10::DeviceIndex device, std::size_t bytes);
+  void require_host_room(c10::DeviceIndex device, std::size_t bytes);
   [[noreturn]] void out_of_memory(c10::DeviceIndex device, std::size_t bytes, const char* reason);
   Block& reserve(c10::DeviceIndex device, std::size_t size);
   void trim(Books& books, std::size_t cached_bytes);

@@ -12,6 +12,7 @@
 #include "torch/device/hazards.h"
 #include "torch/device/ivalues.h"
 #include "torch/device/streams.h"
+#include "torch/device/temporaries.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/gradient.h"
 
@@ -72,7 +73,7 @@ class Composition {
     refuse_lacking(schema, call);
     const c10::impl::ExcludeDispatchKeyGuard own_dtypes(c10::autocast_dispatch_keyset);
     check_order(op(), arguments);
-    Results results = results_of(call);
+    Results results = with_temporaries(schema, arguments, [&] { return results_of(call); });
     for (std::size_t i = 0; i < count; ++i) {
       if (!is_written(schema.arguments()[i])) continue;
       for_each_tensor(arguments[i], [](const at::Tensor& tensor) { note_write(tensor); });

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "torch/device/temporaries.h"
 #include "torch/ops/kernel_call.h"
 
 namespace foothill::npu::attention {
@@ -38,8 +39,10 @@ void Arguments::refuse(std::initializer_list<const char*> names) const {
 }
 
 void run_boxed(Kernel kernel, const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  Results results = kernel(Arguments(op, *stack));
-  torch::jit::drop(*stack, op.schema().arguments().size());
+  const std::size_t count = op.schema().arguments().size();
+  Results results = with_temporaries(op.schema(), torch::jit::last(*stack, count),
+                                     [&] { return kernel(Arguments(op, *stack)); });
+  torch::jit::drop(*stack, count);
   for (c10::IValue& result : results) stack->push_back(std::move(result));
 }
 
