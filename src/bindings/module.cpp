@@ -12,19 +12,18 @@
 #include "bindings/aicore.h"
 #include "bindings/direct_call.h"
 #include "bindings/distributed.h"
+#include "bindings/graph.h"
 #include "bindings/hazards.h"
 #include "bindings/interrupt.h"
 #include "bindings/memory_history.h"
 #include "chip/chip.h"
 #include "chip/machine.h"
 #include "kernels/ceiling.h"
-#include "torch/device/capture.h"
-#include "torch/device/format.h"
 #include "torch/device/generator.h"
-#include "torch/device/graph.h"
 #include "torch/device/install.h"
 #include "torch/device/memory_gauge.h"
 #include "torch/device/memory_pool.h"
+#include "torch/device/packed_copy.h"
 #include "torch/device/runtime.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
@@ -72,29 +71,15 @@ void bind_runtime(py::module_& module) {
   module.def("set_stopped", set_stopped);
   module.def("current_device", current_device);
   module.def("set_current_device", set_current_device);
-  module.def("mark_as_nz", [](const at::Tensor& tensor) {
-    if (is_base(format_of(tensor))) set_format(tensor, Format::kFractalNz);
+  module.def("count_packed_copies", count_packed_copies);
+  module.def("call_frozen", [](const std::vector<at::Tensor>& weights, const py::function& function,
+                               const py::tuple& arguments) {
+    const FrozenWeights frozen(weights);
+    return function(*arguments);
   });
   module.def("default_generator", [](c10::DeviceIndex device) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(default_generator(device)));
   });
-}
-
-void bind_graph(py::module_& module) {
-  py::class_<Graph>(module, "Graph")
-      .def(py::init())
-      .def_static("new_pool", Graph::new_pool)
-      .def("capture_begin", &Graph::capture_begin)
-      .def("capture_end", &Graph::capture_end)
-      .def("replay", &Graph::replay, py::call_guard<py::gil_scoped_release>())
-      .def("reset", &Graph::reset, py::call_guard<py::gil_scoped_release>())
-      .def("pool", &Graph::pool)
-      .def("describe", &Graph::describe)
-      .def("end_group", &Graph::end_group)
-      .def("update_begin", &Graph::update_begin)
-      .def("update_end", &Graph::update_end, py::call_guard<py::gil_scoped_release>())
-      .def("update_lengths", &Graph::update_lengths, py::call_guard<py::gil_scoped_release>());
-  module.def("is_capturing", is_capturing);
 }
 
 void bind_memory(py::module_& module) {

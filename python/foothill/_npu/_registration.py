@@ -44,6 +44,13 @@ def _keep_data_parallel_in_place() -> None:
     module._get_available_device_type = lambda: None if available() == "npu" else available()
 
 
+def _let_higher_order_operators_be_captured() -> None:
+    """Their dispatcher is Python, and has no fallback: a key must have a kernel or be skipped."""
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_C.capture_key)
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(_C.capture_key)
+
+
 def register() -> None:
     module = sys.modules["foothill._npu"]
     if getattr(torch, "npu", None) is module:
@@ -57,4 +64,5 @@ def register() -> None:
     lazy_parameter._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]
     _name_the_device_in_dlpack()
     _keep_data_parallel_in_place()
+    _let_higher_order_operators_be_captured()
     torch.autograd.Variable._execution_engine = _CallingThreadEngine()

@@ -56,7 +56,7 @@ class NPUGraph:
                 f"capture_begin: capture_error_mode must be one of {', '.join(_ERROR_MODES)}, "
                 f"but got {capture_error_mode!r}"
             )
-        self._graph.capture_begin(pool or (0, 0))
+        self._graph.capture_begin(pool or (0, 0), self.auto_dispatch_capture)
         _thread.captured = self._graph
 
     def capture_end(self) -> None:
@@ -76,11 +76,6 @@ class NPUGraph:
         self, cpu_update_input: Sequence[Mapping[str, Sequence[int] | torch.Tensor | None]]
     ) -> None:
         """Gives the attention operators new sequence lengths: a dict for each, or one for all."""
-        if not self.auto_dispatch_capture:
-            raise RuntimeError(
-                "The current graph configuration does not support update: capture it with "
-                "auto_dispatch_capture=True"
-            )
         self._graph.update_lengths(
             [
                 {
@@ -162,4 +157,4 @@ def graph_task_update_end(stream: torch.Stream) -> None:
     updated, _thread.updated = _thread.updated, None
     if updated is None:
         raise RuntimeError("graph_task_update_end called before graph_task_update_begin")
-    updated.update_end()
+    updated.update_end(stream)

@@ -1,4 +1,4 @@
-"""Streams and events. Work runs at once, so they only decide what is a hazard."""
+"""Streams and events. Work runs at once, unless its stream waits for an `ExternalEvent`."""
 
 import contextlib
 import time
@@ -92,13 +92,24 @@ class Event(torch.Event):
 
 
 class ExternalEvent(Event):
-    """Orders a graph's replay after an update. Both finish at once here, in the order called."""
+    """A flag that each record sets and each wait clears. It may be waited for first."""
+
+    _flag: _C.ExternalEvent
 
     def __new__(cls) -> Self:
-        return super().__new__(cls)
+        self = super().__new__(cls)
+        self._flag = _C.ExternalEvent()
+        return self
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(stream)
+        self._flag.record(current_stream() if stream is None else stream)
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        self._flag.wait(current_stream() if stream is None else stream)
 
     def reset(self, stream: torch.Stream | None = None) -> None:
-        """Nothing waits for an event, so it has no signal to clear."""
+        """The wait has cleared the flag, as on upstream's current runtime."""
 
 
 def current_stream(device: Device = None) -> Stream:

@@ -1,220 +1,225 @@
 #include "torch/device/capture.h"
 
-#include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <algorithm>
-#include <unordered_map>
 #include <utility>
 
 #include "chip/machine.h"
+#include "torch/device/backlog.h"
 #include "torch/device/generator.h"
 #include "torch/device/ivalues.h"
+#include "torch/device/lengths.h"
 #include "torch/device/operator_checks.h"
-#include "torch/device/runtime.h"
-#include "torch/device/step.h"
+#include "torch/device/recorder.h"
 #include "torch/device/streams.h"
+#include "torch/device/twin.h"
 
 namespace foothill::npu {
 namespace {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
+using torch::jit::Stack;
 
-/// PyTorch keeps this key for a fake mode in C++ and registers nothing for it. It lies below
-/// autograd, autocast and tensor subclasses and above every backend, which is where kernels launch.
-constexpr c10::DispatchKey kCaptureKey = c10::DispatchKey::Fake;
+struct Capture {
+  Recorder recorder;
+  std::vector<Node> nodes;
+  std::shared_ptr<Event> lengths_set;
+  bool awaits_lengths = false;
+  bool is_in_python = false;
+};
 
-constexpr c10::DispatchKeySet kOwnWorkKeys = c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                             c10::autocast_dispatch_keyset |
-                                             c10::DispatchKeySet(kCaptureKey);
-
-bool any_on_npu(Arguments values) {
-  bool found = false;
-  for (const c10::IValue& value : values) {
-    for_each_tensor(value, [&](const at::Tensor& tensor) { found |= tensor.is_privateuseone(); });
-  }
-  return found;
-}
-
-/// Batch norm and the collectives write to arguments without their schemas saying so.
-bool may_write(const c10::FunctionSchema& schema, const c10::Argument& argument) {
-  return is_written(argument) || argument.name().starts_with("running_") ||
-         schema.name().starts_with("c10d::");
-}
+thread_local std::unique_ptr<Capture> capture;
+thread_local bool is_deferring = false;
+IsPython is_python = nullptr;
 
 bool makes_views(const c10::FunctionSchema& schema) {
   return !schema.returns().empty() && !schema.is_mutable() &&
          schema.returns().front().alias_info() != nullptr;
 }
 
-class Recorder {
- public:
-  Recorder() {
-    for (int device = 0; device < device_count(); ++device) {
-      remember(default_generator(static_cast<c10::DeviceIndex>(device)));
-    }
+/// In inference mode composites come this far whole. Only their parts tell views from copies.
+bool is_composite(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
+         (!op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) || is_checked_whole(op));
+}
+
+/// Whether the operator is host code that calls others.
+bool launches_others(const c10::OperatorHandle& op) {
+  return op.operator_name().name.starts_with("_c10d_functional") ||
+         (is_python != nullptr && is_python(op));
+}
+
+bool reads_npu(Arguments arguments) {
+  bool found = false;
+  for (const c10::IValue& value : arguments) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) { found |= tensor.is_privateuseone(); });
   }
+  return found;
+}
 
-  void record(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-    const c10::FunctionSchema& schema = op.schema();
-    const Arguments arguments = torch::jit::last(*stack, schema.arguments().size());
-    const bool reads_npu = any_on_npu(arguments);
-    if (reads_npu && waits_for_device(op, arguments)) refuse_if_capturing(schema.name().c_str());
-    if (reads_npu && is_named(op, "aten::lift_fresh")) record_literal(arguments[0].toTensor());
-    const bool may_make_npu = std::ranges::any_of(arguments, [](const c10::IValue& value) {
-      return value.isDevice() && value.toDevice().type() == kNpu;
-    });
-    if ((!reads_npu && !may_make_npu) || makes_views(schema)) return op.callBoxed(stack);
-
-    Step step = step_for(op, arguments);
-    op.callBoxed(stack);
-    for (const c10::IValue& result : torch::jit::last(*stack, schema.returns().size())) {
-      for_each_tensor(result, [&](const at::Tensor& made) { add_output(step, made); });
-    }
-    steps_.push_back(std::move(step));
-  }
-
-  std::vector<Step> take_steps() { return std::exchange(steps_, {}); }
-
-  void finish() {
-    for (auto& [address, seen] : seen_) {
-      // What the program still holds must be refilled in place.
-      if (auto alive = seen.storage.lock()) {
-        seen.buffer->storage = c10::Storage(std::move(alive));
-        seen.buffer->is_fixed = true;
-      }
-    }
-    for (const auto& [address, undo] : undo_) {
-      const auto& [storage, before] = undo;
-      const at::Tensor bytes = bytes_of(storage);
-      const std::int64_t size = std::min(bytes.numel(), before.numel());
-      bytes.narrow(0, 0, size).copy_(before.narrow(0, 0, size));
-    }
-    for (auto& [generator, offset] : offsets_) generator.set_offset(offset);
-  }
-
- private:
-  struct Seen {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // Also keeps the address from being reused.
-    std::shared_ptr<Buffer> buffer;
+bool is_blocking_upload(const c10::OperatorHandle& op, Arguments arguments) {
+  const auto is_blocking_from_host = [&](std::size_t source, std::size_t non_blocking) {
+    return arguments[source].toTensor().is_cpu() && !arguments[non_blocking].toBool();
   };
+  return (is_named(op, "aten::copy_") && is_blocking_from_host(1, 2)) ||
+         (is_named(op, "aten::_to_copy") && is_blocking_from_host(0, 5));
+}
 
-  Step step_for(const c10::OperatorHandle& op, Arguments arguments) {
-    Step step{op, c10::GradMode::is_enabled(), {}, {}, {}};
-    for (std::size_t i = 0; i < arguments.size(); ++i) {
-      if (arguments[i].isGenerator()) remember(arguments[i].toGenerator());
-      const bool written = may_write(op.schema(), op.schema().arguments()[i]);
-      step.arguments.push_back(map_tensors(arguments[i], [&](const at::Tensor& tensor) {
-        if (!tensor.is_privateuseone()) {
-          if (written) back_up(tensor.storage());
-          // A kernel takes a scalar from the host by value; only a copy reads host memory.
-          const bool by_value = tensor.dim() == 0 && !is_named(op, "aten::copy_") &&
-                                !tensor.unsafeGetTensorImpl()->is_wrapped_number();
-          return by_value ? tensor.clone() : tensor;
-        }
-        at::Tensor geometry = geometry_of(tensor);
-        auto [buffer, is_new] = buffer_of(tensor);
-        if (is_new) *buffer = {tensor.storage(), /*is_fixed=*/true};
-        if (written && buffer->is_fixed) back_up(tensor.storage());
-        ++buffer->uses;
-        step.inputs.push_back({std::move(buffer), geometry});
-        return geometry;
-      }));
-    }
-    return step;
+/// The same values, without their autograd history.
+Stack detached(Arguments values) {
+  Stack copies;
+  for (const c10::IValue& value : values) {
+    copies.push_back(map_tensors(value, [](const at::Tensor& tensor) {
+      return tensor.is_privateuseone() ? twin(tensor, storage_of(tensor)) : tensor;
+    }));
   }
+  return copies;
+}
 
-  void add_output(Step& step, const at::Tensor& made) {
-    step.outputs.emplace_back();
-    if (!made.is_privateuseone()) return;
-    at::Tensor geometry = geometry_of(made);
-    auto [buffer, is_new] = buffer_of(made);
-    if (is_new) step.outputs.back() = {std::move(buffer), std::move(geometry)};
+void record_parts(const c10::OperatorHandle& op, c10::DispatchKeySet below, Stack& stack) {
+  if (!capture || capture->is_in_python) return op.redispatchBoxed(below, &stack);
+  capture->is_in_python = true;
+  const auto leave = c10::make_scope_exit([] {
+    if (capture) capture->is_in_python = false;
+  });
+  const c10::FunctionSchema& schema = op.schema();
+  if (!capture->lengths_set || !takes_lengths(schema)) return op.redispatchBoxed(below, &stack);
+
+  PythonCall call{op, detached(torch::jit::last(stack, schema.arguments().size())), {}, {}};
+  const std::size_t first = capture->nodes.size();
+  op.redispatchBoxed(below, &stack);
+  call.results = detached(torch::jit::last(stack, schema.returns().size()));
+  TORCH_CHECK(capture && first <= capture->nodes.size(), schema.name(),
+              ": an operator that takes lengths cannot end a capture or mark a task group");
+  std::vector<Node>& nodes = capture->nodes;
+  for (std::size_t i = first; i < nodes.size(); ++i) {
+    auto* step = std::get_if<Step>(&nodes[i]);
+    TORCH_CHECK_NOT_IMPLEMENTED(step != nullptr, schema.name(), ": under auto_dispatch_capture, ",
+                                "an operator that takes lengths cannot use an ExternalEvent");
+    call.steps.push_back(std::move(*step));
   }
+  nodes.erase(nodes.begin() + static_cast<std::ptrdiff_t>(first), nodes.end());
+  nodes.emplace_back(std::move(call));
+}
 
-  /// torch.tensor hides its work from the dispatcher. Each replay must start from the same values.
-  void record_literal(const at::Tensor& literal) {
-    static const auto clone = c10::Dispatcher::singleton().findSchemaOrThrow("aten::clone", "");
-    if (seen_.contains(literal.storage().unsafeGetStorageImpl())) return;
-    Step step = step_for(clone, {literal.clone(), c10::IValue()});
-    add_output(step, literal);
-    steps_.push_back(std::move(step));
-  }
-
-  std::pair<std::shared_ptr<Buffer>, bool> buffer_of(const at::Tensor& tensor) {
-    const c10::Storage& storage = tensor.storage();
-    const auto [found, is_new] = seen_.try_emplace(
-        storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl(), std::make_shared<Buffer>());
-    return {found->second.buffer, is_new};
-  }
-
-  /// On the host, so that it is not counted as device memory.
-  void back_up(const c10::Storage& storage) {
-    if (undo_.contains(storage.unsafeGetStorageImpl())) return;
-    undo_.try_emplace(storage.unsafeGetStorageImpl(), storage,
-                      bytes_of(storage).to(at::kCPU, /*non_blocking=*/false, /*copy=*/true));
-  }
-
-  void remember(const at::Generator& generator) {
-    const auto is_known = [&](const auto& entry) { return entry.first == generator; };
-    if (generator.device().type() == kNpu && std::ranges::none_of(offsets_, is_known)) {
-      offsets_.emplace_back(generator, generator.get_offset());
+void record_in_graph(const c10::OperatorHandle& op, Stack& stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const Arguments arguments = torch::jit::last(stack, schema.arguments().size());
+  if (is_named(op, "aten::lift_fresh")) {
+    if (auto step = capture->recorder.record_literal(arguments[0].toTensor())) {
+      record_node(std::move(*step));
     }
   }
-
-  std::vector<Step> steps_;
-  std::unordered_map<const c10::StorageImpl*, Seen> seen_;
-  std::unordered_map<const c10::StorageImpl*, std::pair<c10::Storage, at::Tensor>> undo_;
-  std::vector<std::pair<at::Generator, std::uint64_t>> offsets_;
-};
-
-thread_local std::unique_ptr<Recorder> recorder;
-
-void capture_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  // In inference mode composites come this far whole. Only their parts tell views from copies.
-  constexpr auto kComposite = c10::DispatchKey::CompositeImplicitAutograd;
-  if (op.hasKernelForDispatchKey(kComposite) &&
-      !op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
-      (!op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) || is_checked_whole(op))) {
-    return op.callBoxedForDispatchKey(kComposite, *stack);
+  if (makes_views(schema)) return op.callBoxed(stack);
+  if (reads_npu(arguments) && waits_for_device(op, arguments)) {
+    refuse_if_capturing(schema.name().c_str());
   }
-  // Everything above the key has had its turn with this call.
-  const c10::impl::ExcludeDispatchKeyGuard below(
-      kOwnWorkKeys | c10::python_ks | c10::DispatchKeySet(c10::DispatchKey::Functionalize));
+  Step step = capture->recorder.record(op, stack);
+  const Arguments results = torch::jit::last(stack, schema.returns().size());
+  TORCH_CHECK(!step.draw || std::ranges::none_of(results, &c10::IValue::isInt), schema.name(),
+              " gives its dropout seed to the host, so it cannot be captured in an NPUGraph with ",
+              "keep_prob below 1. npu_fusion_attention_v3 can");
+  if (capture->lengths_set && !capture->is_in_python && awaits_lengths(step) &&
+      !std::exchange(capture->awaits_lengths, true)) {
+    record_node(EventWait{capture->lengths_set});
+  }
+  record_node(std::move(step));
+}
+
+/// Puts a call behind its stream's backlog, and gives results that it will fill.
+void defer(const c10::OperatorHandle& op, c10::Stream stream, Stack& stack) {
+  Recorder recorder;
+  Node step = [&] {
+    is_deferring = true;
+    const auto leave = c10::make_scope_exit([] { is_deferring = false; });
+    const UncheckedOrder checked_when_it_runs;
+    return recorder.record(op, stack);
+  }();
+  recorder.finish();
+  submit(stream, [step = std::move(step), stream](InFlight& in_flight) {
+    return Player().play(step, stream, in_flight);
+  });
+}
+
+void run_in_turn(const c10::OperatorHandle& op, c10::ArrayRef<c10::Device> devices, Stack& stack) {
+  const Arguments arguments = torch::jit::last(stack, op.schema().arguments().size());
+  if (makes_views(op.schema())) return op.callBoxed(stack);
+  const c10::Stream stream = current_stream(devices.front());
+  if (devices.size() == 1 && is_blocked(stream) && !is_blocking_upload(op, arguments) &&
+      !(reads_npu(arguments) && waits_for_device(op, arguments))) {
+    return defer(op, stream, stack);
+  }
+  for (const c10::Device device : devices) wait_for_turn(device.index());
+  op.callBoxed(stack);
+}
+
+void capture_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kCaptureKey);
   // A thread that inherits our dispatch keys does not inherit the capture.
-  recorder ? recorder->record(op, stack) : op.callBoxed(stack);
+  if (!capture && !has_backlog()) {
+    intercept_operators(false);
+    return op.redispatchBoxed(below, stack);
+  }
+  if (is_composite(op)) {
+    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+  }
+  const auto devices = npus_of(torch::jit::last(*stack, op.schema().arguments().size()));
+  if (devices.empty()) return op.redispatchBoxed(below, stack);
+  if (launches_others(op)) return record_parts(op, below, *stack);
+  const c10::impl::ExcludeDispatchKeyGuard kernels_only(kAboveKernels);
+  capture ? record_in_graph(op, *stack) : run_in_turn(op, devices, *stack);
 }
 
 }  // namespace
 
-void begin_capture() {
+void intercept_operators(bool on) {
+  on = on || capture != nullptr;
+  if (on) {
+    [[maybe_unused]] static const auto* const library = [] {
+      auto* all = new torch::Library(torch::Library::IMPL, "_", kCaptureKey, __FILE__, __LINE__);
+      all->fallback(torch::CppFunction::makeFromBoxedFunction<&capture_kernel>());
+      return all;
+    }();
+  }
+  c10::impl::tls_set_dispatch_key_included(kCaptureKey, on);
+}
+
+void begin_capture(std::shared_ptr<Event> lengths_set) {
   TORCH_CHECK(!is_capturing(), "NPUGraph: this thread is already capturing a graph");
-  [[maybe_unused]] static const auto* const library = [] {
-    auto* all = new torch::Library(torch::Library::IMPL, "_", kCaptureKey, __FILE__, __LINE__);
-    all->fallback(torch::CppFunction::makeFromBoxedFunction<&capture_kernel>());
-    return all;
-  }();
   // Captured work does not run on a chip, so it races with nothing that comes before or after.
   synchronize_all_devices();
-  recorder = std::make_unique<Recorder>();
-  c10::impl::tls_set_dispatch_key_included(kCaptureKey, true);
+  note_progress();
+  capture = std::make_unique<Capture>();
+  capture->lengths_set = std::move(lengths_set);
+  for (int device = 0; device < device_count(); ++device) {
+    capture->recorder.watch(default_generator(static_cast<c10::DeviceIndex>(device)));
+  }
+  intercept_operators(true);
 }
 
-std::vector<Step> take_steps() { return recorder->take_steps(); }
+std::vector<Node> take_nodes() { return std::exchange(capture->nodes, {}); }
 
-void end_capture() {
-  c10::impl::tls_set_dispatch_key_included(kCaptureKey, false);
-  const c10::impl::ExcludeDispatchKeyGuard below(kOwnWorkKeys);
+void record_node(Node node) { capture->nodes.push_back(std::move(node)); }
+
+std::vector<RandomRange> end_capture() {
+  const std::unique_ptr<Capture> ended = std::move(capture);
+  intercept_operators(has_backlog());
   synchronize_all_devices();
-  std::exchange(recorder, nullptr)->finish();
+  ended->recorder.finish();
+  return ended->recorder.rewind();
 }
 
-bool is_capturing() { return recorder != nullptr; }
+bool is_capturing() { return capture != nullptr || is_deferring; }
 
 void refuse_if_capturing(const char* what) {
   TORCH_CHECK(!is_capturing(), what, " makes the host wait for the device, which is not permitted ",
               "while an NPUGraph is being captured");
 }
+
+void set_python_test(IsPython test) { is_python = test; }
 
 }  // namespace foothill::npu

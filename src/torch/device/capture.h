@@ -1,25 +1,46 @@
+// Takes operator calls out of the dispatcher: into a graph, or into a blocked stream's backlog.
+
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <memory>
 #include <vector>
+
+#include "torch/device/player.h"
+#include "torch/device/step.h"
 
 namespace foothill::npu {
 
-struct Step;
+/// PyTorch keeps this key for a fake mode in C++ and registers nothing for it. It lies below
+/// autograd, autocast and tensor subclasses and above every backend, which is where kernels launch.
+inline constexpr c10::DispatchKey kCaptureKey = c10::DispatchKey::Fake;
 
-/// Starts to record this thread's npu operators.
-///
-/// On a chip, captured work does not run. Here it must, for its shapes, so end_capture undoes its
-/// effects on the tensors and generators that were there before.
-void begin_capture();
+/// All that has had its turn with a call before it is recorded.
+inline constexpr c10::DispatchKeySet kAboveKernels =
+    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+    c10::python_ks | c10::DispatchKeySet({c10::DispatchKey::Functionalize, kCaptureKey});
 
-/// The steps recorded since the last call.
-std::vector<Step> take_steps();
+/// Starts to record this thread's npu operators. With `lengths_set`, attention waits for that
+/// event.
+void begin_capture(std::shared_ptr<Event> lengths_set = nullptr);
+/// The nodes recorded since the last call.
+std::vector<Node> take_nodes();
+void record_node(Node node);
+/// Returns the random numbers that a replay needs.
+std::vector<RandomRange> end_capture();
 
-void end_capture();
-
+/// Whether this thread's operators are only recorded, for a graph or for a blocked stream.
 bool is_capturing();
 
 /// For whatever would make the host wait for the device.
 void refuse_if_capturing(const char* what);
+
+/// Whether this thread looks, at each operator, for a backlog on its stream.
+void intercept_operators(bool on);
+
+/// Tells whether an operator's npu kernel is Python, whose calls are recorded in its place.
+using IsPython = bool (*)(const c10::OperatorHandle& op);
+void set_python_test(IsPython is_python);
 
 }  // namespace foothill::npu

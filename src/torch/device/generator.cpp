@@ -6,9 +6,11 @@
 
 #include <cstring>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "chip/machine.h"
+#include "torch/device/capture.h"
 #include "torch/device/runtime.h"
 
 namespace foothill::npu {
@@ -16,12 +18,17 @@ namespace {
 
 constexpr std::uint64_t kOffsetStep = 4;  // Libraries expect Philox's multiples of four.
 
+thread_local std::optional<RandomStream> preset;
+
 class NpuGenerator final : public c10::GeneratorImpl {
  public:
   explicit NpuGenerator(c10::Device device)
       : GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
 
-  void set_current_seed(std::uint64_t seed) override { next_ = {seed, 0}; }
+  void set_current_seed(std::uint64_t seed) override {
+    require_same_seed_in_capture(seed);
+    if (!is_capturing()) next_ = {seed, 0};
+  }
   std::uint64_t current_seed() const override { return next_.seed; }
   std::uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom());
@@ -42,10 +49,21 @@ class NpuGenerator final : public c10::GeneratorImpl {
     at::detail::check_rng_state(state);
     TORCH_CHECK(state.numel() == sizeof next_, "RNG state is wrong size: expected ", sizeof next_,
                 " bytes, but got ", state.numel());
-    std::memcpy(&next_, state.data(), sizeof next_);
+    RandomStream stream{};
+    std::memcpy(&stream, state.data(), sizeof stream);
+    require_same_seed_in_capture(stream.seed);
+    set_offset(stream.offset);
+    next_.seed = stream.seed;
   }
 
  private:
+  /// A replay takes the seed from the generator, so upstream refuses this too.
+  void require_same_seed_in_capture(std::uint64_t seed) const {
+    TORCH_CHECK(!is_capturing() || seed == next_.seed,
+                "The seed of an npu generator cannot change ",
+                "while an NPUGraph is being captured: it is ", next_.seed, ", but got ", seed);
+  }
+
   NpuGenerator* clone_impl() const override {
     auto* copy = new NpuGenerator(device());
     copy->next_ = next_;
@@ -86,15 +104,19 @@ RandomStream next_stream(const std::optional<at::Generator>& generator, c10::Dev
   TORCH_CHECK(source.device().type() == kNpu,
               "Expected a 'npu' device type for generator but found '", source.device().type(),
               "'");
+  if (preset) return {preset->seed, std::exchange(preset->offset, preset->offset + kOffsetStep)};
   const std::scoped_lock lock(source.mutex());
   const RandomStream stream{source.current_seed(), source.get_offset()};
-  source.set_offset(stream.offset / kOffsetStep * kOffsetStep + kOffsetStep);
+  source.set_offset(stream.offset + kOffsetStep);
   return stream;
 }
 
+PresetStreams::PresetStreams(RandomStream first) { preset = first; }
+
+PresetStreams::~PresetStreams() { preset.reset(); }
+
 at::Generator host_generator(RandomStream stream) {
   at::Generator generator = at::detail::createCPUGenerator(stream.seed);
-  if (stream.offset == 0) return generator;
   // Fill the twister's whole state: it keeps only 32 bits of a seed, and streams would collide.
   auto* host = generator.get<at::CPUGeneratorImpl>();
   at::mt19937 engine = host->engine();

@@ -20,7 +20,16 @@ at::Generator make_generator(c10::DeviceIndex device);
 /// Takes the next stream from `generator`, or else from the default generator of `device`.
 RandomStream next_stream(const std::optional<at::Generator>& generator, c10::Device device);
 
-/// A CPU generator that yields the stream. At offset 0 it is PyTorch's own for that seed.
+/// While one lives, this thread's streams follow from `first`, and no generator moves.
+class PresetStreams {
+ public:
+  explicit PresetStreams(RandomStream first);
+  ~PresetStreams();
+  PresetStreams(const PresetStreams&) = delete;
+  PresetStreams& operator=(const PresetStreams&) = delete;
+};
+
+/// A CPU generator that yields the stream. No seed of PyTorch's own gives the same numbers.
 at::Generator host_generator(RandomStream stream);
 
 }  // namespace foothill::npu

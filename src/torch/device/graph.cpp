@@ -1,60 +1,119 @@
 #include "torch/device/graph.h"
 
 #include <ATen/core/GraphImplInterface.h>
-#include <ATen/ops/tensor.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <atomic>
 #include <fstream>
+#include <mutex>
 #include <sstream>
+#include <utility>
 
+#include "torch/device/backlog.h"
 #include "torch/device/capture.h"
-#include "torch/device/hazards.h"
+#include "torch/device/event.h"
+#include "torch/device/ivalues.h"
+#include "torch/device/player.h"
 #include "torch/device/runtime.h"
-#include "torch/device/step.h"
 #include "torch/device/streams.h"
 
 namespace foothill::npu {
+
+struct Graph::Recording {
+  std::mutex mutex;  // Held to play or to change the groups.
+  std::vector<std::vector<Node>> groups;
+  std::vector<RandomRange> random_ranges;
+  std::shared_ptr<Event> lengths_set;
+};
+
 namespace {
 
-/// Of upstream's operators, only dense attention reads its lengths on the host. A user's own
-/// operator does if it names them as those do.
-bool takes_lengths(const Step& step) {
-  const c10::FunctionSchema& schema = step.op.schema();
-  const std::string& name = schema.name();
-  if (name == "atb::_npu_paged_attention" || name.ends_with("::npu_multi_head_latent_attention")) {
+/// A replay, as a task that can go on from where it had to stop.
+struct Replay {
+  std::shared_ptr<Graph::Recording> recording;
+  c10::Stream stream;
+  Player player;
+  std::size_t group = 0;
+  std::size_t node = 0;
+
+  bool operator()(InFlight& in_flight) {
+    const std::scoped_lock lock(recording->mutex);
+    for (; group < recording->groups.size(); ++group, node = 0) {
+      for (const std::vector<Node>& nodes = recording->groups[group]; node < nodes.size(); ++node) {
+        if (!player.play(nodes[node], stream, in_flight)) return false;
+      }
+    }
+    in_flight.wait_for_all();
     return true;
   }
-  const bool is_dense_attention =
-      schema.argumentIndexWithName("query") && schema.argumentIndexWithName("input_layout");
-  return (is_dense_attention || !name.starts_with("npu::")) &&
-         std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
-           return argument.name().starts_with("actual_seq");
-         });
+};
+
+bool calls_the_same(const Node& first, const Node& second) {
+  const Step* a = std::get_if<Step>(&first);
+  const Step* b = std::get_if<Step>(&second);
+  return a != nullptr && b != nullptr ? a->op == b->op : first.index() == second.index();
+}
+
+std::vector<at::Tensor> tensors_in(const std::vector<c10::IValue>& values) {
+  std::vector<at::Tensor> tensors;
+  for (const c10::IValue& value : values) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  }
+  return tensors;
+}
+
+/// The steps that the call makes of its present arguments, ending with copies to its old results.
+std::vector<Step> recorded_anew(const PythonCall& call) {
+  const c10::impl::ExcludeDispatchKeyGuard as_at_capture(kAboveKernels -
+                                                         c10::DispatchKeySet(kCaptureKey));
+  begin_capture();
+  const auto end = c10::make_scope_exit([] { end_capture(); });
+  {
+    torch::jit::Stack stack = call.arguments;
+    call.op.callBoxed(stack);
+    const std::vector<at::Tensor> made = tensors_in(stack);
+    const std::vector<at::Tensor> kept = tensors_in(call.results);
+    TORCH_CHECK(std::ranges::equal(made, kept, {}, &at::Tensor::sizes, &at::Tensor::sizes),
+                "NPUGraph.update: the new lengths change the shape of a result of ",
+                call.op.operator_name());
+    for (std::size_t i = 0; i < made.size(); ++i) kept[i].copy_(made[i]);
+  }
+  std::vector<Step> steps;
+  for (Node& node : take_nodes()) {
+    steps.push_back(std::get<Step>(std::move(node)));
+    steps.back().draw.reset();  // It lies outside the graph's ranges.
+  }
+  return steps;
+}
+
+void describe_step(std::ostream& text, const Step& step) {
+  text << step.op.operator_name();
+  for (const View& input : step.inputs) {
+    text << ' ' << input.geometry.scalar_type() << input.geometry.sizes();
+  }
+  text << '\n';
 }
 
 }  // namespace
 
-Graph::Graph() = default;
-
-Graph::~Graph() {
-  // An abandoned capture must not go on recording the program.
-  if ((state_ == State::kCapturing || state_ == State::kUpdating) && is_capturing()) end_capture();
-}
+Graph::~Graph() { reset(); }
 
 c10::MempoolId_t Graph::new_pool() {
   static std::atomic<c10::CaptureId_t> made = 0;
   return {0, ++made};
 }
 
-void Graph::capture_begin(c10::MempoolId_t pool) {
+void Graph::capture_begin(c10::MempoolId_t pool, bool awaits_lengths) {
   TORCH_CHECK(state_ == State::kEmpty, "This NPUGraph instance already owns a captured graph. ",
               "To capture another, reset it or create a new instance");
   stream_ = current_stream();
   TORCH_CHECK(stream_->id() != 0, "NPU graphs must be captured on a non-default stream");
-  begin_capture();
+  recording_ = std::make_shared<Recording>();
+  if (awaits_lengths) recording_->lengths_set = std::make_shared<Event>(/*is_external=*/true);
+  begin_capture(recording_->lengths_set);
   pool_ = pool == c10::MempoolId_t{} ? new_pool() : pool;
   state_ = State::kCapturing;
 }
@@ -68,26 +127,22 @@ void Graph::capture_end() {
   }
   end_group();
   state_ = State::kReady;
-  end_capture();
+  recording_->random_ranges = end_capture();
 }
 
 void Graph::replay() {
   require_ready("replay");
-  const std::scoped_lock lock(replay_mutex_);
+  TORCH_CHECK(!is_capturing(), "NPUGraph.replay cannot be called while a graph is being captured");
   const c10::DeviceGuard device(stream_->device());
-  const OwnWork checked_at_capture("NPUGraph.replay");
-  const c10::impl::ExcludeDispatchKeyGuard below_autograd(
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-  for (const std::vector<Step>& group : groups_) {
-    for (const Step& step : group) step.replay();
-  }
+  const c10::Stream stream = current_stream();
+  submit(stream, Replay{recording_, stream, Player(recording_->random_ranges)});
 }
 
 void Graph::reset() {
-  const std::scoped_lock lock(replay_mutex_);
+  // An abandoned capture must not go on recording the program.
   if ((state_ == State::kCapturing || state_ == State::kUpdating) && is_capturing()) end_capture();
-  groups_.clear();
   state_ = State::kEmpty;
+  recording_.reset();
 }
 
 c10::MempoolId_t Graph::pool() const {
@@ -98,13 +153,15 @@ c10::MempoolId_t Graph::pool() const {
 std::string Graph::describe() const {
   require_ready("debug_dump");
   std::ostringstream text;
-  for (const std::vector<Step>& group : groups_) {
-    for (const Step& step : group) {
-      text << step.op.operator_name();
-      for (const View& input : step.inputs) {
-        text << ' ' << input.geometry.scalar_type() << input.geometry.sizes();
+  for (const std::vector<Node>& group : recording_->groups) {
+    for (const Node& node : group) {
+      if (const auto* step = std::get_if<Step>(&node)) {
+        describe_step(text, *step);
+      } else if (const auto* python = std::get_if<PythonCall>(&node)) {
+        for (const Step& part : python->steps) describe_step(text, part);
+      } else {
+        text << (std::holds_alternative<EventWait>(node) ? "wait" : "record") << " event\n";
       }
-      text << '\n';
     }
   }
   return text.str();
@@ -113,60 +170,75 @@ std::string Graph::describe() const {
 std::size_t Graph::end_group() {
   TORCH_CHECK(state_ == State::kCapturing && is_capturing(),
               "A task group can be marked only while its graph is being captured");
-  groups_.push_back(take_steps());
-  return groups_.size() - 1;
+  recording_->groups.push_back(take_nodes());
+  return recording_->groups.size() - 1;
 }
 
 void Graph::update_begin(std::size_t group) {
   require_ready("graph_task_update_begin");
-  TORCH_CHECK(group < groups_.size(), "graph_task_update_begin: the handle is of an older capture");
+  TORCH_CHECK(group < recording_->groups.size(),
+              "graph_task_update_begin: the handle is of an older capture");
   begin_capture();
   updated_group_ = group;
   state_ = State::kUpdating;
 }
 
-void Graph::update_end() {
+void Graph::update_end(c10::Stream stream) {
   TORCH_CHECK(state_ == State::kUpdating && is_capturing(),
               "graph_task_update_end called before graph_task_update_begin");
-  std::vector<Step> steps = take_steps();
+  std::vector<Node> nodes = take_nodes();
   state_ = State::kReady;
   end_capture();
-  const std::scoped_lock lock(replay_mutex_);
-  std::vector<Step>& group = groups_[updated_group_];
-  TORCH_CHECK(std::ranges::equal(steps, group, {}, &Step::op, &Step::op),
-              "graph_task_update_end: an update must call the operators of its task group, in the ",
-              "same order. The group has ", group.size(), " and the update ", steps.size());
-  group = std::move(steps);
+  {
+    const std::scoped_lock lock(recording_->mutex);
+    const std::vector<Node>& group = recording_->groups[updated_group_];
+    TORCH_CHECK(std::ranges::equal(nodes, group, calls_the_same),
+                "graph_task_update_end: an update must call the operators of its task group, in ",
+                "the same order. The group has ", group.size(), " and the update ", nodes.size());
+    for (std::size_t i = 0; i < nodes.size(); ++i) {
+      if (auto* step = std::get_if<Step>(&nodes[i])) step->draw = std::get<Step>(group[i]).draw;
+    }
+  }
+  submit(stream, [recording = recording_, group = updated_group_,
+                  nodes = std::move(nodes)](InFlight& /*in_flight*/) mutable {
+    const std::scoped_lock lock(recording->mutex);
+    recording->groups[group].swap(nodes);
+    return true;
+  });
 }
 
 void Graph::update_lengths(const std::vector<Lengths>& updates) {
   require_ready("update");
-  const std::scoped_lock lock(replay_mutex_);
-  std::vector<Step*> steps;
-  for (std::vector<Step>& group : groups_) {
-    for (Step& step : group) {
-      if (takes_lengths(step)) steps.push_back(&step);
-    }
-  }
-  TORCH_CHECK(updates.size() == 1 || updates.size() == steps.size(), "NPUGraph.update: there are ",
-              steps.size(), " operators that need to be updated, but cpu_update_input has ",
-              updates.size(), " entries");
-  for (std::size_t i = 0; i < steps.size(); ++i) {
-    // As upstream does, an operator passes over the names that are not its own.
-    for (const auto& [name, lengths] : updates[updates.size() == 1 ? 0 : i]) {
-      const auto index = steps[i]->op.schema().argumentIndexWithName(name);
-      if (!index) continue;
-      c10::IValue& argument = steps[i]->arguments[*index];
-      if (name == "context_lens" && lengths && argument.isTensor() &&
-          argument.toTensor().is_cpu()) {
-        argument = at::tensor(*lengths, at::kLong);
-        continue;
+  TORCH_CHECK(recording_->lengths_set, "The current graph configuration does not support update: ",
+              "capture it with auto_dispatch_capture=True");
+  {
+    const std::scoped_lock lock(recording_->mutex);
+    std::vector<Node*> nodes;
+    for (std::vector<Node>& group : recording_->groups) {
+      for (Node& node : group) {
+        const auto* step = std::get_if<Step>(&node);
+        const bool is_python = std::holds_alternative<PythonCall>(node);
+        if (is_python || (step != nullptr && takes_lengths(step->op.schema()))) {
+          nodes.push_back(&node);
+        }
       }
-      TORCH_CHECK(argument.isNone() || argument.isIntList(), "NPUGraph.update: ", name, " of ",
-                  steps[i]->op.operator_name(), " is not a list of integers");
-      argument = lengths;
+    }
+    TORCH_CHECK(updates.size() == 1 || updates.size() == nodes.size(), "NPUGraph.update: there ",
+                "are ", nodes.size(), " operators that need to be updated, but cpu_update_input ",
+                "has ", updates.size(), " entries");
+    for (std::size_t i = 0; i < nodes.size(); ++i) {
+      const Lengths& lengths = updates[updates.size() == 1 ? 0 : i];
+      if (auto* step = std::get_if<Step>(nodes[i])) {
+        set_lengths(step->op.schema(), step->arguments, lengths);
+      } else {
+        auto& call = std::get<PythonCall>(*nodes[i]);
+        set_lengths(call.op.schema(), call.arguments, lengths);
+        call.steps = recorded_anew(call);
+      }
     }
   }
+  recording_->lengths_set->fire(std::nullopt);
+  resume_streams();
 }
 
 void Graph::require_ready(const char* method) const {
@@ -182,7 +254,7 @@ class AcceleratorGraph final : public at::GraphImplInterface {
   explicit AcceleratorGraph(const at::GraphImplArgs& /*arguments*/) {}
 
   void capture_begin(c10::MempoolId_t pool, at::GraphCaptureMode /*mode*/) override {
-    graph_.capture_begin(pool);
+    graph_.capture_begin(pool, /*awaits_lengths=*/false);
   }
   void capture_end() override { graph_.capture_end(); }
   void instantiate() override {}  // A graph can be replayed as soon as it is captured.

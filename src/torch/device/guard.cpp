@@ -4,23 +4,18 @@
 
 #include <atomic>
 #include <chrono>
-#include <utility>
+#include <memory>
 
 #include "chip/machine.h"
+#include "torch/device/backlog.h"
 #include "torch/device/capture.h"
+#include "torch/device/event.h"
 #include "torch/device/jobs.h"
 #include "torch/device/runtime.h"
 #include "torch/device/streams.h"
 
 namespace foothill::npu {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-
-struct Event {
-  Clock::time_point time;
-  StreamMark mark;
-};
 
 std::atomic<c10::StreamId> streams_made = 0;
 
@@ -58,6 +53,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   // A program that is told that work has finished may rely on it.
   bool queryStream(const c10::Stream& stream) const override {
+    if (is_blocked(stream)) return false;
+    wait_for_backlog(stream);
     synchronize_stream(stream);
     return true;
   }
@@ -67,44 +64,43 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeStream(const c10::Stream& stream) const override {
     refuse_if_capturing("synchronize");
+    wait_for_backlog(stream);
     synchronize_stream(stream);
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     refuse_if_capturing("synchronize");
+    wait_for_backlogs(index);
     synchronize_device(index);
     wait_for_communication();  // On a chip, that runs on streams of its own.
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {
-    Event recorded{Clock::now(), StreamMark(stream)};
-    if (*event == nullptr) {
-      *event = new Event(std::move(recorded));
-    } else {
-      as_event(*event) = std::move(recorded);
-    }
+    // Whoever waits for an earlier record must not see this one.
+    if (*event == nullptr) *event = new Held;
+    as_event(*event) = std::make_shared<Event>(/*is_external=*/false);
+    as_event(*event)->record(stream);
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
-    delete static_cast<Event*>(event);
+    delete static_cast<Held*>(event);
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) as_event(event).mark.block(stream);
+    if (event != nullptr) as_event(event)->wait(stream);
   }
   bool queryEvent(void* event) const override {
-    synchronizeEvent(event);
-    return true;
+    return event == nullptr || as_event(event)->query();
   }
   void synchronizeEvent(void* event) const override {
-    if (event != nullptr) as_event(event).mark.synchronize();
+    if (event != nullptr) Held(as_event(event))->synchronize();
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
-    synchronizeEvent(end);
-    const auto elapsed = as_event(end).time - as_event(start).time;
+    const auto elapsed = Held(as_event(end))->time() - Held(as_event(start))->time();
     return std::chrono::duration<double, std::milli>(elapsed).count();
   }
 
  private:
-  static Event& as_event(void* event) { return *static_cast<Event*>(event); }
+  using Held = std::shared_ptr<Event>;
+  static Held& as_event(void* event) { return *static_cast<Held*>(event); }
 
   int count_ = device_count();
 };

@@ -202,8 +202,9 @@ bool waits_for_device(const c10::OperatorHandle& op, Arguments arguments) {
   if (is_named(op, "aten::copy_")) {
     return arguments[0].toTensor().is_cpu() && !arguments[2].toBool();
   }
-  if (is_named(op, "aten::_to_copy"))
-    return arguments[3].isDevice() && arguments[3].toDevice().is_cpu();
+  if (is_named(op, "aten::_to_copy")) {
+    return arguments[3].isDevice() && arguments[3].toDevice().is_cpu() && !arguments[5].toBool();
+  }
   if (is_named(op, "aten::index")) {
     bool masked = false;
     for_each_tensor(arguments[1], [&](const at::Tensor& index) {

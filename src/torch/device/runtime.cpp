@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "chip/machine.h"
+#include "torch/device/backlog.h"
 
 namespace foothill::npu {
 namespace {
@@ -59,6 +60,7 @@ void begin_work(c10::DeviceIndex index) {
   TORCH_CHECK(!stopped_devices[index].load(std::memory_order_relaxed),
               "FORCE STOP: npu:", int{index},
               " was stopped by torch.npu.stop_device; restart_device resumes it");
+  if (has_backlog()) wait_for_turn(index);
 }
 
 }  // namespace foothill::npu

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "chip/machine.h"
+#include "torch/device/backlog.h"
 #include "torch/device/hazards.h"
 #include "torch/device/ivalues.h"
 #include "torch/device/runtime.h"
@@ -25,16 +26,14 @@ constexpr std::size_t kPool = 32;
 constexpr std::size_t kLanesPerDevice = 1 + kPool;
 constexpr std::size_t kMostLanes = kLanesPerDevice * kMaxDevices;
 
-std::size_t lane_of(c10::DeviceIndex device, c10::StreamId stream) {
+std::size_t lane_at(c10::DeviceIndex device, c10::StreamId stream) {
   const std::size_t place = stream == 0 ? 0 : 1 + static_cast<std::size_t>(stream - 1) % kPool;
   return static_cast<std::size_t>(device) * kLanesPerDevice + place;
-}
-std::size_t lane_of(c10::Stream stream) {
-  return lane_of(resolve(stream.device()).index(), stream.id());
 }
 
 thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
 thread_local bool call_has_raced = false;
+thread_local bool is_unchecked = false;
 /// Until some thread leaves the default stream, there is no order to check.
 std::atomic<bool> streams_used = false;
 
@@ -136,6 +135,10 @@ void set_current_stream(c10::Stream stream) {
   if (stream.id() != 0) streams_used = true;
 }
 
+std::size_t lane_of(c10::Stream stream) {
+  return lane_at(resolve(stream.device()).index(), stream.id());
+}
+
 StreamMark::StreamMark(c10::Stream stream) {
   const std::size_t lane = lane_of(stream);
   const std::scoped_lock lock(waits().mutex);
@@ -163,7 +166,7 @@ void synchronize_stream(c10::Stream stream) {
 }
 
 void synchronize_device(c10::DeviceIndex device) {
-  const std::size_t first = lane_of(resolve(c10::Device(kNpu, device)).index(), 0);
+  const std::size_t first = lane_at(resolve(c10::Device(kNpu, device)).index(), 0);
   const std::size_t lanes = has_used_streams() ? kLanesPerDevice : 1;
   for (std::size_t lane = first; lane < first + lanes; ++lane) synchronize_lane(lane);
 }
@@ -200,7 +203,7 @@ std::optional<c10::StreamId> WriteLog::unfinished(c10::Stream user, const Extent
   const SpinLock lock(busy_);
   for (const Write& write : writes_) {
     if (write.stream != user.id() && surely_overlap(write.extent, extent) &&
-        !has_waited(lane_of(device, user.id()), lane_of(device, write.stream), write.time)) {
+        !has_waited(lane_at(device, user.id()), lane_at(device, write.stream), write.time)) {
       return write.stream;
     }
   }
@@ -217,14 +220,19 @@ void note_write(const c10::Storage& storage) {
   }
 }
 
+UncheckedOrder::UncheckedOrder() { is_unchecked = true; }
+
+UncheckedOrder::~UncheckedOrder() { is_unchecked = false; }
+
 void begin_call() {
   if (has_used_streams() && OwnWork::current() == nullptr) call_has_raced = false;
 }
 
 void check_order(std::string_view op, const at::Tensor& tensor) {
-  if (!has_used_streams() || call_has_raced) return;
+  if (!has_used_streams() || call_has_raced || is_unchecked) return;
   WriteLog* log = log_of(tensor);
   if (log == nullptr) return;
+  if (has_backlog()) wait_for_turn(tensor.device().index());
   const c10::Stream user = stream_on(tensor.device());
   const std::optional<c10::StreamId> writer = log->unfinished(user, extent_of(tensor));
   if (!writer) return;

@@ -1,5 +1,5 @@
-// Work runs at once on the calling thread, so streams change no result. But they keep the order
-// that a chip would keep, with vector clocks, to tell when a tensor is used too early.
+// Work runs at once on the calling thread, so a missing wait changes no result. But streams keep
+// the order that a chip would keep, with vector clocks, to tell when a tensor is used too early.
 
 #pragma once
 
@@ -19,6 +19,9 @@ namespace foothill::npu {
 /// This thread's current stream on `device`.
 c10::Stream current_stream(std::optional<c10::Device> device = std::nullopt);
 void set_current_stream(c10::Stream stream);
+
+/// Streams that a chip would not tell apart share a lane.
+std::size_t lane_of(c10::Stream stream);
 
 /// The work that a stream has been given so far, with all that it has waited for.
 class StreamMark {
@@ -69,6 +72,15 @@ class WriteLog {
 /// Notes that the current stream writes a tensor, or fills a new storage, if that is an npu's.
 void note_write(const at::Tensor& tensor);
 void note_write(const c10::Storage& storage);
+
+/// While one lives, this thread's calls report no race.
+class UncheckedOrder {
+ public:
+  UncheckedOrder();
+  ~UncheckedOrder();
+  UncheckedOrder(const UncheckedOrder&) = delete;
+  UncheckedOrder& operator=(const UncheckedOrder&) = delete;
+};
 
 /// A call reports one race at most, however many of its tensors have one.
 void begin_call();
