@@ -2,18 +2,21 @@
 
 Each writes to files of its own as things happen, since a process that is killed, or that
 multiprocessing started, runs no exit handler. One that leaves the devices alone writes nothing.
+
+One that cannot write removes the seal, an empty file beside the folder. That needs no room on the
+disk, and no descriptor.
 """
 
 import contextlib
 import json
 import os
 import struct
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from foothill import _terminal
 from foothill._report import Usage
 
 if TYPE_CHECKING:
@@ -30,10 +33,21 @@ _GAUGES = struct.Struct(f"32s8sqq{2 * _MAX_DEVICES}q")
 _COUNT_WIDTH = 20
 
 
+def _seal(folder: str | Path) -> Path:
+    return Path(f"{folder}.intact")
+
+
+def create(parent: Path) -> Path:
+    """Makes an empty journal, and returns its folder."""
+    folder = parent / "journal"
+    folder.mkdir()
+    _seal(folder).touch()
+    return folder
+
+
 class _Writer:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._failed = False
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
@@ -44,11 +58,14 @@ class _Writer:
             self._count(finding, times)
         except OSError as error:
             self._failed = True
+            with contextlib.suppress(OSError):
+                _seal(self._folder).unlink()
             # The folder is gone if this process outlived the run.
             if not isinstance(error, FileNotFoundError):
-                print(f"foothill: the report will lack some hazards: {error}", file=sys.stderr)
+                _terminal.print_loss(f"the report will lack some hazards: {error}")
 
     def _start_afresh(self) -> None:
+        self._failed = False
         self._path = ""
         self._end = 0
         self._lines: dict[Finding, tuple[int, int]] = {}  # The offset and the count.
@@ -66,7 +83,10 @@ class _Writer:
         # Opened each time: a program may close every descriptor, and reuse the number.
         file = os.open(self._path, os.O_WRONLY)
         try:
-            os.pwrite(file, text.encode(), offset)
+            data = text.encode()
+            while data:  # After a short write, the next gives the reason.
+                written = os.pwrite(file, data, offset)
+                data, offset = data[written:], offset + written
         finally:
             os.close(file)
 
@@ -87,6 +107,16 @@ def _rank() -> int | None:
         return dist.get_rank()
     rank = os.environ.get("RANK", "")
     return int(rank) if rank.isdecimal() else None
+
+
+def is_whole(folder: Path) -> bool:
+    """False if a process failed to write, or was killed in the middle of it."""
+    return (
+        _seal(folder).exists()
+        and folder.is_dir()
+        and all(path.read_bytes().endswith(b"\n") for path in folder.glob("*.findings"))
+        and all(path.stat().st_size == _GAUGES.size for path in folder.glob("*.memory"))
+    )
 
 
 def read_findings(folder: Path) -> list[dict[str, Any]]:

@@ -92,6 +92,7 @@ class _Reporter:
         self._config = config
         self._report = Report()
         self._dormant: str | None = None
+        self._lost_workers = 0
         self._told = collections.Counter[Place]()
         self._state: dict[str, Any] = {}
         self._new_findings(None)  # What came before pytest.main() is not the suite's.
@@ -118,8 +119,9 @@ class _Reporter:
             self._config.workeroutput[_NEWS] = news
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
         self._receive(getattr(node, "workeroutput", {}).get(_NEWS))
+        self._lost_workers += error is not None
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         options = self._config.option
@@ -127,6 +129,12 @@ class _Reporter:
             reason = _terminal.printable(self._dormant)
             lines = [f"The --npu options had no effect. Foothill is dormant: {reason}"]
         elif self._report and not _journal.FOLDER:
+            for _ in range(self._lost_workers):
+                self._report.add_gap(
+                    "pytest",
+                    "a worker died before it told what its last test met",
+                    "Use `foothill run -m pytest`, which records each hazard at once.",
+                )
             markup = self._config.get_terminal_writer().markup
             folder = self._config.invocation_params.dir
             lines = list(self._report.as_lines(folder, lambda t, style: markup(t, **{style: True})))

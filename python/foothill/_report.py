@@ -12,6 +12,7 @@ from foothill._terminal import Paint, counted, plain, printable, size
 
 _WIDTH = 96
 _TESTS_SHOWN = 3
+_GAP = "incomplete"
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -67,6 +68,15 @@ class Report:
             tally.ranks.add(rank)
         if test := finding.get("test"):
             tally.tests.add(test)
+
+    def add_gap(self, source: str, reason: str, remedy: str) -> None:
+        """Says that findings were lost. It counts as a hazard, so that no reader sees none."""
+        place = Place(False, "<unknown>", 0, _GAP, source, remedy)
+        self._tallies.setdefault(place, _Tally(f"hazards may be missing: {reason}")).count += 1
+
+    @property
+    def is_complete(self) -> bool:
+        return all(place.kind != _GAP for place in self._tallies)
 
     def set_usage(self, source: object, usage: Usage) -> None:
         """Replaces what `source`, which stands for one process, gave before."""
@@ -138,6 +148,8 @@ class Report:
             parts.append(counted(notes, "note"))
         if "off" in self._distinct("checks"):
             parts = [*parts, "but checks were off"]
+        if not self.is_complete:
+            parts.append("and the report is incomplete")
         chips = " and ".join(self._distinct("chip"))
         return f"Foothill{' on ' * bool(chips)}{chips}: {', '.join(parts)}"
 

@@ -1,5 +1,6 @@
 """Text for people: colour where it belongs, and other people's text made harmless."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -41,3 +42,12 @@ def print_error(message: str, command: str = "foothill") -> None:
     if sys.stderr is not None:
         label = painter(sys.stderr)("error:", "red")
         print(f"{command}: {label} {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+
+
+def print_loss(message: str) -> None:
+    """Tells of lost output, and lets the program go on.
+
+    Not a warning, which a filter could hide or turn into an exception.
+    """
+    with contextlib.suppress(OSError):  # Standard error may be on the same full disk.
+        print_error(message)

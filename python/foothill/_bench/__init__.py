@@ -2,9 +2,10 @@
 
 import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from foothill import _files
 from foothill._bench import report
 from foothill._bench.cases import CASES, build
 from foothill._bench.measure import measure
@@ -19,7 +20,8 @@ def main(words: Sequence[str], rounds: int, json: Path | None, chart: Path | Non
     if rounds < 1:
         raise UsageError(f"--rounds must be at least 1, but got {rounds}")
     for path in filter(None, (json, chart)):
-        path.touch()  # A bad path should not cost a whole run.
+        with _explaining_errors():
+            _files.check_writable(path)
 
     print(report.heading())
     results = []
@@ -32,8 +34,17 @@ def main(words: Sequence[str], rounds: int, json: Path | None, chart: Path | Non
             results.append(measure(name, build(name), rounds))
             progress.finish(report.row(results[-1]))
     print(report.summary(results))
-    if json:
-        json.write_text(report.as_json(results))
-    if chart:
-        chart.write_text(report.as_svg(results))
+    with _explaining_errors():
+        if json:
+            _files.write_whole(json, report.as_json(results))
+        if chart:
+            _files.write_whole(chart, report.as_svg(results))
     return int(not all(result.is_right for result in results))
+
+
+@contextlib.contextmanager
+def _explaining_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write '{error.filename}': {error.strerror}") from None

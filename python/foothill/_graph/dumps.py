@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import io
 import itertools
 import os
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils import _pytree
 
+from foothill import _files, _terminal
 from foothill._graph import nodes
 from foothill._graph.config import CompilerConfig
 
@@ -26,10 +28,15 @@ def next_graph_name() -> str:
     return f"graph_{next(_numbers)}_rank_{rank}_pid_{os.getpid()}"
 
 
-def _folder(path: Any, *parts: str) -> Path:
-    folder = Path(path or ".", *parts)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+def _write(path: Path, data: str | bytes) -> bool:
+    """Returns whether it could. A dump that fails does not end the program."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _files.write_whole(path, data)
+    except OSError as error:
+        _terminal.print_loss(f"the dump lacks '{path}': {error}")
+        return False
+    return True
 
 
 def dump_graph(module: GraphModule, config: CompilerConfig, name: str) -> None:
@@ -37,16 +44,16 @@ def dump_graph(module: GraphModule, config: CompilerConfig, name: str) -> None:
     if options.type:
         as_code = options.type.raw == "py"
         text = module.print_readable(print_output=False) if as_code else f"{module.graph}\n"
-        file = _folder(options.path.raw) / f"{name}.{'py' if as_code else 'txt'}"
-        file.write_text(text, encoding="utf-8")
+        _write(Path(options.path.raw or ".", f"{name}.{'py' if as_code else 'txt'}"), text)
 
 
 def dump_summary(module: GraphModule, config: CompilerConfig, name: str) -> None:
     if config.debug.fx_summary.type:
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
         counts = collections.Counter(str(n.target) for n in calls if not nodes.is_selection(n))
-        with open(f"summary_{name}.csv", "w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([("operator", "calls"), *counts.most_common()])
+        table = io.StringIO()
+        csv.writer(table).writerows([("operator", "calls"), *counts.most_common()])
+        _write(Path(f"summary_{name}.csv"), table.getvalue())
 
 
 def data_dumper(
@@ -56,7 +63,8 @@ def data_dumper(
     if config.debug.data_dump.type:
         options = config.debug.data_dump
         keep = options.filter.raw or (lambda node: node)
-        return _Dumper(module, _folder(options.path.raw, name), lambda n: keep(n) is not None).run
+        folder = Path(options.path.raw or ".", name)
+        return _Dumper(module, folder, lambda n: keep(n) is not None).run
     options = config.dump_config
     if not options.enable_dump:
         return None
@@ -65,9 +73,7 @@ def data_dumper(
     }
     chosen |= {n for n in module.graph.nodes if n.name in options.dump_layer.raw.split()}
     everything = not chosen and not options.dump_layer
-    dumper = _Dumper(
-        module, _folder(options.dump_path.raw, name), lambda n: everything or n in chosen
-    )
+    dumper = _Dumper(module, Path(options.dump_path.raw, name), lambda n: everything or n in chosen)
     if options.dump_mode.raw != "all":
         dumper.sides = (options.dump_mode.raw,)
     spans = [span.split("-") for span in options.dump_step.raw.split("|") if span]
@@ -106,4 +112,9 @@ class _Dumper(Interpreter):
             if tensor.is_floating_point() and tensor.dtype not in (torch.half, torch.double):
                 tensor = tensor.float()  # NumPy has no bfloat16 or float8.
             name = f"{node.name}-{node.target}.{side.upper()}.{index}.npy"
-            np.save(_folder(self._folder, str(self._step)) / name, tensor.numpy(force=True))
+            data = io.BytesIO()
+            np.save(data, tensor.numpy(force=True))
+            if not _write(self._folder / str(self._step) / name, data.getvalue()):
+                _terminal.print_loss(f"the dump in '{self._folder}' ends here")
+                self.sides = ()
+                return

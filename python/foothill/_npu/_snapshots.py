@@ -5,7 +5,7 @@ import pickle
 import sys
 from typing import Any
 
-from foothill import _C
+from foothill import _C, _files
 from foothill._npu.utils import Device
 
 _SMALL_POOL_LIMIT = 1 << 20
@@ -76,5 +76,4 @@ def _snapshot(device: Device = None) -> dict[str, Any]:
 
 
 def _dump_snapshot(filename: str | os.PathLike[str] = "dump_snapshot.pickle") -> None:
-    with open(filename, "wb") as file:
-        pickle.dump(_snapshot(), file)
+    _files.write_whole(filename, pickle.dumps(_snapshot()))

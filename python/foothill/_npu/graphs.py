@@ -4,11 +4,10 @@ import dataclasses
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import torch
 
-from foothill import _C
+from foothill import _C, _files
 from foothill._npu.streams import Stream, StreamContext
 
 __all__ = [
@@ -88,7 +87,7 @@ class NPUGraph:
 
     def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
         """Writes one line for each captured operator call."""
-        Path(debug_path).write_text(self._graph.describe())
+        _files.write_whole(debug_path, self._graph.describe())
 
 
 class graph:

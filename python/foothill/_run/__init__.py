@@ -1,13 +1,14 @@
 """`foothill run`."""
 
 import contextlib
+import errno
 import importlib.metadata
 import json
 import os
 import signal
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from foothill import _journal, _machine, _startup, _terminal
@@ -28,29 +29,39 @@ def main(
 ) -> int:
     """`program` is a script or a module, and its arguments. `options` may hold chip and devices."""
     arguments = _python_arguments(program, is_module)
+    script = None if is_module else program[0]
+    report_file = None if report_path is None else ReportFile(report_path, script)
+    if report_file:
+        report_file.remove_stale()
     machine = _machine.describe(options)
     if reason := _startup.release_mismatch(_torch_version()):
         raise UsageError(f"Foothill cannot run: {reason}")
-    script = None if is_module else program[0]
-    report_file = None if report_path is None else ReportFile(report_path, script)
     here = Path.cwd()
 
-    with (
-        child.holding_signals() as mask,
-        tempfile.TemporaryDirectory(prefix="foothill-", ignore_cleanup_errors=True) as folder,
-    ):
+    with child.holding_signals() as mask, _new_journal() as folder:
         environment = _environment(machine, strict, folder)
         status = child.run([sys.executable, *arguments], environment, mask)
-        report = _collect(Path(folder))
-        _print(report, status, here)
+        report = _collect(folder)
+        failed = not _print(report, status, here) or not report.is_complete
         if report_file:
             try:
                 report_file.write(_as_json(report, arguments, status))
             except UsageError as error:
-                # The program's own failure says more than ours.
-                _terminal.print_error(str(error))
-                status = status or 2
-    return child.end_likewise(status)
+                _terminal.print_loss(str(error))
+                failed = True
+    # The program's own failure says more than ours.
+    return child.end_likewise(status or (2 if failed else 0))
+
+
+@contextlib.contextmanager
+def _new_journal() -> Iterator[Path]:
+    with contextlib.ExitStack() as stack:
+        try:
+            temporary = tempfile.TemporaryDirectory(prefix="foothill-", ignore_cleanup_errors=True)
+            folder = _journal.create(Path(stack.enter_context(temporary)))
+        except OSError as error:
+            raise UsageError(f"cannot make a temporary folder (set TMPDIR): {error}") from None
+        yield folder
 
 
 def _python_arguments(program: Sequence[str], is_module: bool) -> list[str]:
@@ -74,7 +85,7 @@ def _torch_version() -> str:
         raise UsageError("PyTorch is not installed (see foothill doctor)") from None
 
 
-def _environment(machine: _machine.Machine, strict: bool, folder: str) -> dict[str, str]:
+def _environment(machine: _machine.Machine, strict: bool, folder: Path) -> dict[str, str]:
     """Settings travel in the environment, so that they reach every process the program starts."""
     python_path = filter(None, [*_startup.COMPAT_FOLDERS, os.environ.get("PYTHONPATH")])
     path = [str(Path(__file__).with_name("bin")), os.environ.get("PATH", os.defpath)]
@@ -96,20 +107,30 @@ def _collect(folder: Path) -> Report:
         report.add_finding(finding)
     for number, usage in enumerate(_journal.read_usages(folder)):
         report.set_usage(number, usage)
+    if not _journal.is_whole(folder):
+        report.add_gap(
+            "foothill run",
+            "a process could not record all that it met, for instance on a full disk",
+            "Make room in the temporary folder, or set TMPDIR, and run again.",
+        )
     return report
 
 
-def _print(report: Report, status: int, here: Path) -> None:
-    """To standard error, because standard output is the program's."""
+def _print(report: Report, status: int, here: Path) -> bool:
+    """To standard error, because standard output is the program's. False if it had no room."""
     if sys.stderr is None:
-        return
+        return True
     lines = ["", *report.as_lines(here, _terminal.painter(sys.stderr))]
     if status and report:
         ending = f"exited with code {status}" if status > 0 else f"died of {_signal_name(-status)}"
         lines += ["", f"The program {ending}. This report covers what ran until then."]
     # Not through sys.stderr: if its reader has left, Python's last flush changes the exit code.
-    with contextlib.suppress(OSError), open(os.dup(sys.stderr.fileno()), "wb") as stream:
-        stream.write("\n".join([*lines, ""]).encode(sys.stderr.encoding, "backslashreplace"))
+    try:
+        with open(os.dup(sys.stderr.fileno()), "wb") as stream:
+            stream.write("\n".join([*lines, ""]).encode(sys.stderr.encoding, "backslashreplace"))
+    except OSError as error:
+        return error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return True
 
 
 def _signal_name(number: int) -> str:

@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import secrets
 import stat
 from collections.abc import Iterator
-from typing import TextIO
 
+from foothill import _files
 from foothill._machine import UsageError
 
 
@@ -21,16 +20,16 @@ class ReportFile:
         with self._explaining_errors():
             with contextlib.suppress(FileNotFoundError):
                 self._check_replaceable(os.stat(path), script)
-            with self._draft():
-                pass
+            _files.check_writable(path)
+
+    def remove_stale(self) -> None:
+        """If we are killed, the report of an earlier run must not stand for this one."""
+        with self._explaining_errors(), contextlib.suppress(FileNotFoundError):
+            os.unlink(self._path)
 
     def write(self, text: str) -> None:
-        """A reader sees the old file or the whole new one."""
-        with self._explaining_errors(), self._draft() as draft:
-            draft.write(text)
-            draft.flush()
-            os.fsync(draft.fileno())
-            os.replace(draft.name, self._path)
+        with self._explaining_errors():
+            _files.write_whole(self._path, text)
 
     def _check_replaceable(self, existing: os.stat_result, script: str | None) -> None:
         if not stat.S_ISREG(existing.st_mode):
@@ -41,17 +40,6 @@ class ReportFile:
             with contextlib.suppress(OSError):  # A stream may be closed.
                 if other is not None and os.path.samestat(existing, os.stat(other)):
                     raise self._refusal(f"it is the program's {role}")
-
-    @contextlib.contextmanager
-    def _draft(self) -> Iterator[TextIO]:
-        # Not from tempfile, whose files only their owner can read.
-        name = os.path.join(os.path.dirname(self._path), f".foothill-{secrets.token_hex(8)}")
-        with open(name, "x") as draft:
-            try:
-                yield draft
-            finally:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(name)
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:

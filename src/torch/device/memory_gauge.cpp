@@ -59,9 +59,11 @@ void share_with_the_launcher() {
     gauges = shared;
     // A forked child frees the tensors that it inherits, but its parent still holds them.
     pthread_atfork(nullptr, nullptr, [] { gauges = &unshared; });
-  } else if (errno != ENOENT) {  // The folder is gone if this process outlived the run.
-    std::perror("foothill: the report will lack this process's memory");
+    return;
   }
+  // The folder is gone if this process outlived the run.
+  if (errno != ENOENT) std::perror("foothill: the report will lack this process's memory");
+  unlink(std::string(folder).append(".intact").c_str());  // The seal of _journal.py.
 }
 
 }  // namespace

@@ -86,7 +86,7 @@ def test_workers_share_one_report_though_one_crashes(run_suite):
     """
     arguments = ("-n2", "--max-worker-restart=0", "--npu-chip=Ascend910B4", "--dist=each")
     text = run_suite(code, *arguments, status=1)
-    assert text.count("npu report") == 1
+    assert text.count("npu report") == 1 and "the report is incomplete" in text
     assert "test_it.py:1: hazard [dtype] op, 8 times\n" in text
     assert "test_it.py:2: hazard [dtype] op, 2 times\n" in text
     assert text.count("Tests:  test_it.py::test_hazard[0], ") == text.count("Tests:") == 1

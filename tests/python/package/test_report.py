@@ -97,3 +97,11 @@ def test_a_process_that_outlives_the_run_goes_on_quietly(tmp_path, capsys):
     writer.add(FINDING, 1)
     writer.add(FINDING, 1)
     assert capsys.readouterr().err.count("the report will lack some hazards") == 1
+
+
+def test_a_journal_with_a_torn_line_is_not_whole(tmp_path):
+    folder = _journal.create(tmp_path)
+    _journal._Writer(str(folder)).add(FINDING, 1)
+    assert _journal.is_whole(folder)
+    os.truncate(next(folder.iterdir()), 30)
+    assert not _journal.is_whole(folder)

@@ -201,7 +201,7 @@ def test_the_report_does_not_replace_the_programs_output(foothill_command, tmp_p
 def test_the_report_replaces_the_old_one_whole(foothill_command, tmp_path):
     (tmp_path / "report.json").write_text("old")
     (tmp_path / "link.json").symlink_to("report.json")
-    code = "assert open('report.json').read() == 'old'"
+    code = "import os; assert not os.path.exists('report.json')"
     with open(tmp_path / "report.json") as reader:
         foothill_command("run", "--report", "link.json", "program.py", "x", code=code, umask=0o022)
         assert reader.read() == "old"
@@ -224,6 +224,35 @@ def test_a_report_that_cannot_be_written_fails_the_run(foothill_command, tmp_pat
     code = f"import os; os.rmdir('out'); raise SystemExit({own})"
     result = foothill_command("run", "--report", "out/r", "program.py", code=code, status=status)
     assert "--report cannot write 'out/r'" in result.stderr.splitlines()[-1]
+
+
+def test_a_mistaken_command_does_not_remove_the_file_that_it_names(foothill_command, tmp_path):
+    foothill_command("run", "--report", "program.py", "argument", code="mine", status=2)
+    assert (tmp_path / "program.py").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("room", "then"), [(100, "meet(1)"), (0, "meet(1)"), (0, "torch.ones(1).npu()")]
+)
+def test_a_run_on_a_full_disk_goes_on_and_is_not_clean(foothill_command, tmp_path, room, then):
+    code = f"""{MEET}
+        import os, resource
+        if os.fork() == 0:
+            resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))
+            {then}
+            print("went on", flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    result = foothill_command("run", "--report", "report.json", "program.py", code=code, status=2)
+    assert result.stdout == "went on\n" and "the report is incomplete" in result.stderr
+    report = read_report(tmp_path)
+    assert report["exit_code"] == 0 and [h["kind"] for h in report["hazards"]] == ["incomplete"]
+
+
+def test_a_report_that_has_no_room_in_the_log_fails_the_run(foothill_command):
+    with open("/dev/full", "w") as log:
+        foothill_command("run", "program.py", code="", stderr=log, status=2)
 
 
 def test_forked_spawned_and_killed_processes_all_count(foothill_command, tmp_path):
