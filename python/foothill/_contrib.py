@@ -1,9 +1,13 @@
 """The layers of `torch_npu.contrib`."""
 
-import warnings
+from collections import Counter
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+
+from foothill import _operator_hazards
+from foothill._pickling import defined_in
 
 
 def _check_probability(p: float) -> None:
@@ -11,6 +15,7 @@ def _check_probability(p: float) -> None:
         raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
 
 
+@defined_in("torch_npu.contrib.function.npu_functional")
 def dropout_with_byte_mask(
     input1: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
@@ -20,6 +25,7 @@ def dropout_with_byte_mask(
     return torch.ops.npu.dropout_with_byte_mask(input1, p, training)
 
 
+@defined_in("torch_npu.contrib.module.npu_modules")
 class DropoutWithByteMask(nn.Module):
     """As `torch.nn.Dropout`. Upstream ignores `max_seed` too."""
 
@@ -33,10 +39,43 @@ class DropoutWithByteMask(nn.Module):
         return dropout_with_byte_mask(input1, self.p, self.training, self.inplace)
 
 
-class NpuDropPath(nn.Module):
-    """Zeroes whole samples in training, but only after `enable_droppath_ensemble`."""
+class _Masks:
+    """Upstream draws the masks ahead: before each pass, as many of each kind as were asked for.
 
-    _enabled = False
+    This is the hook that does so. It only counts them, and each is drawn at its use.
+    """
+
+    def __init__(self) -> None:
+        self.were_drawn = False
+        self._wanted = Counter[object]()
+        self._ready = Counter[object]()
+
+    def __call__(self, model: nn.Module, inputs: object) -> None:
+        self.were_drawn = True
+        self._ready = self._wanted.copy()
+
+    def take(self, x: Tensor) -> bool:
+        kind = x.shape, x.device, x.dtype
+        if self._ready[kind]:
+            self._ready[kind] -= 1
+            return True
+        self._wanted[kind] += 1
+        return False
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Upstream's hook cannot be pickled. This one becomes one that hands the inputs back."""
+        return getattr, ({}, "get")
+
+
+_masks = _Masks()
+
+
+@defined_in("torch_npu.contrib.module.drop_path")
+class NpuDropPath(nn.Module):
+    """Zeroes whole samples in training, from the second pass of a model that is enabled."""
 
     def __init__(self, drop_prob: float | None = None) -> None:
         super().__init__()
@@ -45,17 +84,21 @@ class NpuDropPath(nn.Module):
         self.keep_prob = 1 - self.drop_prob
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.drop_prob):
-            return x
-        if not NpuDropPath._enabled:
-            warnings.warn(
-                "NpuDropPath drops nothing, here as on the chip, until "
-                "NpuDropPath.enable_droppath_ensemble(model) is called",
-                stacklevel=1,
-            )
+        if not (self.training and self.drop_prob and _has_mask(x)):
             return x
         return x * nn.functional.dropout(x.new_ones(len(x), *[1] * (x.dim() - 1)), self.drop_prob)
 
     @classmethod
     def enable_droppath_ensemble(cls, model: nn.Module) -> None:
-        NpuDropPath._enabled = True
+        model.register_forward_pre_hook(_masks)
+
+
+def _has_mask(x: Tensor) -> bool:
+    if not _masks.were_drawn:
+        _operator_hazards.report(
+            "argument",
+            "NpuDropPath",
+            "it drops nothing, here as on a chip, outside a call of a model that is enabled",
+            "Call NpuDropPath.enable_droppath_ensemble(model) first.",
+        )
+    return _masks.take(x)

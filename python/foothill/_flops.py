@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from foothill._pickling import defined_in
+
 
 class _Counting(TorchDispatchMode):
     def __init__(self) -> None:
@@ -40,6 +42,7 @@ class _Counting(TorchDispatchMode):
         return result
 
 
+@defined_in("torch_npu.utils.flops_count")
 class FlopsCounter:
     """Counts on the thread that starts it."""
 

@@ -9,8 +9,10 @@ from torch._ops import OpOverloadPacket
 
 from foothill import _C, _missing
 from foothill._npu import Format
+from foothill._pickling import defined_in
 
 
+@defined_in("torch_npu")
 def get_npu_format(tensor: torch.Tensor) -> Format:
     """The format of a tensor's storage."""
     return Format(torch.ops.npu.get_npu_format(tensor))

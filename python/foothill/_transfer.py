@@ -27,6 +27,7 @@ def redirect_cuda() -> None:
     _redirect_modes()
     _redirect_distributed()
     torch.serialization.register_package(0, lambda storage: None, _restore_cuda_storage)
+    _redirect_location_maps()
     _replace(torch.profiler, profile=profile)
 
 
@@ -175,3 +176,15 @@ def _restore_cuda_storage(storage: Any, location: str) -> Any:
     if not _CUDA_DEVICE.fullmatch(location):
         return None
     return torch.serialization.default_restore_location(storage, _to_npu(location))
+
+
+def _redirect_location_maps() -> None:
+    """In `map_location={"cuda:0": "cuda:1"}`, the key also stands for the npu of that index."""
+    restorer = torch.serialization._get_restore_location
+
+    def redirected(map_location: Any) -> Any:
+        if isinstance(map_location, dict):
+            map_location = {_to_npu(key): to for key, to in map_location.items()} | map_location
+        return restorer(map_location)
+
+    _replace(torch.serialization, _get_restore_location=redirected)

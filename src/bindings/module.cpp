@@ -82,6 +82,15 @@ void bind_runtime(py::module_& module) {
   });
 }
 
+/// Upstream's is an enum of pybind11 with these numbers, and so are those in its pickles.
+enum class ProfilerActivity : std::uint8_t { kCpu = 1, kNpu = 2 };
+
+void bind_profiler(py::module_& module) {
+  py::enum_<ProfilerActivity>(module, "ProfilerActivity")
+      .value("CPU", ProfilerActivity::kCpu)
+      .value("NPU", ProfilerActivity::kNpu);
+}
+
 void bind_memory(py::module_& module) {
   using Arena = MemoryPool::Arena;
   using Block = MemoryPool::Block;
@@ -122,6 +131,7 @@ PYBIND11_MODULE(_C, module) {
   foothill::npu::bind_runtime(module);
   foothill::npu::bind_graph(module);
   foothill::npu::bind_memory(module);
+  foothill::npu::bind_profiler(module);
   foothill::npu::bind_direct_call(module);
   foothill::npu::bind_hazards(module);
   foothill::npu::bind_interrupt();

@@ -60,7 +60,25 @@ def npu_backend(
         decompositions=dict(decompositions or {}),
         keep_inference_input_mutations=bool(keep_mutations),
     )(module, example_inputs)
+    if settings.experimental_config.aot_config_enable_joint_graph and not forward_only:
+        loss_index = int(settings.experimental_config.aot_config_output_loss_index.raw)
+        compiled = _with_backward(compiled, loss_index)
     return scopes.in_order(compiled) if uses_streams else compiled
+
+
+def _with_backward(forward: Compiled, loss_index: int) -> Compiled:
+    """Upstream's joint graph: a call also replaces its inputs' gradients with those of the loss."""
+
+    def joint(*args: Any) -> list[Any]:
+        outputs = forward(*args)
+        trained = [x for x in args if isinstance(x, torch.Tensor) and x.requires_grad]
+        if trained and torch.is_grad_enabled():
+            gradients = torch.autograd.grad(outputs[loss_index], trained)
+            for tensor, gradient in zip(trained, gradients, strict=True):
+                tensor.grad = gradient
+        return [x.detach() if isinstance(x, torch.Tensor) else x for x in outputs]
+
+    return joint
 
 
 def _refuse_backward(*args: Any) -> NoReturn:

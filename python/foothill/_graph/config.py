@@ -4,22 +4,13 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from foothill._graph.options import (
-    Group,
-    Option,
-    TopGroup,
-    choice,
-    file,
-    folder,
-    instance,
-    integer,
-    integers,
-    switch,
-    text,
-)
+from foothill._graph import option_groups
+from foothill._graph.options import Group, choice, instance, switch
+from foothill._pickling import defined_in
 
 
-class CompilerConfig(TopGroup):
+@defined_in("torchair.configs.compiler_config")
+class CompilerConfig(Group):
     """The options of torchair's backend. docs/graph-mode.md says which have an effect."""
 
     def __init__(self) -> None:
@@ -27,95 +18,16 @@ class CompilerConfig(TopGroup):
             mode=choice("max-autotune", "reduce-overhead", "npugraph_ex"),
             post_grad_custom_pre_pass=instance(Callable),
             post_grad_custom_post_pass=instance(Callable),
-            experimental_config=_experimental_options(),
-            debug=_debug_options(),
-            dump_config=Group(
-                enable_dump=switch(),
-                dump_path=folder(),
-                dump_mode=choice("all", "input", "output"),
-                dump_step=text(r"(\d+(-\d+)?(\||$))*", "0|2-5"),
-                dump_layer=text(r"[\w/\\. ]*", "add_1 mm"),
-                dump_data=choice("tensor", unimplemented=("stats",)),
-                data_dump_stage=choice("optimized", "original"),
-                quant_dumpable=switch(),
-                dump_config_path=file(),
-            ),
-            aclgraph_config=Group(use_custom_pool=Option()),
-            aoe_config=Group(
-                aoe_mode=choice(None, "2"), work_path=folder(), aoe_config_file=file()
-            ),
-            export=Group(
-                export_mode=choice(False, unimplemented=(True,)),
-                export_path_dir=folder(),
-                export_name=Option(),
-                weight_name=Option(),
-                inputs_name=Option(),
-                experimental=Group(
-                    enable_record_nn_module_stack=switch(),
-                    auto_atc_config_generated=switch(),
-                    enable_lite_export=switch(),
-                ),
-            ),
-            fusion_config=Group(fusion_switch_file=file()),
-            ge_config=Group(
-                enable_single_stream=switch(),
-                oo_level=choice("O3", "O1"),
-                oo_constant_folding=choice(None, True, False),
-                oo_dead_code_elimination=choice(None, True, False),
-                export_compile_stat=choice("2", "0", "1"),
-                aicore_num=Option(),
-                optimization_switch=Option(),
-            ),
-            inference_config=Group(dynamic_gears_merge_policy=choice("zip", "product")),
+            experimental_config=option_groups.ExperimentalOptions(),
+            debug=option_groups.DebugOptions(),
+            dump_config=option_groups.DumpOptions(),
+            aclgraph_config=option_groups.AclGraphOptions(),
+            aoe_config=option_groups.AoeOptions(),
+            export=option_groups.ExportOptions(),
+            fusion_config=option_groups.FusionOptions(),
+            ge_config=option_groups.GeOptions(),
+            inference_config=option_groups.InferenceOptions(),
         )
-
-
-def _experimental_options() -> Group:
-    return Group(
-        frozen_parameter=switch(),
-        keep_inference_input_mutations=switch(True),
-        pattern_fusion_pass=switch(True),
-        remove_noop_ops=switch(True),
-        aot_config_enable_joint_graph=switch(),
-        aot_config_output_loss_index=Option(0),
-        cc_parallel_enable=switch(),
-        enable_ref_data=switch(),
-        enable_view_optimize=switch(True),
-        jit_compile=choice("auto"),
-        memory_efficiency=switch(),
-        npu_fx_pass=switch(),
-        static_model_ops_lower_limit=integer(None, -1),
-        tiling_schedule_optimize=switch(),
-        topology_sorting_strategy=choice("DFS", "BFS", "RDFS", "StableRDFS"),
-        aclgraph=Group(
-            _aclnn_static_shape_kernel=switch(),
-            _aclnn_static_shape_kernel_build_dir=instance(str),
-            _aclnn_static_shape_kernel_sym_index=integer(0, 0),
-            _aclnn_static_shape_kernel_sym_value_range=integers(),
-            _super_kernel_optimize=switch(),
-            _super_kernel_optimize_options=instance(dict),
-            _super_kernel_debug_options=instance(dict),
-        ),
-    )
-
-
-def _debug_options() -> Group:
-    return Group(
-        graph_dump=Group(type=choice(None, "txt", "pbtxt", "py"), path=Option()),
-        data_dump=Group(type=choice(None, "npy"), path=Option(), filter=instance(Callable)),
-        fx_summary=Group(type=choice(None, "csv"), skip_compile=switch(True)),
-        run_eagerly=switch(),
-        deadlock_check=switch(),
-        aclgraph=Group(
-            disable_reinplace_input_mutated_ops_pass=switch(),
-            disable_reinplace_inplaceable_ops_pass=switch(),
-            disable_mempool_reuse_in_same_fx=switch(),
-            clone_input=switch(True),
-            enable_output_clone=switch(),
-            remove_cat_ops=switch(True),
-            static_capture_size_limit=integer(64, 1),
-        ),
-    )
 
 
 _KERNELS = "experimental_config.aclgraph."
@@ -148,7 +60,8 @@ _NESTED = {
 }
 
 
-class FlatConfig(TopGroup):
+@defined_in("npugraph_ex.configs.compiler_config", "CompilerConfig")
+class FlatConfig(Group):
     """The options of npugraph_ex's backend, which `torch.compile(options=...)` also names."""
 
     def __init__(self) -> None:

@@ -1,5 +1,6 @@
 """Options that check what they are given, in groups that refuse unknown names."""
 
+import contextlib
 import copy
 import os
 import re
@@ -30,6 +31,13 @@ class Option:
             self._check(self.name, value)
         self.raw = value
 
+    def restore(self, value: Any) -> None:
+        """Takes a saved value, which may name a file of another machine."""
+        if value != self.default:
+            with contextlib.suppress(FileNotFoundError):
+                self.value = value
+        self.raw = value
+
     def __bool__(self) -> bool:
         return bool(self.raw)
 
@@ -37,11 +45,19 @@ class Option:
         return f"Option({self.raw!r})"
 
 
+class SavedOption:
+    """An option in a pickle of upstream's, whichever of its classes it had."""
+
+    _value: Any
+    _OptionValue__default: Any
+
+
 class Group:
+    """A subclass gives the members, and is built without arguments."""
+
     def __init__(self, **members: "Option | Group") -> None:
         vars(self).update(members)
-        for path, option in self._options():
-            option.name = path
+        self._name_options()
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(self._unknown(name))
@@ -63,6 +79,28 @@ class Group:
         vars(twin).update({name: copy.copy(member) for name, member in vars(self).items()})
         return twin
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Upstream's classes take this too: pickle stores the groups, and assigns the values."""
+        members = vars(self).items()
+        groups = {name: group for name, group in members if isinstance(group, Group)}
+        changed = {n: o.raw for n, o in members if n not in groups and o.raw != o.default}
+        return type(self), (), (groups, changed)
+
+    def __setstate__(self, state: dict[str, Any] | tuple[dict[str, Any], ...]) -> None:
+        """Also takes the attributes of upstream's class, and values by their dotted paths."""
+        type(self).__init__(self)  # Upstream's pickles make the object without it.
+        options = dict(self._options())
+        for name, value in (state[0] | state[1] if isinstance(state, tuple) else state).items():
+            if isinstance(value, SavedOption):
+                if not vars(value) or value._value == value._OptionValue__default:
+                    continue  # So an option of another release matters only if it was set.
+                name, value = "path" if name == "_path" else name, value._value
+            if name in options:
+                options[name].restore(value)
+            elif name != "_fixed_attrs":
+                setattr(self, name, value)
+        self._name_options()
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Group) and self._values() == other._values()
 
@@ -78,22 +116,15 @@ class Group:
             else:
                 yield from ((f"{name}.{path}", option) for path, option in member._options())
 
+    def _name_options(self) -> None:
+        for path, option in self._options():
+            option.name = path
+
     def _values(self) -> dict[str, Any]:
         return {path: option.raw for path, option in self._options()}
 
     def _unknown(self, name: str) -> str:
         return f"{type(self).__name__} has no option {name}, all options {sorted(vars(self))}"
-
-
-class TopGroup(Group):
-    """A group that its class builds without arguments, and that therefore can be pickled."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (), self._values()
-
-    def __setstate__(self, values: dict[str, Any]) -> None:
-        for path, option in self._options():
-            option.raw = values.get(path, option.default)
 
 
 def _checked(

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from foothill._mindiesd.errors import ParametersInvalid
 from foothill._mindiesd.platform import is_a5_device
+from foothill._pickling import defined_in
 
 _Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
 
@@ -19,6 +20,7 @@ _LASER_BLOCK, _LASER_WIDTH, _LASER_LEAST_TOKENS = 256, 128, 2048
 _HALVES = (torch.float16, torch.bfloat16)
 
 
+@defined_in("mindiesd.layers.flash_attn.attention_forward")
 def attention_forward(
     query: Tensor,
     key: Tensor,

@@ -1,3 +1,7 @@
+from foothill._pickling import defined_in
+
+
+@defined_in("mindiesd.utils.exception")
 class ParametersInvalid(Exception):
     """An argument of a `mindiesd` function is wrong."""
 

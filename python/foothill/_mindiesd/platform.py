@@ -1,8 +1,10 @@
 import enum
 
 from foothill._npu import utils
+from foothill._pickling import defined_in
 
 
+@defined_in("mindiesd.utils.get_platform")
 class NPUDevice(enum.Enum):
     UNDEFINED = enum.auto()
     A2 = enum.auto()

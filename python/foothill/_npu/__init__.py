@@ -10,8 +10,11 @@ def register() -> None:
 
 # ruff: noqa: E402, F403
 # Importing torch calls `register`, so that comes first and the submodules last.
+import sys
+
 import torch  # noqa: F401
 
+from foothill._npu import _upstream_paths
 from foothill._npu import amp as amp
 from foothill._npu._format import Format as Format
 from foothill._npu._mstx import mstx as mstx
@@ -29,6 +32,8 @@ from foothill._npu.utils import _get_device_index as _get_device_index
 from foothill._npu.utils import _is_in_bad_fork as _is_in_bad_fork
 from foothill._npu.utils import _lazy_call as _lazy_call
 from foothill._npu.utils import _lazy_init as _lazy_init
+
+_upstream_paths.rename_definitions(sys.modules[__name__])
 
 # Activation checkpointing restores a device's generator only if this is true.
 _initialized = True

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from foothill import _C, _aliases
+from foothill._npu import _serialization
 
 
 class _CallingThreadEngine(torch._C._ImperativeEngine):
@@ -65,4 +66,5 @@ def register() -> None:
     _name_the_device_in_dlpack()
     _keep_data_parallel_in_place()
     _let_higher_order_operators_be_captured()
+    _serialization.register()
     torch.autograd.Variable._execution_engine = _CallingThreadEngine()

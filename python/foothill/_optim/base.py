@@ -2,6 +2,7 @@
 
 Upstream moves all parameters into one buffer, to launch few kernels. A CPU gains nothing by that,
 so each parameter is updated where it is, and buffers are made only for a caller who asks for them.
+A program that would go wrong with upstream's buffers gets the update that it meant, and a hazard.
 """
 
 import itertools
@@ -11,6 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, required
+
+from foothill import _operator_hazards
+from foothill._optim.buffers import Buffers
+from foothill._pickling import defined_in
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -70,21 +75,55 @@ def combine(tensors: list[Tensor]) -> Tensor | None:
     return flat
 
 
+@defined_in("torch_npu.optim.npu_fused_optim_base")
 class NpuFusedOptimizerBase(Optimizer):
     """Takes float32 and float16 parameters on an npu."""
 
     is_fused_optimizer = True
+    _loaded_late = False
 
     def __init__(self, params: Any, default: dict[str, Any]) -> None:
         super().__init__(params, default)
+        self._buffers = Buffers()
+        self._has_stepped = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the attributes that upstream's class has before its first use, and needs."""
+        return super().__getstate__() | {
+            "is_fused_optimizer": True,
+            "is_params_grads_combined": False,
+            "is_states_combined": False,
+            "is_grads_masks_combined": False,
+            "middle_vars_are_combined_by_group": False,
+            "_momentum_buffer_already_in_state": False,
+            "params_all_group_combined": [None, None],
+            "grads_all_group_combined": [None, None],
+            "params_lists_indexed_by_group": [],
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Serves both unpickling and `load_state_dict`."""
+        if not hasattr(self, "_buffers"):
+            self._buffers, self._has_stepped = Buffers(), False
+        elif self._has_stepped and any(self.state.values()):
+            self._loaded_late = True
+        super().__setstate__(state)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         # Every parameter is checked before any is changed.
         work = [(group, self._trained(group)) for group in self.param_groups]
+        self._use_buffers()
+        if self._loaded_late:
+            self._loaded_late = False
+            self._report(
+                "load_state_dict came after a step, and upstream goes on with the old moments",
+                "Load the state into a new optimiser.",
+            )
         with torch.no_grad():
             self._prepare()
+            self._has_stepped = True
             for group, trained in work:
                 for param, grad in trained:
                     self._update(group, self.state[param], param, grad)
@@ -94,21 +133,35 @@ class NpuFusedOptimizerBase(Optimizer):
         if set_to_none:
             raise ValueError("set_to_none is not supported in fused optimizers")
         super().zero_grad(set_to_none=False)
+        if not self._buffers:
+            self._use_buffers()
 
     @torch.no_grad()
     def clip_grad_norm_fused_(self, max_norm: float, norm_type: float = 2) -> Tensor:
         """As `torch.nn.utils.clip_grad_norm_`, over this optimiser's parameters."""
+        self._use_buffers()
         return clip([grad for _, grad in self._all_trained()], float(max_norm), float(norm_type))
 
     def get_combined_params(self) -> list[Tensor | None]:
         """The float32 and the float16 parameters that have gradients, as two flat aliases."""
-        params = [param for param, _ in self._all_trained()]
-        return [combine([p for p in params if p.dtype == dtype]) for dtype in DTYPES]
+        return self._combined([param for param, _ in self._all_trained()])
 
     def get_combined_grads(self) -> list[Tensor | None]:
         """The float32 and the float16 gradients, as two flat aliases."""
-        grads = [grad for _, grad in self._all_trained()]
-        return [combine([g for g in grads if g.dtype == dtype]) for dtype in DTYPES]
+        return self._combined([grad for _, grad in self._all_trained()])
+
+    def _combined(self, tensors: list[Tensor]) -> list[Tensor | None]:
+        self._use_buffers()
+        flat = [combine([t for t in tensors if t.dtype == dtype]) for dtype in DTYPES]
+        self._buffers.fill(param for param, _ in self._all_trained())
+        return flat
+
+    def _use_buffers(self) -> None:
+        if fault := self._buffers.use([param for param, _ in self._all_trained()]):
+            self._report(*fault)
+
+    def _report(self, reason: str, remedy: str) -> None:
+        _operator_hazards.report("argument", type(self).__name__, reason, remedy)
 
     def _prepare(self) -> None:
         """Runs in each step before any update."""

@@ -1,6 +1,7 @@
 """Each optimiser's arguments and update rule. Groups and states have upstream's keys."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from foothill._optim.base import (
     clip,
     joint_norm,
 )
+from foothill._pickling import defined_in
 
 Betas = tuple[float, float]
 
@@ -55,6 +57,7 @@ def _adam_terms(group: Group, state: State, grad: Tensor) -> tuple[Tensor, Tenso
     return mean, spread, -group["lr"] / (1 - betas[0] ** step)
 
 
+@defined_in("torch_npu.optim.npu_fused_sgd")
 class NpuFusedSGD(NpuFusedOptimizerBase):
     """As `torch.optim.SGD`."""
 
@@ -84,6 +87,7 @@ class NpuFusedSGD(NpuFusedOptimizerBase):
         param.add_(grad, alpha=-group["lr"])
 
 
+@defined_in("torch_npu.optim.npu_fused_adadelta")
 class NpuFusedAdadelta(NpuFusedOptimizerBase):
     """As `torch.optim.Adadelta`."""
 
@@ -120,6 +124,7 @@ class _AdamBase(NpuFusedOptimizerBase):
         super().__init__(params, {"betas": betas, **settings, **more})
 
 
+@defined_in("torch_npu.optim.npu_fused_adam")
 class NpuFusedAdam(_AdamBase):
     """As `torch.optim.Adam`."""
 
@@ -139,6 +144,7 @@ class NpuFusedAdam(_AdamBase):
         param.addcdiv_(mean, spread, value=rate)
 
 
+@defined_in("torch_npu.optim.npu_fused_adamw")
 class NpuFusedAdamW(_AdamBase):
     """As `torch.optim.AdamW`."""
 
@@ -158,6 +164,7 @@ class NpuFusedAdamW(_AdamBase):
         param.mul_(1 - group["lr"] * group["weight_decay"]).addcdiv_(mean, spread, value=rate)
 
 
+@defined_in("torch_npu.optim.npu_fused_adamp")
 class NpuFusedAdamP(_AdamBase):
     """AdamW that does not grow the norm of weights whose scale has no effect on the loss."""
 
@@ -200,6 +207,7 @@ class NpuFusedAdamP(_AdamBase):
         return None
 
 
+@defined_in("torch_npu.optim.npu_fused_lamb")
 class NpuFusedLamb(_AdamBase):
     """Adam without bias correction, whose step has a norm in proportion to the parameter's."""
 
@@ -219,11 +227,25 @@ class NpuFusedLamb(_AdamBase):
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {"adam": self.adam, "use_global_grad_norm": self.use_global_grad_norm}
-        return super().__getstate__() | kept
+        return super().__getstate__() | kept | {"global_grad_norm": torch.ones(1)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "adam"):
+            self.adam = self.use_global_grad_norm = False
+            warnings.warn(
+                "NpuFusedLamb: upstream's pickle lacks adam and use_global_grad_norm, so both "
+                "are now False",
+                stacklevel=1,
+            )
 
     def _prepare(self) -> None:
         self._grad_norm = 1.0
         if self.use_global_grad_norm:
+            self._report(
+                "upstream's step fails with use_global_grad_norm=True",
+                "Call clip_grad_norm_fused_(1.0) before each step instead.",
+            )
             self._grad_norm = float(joint_norm([grad for _, grad in self._all_trained()]))
 
     def _update(self, group: Group, state: State, param: Tensor, grad: Tensor) -> None:
@@ -248,6 +270,7 @@ _SCHEDULES: dict[str, Callable[[float, float], float]] = {
 }
 
 
+@defined_in("torch_npu.optim.npu_fused_bert_adam")
 class NpuFusedBertAdam(NpuFusedOptimizerBase):
     """BERT's Adam: no bias correction, a schedule of its own, and clipping within each group."""
 
@@ -280,7 +303,31 @@ class NpuFusedBertAdam(NpuFusedOptimizerBase):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"max_grad_norm": self.max_grad_norm}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).setdefault("max_grad_norm", self.defaults["max_grad_norm"])
+
+    def _check_schedule(self, group: Group) -> None:
+        states = [self.state[param] for param in group["params"] if self.state.get(param)]
+        if states and not self._has_stepped:
+            self._report(
+                "upstream starts the schedule again when it resumes from a saved state",
+                "Set t_total=-1, and use a scheduler of PyTorch's.",
+            )
+        done = max((state.get("step", 0) for state in states), default=0) / group["t_total"]
+        if (group["schedule"] == "warmup_cosine" and done >= group["warmup"]) or (
+            group["schedule"] == "warmup_poly" and done > 1
+        ):
+            self._report(
+                "upstream's step fails after the warm-up of warmup_cosine, and past the end of "
+                "warmup_poly",
+                "Use warmup_linear, or a scheduler of PyTorch's.",
+            )
+
     def _prepare(self) -> None:
+        for group in self.param_groups:
+            if group["t_total"] != -1:
+                self._check_schedule(group)
         for group in self.param_groups if self.max_grad_norm > 0 else ():
             for dtype in DTYPES:
                 clip([g for _, g in self._trained(group) if g.dtype == dtype], self.max_grad_norm)
@@ -294,6 +341,7 @@ class NpuFusedBertAdam(NpuFusedOptimizerBase):
         param.add_(_plus_decay(mean / square.sqrt().add_(group["e"]), group, param), alpha=-rate)
 
 
+@defined_in("torch_npu.optim.npu_fused_rmsprop")
 class NpuFusedRMSprop(NpuFusedOptimizerBase):
     """As `torch.optim.RMSprop`."""
 
@@ -317,6 +365,7 @@ class NpuFusedRMSprop(NpuFusedOptimizerBase):
         param.add_(_with_momentum(group, state, move), alpha=-group["lr"])
 
 
+@defined_in("torch_npu.optim.npu_fused_rmsprop_tf")
 class NpuFusedRMSpropTF(NpuFusedOptimizerBase):
     """TensorFlow's RMSprop: the mean square starts at 1, and `eps` is inside the root."""
 

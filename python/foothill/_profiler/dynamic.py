@@ -9,9 +9,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from foothill import _files, _terminal
 from foothill._profiler.config import AiCMetrics, _ExperimentalConfig
 from foothill._profiler.output import tensorboard_trace_handler
-from foothill._profiler.session import profile, schedule
+from foothill._profiler.session import Schedule, profile
 
 _SWITCHES = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
 _DEFAULTS: dict[str, Any] = {
@@ -30,7 +31,7 @@ _AT_ONCE = -1
 
 
 def _read(path: Path) -> dict[str, Any]:
-    settings = _DEFAULTS | json.loads(path.read_text())
+    settings = _DEFAULTS | json.loads(path.read_bytes())
     for name, default in _DEFAULTS.items():
         if not isinstance(settings[name], type(default)):
             raise TypeError(f"{name} must be like {default!r}, but got {settings[name]!r}")
@@ -42,7 +43,7 @@ def _profile_for(settings: dict[str, Any]) -> profile:
     config = _ExperimentalConfig(**settings["experimental_config"])
     config.aic_metrics = AiCMetrics.__members__.get(config.aic_metrics, config.aic_metrics)
     made = profile(
-        schedule=schedule(0, settings["active"], settings["warmup"], repeat=1),
+        schedule=Schedule(0, settings["active"], settings["warmup"], repeat=1),
         on_trace_ready=tensorboard_trace_handler(settings["prof_dir"]),
         experimental_config=config,
         **{name: settings[name] for name in _SWITCHES},
@@ -78,9 +79,13 @@ class _Watcher:
                 _warn(f"start_step {settings['start_step']} is before step {self.step_number}")
 
     def _notice_edits(self) -> None:
-        if self.path is None or not self.path.exists():
+        if self.path is None:
             return
-        if (modified := self.path.stat().st_mtime_ns) != self.modified:
+        try:
+            modified = self.path.stat().st_mtime_ns
+        except OSError:  # An editor may be replacing it.
+            return
+        if modified != self.modified:
             self.modified = modified
             self.pending = self.load(self.path)
 
@@ -121,12 +126,14 @@ _watcher = _Watcher()
 def init(path: str) -> None:
     """Watches `profiler_config.json` in the folder `path`, and creates it if it is missing."""
     file = Path(path, "profiler_config.json").absolute()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    is_new = not file.exists()
-    if is_new:
-        file.write_text(json.dumps(_DEFAULTS, indent=2))
-    _watcher.path = file
-    _watcher.modified = file.stat().st_mtime_ns if is_new else 0
+    _watcher.path, _watcher.modified = file, 0
+    try:
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            _files.write_whole(file, json.dumps(_DEFAULTS, indent=2))
+            _watcher.modified = file.stat().st_mtime_ns
+    except OSError as error:
+        _terminal.print_loss(f"dynamic_profile: cannot create the configuration: {error}")
 
 
 def step() -> None:

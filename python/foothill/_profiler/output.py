@@ -2,17 +2,29 @@
 
 import csv
 import datetime
+import errno
+import gzip
 import json
 import os
+import re
+import shutil
 import socket
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from foothill import _files
+from foothill._pickling import defined_in
+
 _RESULTS = "ASCEND_PROFILER_OUTPUT"
 _TRACE = "trace_view.json"
+_END = re.compile(rb'"traceName": *".*"\s*}\s*\Z')
+_END_BYTES = 8192
 
 
+@defined_in("torch_npu.profiler.profiler")
 def tensorboard_trace_handler(
     dir_name: str | os.PathLike[str] | None = None,
     worker_name: str | None = None,
@@ -26,15 +38,45 @@ def tensorboard_trace_handler(
 
     def write(profile: Any) -> None:
         folder = _new_folder(root, worker_name or socket.gethostname())
-        (folder / _RESULTS).mkdir()
-        profile.export_chrome_trace(str(folder / _RESULTS / _TRACE))
-        _write_operators(folder / _RESULTS / "operator_details.csv", profile.events())
-        metadata = json.dumps(getattr(profile, "metadata", {}), indent=2)
-        (folder / "profiler_metadata.json").write_text(metadata)
+        try:
+            (folder / _RESULTS).mkdir()
+            metadata = json.dumps(getattr(profile, "metadata", {}), indent=2)
+            _files.write_whole(folder / "profiler_metadata.json", metadata)
+            _write_operators(folder / _RESULTS / "operator_details.csv", profile.events())
+            # Last, so that a folder with a trace has everything.
+            write_trace(profile, folder / _RESULTS / _TRACE)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
 
     return write
 
 
+def write_trace(profile: torch.profiler.profile, path: Path) -> None:
+    """Writes the whole trace, or raises. PyTorch's writer stops at a failure, and only logs it."""
+    with _files.replacing(path) as draft:
+        torch.profiler.profile.export_chrome_trace(profile, str(draft))
+        _end_trace(draft, str(path))
+        if path.suffix == ".gz":
+            plain = draft.rename(draft.with_name("plain"))
+            with plain.open("rb") as source, gzip.open(draft, "wb") as packed:
+                shutil.copyfileobj(source, packed)
+
+
+def _end_trace(draft: Path, name: str) -> None:
+    """A whole trace ends with the name of its file, which is so far the draft's."""
+    if draft.exists():
+        with draft.open("r+b") as file:
+            start = file.seek(max(0, draft.stat().st_size - _END_BYTES))
+            if end := _END.search(file.read()):
+                file.seek(start + end.start())
+                file.write(f'"traceName": {json.dumps(name)}\n}}\n'.encode())
+                file.truncate()
+                return
+    raise OSError(errno.EIO, "PyTorch did not finish the trace; the disk may be full")
+
+
+@defined_in("torch_npu.profiler.profiler")
 def analyse(profiler_path: str, max_process_number: int = 1, export_type: object = None) -> None:
     """Checks that the folder holds a profile, which needs no further parsing."""
     if not any(Path(profiler_path).glob(f"**/{_RESULTS}/{_TRACE}")):
@@ -53,7 +95,7 @@ def _new_folder(root: Path, worker: str) -> Path:
 
 
 def _write_operators(path: Path, events: Iterable[Any]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
+    with _files.replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
         table.writerow(
             [

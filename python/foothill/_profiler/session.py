@@ -1,7 +1,8 @@
 """Recording a profile."""
 
+import dataclasses
+import functools
 import json
-import os
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,33 +11,45 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerAction
 
-from foothill._profiler.config import ProfilerActivity, _ExperimentalConfig
+from foothill import _C, _files, _terminal
+from foothill._pickling import defined_in
+from foothill._profiler.config import _ExperimentalConfig
+from foothill._profiler.output import write_trace
 
 
-def schedule(
-    wait: int,
-    active: int,
-    warmup: int = 0,
-    repeat: int = 0,
-    skip_first: int = 0,
-    skip_first_wait: int = 0,
-) -> Callable[[int], ProfilerAction]:
+@defined_in("torch_npu.profiler.scheduler")
+@dataclasses.dataclass(eq=False)
+class Schedule:
     """PyTorch's schedule in upstream's order. As upstream does, it mends a bad count and warns."""
-    counts = {
-        "wait": wait,
-        "active": active,
-        "warmup": warmup,
-        "repeat": repeat,
-        "skip_first": skip_first,
-    }
-    for name, count in counts.items():
-        least = 1 if name == "active" else 0
-        if not isinstance(count, int) or count < least:
-            warnings.warn(f"Invalid parameter {name}={count!r}, reset it to {least}.", stacklevel=2)
-            counts[name] = least
-    return torch.profiler.schedule(**counts, skip_first_wait=skip_first_wait)
+
+    wait: int
+    active: int
+    warmup: int = 0
+    repeat: int = 0
+    skip_first: int = 0
+    skip_first_wait: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("wait", "active", "warmup", "repeat", "skip_first"):
+            count, least = getattr(self, name), 1 if name == "active" else 0
+            if not isinstance(count, int) or count < least:
+                message = f"Invalid parameter {name}={count!r}, reset it to {least}."
+                warnings.warn(message, stacklevel=3)
+                setattr(self, name, least)
+        self._in_pytorch()  # For its warnings.
+
+    def __call__(self, step: int) -> ProfilerAction:
+        return self._in_pytorch()(step)
+
+    def _in_pytorch(self) -> Callable[[int], ProfilerAction]:
+        return _pytorch_schedule(**dataclasses.asdict(self))
 
 
+# Cached, because it warns at every call.
+_pytorch_schedule = functools.cache(torch.profiler.schedule)
+
+
+@defined_in("torch_npu.profiler.profiler")
 class profile(torch.profiler.profile):
     """An npu's operators run on the host, so both activities give the same events and times."""
 
@@ -49,7 +62,7 @@ class profile(torch.profiler.profile):
         **options: Any,
     ) -> None:
         for activity in activities or ():
-            if not isinstance(activity, ProfilerActivity | torch.profiler.ProfilerActivity):
+            if not isinstance(activity, _C.ProfilerActivity | torch.profiler.ProfilerActivity):
                 raise TypeError(
                     f"profile: activities must be ProfilerActivity, but got {activity!r}"
                 )
@@ -103,14 +116,28 @@ class profile(torch.profiler.profile):
                 super().add_metadata_json(key, json.dumps(value, ensure_ascii=False))
         super().stop_trace()
 
+    def _trace_ready(self) -> None:
+        # Upstream too prints a handler's exception, and lets training go on.
+        try:
+            super()._trace_ready()
+        except Exception as error:
+            _terminal.print_loss(
+                f"the profile that ended at step {self.step_num} is lost: "
+                f"on_trace_ready raised {type(error).__name__}: {error}"
+            )
+
     def export_chrome_trace(self, output_path: str | Path) -> None:  # type: ignore[override]
-        # PyTorch's writer only logs a failure.
         Path(output_path).parent.mkdir(parents=True, exist_ok=True)
-        Path(output_path).touch()
-        super().export_chrome_trace(os.fspath(output_path))
+        write_trace(self, Path(output_path))
 
     def export_stacks(self, output_path: str, metric: str = "self_cpu_time_total") -> None:
-        super().export_stacks(output_path, metric.replace("self_npu_", "self_cpu_"))
+        with _files.replacing(output_path) as draft:
+            super().export_stacks(str(draft), metric.replace("self_npu_", "self_cpu_"))
 
     def export_memory_timeline(self, output_path: str, device: str | None = None) -> None:
-        super().export_memory_timeline(output_path, device or "npu:0")
+        with _files.replacing(output_path) as draft:
+            named = draft.with_name(Path(output_path).name)  # The name chooses the file's format.
+            super().export_memory_timeline(str(named), device or "npu:0")
+            if not named.exists():  # PyTorch only prints this.
+                raise ImportError("export_memory_timeline: an HTML file needs matplotlib")
+            named.rename(draft)

@@ -12,6 +12,7 @@
 #include "torch/device/memory_pool.h"
 #include "torch/device/pinned_allocator.h"
 #include "torch/device/runtime.h"
+#include "torch/device/serialization.h"
 #include "torch/device/storage.h"
 
 namespace foothill::npu {
@@ -72,6 +73,7 @@ void install() {
     torch::autograd::Engine::get_default_engine().initialize_device_threads_pool();
     install_guard();
     install_storage();
+    install_serialization();
     install_pinned_allocator();
     at::RegisterPrivateUse1HooksInterface(new Hooks);
     install_fallback();

@@ -2,6 +2,7 @@
 
 #include "torch/device/format.h"
 
+#include <ATen/ops/clone_native.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
@@ -139,6 +140,24 @@ at::Tensor empty_with_format(c10::IntArrayRef size, std::optional<c10::ScalarTyp
   return tensor;
 }
 
+/// Whether a chip copies the tiles of `self` as they lie, as it does for whole matrices or for a
+/// run of rows. It takes any other view through the base format.
+bool is_copied_in_tiles(const at::Tensor& self) {
+  if (self.dim() < 2 || !self.is_contiguous()) return false;
+  if (!self.is_view() || self.strides() == self._base().strides()) return true;
+  const c10::IntArrayRef base = self._base().sizes();
+  return is_nz(format_of(self)) && base.size() >= 2 &&
+         self.sizes().slice(self.dim() - 2) == base.slice(base.size() - 2);
+}
+
+at::Tensor clone_with_format(const at::Tensor& self,
+                             std::optional<c10::MemoryFormat> memory_format) {
+  at::Tensor copy = at::native::clone(self, memory_format);
+  const Format format = format_of(self);
+  if (!is_base(format) && is_copied_in_tiles(self)) set_format(copy, format);
+  return copy;
+}
+
 const Entries kEntries{
     {.name = "npu::get_npu_format", .tuned = false},
     {.name = "npu::npu_format_cast", .tuned = false},
@@ -147,6 +166,8 @@ const Entries kEntries{
 };
 
 }  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) { m.impl("clone", TORCH_FN(clone_with_format)); }
 
 TORCH_LIBRARY_FRAGMENT(npu, m) {
   const auto any_device = [](auto kernel) {

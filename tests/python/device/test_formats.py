@@ -21,7 +21,8 @@ def test_nz_is_a_tag_that_views_share_and_writes_keep():
     assert [npu.get_npu_format(t) for t in (source, cast, cast.t(), cast[1])] == [ND, NZ, NZ, NZ]
     cast.add_(1)
     assert npu.get_npu_format(torch.nn.Parameter(cast)) == NZ
-    assert npu.get_npu_format(cast.clone()) == ND
+    clones = [t.clone() for t in (cast, cast[2:], cast.t(), cast[1], cast.view(7, 5))]
+    assert [npu.get_npu_format(t) for t in clones] == [NZ, NZ, ND, ND, ND]
     assert torch.equal(cast.cpu(), host + 1)
     assert torch.equal(source.cpu(), host)
 

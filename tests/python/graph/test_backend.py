@@ -489,3 +489,14 @@ def test_use_internal_format_weight():
         torchair.use_internal_format_weight(model)
     torchair.use_internal_format_weight(model.npu())
     assert torch_npu.get_npu_format(model.linear.weight) == torch_npu.Format.FRACTAL_NZ
+
+
+def test_a_joint_graph_gives_the_gradients_with_the_loss():
+    config = torchair.CompilerConfig()
+    config.experimental_config.aot_config_enable_joint_graph = True
+    layer, x = torch.nn.Linear(3, 1, bias=False).npu(), torch.tensor([[1.0, 2, 3]]).npu()
+    backend = torchair.get_npu_backend(compiler_config=config)
+    train = torch.compile(lambda x: layer(x).sum(), backend=backend)
+    for _ in range(2):
+        assert not train(x).requires_grad
+        assert layer.weight.grad.tolist() == [[1, 2, 3]]

@@ -12,6 +12,8 @@ from torch.testing import assert_close
 from torch_npu.contrib.function import npu_functional
 from torch_npu.contrib.module import DropoutWithByteMask, NpuDropPath
 
+from foothill import HazardWarning, _contrib
+
 
 def flags(mask, like):
     bits = np.unpackbits(mask.cpu().numpy(), bitorder="little")
@@ -54,12 +56,15 @@ def test_dropout_with_byte_mask(p):
 
 
 def test_drop_path_drops_whole_samples_once_enabled(monkeypatch):
-    monkeypatch.setattr(NpuDropPath, "_enabled", False)
+    monkeypatch.setattr(_contrib, "_masks", _contrib._Masks())
     layer, x = NpuDropPath(0.5), ones(40, 1, 2)
-    with pytest.warns(UserWarning, match="enable_droppath_ensemble"):
+    with pytest.warns(HazardWarning, match="enable_droppath_ensemble"):
         assert layer(x) is x
     NpuDropPath.enable_droppath_ensemble(layer)
     assert {tuple(row) for [row] in layer(x).tolist()} == {(0, 0), (2, 2)}
+    assert NpuDropPath(0.5)(x) is x
+    new_shape = x[1:]
+    assert layer(new_shape) is new_shape and not layer(new_shape).all()
     assert layer.eval()(x) is x
 
 

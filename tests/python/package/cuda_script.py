@@ -82,6 +82,8 @@ def checkpoints():
     torch.save(torch.ones(2).cuda(), buffer)
     buffer.seek(0)
     assert torch.load(buffer, map_location={"npu:0": "cuda:1"}).device == NPU1
+    buffer.seek(0)
+    assert torch.load(buffer, map_location={"cuda:0": "cuda:1"}).device == NPU1
 
 
 def compilers():

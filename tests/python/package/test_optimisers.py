@@ -7,6 +7,11 @@ import torch
 from torch.testing import assert_close
 from torch_npu import optim
 
+import foothill
+
+# Some tests define what upstream fails at.
+pytestmark = pytest.mark.filterwarnings("ignore::foothill.HazardWarning")
+
 SHAPES = [(5, 7), (3,), (2, 3, 4), ()]
 STEPS = 6
 
@@ -22,7 +27,9 @@ def train(optimiser, steps):
     params = [param for group in optimiser.param_groups for param in group["params"]]
     for gradients in steps:
         for param, gradient in zip(params, gradients, strict=True):
-            param.grad = gradient.to(param, copy=True)
+            param.grad = (torch.empty_like(param) if param.grad is None else param.grad).copy_(
+                gradient
+            )
         optimiser.step()
     return [param.detach().cpu().double() for param in params]
 
@@ -241,3 +248,61 @@ def test_refusals():
         with pytest.raises(error, match=message):
             optim.NpuFusedSGD([{"params": params}, {"params": [bad]}], lr=1).step()
     assert all(param.eq(1).all() for param in params)
+
+
+def backward_and_step(model, optimiser):
+    model(torch.ones(1, 3).npu()).sum().backward()
+    optimiser.step()
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamP", "Lamb", "BertAdam", "RMSpropTF"])
+def test_an_ordinary_loop_meets_no_hazard(name, checks):
+    model, state = torch.nn.Linear(3, 2).npu(), None
+    for _ in range(2):
+        optimiser = getattr(optim, f"NpuFused{name}")(model.parameters(), lr=0.1)
+        optimiser.load_state_dict(state or optimiser.state_dict())
+        for _ in range(2):
+            optimiser.zero_grad()
+            before = model.bias.clone()
+            backward_and_step(model, optimiser)
+            assert (model.bias < before).all()
+            optimiser.get_combined_grads()
+            optimiser.get_combined_params()
+        state = optimiser.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda model, _: model.zero_grad(), "replaced or set to None"),
+        (
+            lambda model, _: setattr(model.weight, "data", model.weight.data + 1),
+            "data was replaced",
+        ),
+        (lambda model, _: model.bias.requires_grad_(), "its first gradient"),
+        (lambda _, optimiser: optimiser.load_state_dict(optimiser.state_dict()), "old moments"),
+    ],
+)
+def test_what_upstreams_buffers_would_miss_is_a_hazard(change, reason, checks):
+    model = torch.nn.Linear(3, 2).npu()
+    model.bias.requires_grad_(False)
+    optimiser = optim.NpuFusedAdam(model.parameters())
+    backward_and_step(model, optimiser)
+    change(model, optimiser)
+    with pytest.raises(foothill.HazardError, match=f"NpuFusedAdam: .*{reason}"):
+        backward_and_step(model, optimiser)
+
+
+def test_what_upstream_fails_at_is_a_hazard(checks):
+    start, steps = history()
+    resumed = fused("BertAdam", start, lr=1, t_total=9)
+    train(resumed, steps[:1])
+    for optimiser, reason in [
+        (copy.deepcopy(resumed), "starts the schedule again"),
+        (fused("BertAdam", start, lr=1, t_total=9, schedule="warmup_cosine"), "warmup_cosine"),
+        (fused("BertAdam", start, lr=1, t_total=2, schedule="warmup_poly"), "warmup_poly"),
+        (fused("Lamb", start, use_global_grad_norm=True), "use_global_grad_norm"),
+        (fused("SGD", [start[0].t().contiguous().t(), *start[1:]], lr=1), "not contiguous"),
+    ]:
+        with pytest.raises(foothill.HazardError, match=reason):
+            train(optimiser, steps)

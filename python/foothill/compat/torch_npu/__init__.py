@@ -11,13 +11,14 @@ _startup.require(__name__)
 
 from foothill import _aliases, _missing, _mixed_devices, _operators
 from foothill import _npu as npu
-from foothill._npu import Format
+from foothill._npu import Format, _upstream_paths
 
 from . import _C, atb, contrib, distributed, optim, profiler, utils, version
 from ._dtypes import *
 from .version import __version__
 
 _aliases.alias_package(f"{__name__}.npu", npu)
+_upstream_paths.provide_modules(npu)
 _missing.explain_in_torch_ops()
 _mixed_devices.register_fake_kernels()
 globals().update(_operators.operators())

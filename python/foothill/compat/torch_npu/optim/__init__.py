@@ -1,12 +1,10 @@
-from foothill._optim.base import NpuFusedOptimizerBase
-from foothill._optim.rules import (
-    NpuFusedAdadelta,
-    NpuFusedAdam,
-    NpuFusedAdamP,
-    NpuFusedAdamW,
-    NpuFusedBertAdam,
-    NpuFusedLamb,
-    NpuFusedRMSprop,
-    NpuFusedRMSpropTF,
-    NpuFusedSGD,
-)
+from .npu_fused_adadelta import NpuFusedAdadelta
+from .npu_fused_adam import NpuFusedAdam
+from .npu_fused_adamp import NpuFusedAdamP
+from .npu_fused_adamw import NpuFusedAdamW
+from .npu_fused_bert_adam import NpuFusedBertAdam
+from .npu_fused_lamb import NpuFusedLamb
+from .npu_fused_optim_base import NpuFusedOptimizerBase
+from .npu_fused_rmsprop import NpuFusedRMSprop
+from .npu_fused_rmsprop_tf import NpuFusedRMSpropTF
+from .npu_fused_sgd import NpuFusedSGD

@@ -1,18 +1,16 @@
-from torch.profiler import ProfilerAction
-
-from foothill._profiler.config import (
+from .._C._profiler import ProfilerActivity
+from . import dynamic_profile
+from .experimental_config import (
     AiCMetrics,
     ExportType,
     HostSystem,
-    ProfilerActivity,
     ProfilerLevel,
     _ExperimentalConfig,
-    supported_activities,
     supported_ai_core_metrics,
     supported_export_type,
     supported_profiler_level,
 )
-from foothill._profiler.session import schedule
-
-from . import dynamic_profile
 from .profiler import profile, tensorboard_trace_handler
+from .profiler_interface import supported_activities
+from .scheduler import ProfilerAction
+from .scheduler import Schedule as schedule

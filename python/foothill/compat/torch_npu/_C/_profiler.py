@@ -1,0 +1,1 @@
+from foothill._profiler.config import Activity as ProfilerActivity

@@ -1,0 +1,1 @@
+from foothill._contrib import NpuDropPath

@@ -1,0 +1,1 @@
+from foothill._optim.rules import NpuFusedLamb

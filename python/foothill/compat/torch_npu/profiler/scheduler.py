@@ -1,0 +1,3 @@
+from torch.profiler import ProfilerAction
+
+from foothill._profiler.session import Schedule

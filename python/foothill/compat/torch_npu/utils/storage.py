@@ -1,0 +1,1 @@
+from foothill._npu._serialization import _rebuild_npu_tensor

@@ -1,0 +1,1 @@
+from foothill._graph.option_groups import AclGraphOptions as _AclGraphConfig

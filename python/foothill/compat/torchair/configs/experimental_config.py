@@ -1,0 +1,2 @@
+from foothill._graph.option_groups import AclGraphExperimentalOptions as _AclGraphExperimentalConfig
+from foothill._graph.option_groups import ExperimentalOptions as _ExperimentalConfig

@@ -1,0 +1,2 @@
+from foothill._graph.option_groups import ExportExperimentalOptions as _ExperimentalConfig
+from foothill._graph.option_groups import ExportOptions as _ExportConfig

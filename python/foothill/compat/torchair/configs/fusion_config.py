@@ -1,0 +1,1 @@
+from foothill._graph.option_groups import FusionOptions as _FusionConfig
