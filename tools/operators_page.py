@@ -3,27 +3,16 @@
 import textwrap
 from pathlib import Path
 
-import torch
 import torch_npu  # noqa: F401 (it defines the operators)
 
 from foothill import _C, _missing
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
 MARKER = "<!-- tools/operators_page.py writes what follows. -->\n"
-AUTOGRAD_KEYS = ("Autograd", "AutogradPrivateUse1")
 
 
 def short(name: str) -> str:
     return f"`{name.removeprefix('npu::').replace('::', '.')}`"
-
-
-def with_autograd() -> set[str]:
-    return {name for name, *_, autograd in _C.catalogue() if autograd} | {
-        overload.partition(".")[0]
-        for overload in torch._C._dispatch_get_all_op_names()
-        for key in AUTOGRAD_KEYS
-        if torch._C._dispatch_has_kernel_for_dispatch_key(overload, key)
-    }
 
 
 def rows() -> list[str]:
@@ -35,7 +24,7 @@ def rows() -> list[str]:
         tuned[name] = tuned.get(name, False) or is_tuned
         arguments = ", ".join(f"`{word.strip()}`" for word in lacks.split(",") if word)
         gaps.setdefault(name, []).extend(filter(None, (arguments, limits)))
-    differentiable = with_autograd()
+    differentiable = {name for name, *_, autograd in _C.catalogue() if autograd}
     return [
         f"| {short(name)} | {'Tuned' if tuned[name] else 'Composed'} "
         f"| {'Yes' if name in differentiable else 'No'} | {'; '.join(dict.fromkeys(gaps[name]))} |"

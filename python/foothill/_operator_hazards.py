@@ -79,7 +79,7 @@ def _is_excused_gradient(kind: str) -> bool:
     if node is None:
         return False
     number = node._sequence_nr()
-    is_own = kind != "stream" and _C.own_work_made_node(number)
+    is_own = kind not in ("stream", "argument") and _C.own_work_made_node(number)
     return is_own or _hazards.is_allowed_in_gradient(kind, number)
 
 

@@ -27,6 +27,7 @@
 #include "torch/device/runtime.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
+#include "torch/ops/no_derivative.h"
 #include "torch/ops/tier.h"
 
 namespace foothill::npu {
@@ -56,12 +57,13 @@ void bind_machine(py::module_& module) {
 }
 
 void bind_runtime(py::module_& module) {
+  refuse_gradients_by_default();
   module.def("install", install);
   module.def("catalogue", [] {
     py::list rows;
     for (const Entry& entry : catalogue()) {
-      rows.append(
-          py::make_tuple(entry.name, entry.tuned, entry.lacks, entry.limits, entry.autograd));
+      rows.append(py::make_tuple(entry.name, entry.tuned, entry.lacks, entry.limits,
+                                 entry.autograd || has_own_derivative(entry.name)));
     }
     return rows;
   });

@@ -130,7 +130,7 @@ Tensor swiglu_with_gradient(const Tensor& self, std::int64_t dim) {
   Tensor out = call_below_autograd(forward, self, dim);
   if (!wants_gradient("npu_swiglu", self)) return out;
   attach_gradient(
-      "NpuSwigluBackward0", out, {self}, {self},
+      "npu_swiglu", out, {self}, {self},
       [dim](const Tensor& dy, const Tensors& saved) {
         return Tensors{backward.call(dy, saved[0], dim)};
       },
@@ -145,7 +145,7 @@ Tensor gelu_with_gradient(const Tensor& self, std::string_view approximate) {
   Tensor out = call_below_autograd(forward, self, approximate);
   if (!wants_gradient("npu_gelu", self)) return out;
   attach_gradient(
-      "NpuGeluBackward0", out, {self}, {self},
+      "npu_gelu", out, {self}, {self},
       [form = std::string(approximate)](const Tensor& dy, const Tensors& saved) {
         return Tensors{backward.call(dy, saved[0], form)};
       },
@@ -160,7 +160,7 @@ Tensor fast_gelu_with_gradient(const Tensor& self) {
   Tensor out = call_below_autograd(forward, self);
   if (!wants_gradient("npu_fast_gelu", self)) return out;
   attach_gradient(
-      "NpuFastGeluBackward0", out, {self}, {self},
+      "npu_fast_gelu", out, {self}, {self},
       [](const Tensor& dy, const Tensors& saved) { return Tensors{backward.call(dy, saved[0])}; },
       kNothingCaptured);
   return out;
@@ -172,10 +172,13 @@ Tensor fast_gelu(const Tensor& self) {
 }
 
 const Entries kEntries{
-    {.name = "npu::npu_swiglu"},    {.name = "npu::npu_swiglu_backward"},
-    {.name = "npu::npu_gelu"},      {.name = "npu::npu_gelu_backward"},
-    {.name = "npu::npu_fast_gelu"}, {.name = "npu::npu_fast_gelu_backward"},
-    {.name = "npu::fast_gelu"},
+    {.name = "npu::npu_swiglu"},
+    {.name = "npu::npu_swiglu_backward"},
+    {.name = "npu::npu_gelu"},
+    {.name = "npu::npu_gelu_backward"},
+    {.name = "npu::npu_fast_gelu"},
+    {.name = "npu::npu_fast_gelu_backward"},
+    {.name = "npu::fast_gelu", .autograd = true},
 };
 
 }  // namespace

@@ -9,12 +9,14 @@
 #include <ranges>
 #include <utility>
 
+#include "torch/device/capture.h"
 #include "torch/device/hazards.h"
 #include "torch/device/ivalues.h"
 #include "torch/device/streams.h"
 #include "torch/device/temporaries.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/gradient.h"
+#include "torch/ops/recomputed_gradient.h"
 
 namespace foothill::npu {
 namespace {
@@ -53,7 +55,7 @@ std::string bare_name(const c10::FunctionSchema& schema) {
 class Composition {
  public:
   Composition(const Composed& composed, const c10::FunctionSchema& schema)
-      : run_(composed.run), op_(bare_name(schema)) {
+      : run_(composed.run), op_(bare_name(schema)), statistics_(composed.statistics) {
     for (const auto part : std::views::split(std::string_view(composed.lacks), ',')) {
       std::string name(part.begin(), part.end());
       std::erase(name, ' ');
@@ -64,6 +66,7 @@ class Composition {
   }
 
   const char* op() const { return op_.c_str(); }
+  const std::vector<int>& statistics() const { return statistics_; }
 
   void operator()(const c10::FunctionSchema& schema, Stack& stack) const {
     const std::size_t count = schema.arguments().size();
@@ -80,6 +83,10 @@ class Composition {
     }
     TORCH_INTERNAL_ASSERT(results.size() == schema.returns().size(), op_, " gave ", results.size(),
                           " results for ", schema);
+    for (const int position : statistics_) {
+      const at::Tensor& statistic = results[position].toTensor();
+      if (statistic.requires_grad()) results[position] = statistic.detach();
+    }
     torch::jit::drop(stack, count);
     std::ranges::move(results, std::back_inserter(stack));
   }
@@ -107,6 +114,7 @@ class Composition {
 
   Results (*run_)(const Call&);
   std::string op_;
+  std::vector<int> statistics_;
   std::vector<int> lacking_;
 };
 
@@ -125,6 +133,48 @@ void declare(const c10::FunctionSchema& schema, const Composed& composed) {
   library_for(schema).def(c10::FunctionSchema(schema), std::as_const(tags));
 }
 
+/// Defines the operator with which a graph's backward pass runs the parts again.
+c10::OperatorHandle define_recomputation(const c10::FunctionSchema& forward,
+                                         const Composition& composition) {
+  const c10::FunctionSchema schema = recomputing_schema(forward);
+  declare(schema, {});
+  implement(
+      schema, DispatchKey::CompositeExplicitAutograd,
+      [forward, composition](const c10::OperatorHandle& op, c10::DispatchKeySet, Stack& stack) {
+        const auto run = [&](Stack& arguments) { composition(forward, arguments); };
+        recompute_gradients(composition.op(), op.schema(), run, stack);
+      });
+  return *c10::Dispatcher::singleton().findOp(schema.operator_name());
+}
+
+void define_gradient(const c10::FunctionSchema& schema, const Composed& composed,
+                     const Composition& composition) {
+  // What draws random numbers or overwrites its input cannot run again, so a graph holds its parts.
+  std::optional<c10::OperatorHandle> recomputation;
+  if (!composed.seeded && !schema.is_mutable()) {
+    recomputation = define_recomputation(schema, composition);
+  }
+  implement(schema, DispatchKey::Autograd,
+            [composition, recomputation](const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                         Stack& stack) {
+              bool wanted = false;
+              for (const auto& value : torch::jit::last(stack, op.schema().arguments().size())) {
+                for_each_tensor(value, [&](const at::Tensor& tensor) {
+                  wanted |= wants_gradient(composition.op(), tensor);
+                });
+              }
+              if (!wanted) {
+                const at::AutoDispatchBelowADInplaceOrView below;
+                op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
+              } else if (recomputation && (is_tracing_graph() || is_capturing())) {
+                call_with_recomputed_gradient(composition.op(), op, *recomputation,
+                                              composition.statistics(), stack);
+              } else {
+                composition(op.schema(), stack);
+              }
+            });
+}
+
 void define_functional(const c10::FunctionSchema& schema, const Composed& composed) {
   const Composition composition(composed, schema);
   declare(schema, composed);
@@ -134,19 +184,7 @@ void define_functional(const c10::FunctionSchema& schema, const Composed& compos
               if (op.schema().is_mutable()) mark_written(op.schema(), stack);
               composition(op.schema(), stack);
             });
-  if (!composed.autograd) return;
-  implement(schema, DispatchKey::Autograd,
-            [composition](const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
-              bool wanted = false;
-              for (const auto& value : torch::jit::last(stack, op.schema().arguments().size())) {
-                for_each_tensor(value, [&](const at::Tensor& tensor) {
-                  wanted |= wants_gradient(composition.op(), tensor);
-                });
-              }
-              if (wanted) return composition(op.schema(), stack);
-              const at::AutoDispatchBelowADInplaceOrView below;
-              op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
-            });
+  if (composed.autograd) define_gradient(schema, composed, composition);
 }
 
 /// The position of the written argument that `result` is, or -1.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <vector>
 
 #include "torch/ops/call.h"
 
@@ -16,7 +17,8 @@ struct Composed {
   /// Serves the npu and Meta alike, with autocast off. It gives each return that is not a written
   /// argument, as a new tensor with the same strides whether or not the call has values.
   Results (*run)(const Call& call) = nullptr;
-  /// When an input needs a gradient, autograd follows the calls that `run` makes.
+  /// When an input needs a gradient, autograd follows the calls that `run` makes. A graph keeps the
+  /// operator whole, and its backward pass runs them again. Without this, backward raises.
   bool autograd = false;
   /// A tuned kernel does the bulk of the work.
   bool tuned = false;
@@ -26,6 +28,8 @@ struct Composed {
   const char* limits = "";
   /// It draws random numbers, so a compiler must not merge two calls.
   bool seeded = false;
+  /// With `autograd`, the positions of the float results that have no gradient.
+  std::vector<int> statistics = {};
 };
 
 /// Defines its operators when the library loads: `const ComposedOperators kRope{{...}, {...}};`

@@ -11,6 +11,7 @@
 
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
+#include "torch/ops/gradient.h"
 #include "torch/ops/integers.h"
 #include "torch/ops/quantized_tensor.h"
 
@@ -69,6 +70,17 @@ Results iou(const Call& call) {
   return {shared.div(whole).to(inner).to(boxes.scalar_type()).contiguous()};
 }
 
+/// For a result whose gradient holds a factor constant, which a second derivative would lose.
+Tensor differentiable_once(const Call& call, const Tensor& result) {
+  if (!wants_gradient(call.op(), result)) return result;
+  Tensor same = result.detach();
+  attach_gradient(
+      call.op(), same, {result}, {},
+      [](const Tensor& gradient, const Tensors& /*saved*/) { return Tensors{gradient}; },
+      kNothingCaptured);
+  return same;
+}
+
 enum class Penalty : std::uint8_t { kEmptyHull, kDistance, kDistanceAndAspect };
 
 /// IoU less a penalty, for boxes that are the columns of [4, n] tensors.
@@ -116,6 +128,7 @@ Results penalised_iou(const Call& call) {
     const Tensor gap = angle(b.size()).sub(angle(a.size())).mul(2 / std::numbers::pi).square();
     // The weight is a constant to the gradient.
     result = result.sub(gap.mul(gap.div(overlap.neg().add(1).add(gap).add(kTiny)).detach()));
+    result = differentiable_once(call, result);
   }
   const bool any_half = self.scalar_type() == at::kHalf || truth.scalar_type() == at::kHalf;
   return {result.to(any_half ? at::kHalf : at::kFloat).clone(at::MemoryFormat::Contiguous)};

@@ -1,7 +1,6 @@
 // npu_dtype_cast: Tensor.to, and the types for which PyTorch has no cast.
 
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/real.h>
 #include <torch/library.h>
 
 #include "kernels/quantize/quantize.h"
@@ -9,7 +8,9 @@
 #include "torch/ops/catalogue.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed_quant.h"
+#include "torch/ops/gradient.h"
 #include "torch/ops/kernel_call.h"
+#include "torch/ops/no_derivative.h"
 #include "torch/ops/quantized_tensor.h"
 
 namespace foothill::npu::dtype_cast_ops {
@@ -90,28 +91,37 @@ at::Tensor dtype_cast(const at::Tensor& self, std::int64_t dtype,
                    at::MemoryFormat::Contiguous);
 }
 
-/// A cast that has a gradient is one of PyTorch's own, so autograd can follow it.
+const auto& cast_operator() {
+  static const auto op = typed_operator<decltype(dtype_cast)>("npu::npu_dtype_cast");
+  return op;
+}
+
 at::Tensor dtype_cast_with_gradient(const at::Tensor& self, std::int64_t dtype,
                                     std::optional<std::int64_t> input_dtype) {
-  const auto is_native = [](std::int64_t number) {
-    const auto type = element_type(number);
-    return type && !is_foreign(*type);
-  };
-  if (self.requires_grad() && is_native(dtype) && (!input_dtype || is_native(*input_dtype))) {
-    return dtype_cast(self, dtype, input_dtype);
+  constexpr const char* kOp = "npu_dtype_cast";
+  at::Tensor out = call_below_autograd(cast_operator(), self, dtype, input_dtype);
+  if (!wants_gradient(kOp, self)) return out;
+  const auto own = static_cast<std::int64_t>(self.scalar_type());
+  const auto from = element_type(input_dtype.value_or(own));
+  if (!from || from->carrier != self.scalar_type()) {
+    refuse_gradient(c10::str(kOp, ": there is no gradient unless input_dtype is that of self"),
+                    {out}, {self});
+    return out;
   }
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("npu::npu_dtype_cast", "")
-                             .typed<decltype(dtype_cast)>();
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return op.call(self, dtype, input_dtype);
+  const auto backward = [own, to_real = out.is_complex() && !self.is_complex()](
+                            const at::Tensor& gradient, const Tensors& /*saved*/) {
+    return Tensors{
+        cast_operator().call(to_real ? at::real(gradient) : gradient, own, std::nullopt)};
+  };
+  attach_gradient(kOp, out, {self}, {}, backward, std::vector<c10::IValue>{own, dtype},
+                  Differentiable::kAgain);
+  return out;
 }
 
 at::Tensor scalar_type_cast(const at::Tensor& self, c10::ScalarType dtype) {
-  const OwnWork own_work("_npu_dtype_cast");
   const Checks check("_npu_dtype_cast", "self", self);
   checked_type(check, "dtype", static_cast<std::int64_t>(dtype));
-  return self.to(dtype, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
+  return cast_operator().call(self, static_cast<std::int64_t>(dtype), std::nullopt);
 }
 
 const Entries kEntries{

@@ -119,9 +119,9 @@ at::Tensor format_cast_with_gradient(const at::Tensor& self, Target target,
   at::Tensor out = call_below_autograd(op, self, target, customize_dtype, input_dtype);
   if (out.is_same(self) || !wants_gradient("npu_format_cast", self)) return out;
   attach_gradient(
-      "NpuFormatCastBackward0", out, {self}, {},
+      "npu_format_cast", out, {self}, {},
       [](const at::Tensor& gradient, const Tensors&) { return Tensors{gradient}; },
-      kNothingCaptured);
+      kNothingCaptured, Differentiable::kAgain);
   return out;
 }
 
@@ -161,7 +161,7 @@ at::Tensor clone_with_format(const at::Tensor& self,
 const Entries kEntries{
     {.name = "npu::get_npu_format", .tuned = false},
     {.name = "npu::npu_format_cast", .tuned = false},
-    {.name = "npu::npu_format_cast_", .tuned = false},
+    {.name = "npu::npu_format_cast_", .tuned = false, .autograd = true},
     {.name = "npu::empty_with_format", .tuned = false, .lacks = "base_addr_aligned_kb"},
 };
 

@@ -176,8 +176,7 @@ Results group_norm_swish(const Call& call) {
   const auto [y, mean, rstd] = x.normalized(call.given("eps") ? call.real("eps") : 1e-5);
   if (y.requires_grad()) x.check_differentiable(call);
   const c10::ScalarType dtype = x.input.scalar_type();
-  return {y.mul(y.mul(swish_scale(call)).sigmoid()).to(dtype), mean.detach().to(dtype),
-          rstd.detach().to(dtype)};
+  return {y.mul(y.mul(swish_scale(call)).sigmoid()).to(dtype), mean.to(dtype), rstd.to(dtype)};
 }
 
 Results group_norm_swish_grad(const Call& call) {
@@ -307,14 +306,16 @@ const ComposedOperators kOperators{
     {.schema = "npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta, float "
                "epsilon=1e-05, bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)",
      .run = add_layer_norm,
-     .autograd = true},
+     .autograd = true,
+     .statistics = {1, 2}},
     {.schema = "npu_add_layer_norm_backward(Tensor? dy_opt, Tensor x1, Tensor x2, Tensor rstd, "
                "Tensor mean, Tensor gamma, Tensor? dsum_opt) -> (Tensor, Tensor, Tensor, Tensor)",
      .run = add_layer_norm_backward},
     {.schema = "npu_deep_norm(Tensor x, Tensor gx, Tensor beta, Tensor gamma, float alpha=0.3, "
                "float epsilon=1e-06) -> (Tensor, Tensor, Tensor)",
      .run = deep_norm,
-     .autograd = true},
+     .autograd = true,
+     .statistics = {0, 1}},
     {.schema = "npu_deep_norm_backward(Tensor dy, Tensor x, Tensor gx, Tensor gamma, Tensor mean, "
                "Tensor rstd, float alpha=0.3) -> (Tensor, Tensor, Tensor, Tensor)",
      .run = deep_norm_backward},
@@ -324,7 +325,8 @@ const ComposedOperators kOperators{
     {.schema = "npu_group_norm_swish(Tensor input, int num_groups, Tensor weight, Tensor bias, "
                "float? eps=1e-5, float? swish_scale=1.0) -> (Tensor, Tensor, Tensor)",
      .run = group_norm_swish,
-     .autograd = true},
+     .autograd = true,
+     .statistics = {1, 2}},
     {.schema = "npu_group_norm_swish_grad(Tensor grad, Tensor input, int num_groups, Tensor "
                "weight, Tensor bias, Tensor mean, Tensor rstd, bool[3] grad_input_mask, float? "
                "swish_scale=1.0) -> (Tensor, Tensor, Tensor)",

@@ -324,7 +324,7 @@ Results geglu(const Call& call) {
   const auto [gate, linear] = halves_of(self.to(at::kFloat), dim, call.flag("activate_left"));
   const Tensor activated = gelu_of(gate, numbered_gelu(call));
   return {activated.mul(linear).to(self.scalar_type()).contiguous(),
-          activated.detach().to(self.scalar_type(), false, /*copy=*/true)};
+          activated.to(self.scalar_type(), false, /*copy=*/true)};
 }
 
 Results geglu_grad(const Call& call) {
@@ -413,7 +413,8 @@ const ComposedOperators kOperators{
     {.schema = "npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False) -> "
                "(Tensor, Tensor)",
      .run = geglu,
-     .autograd = true},
+     .autograd = true,
+     .statistics = {1}},
     {.schema = "npu_geglu_grad(Tensor grad_output, Tensor self, Tensor gelu, int dim=-1, int "
                "approximate=1, bool activate_left=False) -> Tensor",
      .run = geglu_grad},

@@ -116,7 +116,7 @@ Results mhc_pre(const Call& call) {
   const Tensor inv_rms = x.values.flatten(1).square().mean(1).add(call.real("norm_eps")).rsqrt();
   const Tensors parts = mixing.split(mix.mul(inv_rms.unsqueeze(1)).mul(mixing.alphas).add(bias));
   const Tensor pre = parts[0].sigmoid().add(call.real("hc_eps"));
-  const auto extra = [&](const Tensor& t) { return all_outputs ? x.result(t.detach()) : Tensor(); };
+  const auto extra = [&](const Tensor& t) { return all_outputs ? x.result(t) : Tensor(); };
   return {x.result(pre.unsqueeze(1).bmm(x.values).squeeze(1), x.dtype),
           x.result(parts[1].sigmoid().mul(2)),
           mixing.has_res ? x.result(parts[2].unflatten_symint(1, {x.n, x.n}).clone())
@@ -280,7 +280,8 @@ const ComposedOperators kOperators{
                "gamma=None, float norm_eps=1e-6, float hc_eps=1e-6, int out_flag=0, int "
                "inner_precise=0) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
      .run = mhc_pre,
-     .autograd = true},
+     .autograd = true,
+     .statistics = {3, 4, 5}},
     {.schema = "npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in, Tensor "
                "grad_h_post, Tensor grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre, Tensor "
                "h_post, Tensor? gamma=None, float hc_eps=1e-6, Tensor? grad_x_post=None) -> "
@@ -295,7 +296,8 @@ const ComposedOperators kOperators{
     {.schema = "npu_mhc_sinkhorn(Tensor x, *, float eps=1e-6, SymInt num_iters=20, int out_flag=0) "
                "-> (Tensor, Tensor, Tensor)",
      .run = mhc_sinkhorn,
-     .autograd = true},
+     .autograd = true,
+     .statistics = {1, 2}},
     {.schema = "npu_mhc_sinkhorn_backward(Tensor grad_y, Tensor norm, Tensor sum) -> Tensor",
      .run = mhc_sinkhorn_backward},
 };

@@ -1,6 +1,7 @@
 // The fused cross-entropy loss.
 
 #include "torch/ops/composed.h"
+#include "torch/ops/gradient.h"
 
 namespace foothill::npu::losses {
 namespace {
@@ -56,6 +57,7 @@ void check_differentiable(const Call& call, const Labels& labels) {
 }
 
 Results cross_entropy_loss(const Call& call) {
+  check_no_gradient(call.op(), "weight", call.tensor("weight"));
   const Labels labels(call, "input");
   const c10::ScalarType dtype = labels.scores.scalar_type();
   const Tensor log_prob = labels.scores.to(at::kFloat).contiguous().log_softmax(1);
@@ -93,7 +95,8 @@ const ComposedOperators kOperators{
                "Tensor, Tensor)",
      .run = cross_entropy_loss,
      .autograd = true,
-     .lacks = "lse_square_scale_for_zloss, return_zloss"},
+     .lacks = "lse_square_scale_for_zloss, return_zloss",
+     .statistics = {1, 2, 3}},
     {.schema = "npu_cross_entropy_loss_backward(Tensor grad_loss, Tensor log_prob, Tensor target, "
                "Tensor? weight=None, Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, str "
                "reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float "

@@ -265,12 +265,13 @@ ThreeTensors gating_with_gradient(const Tensor& x, std::int64_t k, const Optiona
   static const auto forward = typed_operator<decltype(gating_top_k)>("npu::npu_moe_gating_top_k");
   static const auto backward =
       typed_operator<decltype(gating_top_k_backward)>("npu::npu_moe_gating_top_k_backward");
+  check_no_gradient("npu_moe_gating_top_k", "bias", or_undefined(bias));
   auto [y, expert_idx, scores] =
       call_below_autograd(forward, x, k, bias, input_ids, tid2eid, k_group, group_count,
                           group_select_mode, renorm, norm_type, out_flag, scaling, eps);
   if (wants_gradient("npu_moe_gating_top_k", x)) {
     attach_gradient(
-        "NpuMoeGatingTopKBackward0", y, {x}, {scores, expert_idx},
+        "npu_moe_gating_top_k", y, {x}, {scores, expert_idx},
         [=](const Tensor& dy, const Tensors& saved) {
           return Tensors{backward.call(saved[0], dy, saved[1], renorm, norm_type, scaling, eps)};
         });

@@ -216,7 +216,7 @@ std::tuple<Tensor, Tensor> permute_with_gradient(const Tensor& tokens, const Ten
       return Tensors{
           permute_grad_operator().call(dy, saved[0], rows, dy.scalar_type(), top_k, false)};
     };
-    attach_gradient("NpuMoeTokenPermuteBackward0", out, {tokens}, {sorted_indices}, backward);
+    attach_gradient("npu_moe_token_permute", out, {tokens}, {sorted_indices}, backward);
   }
   return {out, sorted_indices};
 }
@@ -237,7 +237,7 @@ Tensor unpermute_with_gradient(const Tensor& permuted, const Tensor& sorted_indi
         std::nullopt, weighted ? saved[2] : OptionalTensor());
     return Tensors{dpermuted, weighted ? dprobs : Tensor()};
   };
-  attach_gradient("NpuMoeTokenUnpermuteBackward0", out, {permuted, probs},
+  attach_gradient(kOp, out, {permuted, probs},
                   {sorted_indices, probs, probs.defined() ? permuted : Tensor()}, backward);
   return out;
 }

@@ -225,7 +225,8 @@ const ComposedOperators kRoutingMaps{
                "Tensor? routing_map=None, bool drop_and_pad=False) -> (Tensor, Tensor, Tensor, "
                "Tensor)",
      .run = unpermute_in_full,
-     .autograd = true},
+     .autograd = true,
+     .statistics = {3}},
     {.schema = "npu_moe_token_unpermute_with_routing_map_grad(Tensor unpermuted_tokens_grad, "
                "Tensor out_index, Tensor permuted_token_id, Tensor? routing_map, "
                "Tensor? permuted_tokens, Tensor? probs, bool drop_and_pad, "

@@ -160,7 +160,7 @@ std::tuple<Tensor, Tensor> rms_norm_with_gradient(const Tensor& self, const Tens
     const auto [dx, dgamma] = backward.call(dy, saved[0], saved[1], saved[2]);
     return Tensors{dx, dgamma};
   };
-  attach_gradient("NpuRmsNormBackward0", y, {self, gamma}, {self, gamma, rstd}, gradients,
+  attach_gradient("npu_rms_norm", y, {self, gamma}, {self, gamma, rstd}, gradients,
                   kNothingCaptured);
   return results;
 }

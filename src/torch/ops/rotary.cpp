@@ -15,6 +15,7 @@
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/gradient.h"
 #include "torch/ops/kernel_call.h"
+#include "torch/ops/no_derivative.h"
 
 namespace foothill::npu::rotary_ops {
 namespace {
@@ -157,16 +158,22 @@ Tensor rotary_mul_with_gradient(const Tensor& self, const Tensor& r1, const Tens
   static constexpr const char* kOp = "npu_rotary_mul";
   Tensor out = call_below_autograd(rotary_mul_operator(), self, r1, r2, rotary_mode, rotate);
   const bool tables = wants_gradient(kOp, r1) || wants_gradient(kOp, r2);
-  if (!wants_gradient(kOp, self) && !tables) return out;
-  const auto backward = [mode = std::string(rotary_mode), matrix = or_undefined(rotate).defined()](
-                            const Tensor& dy, const Tensors& saved) -> Tensors {
-    TORCH_CHECK(!matrix, kOp, ": there is no gradient when rotate is given");
+  const Tensor& matrix = or_undefined(rotate);
+  if (!wants_gradient(kOp, self) && !wants_gradient(kOp, matrix) && !tables) return out;
+  if (matrix.defined()) {
+    // Upstream's formula takes no notice of the matrix, and so is that of another rotation.
+    refuse_gradient(c10::str(kOp, ": there is no gradient when rotate is given"), {out},
+                    {self, r1, r2, matrix});
+    return out;
+  }
+  const auto backward = [mode = std::string(rotary_mode)](const Tensor& dy,
+                                                          const Tensors& saved) -> Tensors {
     if (!saved[0].defined()) return {input_gradient(dy, saved[1], saved[2], mode), {}, {}};
     const auto [dx, dr1, dr2] = npu_rotary_mul_backward(dy, saved[0], saved[1], saved[2], mode);
     return {dx, dr1, dr2};
   };
-  attach_gradient("NpuRotaryMulBackward0", out, {self, r1, r2}, {tables ? self : Tensor(), r1, r2},
-                  backward, std::vector<c10::IValue>{rotary_mode, or_undefined(rotate).defined()});
+  attach_gradient(kOp, out, {self, r1, r2}, {tables ? self : Tensor(), r1, r2}, backward,
+                  std::vector<c10::IValue>{rotary_mode}, Differentiable::kAgain);
   return out;
 }
 
@@ -233,13 +240,6 @@ std::tuple<Tensor, Tensor> npu_apply_rotary_pos_emb(const Tensor& query, const T
                                                     std::string_view mode) {
   static const auto op = typed_operator<decltype(rotate_in_place)>("npu::_rotate_in_place");
   op.call(query, key, cos, sin, layout, mode);
-  for (const Tensor* x : {&query, &key}) {
-    if (!wants_gradient("npu_apply_rotary_pos_emb", *x) || x->is_leaf()) continue;
-    // Its history no longer describes its values.
-    x->register_hook([](const Tensor& /*gradient*/) {
-      TORCH_CHECK(false, "npu_apply_rotary_pos_emb has no gradient: use npu_rotary_mul to train");
-    });
-  }
   return {query, key};
 }
 

@@ -10,6 +10,7 @@
 #include "torch/ops/bits.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/composed.h"
+#include "torch/ops/gradient.h"
 #include "torch/ops/integers.h"
 
 namespace foothill::npu::training {
@@ -102,7 +103,7 @@ std::tuple<Tensor, Tensor, Tensor> add_softmax_dropout(const Tensor& self, const
               "128, 256, 384 or 512, but got ", self.sym_sizes());
   const Tensor softmax = x1.to(at::kFloat).add(self, alpha).softmax(dim);
   const Tensor kept = draw({self.sym_numel()}, self.device(), p);
-  return {kept.to(at::kByte), softmax.to(self.scalar_type()),
+  return {kept.to(at::kByte), softmax.detach().to(self.scalar_type()),
           drop(softmax, kept, p).to(self.scalar_type())};
 }
 
@@ -111,9 +112,10 @@ std::tuple<Tensor, Tensor, Tensor> add_softmax_dropout(const Tensor& self, const
 Results cross_entropy_with_logits(const Call& call) {
   const Tensor self = call.tensor("self", kFloats, 2);
   const Tensor labels = call.shaped("labels", {self.scalar_type()}, {self.sym_sizes()});
+  check_no_gradient(call.op(), "labels", labels);
   // Upstream's gradient is softmax - labels, which is the loss's own only if the labels sum to 1.
   const Tensor logits = self.to(at::kFloat);
-  const Tensor weights = labels.detach().to(at::kFloat);
+  const Tensor weights = labels.to(at::kFloat);
   Tensor loss = logits.detach().log_softmax(1).mul(weights).sum(1).neg();
   if (logits.requires_grad()) {
     const Tensor with_that_gradient = logits.logsumexp(1).sub(logits.mul(weights).sum(1));
@@ -286,7 +288,6 @@ Pair gather_statistics(const Tensor& input, const Tensor& sums, const Tensor& sq
   expect("running_mean", or_undefined(running_mean), {input.sym_size(1)});
   expect("running_var", or_undefined(running_var), {input.sym_size(1)});
 
-  const at::NoGradGuard untracked;
   const Tensor total = counts.to(at::kLong).sum();
   const Tensor mean = sums.to(at::kFloat).sum(0).div(total);
   const Tensor variance = squares.to(at::kFloat).sum(0).div(total).sub(mean.square());

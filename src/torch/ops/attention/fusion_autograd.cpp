@@ -1,13 +1,13 @@
 // Autograd for npu_fusion_attention and its _v3 form. The backward operator takes the forward
 // one's arguments and results, matched by name.
 
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-
 #include <array>
 #include <string>
 
+#include "torch/device/hazards.h"
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/gradient.h"
+#include "torch/ops/no_derivative.h"
 
 namespace foothill::npu::attention::fusion_autograd {
 namespace {
@@ -58,8 +58,11 @@ void attach_backward(const Arguments& arguments, const Tensors& inputs,
     }
     return of_inputs;
   };
-  attach_gradient("NpuFusionAttentionBackward0", results[0].toTensor(), inputs, tensors, gradients,
-                  others);
+  attach_gradient(arguments.op(), results[0].toTensor(), inputs, tensors, gradients, others);
+  // Upstream lets the statistics require a gradient, and then does not read it.
+  const char* called = OwnWork::current() != nullptr ? OwnWork::current() : arguments.op();
+  refuse_gradient(c10::str(called, " has no derivative through softmax_max or softmax_sum"),
+                  {results[1].toTensor(), results[2].toTensor()}, inputs);
 }
 
 void forward_with_gradient(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -75,6 +78,7 @@ void forward_with_gradient(const c10::OperatorHandle& op, torch::jit::Stack* sta
     inputs.push_back(arguments[name].tensor());
     records |= wants_gradient(arguments.op(), inputs.back());
   }
+  check_no_gradient(arguments.op(), "atten_mask", arguments["atten_mask"].tensor());
   const at::Tensor& query = inputs[0];
   if (!records || !query.defined()) return run();
   // A trace would keep its made-up seed as a constant, and the backward pass would use that.
@@ -95,13 +99,6 @@ void forward_with_gradient(const c10::OperatorHandle& op, torch::jit::Stack* sta
 TORCH_LIBRARY_IMPL(npu, Autograd, m) {
   for (const char* name : {"npu_fusion_attention", "npu_fusion_attention_v3"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&forward_with_gradient>());
-  }
-}
-
-// A second derivative raises, where the default would warn and give none.
-TORCH_LIBRARY_IMPL(foothill, Autograd, m) {
-  for (const char* name : {"_fusion_attention_backward", "_fusion_attention_backward.v3"}) {
-    m.impl(name, torch::autograd::autogradNotImplementedFallback());
   }
 }
 

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "torch/ops/gradient.h"
+#include "torch/ops/no_derivative.h"
 
 namespace foothill::npu::sparse_autograd {
 namespace {
@@ -61,6 +62,7 @@ at::Tensor tensor_in(const c10::IValue& value) {
 void with_gradient(const c10::OperatorHandle& op, Stack* stack) {
   const Derivative& derivative =
       *std::ranges::find(kDerivatives, op.schema().name(), &Derivative::forward);
+  const char* const bare_name = derivative.forward + std::string_view("npu::").size();
   std::map<std::string, c10::IValue> known;
   const c10::IValue* argument = torch::jit::last(*stack, op.schema().arguments().size()).data();
   for (const c10::Argument& declared : op.schema().arguments())
@@ -69,7 +71,7 @@ void with_gradient(const c10::OperatorHandle& op, Stack* stack) {
   bool wanted = false;
   for (const char* name : derivative.inputs) {
     inputs.push_back(tensor_in(known[name]));
-    wanted |= inputs.back().defined() && wants_gradient(derivative.forward, inputs.back());
+    wanted |= wants_gradient(bare_name, inputs.back());
   }
   {
     const at::AutoDispatchBelowADInplaceOrView below;
@@ -78,6 +80,11 @@ void with_gradient(const c10::OperatorHandle& op, Stack* stack) {
   if (!wanted) return;
 
   const auto results = torch::jit::last(*stack, derivative.results.size());
+  const at::Tensor& output = results[derivative.differentiable].toTensor();
+  if (tensor_in(known["block_table"]).defined()) {
+    return refuse_gradient(c10::str(bare_name, ": there is no gradient with a block_table"),
+                           {output}, inputs);
+  }
   for (std::size_t i = 0; i < results.size(); ++i)
     known[derivative.results[i]] = results[i].toTensor().detach();
   for (const auto& [name, original] : derivative.renamed) known[name] = known[original];
@@ -89,11 +96,9 @@ void with_gradient(const c10::OperatorHandle& op, Stack* stack) {
     tensors.push_back(tensor_in(known[declared.name()]));
     others.push_back(tensors.back().defined() ? c10::IValue() : known[declared.name()]);
   }
-  const bool paged = tensor_in(known["block_table"]).defined();
   attach_gradient(
-      derivative.backward, results[derivative.differentiable].toTensor(), inputs, tensors,
-      [&derivative, backward, others, paged](const at::Tensor& gradient, const Tensors& saved) {
-        TORCH_CHECK(!paged, derivative.forward, ": there is no gradient with a block_table");
+      bare_name, output, inputs, tensors,
+      [&derivative, backward, others](const at::Tensor& gradient, const Tensors& saved) {
         Stack arguments = others;
         for (std::size_t i = 0; i < saved.size(); ++i) {
           if (saved[i].defined()) arguments[i] = saved[i];

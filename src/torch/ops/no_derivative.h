@@ -1,0 +1,26 @@
+// What happens where there is no derivative: the forward pass runs, and the backward pass raises.
+// A chip would drop the term.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <vector>
+
+namespace foothill::npu {
+
+/// A backward pass through any of `outputs`, towards `inputs` or those of `node`, raises `message`.
+/// Outputs may be new or overwritten. Undefined tensors and integers are passed over.
+void refuse_gradient(const std::string& message, const std::vector<at::Tensor>& outputs,
+                     const std::vector<at::Tensor>& inputs,
+                     const torch::autograd::Node* node = nullptr);
+
+/// Gives that behaviour to each of our operators that has no kernel for autograd, unless the
+/// catalogue says that autograd follows its parts. Call it once all operators are defined.
+void refuse_gradients_by_default();
+
+/// Whether the operator, named as in the catalogue, brought its own kernel for autograd.
+bool has_own_derivative(const std::string& name);
+
+}  // namespace foothill::npu
