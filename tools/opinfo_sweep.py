@@ -4,6 +4,9 @@ An entry agrees in a dtype if, for every sample that the CPU runs, the results, 
 the in-place and out= forms lie on the npu and match at torch.testing's default tolerances.
 A half-precision entry also agrees, and is counted apart, if it matches the CPU's float32 result.
 Random and uninitialised results are compared by shape and dtype.
+
+The npu runs in compatible mode, where GELU is exact. Where a chip differs from the CPU on purpose,
+as docs/device.md says, the samples or the comparison allow for that and for no more.
 """
 
 import argparse
@@ -24,6 +27,8 @@ DTYPES = ("float32", "float16", "bfloat16")
 TARGET = 0.99
 # In rising order: the CPU runs no sample, the npu matches it, or matches only its float32 result.
 VERDICTS = ("skipped", "same", "finer")
+# Parts of the names of entries whose indices, statistics or casts have another dtype on a chip.
+OTHER_DTYPES = ("max_pool", "native_batch_norm", "native_layer_norm", "float_power")
 
 Form = Callable[[OpInfo, Any, Any, dict[str, Any]], Any]
 
@@ -119,9 +124,29 @@ def has_no_fixed_values(op: OpInfo, sample: SampleInput) -> bool:
     return probe.found or "empty" in op.name or op.name in ("resize_", "resize_as_")
 
 
+def without_chip_differences(
+    form: Form, op: OpInfo, sample: SampleInput, actual: Any, expected: Any
+) -> tuple[Any, Any]:
+    """Makes results comparable whose dtype or shape is another on a chip."""
+
+    def like(ours: Any, theirs: Any) -> Any:
+        return ours if theirs is None else ours.to(theirs.dtype)
+
+    if op.name == "double" and form is not with_gradients:
+        return actual, expected.float()
+    if op.name in ("argmax", "argmin") and sample.kwargs.get("dim") is None:
+        return actual.flatten(), expected.flatten()
+    if op.name.endswith("binary_cross_entropy_with_logits") and form is with_gradients:
+        return actual[0], expected[0]
+    if any(part in op.name for part in OTHER_DTYPES):
+        return tree_map(like, actual, expected), expected
+    return actual, expected
+
+
 def compare(form: Form, op: OpInfo, sample: SampleInput, expected: Any, dtype: torch.dtype) -> bool:
     """Raises at a difference. Returns whether it took the float32 result to settle one."""
     actual = run(form, op, sample, "npu")
+    actual, expected = without_chip_differences(form, op, sample, actual, expected)
     inputs = tensors_in(sample.input, sample.args, sample.kwargs)
     may_leave = op.name == "to" or sample.kwargs.get("device") == "cpu"
     if inputs and all(t.device.type == "npu" for t in inputs) and not may_leave:
@@ -174,6 +199,7 @@ def main() -> int:
     start, step = map(int, options.part.split("/"))
     ops = [op for op in op_db if not options.names or op.full_name in options.names][start::step]
     warnings.simplefilter("ignore")
+    torch.npu.use_compatible_impl(True)
 
     met = True
     for name in options.dtypes:

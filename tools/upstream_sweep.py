@@ -89,13 +89,24 @@ def run_test(test: unittest.TestCase) -> Outcome:
     return {"outcome": "passed"}
 
 
+def choose_mode(path: Path, names: dict[str, object]) -> None:
+    """Upstream runs each file as a script, and some switch to compatible mode only then."""
+    for block in ast.parse(path.read_bytes()).body:
+        if isinstance(block, ast.If) and "__main__" in ast.unparse(block.test):
+            for code in map(ast.unparse, block.body):
+                if "use_compatible_impl" in code:
+                    exec(code, names)
+
+
 def serve(path: Path, parent: Connection) -> None:
     """In a worker: imports the file, lists its tests, and runs each that the parent names."""
     # Ranks that a test spawns inherit this path, and import the file by the same name.
     sys.path.insert(0, str(path.parent))
     sys.argv = [str(path)]
     try:
-        suite = unittest.defaultTestLoader.loadTestsFromModule(importlib.import_module(path.stem))
+        module = importlib.import_module(path.stem)
+        choose_mode(path, vars(module))
+        suite = unittest.defaultTestLoader.loadTestsFromModule(module)
     except BaseException:
         details = traceback.format_exc()
         parent.send(failure(f"on import: {cause_of(details)}", details))

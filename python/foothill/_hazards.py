@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from foothill import _journal
 
-KINDS = ("dtype", "host-fallback", "argument", "stream", "kernel", "result")
+KINDS = ("dtype", "host-fallback", "argument", "stream", "kernel")
 
 
 class HazardWarning(RuntimeWarning):
@@ -30,10 +30,9 @@ class HazardError(RuntimeError):
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One hazard at one line of the user's code. A note is a result that merely differs."""
+    """One hazard at one line of the user's code."""
 
     kind: str
-    is_note: bool
     operator: str
     reason: str
     remedy: str
@@ -112,17 +111,6 @@ def _level() -> str:
     return _C.current_checks()
 
 
-def count_again(kind: str, operator: str, remedy: str, filename: str, line: int) -> bool:
-    """A quick `record` for a note that has been seen. Returns False if it has not."""
-    key = (kind, operator, remedy, filename, line)
-    with _lock:
-        if key not in _findings or kind in _allowed.get():
-            return False
-        _counts[key] += 1
-        _journal.count(_findings[key], 1)
-    return True
-
-
 def record(finding: Finding) -> bool:
     """Counts a finding, unless checks are off or it is allowed. Returns whether it did."""
     if _level() == "off" or finding.kind in _allowed.get():
@@ -138,7 +126,7 @@ def record(finding: Finding) -> bool:
 
 def report(finding: Finding, message: str) -> None:
     """Does with a finding what FOOTHILL_CHECKS says."""
-    if not record(finding) or finding.is_note:
+    if not record(finding):
         return
     if _level() == "strict":
         raise HazardError(message)

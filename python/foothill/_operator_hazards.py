@@ -12,7 +12,6 @@ from torch._guards import TracingContext, active_fake_mode
 
 import foothill
 from foothill import _C, _hazards
-from foothill._npu.npu_config import are_compatible_impl_enabled
 
 _Author = Literal[
     "user",
@@ -85,16 +84,11 @@ def _is_excused_gradient(kind: str) -> bool:
 
 def report(kind: str, operator: str, reason: str, remedy: str) -> None:
     """Called by an operator, on the thread that runs it."""
-    is_note = kind == "result"
-    if is_note and are_compatible_impl_enabled():
-        return
     is_traced = TracingContext.try_get() and active_fake_mode()
     place = _traced_line() if is_traced else _users_line(kind, sys._getframe().f_back)
     if place is None or _is_excused_gradient(kind):
         return
-    if is_note and _hazards.count_again(kind, operator, remedy, *place):
-        return  # Clean programs have notes, in their inner loops.
-    finding = _hazards.Finding(kind, is_note, operator, reason, remedy, *place, count=1)
+    finding = _hazards.Finding(kind, operator, reason, remedy, *place, count=1)
     _hazards.report(finding, f"{operator}: {reason}. {remedy} [{kind}]")
 
 

@@ -19,7 +19,6 @@ _GAP = "incomplete"
 class Place:
     """What makes two findings the same one. A reason may name sizes, so it is no part of this."""
 
-    is_note: bool
     filename: str
     line: int
     kind: str
@@ -84,28 +83,24 @@ class Report:
 
     def as_data(self) -> dict[str, Any]:
         """The JSON that docs/ci.md describes. Within a version, keys may be added but must stay."""
-
-        def listed(notes: bool) -> list[dict[str, Any]]:
-            return [
-                {
-                    "kind": place.kind,
-                    "operator": place.operator,
-                    "file": place.filename,
-                    "line": place.line,
-                    "count": tally.count,
-                    "ranks": sorted(tally.ranks),
-                    "reason": tally.reason,
-                    "remedy": place.remedy,
-                }
-                for place, tally in sorted(self._tallies.items())
-                if place.is_note == notes
-            ]
-
+        hazards = [
+            {
+                "kind": place.kind,
+                "operator": place.operator,
+                "file": place.filename,
+                "line": place.line,
+                "count": tally.count,
+                "ranks": sorted(tally.ranks),
+                "reason": tally.reason,
+                "remedy": place.remedy,
+            }
+            for place, tally in sorted(self._tallies.items())
+        ]
         return {
             "chips": self._distinct("chip"),
             "checks": self._distinct("checks"),
-            "hazards": listed(notes=False),
-            "notes": listed(notes=True),
+            "hazards": hazards,
+            "notes": [],  # Version 1 has the key.
             "devices": list(self._devices()),
         }
 
@@ -141,11 +136,7 @@ class Report:
     def _headline(self) -> str:
         if not self:
             return "Foothill: no process put a tensor on an npu"
-        notes = sum(place.is_note for place in self._tallies)
-        hazards = len(self._tallies) - notes
-        parts = [counted(hazards, "hazard") if hazards else "no hazards"]
-        if notes:
-            parts.append(counted(notes, "note"))
+        parts = [counted(len(self._tallies), "hazard") if self._tallies else "no hazards"]
         if "off" in self._distinct("checks"):
             parts = [*parts, "but checks were off"]
         if not self.is_complete:
@@ -157,7 +148,7 @@ class Report:
 def _finding_lines(place: Place, tally: _Tally, folder: Path, paint: Paint) -> Iterator[str]:
     path = Path(place.filename)
     name = str(path.relative_to(folder)) if path.is_relative_to(folder) else place.filename
-    label = paint("note", "cyan") if place.is_note else paint("hazard", "yellow")
+    label = paint("hazard", "yellow")
     what = f"[{place.kind}] {place.operator}, {counted(tally.count, 'time')}"
     if tally.ranks:
         what += f", on rank{'s' * (len(tally.ranks) > 1)} {spans(tally.ranks)}"

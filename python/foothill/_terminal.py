@@ -8,7 +8,7 @@ from typing import TextIO, TypeAlias
 
 Paint: TypeAlias = Callable[[str, str], str]
 
-_CODES = {"bold": 1, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_CODES = {"bold": 1, "red": 31, "green": 32, "yellow": 33}
 
 
 def printable(text: str) -> str:

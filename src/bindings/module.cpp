@@ -18,6 +18,8 @@
 #include "bindings/memory_history.h"
 #include "chip/chip.h"
 #include "chip/machine.h"
+#include "chip/operator_results.h"
+#include "chip/options.h"
 #include "kernels/ceiling.h"
 #include "torch/device/generator.h"
 #include "torch/device/install.h"
@@ -44,7 +46,10 @@ void bind_machine(py::module_& module) {
       .def_readonly("l2_bytes", &Chip::l2_bytes);
   module.def("current_chip", current_chip, py::return_value_policy::reference);
   module.def("use_chip", use_chip);
-  module.def("device_count", device_count);
+  module.def("device_count", [] {
+    if (!is_initialized() && !is_in_bad_fork()) recount_devices();
+    return device_count();
+  });
   module.def("device_capacity", device_capacity);
   module.def("available_tiers", available_tiers);
   module.def("current_tier", [] { return name(current_isa()); });
@@ -54,6 +59,15 @@ void bind_machine(py::module_& module) {
   });
   module.def("read_ceiling",
              [](std::int64_t size) { return read_ceiling(size, kernel_context()); });
+}
+
+void bind_operator_rules(py::module_& module) {
+  module.def("use_compatible_impl", use_compatible_impl);
+  module.def("use_float16_products", use_float16_products);
+  module.def("has_exact_gelu", [] { return follows_pytorch(Switchable::kGelu); });
+  module.def("has_max_pool2d_indices", [] { return follows_pytorch(Switchable::kMaxPool2d); });
+  module.def("has_row_major_results", has_row_major_results);
+  module.def("gives_float32_for_integers", gives_float32_for_integers);
 }
 
 void bind_runtime(py::module_& module) {
@@ -130,6 +144,7 @@ PYBIND11_MODULE(_C, module) {
       // NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is pybind11's.
       [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
   foothill::npu::bind_machine(module);
+  foothill::npu::bind_operator_rules(module);
   foothill::npu::bind_runtime(module);
   foothill::npu::bind_graph(module);
   foothill::npu::bind_memory(module);

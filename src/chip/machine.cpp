@@ -4,12 +4,17 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cctype>
 #include <charconv>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <optional>
+#include <ranges>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "chip/chip.h"
 #include "support/check.h"
@@ -78,19 +83,71 @@ std::int64_t host_memory() {
   return least;
 }
 
-int device_count() {
+namespace {
+
+/// The ids in ASCEND_RT_VISIBLE_DEVICES, read as upstream does: up to the first stray character or
+/// missing id. None if it is unset.
+std::optional<std::vector<int>> visible_ids() {
+  const char* text = std::getenv("ASCEND_RT_VISIBLE_DEVICES");
+  if (text == nullptr) return std::nullopt;
+  const std::string_view whole = text;
+  std::vector<int> ids;
+  for (const auto word :
+       std::views::split(whole.substr(0, whole.find_first_not_of("0123456789,")), ',')) {
+    int id = 0;
+    if (std::from_chars(word.data(), word.data() + word.size(), id).ec != std::errc()) break;
+    ids.push_back(id);
+  }
+  return ids;
+}
+
+/// The list ends at an id that no device has, and shows nothing unless it ascends.
+int count_visible() {
+  const auto ids = visible_ids();
+  if (!ids) return installed_devices();
+  static const int limit = read_setting("FOOTHILL_DEVICES") ? installed_devices() : kMaxDevices;
+  int count = 0;
+  for (const int id : *ids) {
+    if (count > 0 && id <= (*ids)[count - 1]) return 0;
+    if (id >= limit) break;
+    ++count;
+  }
+  return count;
+}
+
+struct Visible {
+  const int first = count_visible();
+  std::atomic<int> now = first;
+};
+
+Visible& visible() {
+  static Visible counts;
+  return counts;
+}
+
+}  // namespace
+
+int installed_devices() {
   static const int count = [] {
-    const auto text = read_setting("FOOTHILL_DEVICES");
-    return text ? parse_device_count(*text) : kDefaultDevices;
+    if (const auto text = read_setting("FOOTHILL_DEVICES")) return parse_device_count(*text);
+    int needed = kDefaultDevices;
+    for (const int id : visible_ids().value_or(std::vector<int>())) {
+      if (id < kMaxDevices) needed = std::max(needed, id + 1);
+    }
+    return needed;
   }();
   return count;
 }
+
+int device_count() { return visible().now.load(std::memory_order_relaxed); }
+
+void recount_devices() { visible().now = std::min(visible().first, count_visible()); }
 
 std::int64_t device_capacity() {
   static const std::int64_t capacity = [] {
     const auto text = read_setting("FOOTHILL_MEMORY");
     return text ? parse_capacity(*text)
-                : std::min(current_chip().memory_bytes, host_memory() / device_count());
+                : std::min(current_chip().memory_bytes, host_memory() / installed_devices());
   }();
   return capacity;
 }

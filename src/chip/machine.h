@@ -6,8 +6,16 @@ namespace foothill {
 
 inline constexpr int kMaxDevices = 16;
 
-/// How many devices the machine has: FOOTHILL_DEVICES. Decided at the first call.
+/// How many devices the machine has: FOOTHILL_DEVICES, or else as many as
+/// ASCEND_RT_VISIBLE_DEVICES needs, and at least two. Decided at the first call.
+int installed_devices();
+
+/// How many of them ASCEND_RT_VISIBLE_DEVICES shows.
 int device_count();
+
+/// Reads that variable again, as a program may set it until it first uses a device. The count does
+/// not grow past the first one.
+void recount_devices();
 
 /// The least of physical memory and the limits of this process's control groups and their parents.
 std::int64_t host_memory();

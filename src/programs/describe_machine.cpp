@@ -18,7 +18,7 @@ void describe(std::ostream& out) {
   out << std::boolalpha << R"({"chip": ")" << chip.name << '"'      //
       << R"(, "cube_cores": )" << chip.cube_cores                   //
       << R"(, "chip_memory": )" << chip.memory_bytes                //
-      << R"(, "devices": )" << device_count()                       //
+      << R"(, "devices": )" << installed_devices()                  //
       << R"(, "capacity": )" << device_capacity()                   //
       << R"(, "checks": ")" << name(current_checks()) << '"'        //
       << R"(, "tier": ")" << name(default_isa()) << '"'             //

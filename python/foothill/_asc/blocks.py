@@ -70,7 +70,7 @@ def core(function: str) -> Any:
 
 def _report(kernel: str, message: str, filename: str, line: int, fatal: bool) -> None:
     remedy = _REMEDIES[message.partition(" in kernel ")[0]]
-    finding = _hazards.Finding("kernel", False, kernel, message, remedy, filename, line, 1)
+    finding = _hazards.Finding("kernel", kernel, message, remedy, filename, line, 1)
     if fatal:
         _hazards.record(finding)
         raise _hazards.HazardError(message)

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
+from foothill import _C
 from foothill._graph import nodes
 from foothill._graph.matcher import Fusion, Site, require
 from foothill._graph.nodes import arguments, aten, npu, value
@@ -156,7 +157,7 @@ def _quant_matmul_then_gelu(site: Site) -> None:
         # The fused operator has no output_dtype: it gives bfloat16 if the bias is bfloat16.
         width = site.call(aten.sym_size.int, given["x2"], -1)
         bias = site.call(aten.zeros.default, [width], dtype=product.dtype, device=product.device)
-    erf = arguments(site.consumer)["approximate"] == "none"
+    erf = arguments(site.consumer)["approximate"] == "none" and _C.has_exact_gelu()
     fused = site.call(
         npu.npu_quant_matmul_gelu.default,
         *(given[name] for name in ("x1", "x2", "pertoken_scale", "scale")),

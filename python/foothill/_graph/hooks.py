@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
+from foothill._graph import fakes
+
 
 def install() -> None:
+    fakes.install()
     for wrapper in (torch._TorchCompileWrapper, torch._TorchCompileInductorWrapper):
         _introduce_device_first(wrapper)
     _divert_from_inductor(torch._TorchCompileInductorWrapper)

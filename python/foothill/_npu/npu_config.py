@@ -1,12 +1,14 @@
 """Upstream's options, checked and remembered.
 
-They choose how CANN compiles, lays out and rounds. Foothill compiles nothing and always computes
-at the precision of the dtype, which every setting permits, so none changes a result.
+Most choose how CANN compiles and lays out, or permit it to round more. The compatible mode and
+CubeMathType.USE_FP16 change results, and are passed on to the operators.
 """
 
 import enum
 import os
 from collections.abc import Mapping
+
+from foothill import _C
 
 __all__ = [
     "CubeMathType",
@@ -51,11 +53,9 @@ _CHOICES: dict[str, tuple[str, ...] | None] = {
     "jitCompile": None,
 }
 
-_options = {
-    "ALLOW_CONV_HF32": "enable",
-    "MM_BMM_ND_ENABLE": "enable",
-    "TORCH_NPU_USE_COMPATIBLE_IMPL": os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL", "0"),
-}
+_COMPATIBLE = "TORCH_NPU_USE_COMPATIBLE_IMPL"
+
+_options = {"ALLOW_CONV_HF32": "enable", "MM_BMM_ND_ENABLE": "enable"}
 
 
 def set_option(option: Mapping[str, object]) -> None:
@@ -67,6 +67,8 @@ def set_option(option: Mapping[str, object]) -> None:
         if (choices := _CHOICES[name]) and str(value) not in choices:
             raise ValueError(f"value of {name} should be in {list(choices)} but got {value}")
     _options.update({name: str(value) for name, value in option.items()})
+    _C.use_compatible_impl(are_compatible_impl_enabled())
+    _C.use_float16_products(matmul.cube_math_type == CubeMathType.USE_FP16)
 
 
 def _npu_getOption(name: str) -> bytes | None:
@@ -98,11 +100,11 @@ def get_mm_bmm_format_nd() -> bool:
 
 
 def use_compatible_impl(is_enable: bool) -> None:
-    _switch("TORCH_NPU_USE_COMPATIBLE_IMPL", is_enable)
+    set_option({_COMPATIBLE: "1" if is_enable else "0"})
 
 
 def are_compatible_impl_enabled() -> bool:
-    return _is_on("TORCH_NPU_USE_COMPATIBLE_IMPL")
+    return _options.get(_COMPATIBLE) == "1"
 
 
 def set_op_timeout_ms(timeout: int) -> None:
@@ -161,7 +163,7 @@ class _Matmul(_Precision):
         if name != "cube_math_type":
             super().__setattr__(name, value)
         elif isinstance(value, CubeMathType):
-            _options["CUBE_MATH_TYPE"] = str(value.value)
+            set_option({"CUBE_MATH_TYPE": value.value})
         else:
             raise TypeError(f"cube_math_type must be a CubeMathType, but got {value!r}")
 
@@ -170,3 +172,5 @@ config = _Config()
 matmul = _Matmul()
 conv = _Conv()
 aclnn = conv
+
+set_option({_COMPATIBLE: os.environ.get(_COMPATIBLE, "0")})

@@ -89,13 +89,13 @@ def _get_device_index(npu: Device, optional: bool = True) -> int:
     if not 0 <= npu < device_count():
         raise RuntimeError(
             f"Invalid device npu:{npu}: there are {device_count()} devices "
-            "(FOOTHILL_DEVICES sets how many)"
+            "(FOOTHILL_DEVICES sets how many, and ASCEND_RT_VISIBLE_DEVICES which are seen)"
         )
     return npu
 
 
 def is_available() -> bool:
-    return True
+    return device_count() > 0
 
 
 def device_count() -> int:

@@ -127,7 +127,7 @@ class Absolute:
             return _kind_mismatch(x, y)
         if x.is_quantized:
             return self.difference([x.int_repr(), x.dequantize()], [y.int_repr(), y.dequantize()])
-        x, y = x.to_dense(), y.to_dense().to(x.dtype)
+        x, y = x.to_dense().cpu(), y.to_dense().cpu().to(x.dtype)
         wide = torch.complex128 if x.is_complex() else torch.float64
         gap = (x.to(wide) - y.to(wide)).abs()
         if x.is_floating_point() or x.is_complex():

@@ -47,13 +47,18 @@ Tensor channel_scale(const Tensor& input, const Tensor& invstd, const MaybeTenso
   return is_given(weight) ? scale.mul(per_channel(*weight, input)) : scale;
 }
 
+c10::ScalarType statistics_dtype(const Tensor& input, const Tensor& mean) {
+  const bool is_half = input.scalar_type() == at::kHalf && mean.scalar_type() == at::kHalf;
+  return is_half ? at::kHalf : c10::promoteTypes(mean.scalar_type(), at::kFloat);
+}
+
 std::tuple<Tensor, Tensor> batch_norm_stats(const Tensor& input, double eps) {
   const auto dims = all_but_channels(input);
   const Tensor x = wide(input);
   return {x.mean(dims), x.var(dims, /*unbiased=*/false).add(eps).rsqrt()};
 }
 
-std::tuple<Tensor, Tensor> gather_stats_with_counts(const Tensor& /*input*/, const Tensor& mean,
+std::tuple<Tensor, Tensor> gather_stats_with_counts(const Tensor& input, const Tensor& mean,
                                                     const Tensor& invstd,
                                                     const MaybeTensor& running_mean,
                                                     const MaybeTensor& running_var, double momentum,
@@ -71,8 +76,8 @@ std::tuple<Tensor, Tensor> gather_stats_with_counts(const Tensor& /*input*/, con
   };
   update(running_mean, joint_mean);
   update(running_var, squares.div(total.sub(1)));
-  return {joint_mean.to(mean.scalar_type()),
-          squares.div(total).add(eps).rsqrt().to(mean.scalar_type())};
+  const c10::ScalarType dtype = statistics_dtype(input, mean);
+  return {joint_mean.to(dtype), squares.div(total).add(eps).rsqrt().to(dtype)};
 }
 
 std::tuple<Tensor, Tensor> gather_stats(const Tensor& input, const Tensor& mean,
@@ -90,16 +95,14 @@ Tensor batch_norm_elemt(const Tensor& input, const MaybeTensor& weight, const Ma
   return result.to(input.scalar_type());
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> backward_reduce(const Tensor& gradient,
-                                                           const Tensor& input, const Tensor& mean,
-                                                           const Tensor& invstd,
-                                                           const MaybeTensor& weight, bool input_g,
-                                                           bool weight_g, bool bias_g) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> backward_reduce(
+    const Tensor& gradient, const Tensor& input, const Tensor& mean, const Tensor& invstd,
+    const MaybeTensor& /*weight*/, bool input_g, bool weight_g, bool bias_g) {
   const auto dims = all_but_channels(input);
   const Tensor sum_dy = wide(gradient).sum(dims);
   const Tensor sum_dy_xmu = centred(input, mean).mul_(gradient).sum(dims);
-  const auto dtype = is_given(weight) ? weight->scalar_type() : sum_dy.scalar_type();
-  return {input_g ? sum_dy : Tensor(), input_g ? sum_dy_xmu : Tensor(),
+  const auto dtype = statistics_dtype(input, mean);
+  return {input_g ? sum_dy.to(dtype) : Tensor(), input_g ? sum_dy_xmu.to(dtype) : Tensor(),
           weight_g ? sum_dy_xmu.mul(invstd).to(dtype) : Tensor(),
           bias_g ? sum_dy.clone().to(dtype) : Tensor()};
 }

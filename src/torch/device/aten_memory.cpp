@@ -4,7 +4,10 @@
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/clone_native.h>
+#include <ATen/ops/contiguous_native.h>
 #include <ATen/ops/copy_native.h>
+#include <ATen/ops/empty_like_native.h>
 #include <ATen/ops/resize_native.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
@@ -120,6 +123,33 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
   return self;
 }
 
+bool is_channels_last(optional<c10::MemoryFormat> format) {
+  return format == c10::MemoryFormat::ChannelsLast || format == c10::MemoryFormat::ChannelsLast3d;
+}
+
+/// Upstream takes every format but Preserve for Contiguous.
+optional<c10::MemoryFormat> without_channels_last(optional<c10::MemoryFormat> format) {
+  return is_channels_last(format) ? c10::MemoryFormat::Contiguous : format;
+}
+
+at::Tensor aten_empty_like(const at::Tensor& self, optional<c10::ScalarType> dtype,
+                           optional<c10::Layout> layout, optional<c10::Device> device,
+                           optional<bool> pin_memory, optional<c10::MemoryFormat> format) {
+  if (device.value_or(self.device()).is_privateuseone()) format = without_channels_last(format);
+  return at::native::empty_like(self, dtype, layout, device, pin_memory, format);
+}
+
+at::Tensor aten_clone(const at::Tensor& self, optional<c10::MemoryFormat> format) {
+  return at::native::clone(self, without_channels_last(format));
+}
+
+/// PyTorch's goes through `clone`, which would drop the format in silence.
+at::Tensor aten_contiguous(const at::Tensor& self, c10::MemoryFormat format) {
+  if (!is_channels_last(format)) return at::native::contiguous(self, format);
+  const bool copies = !self.sym_is_contiguous(format).guard_bool(__FILE__, __LINE__);
+  return copies ? self.to(self.scalar_type(), /*non_blocking=*/false, /*copy=*/true, format) : self;
+}
+
 at::Tensor to_copy(const at::Tensor& self, optional<c10::ScalarType> dtype,
                    optional<c10::Layout> layout, optional<c10::Device> device,
                    optional<bool> pin_memory, bool non_blocking,
@@ -133,6 +163,11 @@ at::Tensor to_copy(const at::Tensor& self, optional<c10::ScalarType> dtype,
   if (dtype == at::kDouble && self.scalar_type() != at::kDouble && !layout && !device) {
     report({"dtype", "aten::to", "a cast to float64 gives float32 on a chip",
             "Stay in float32, or move the tensor to the CPU first."});
+    dtype = at::kFloat;
+  }
+  if (is_channels_last(memory_format)) {
+    report({"argument", "aten::to", "a chip refuses the channels-last memory formats",
+            "Leave memory_format out."});
   }
   return at::native::_to_copy(self, dtype, layout, device, pin_memory, non_blocking, memory_format);
 }
@@ -163,6 +198,9 @@ void record_stream(at::Tensor& /*self*/, c10::Stream /*stream*/) {}
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty.memory_format", TORCH_FN(aten_empty));
   m.impl("empty_strided", TORCH_FN(aten_empty_strided));
+  m.impl("empty_like", TORCH_FN(aten_empty_like));
+  m.impl("clone", TORCH_FN(aten_clone));
+  m.impl("contiguous", TORCH_FN(aten_contiguous));
   m.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
   m.impl("view", TORCH_FN(at::native::view));
   m.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
@@ -182,6 +220,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {
+  m.impl("contiguous", TORCH_FN(aten_contiguous));
   m.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_take_data));
 }
 

@@ -1,8 +1,8 @@
 // ATen operators that the plain fallback would run differently from the chip.
 
 #include <ATen/ops/_cdist_forward.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/ones_like.h>
+#include <ATen/ops/cdist_native.h>
+#include <c10/core/GradMode.h>
 #include <torch/library.h>
 
 #include <cmath>
@@ -10,23 +10,12 @@
 #include <tuple>
 
 #include "torch/device/fallback.h"
+#include "torch/device/hazards.h"
 #include "torch/device/ivalues.h"
 #include "torch/device/widening.h"
 
 namespace foothill::npu {
 namespace {
-
-std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  return std::span(*stack).last(op.schema().arguments().size());
-}
-
-/// The CPU keeps channels-last, but the chip does not, and fake tensors predict as much.
-void convolution(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  run_on_host(op, stack);
-  for (c10::IValue& result : std::span(*stack).last(op.schema().returns().size())) {
-    result = map_tensors(result, [](const at::Tensor& made) { return made.contiguous(); });
-  }
-}
 
 /// Whether the first argument is in half precision, and a `weight` is in another dtype.
 bool is_mixed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -47,23 +36,44 @@ void in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   call_in_float32(op.schema(), dtype, stack, [&](torch::jit::Stack* wide) { kKernel(op, wide); });
 }
 
-/// Widens the arguments that have the first one's dtype, and rounds the first result to it.
-void first_result_in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto arguments = arguments_of(op, stack);
-  const c10::ScalarType dtype = arguments.front().toTensor().scalar_type();
-  for (c10::IValue& argument : arguments) {
-    argument = map_tensors(argument, [&](const at::Tensor& tensor) {
-      return tensor.scalar_type() == dtype ? tensor.to(at::kFloat) : tensor;
-    });
-  }
-  run_on_host(op, stack);
-  c10::IValue& first = std::span(*stack).last(op.schema().returns().size()).front();
-  first = map_tensors(first, [&](const at::Tensor& made) { return made.to(dtype); });
+/// The loss has the target's dtype, so half-precision logits need not make it overflow.
+void logits_loss(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::ScalarType dtype = arguments_of(op, stack)[1].toTensor().scalar_type();
+  call_all_in_float32(op.schema(), stack, [&](torch::jit::Stack* wide) { run_on_host(op, wide); });
+  stack->back() = stack->back().toTensor().to(dtype);
 }
 
-/// A norm may have float32 parameters beside a half-precision input, and their gradients stay so.
-void norm_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  (is_mixed(op, stack) ? first_result_in_float32 : in_float32<run_on_host>)(op, stack);
+/// Upstream's derivative leaves the target out, and its tests need backward to run all the same.
+void differentiable_logits_loss(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  c10::IValue& target = arguments_of(op, stack)[1];
+  if (c10::GradMode::is_enabled() && target.toTensor().requires_grad()) {
+    report({"argument", op.operator_name().name, "a chip gives its target no gradient",
+            "Detach the target, or write the loss with logsigmoid."});
+    target = target.toTensor().detach();
+  }
+  op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
+}
+
+/// The chip never finds Euclidean distances by a matrix product, which cancels near zero.
+at::Tensor cdist(const at::Tensor& x1, const at::Tensor& x2, double p,
+                 std::optional<std::int64_t> compute_mode) {
+  constexpr std::int64_t kWithoutProduct = 2;
+  return at::native::cdist(x1, x2, p, p == 2 ? kWithoutProduct : compute_mode);
+}
+
+/// Without a `dim`, upstream flattens the input, and so keeps one dimension at most.
+template <std::int64_t kKept>
+void position_of_extreme(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = arguments_of(op, stack);
+  const bool loses_dimensions =
+      arguments[1].isNone() && arguments[2].toBool() && arguments[0].toTensor().dim() != kKept;
+  if (loses_dimensions) {
+    report({"argument", op.operator_name().name,
+            c10::str("without a dim, keepdim gives ", kKept, " dimensions on a chip"),
+            "Reshape the result yourself."});
+  }
+  run_on_host(op, stack);
+  if (loses_dimensions) stack->back() = stack->back().toTensor().view(c10::DimVector(kKept, 1));
 }
 
 /// The largest difference is found by comparing with the distance, which must not be rounded.
@@ -80,7 +90,7 @@ void cdist_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 /// Only transposed convolutions sum in half precision on the CPU.
 void convolution_forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   constexpr int kTransposed = 6;
-  (arguments_of(op, stack)[kTransposed].toBool() ? in_float32<convolution> : convolution)(op,
+  (arguments_of(op, stack)[kTransposed].toBool() ? in_float32<run_on_host> : run_on_host)(op,
                                                                                           stack);
 }
 
@@ -97,9 +107,25 @@ void product(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   in_float32<run_on_host>(op, stack);
 }
 
-/// A CPU tensor may be written through indices that are on the device.
+/// Whether the arguments of an index_put fill one mask with one value, as masked_fill does.
+bool fills_a_mask(std::span<const c10::IValue> arguments) {
+  int masks = 0;
+  int others = 0;
+  for_each_tensor(arguments[1], [&](const at::Tensor& index) {
+    ++(index.scalar_type() == at::kBool || index.scalar_type() == at::kByte ? masks : others);
+  });
+  return masks == 1 && others == 0 && arguments[2].toTensor().numel() == 1 &&
+         !arguments[3].toBool();
+}
+
+/// A mask may be filled from another dtype, and a CPU tensor be written through indices that are on
+/// the device.
 void index_put(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto arguments = arguments_of(op, stack);
+  const c10::ScalarType dtype = arguments[0].toTensor().scalar_type();
+  if (arguments[2].toTensor().scalar_type() != dtype && fills_a_mask(arguments)) {
+    arguments[2] = arguments[2].toTensor().to(dtype);
+  }
   if (!arguments[0].toTensor().is_cpu() || !arguments[2].toTensor().is_cpu()) {
     return run_on_host(op, stack);
   }
@@ -138,8 +164,9 @@ void softmax_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 /// The CPU kernel takes no generator, so it would draw from the CPU's.
 std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double p,
                                            std::optional<bool> train) {
-  if (!train.value_or(true)) return {input.clone(), at::ones_like(input, at::kBool)};
-  const at::Tensor mask = at::empty_like(input, at::kBool).bernoulli_(1 - p);
+  const at::Tensor mask = input.new_empty(input.sizes(), at::kBool);
+  if (!train.value_or(true)) return {input.clone(c10::MemoryFormat::Contiguous), mask.fill_(true)};
+  mask.bernoulli_(1 - p);
   return {input.mul(mask).mul_(p == 1 ? 0 : 1 / (1 - p)), mask};
 }
 
@@ -150,22 +177,22 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   for (const char* name : {"convolution", "_convolution"}) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&convolution_forward>());
   }
-  m.impl("convolution_backward", CppFunction::makeFromBoxedFunction<&in_float32<convolution>>());
   for (const char* name :
-       {"_nnpack_spatial_convolution", "binary_cross_entropy_with_logits",
-        "embedding_dense_backward", "grid_sampler_2d", "grid_sampler_2d_backward",
-        "grid_sampler_3d", "grid_sampler_3d_backward", "multilabel_margin_loss_forward",
-        "nll_loss_forward", "slow_conv_transpose2d", "slow_conv_transpose2d.out",
-        "slow_conv_transpose3d", "upsample_linear1d", "upsample_linear1d.out",
-        "upsample_linear1d_backward", "upsample_trilinear3d", "upsample_trilinear3d.out"}) {
+       {"_nnpack_spatial_convolution", "convolution_backward", "embedding_dense_backward",
+        "grid_sampler_2d", "grid_sampler_2d_backward", "grid_sampler_3d",
+        "grid_sampler_3d_backward", "multilabel_margin_loss_forward", "nll_loss_forward",
+        "slow_conv_transpose2d", "slow_conv_transpose2d.out", "slow_conv_transpose3d",
+        "upsample_linear1d", "upsample_linear1d.out", "upsample_linear1d_backward",
+        "upsample_trilinear3d", "upsample_trilinear3d.out"}) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&in_float32<run_on_host>>());
   }
   for (const char* name : {"prod", "prod.dim_int", "prod.int_out"}) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&product>());
   }
-  for (const char* name : {"native_batch_norm_backward", "native_layer_norm_backward"}) {
-    m.impl(name, CppFunction::makeFromBoxedFunction<&norm_backward>());
-  }
+  m.impl("binary_cross_entropy_with_logits", CppFunction::makeFromBoxedFunction<&logits_loss>());
+  m.impl("argmax", CppFunction::makeFromBoxedFunction<&position_of_extreme<1>>());
+  m.impl("argmin", CppFunction::makeFromBoxedFunction<&position_of_extreme<0>>());
+  m.impl("cdist", TORCH_FN(cdist));
   m.impl("_cdist_backward", CppFunction::makeFromBoxedFunction<&cdist_backward>());
   for (const char* name : {"_softmax", "_log_softmax"}) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&softmax>());
@@ -175,8 +202,16 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   }
   m.impl("mode.values", CppFunction::makeFromBoxedFunction<&run_on_host>());  // Checks the device.
   m.impl("one_hot", CppFunction::makeFromBoxedFunction<&one_hot>());
-  m.impl("_index_put_impl_", CppFunction::makeFromBoxedFunction<&index_put>());
+  for (const char* name : {"_index_put_impl_", "index_put"}) {
+    m.impl(name, CppFunction::makeFromBoxedFunction<&index_put>());
+  }
   m.impl("native_dropout", TORCH_FN(dropout));
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {
+  m.impl("binary_cross_entropy_with_logits",
+         torch::CppFunction::makeFromBoxedFunction<&differentiable_logits_loss>());
+  m.impl("cdist", TORCH_FN(cdist));
 }
 
 }  // namespace foothill::npu

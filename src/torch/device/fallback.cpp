@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "torch/device/generator.h"
+#include "torch/device/host_call.h"
 #include "torch/device/ivalues.h"
 #include "torch/device/loan.h"
 #include "torch/device/operator_checks.h"
@@ -90,7 +91,11 @@ c10::Device lend_and_call(const c10::OperatorHandle& op, DispatchKey kernel,
   for (std::size_t i = 0; i < count; ++i) {
     host.push_back(host_argument(schema.arguments()[i], arguments[i], device, loan));
   }
-  op.redispatchBoxed(c10::DispatchKeySet(kernel), &host);
+  if (kernel == DispatchKey::CPU) {
+    call_on_host(op, host);
+  } else {
+    op.redispatchBoxed(c10::DispatchKeySet(kernel), &host);
+  }
 
   for (std::size_t i = 0; i < count; ++i) {
     if (!is_written(schema.arguments()[i])) continue;
@@ -130,11 +135,17 @@ void direct_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 /// A composite kernel outranks a fallback, so an operator with both must be claimed by name.
+/// So must one whose parts would not give a row-major result.
 bool must_be_claimed(const c10::OperatorHandle& op, DispatchKey key) {
-  return op.hasKernelForDispatchKey(host_key(key)) && !op.hasKernelForDispatchKey(key) &&
-         (op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional) ||
-          op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
-          op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd));
+  if (op.hasKernelForDispatchKey(key)) return false;
+  const bool is_explicit =
+      op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional) ||
+      op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
+  if (op.hasKernelForDispatchKey(host_key(key))) {
+    return is_explicit || op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
+  }
+  return key == DispatchKey::PrivateUse1 && is_explicit && is_row_major(op) &&
+         !op.schema().is_mutable();
 }
 
 /// `direct` names operators whose CPU kernels work on any device, and may span two.

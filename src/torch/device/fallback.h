@@ -3,7 +3,18 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
 
+#include <span>
+
 namespace foothill::npu {
+
+/// What a boxed kernel finds on the stack, and what it leaves there.
+inline std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op,
+                                           torch::jit::Stack* stack) {
+  return std::span(*stack).last(op.schema().arguments().size());
+}
+inline std::span<c10::IValue> results_of(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  return std::span(*stack).last(op.schema().returns().size());
+}
 
 /// A boxed npu kernel for any operator that has a CPU kernel, to which it lends the arguments.
 /// Tensors may be nested in lists to any depth, and must be on one device.

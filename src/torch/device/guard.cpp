@@ -23,7 +23,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return kNpu; }
   c10::DeviceIndex deviceCount() const noexcept override {
-    return static_cast<c10::DeviceIndex>(count_);
+    return static_cast<c10::DeviceIndex>(std::min(count_, device_count()));
   }
   c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override { return {}; }
 

@@ -21,7 +21,7 @@ namespace {
 class Hooks final : public at::PrivateUse1HooksInterface {
  public:
   bool isBuilt() const override { return true; }
-  bool isAvailable() const override { return true; }
+  bool isAvailable() const override { return device_count() > 0; }
   bool hasPrimaryContext(c10::DeviceIndex /*device*/) const override { return is_initialized(); }
 
   c10::DeviceIndex deviceCount() const override {

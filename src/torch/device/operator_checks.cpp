@@ -26,12 +26,10 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 
 constexpr std::string_view kAten = "aten::";
 
-enum class Special : std::uint8_t { kNone, kGelu, kScatterReduce };
-
 /// What there is to check in one operator. Most have nothing, and so no rule.
 struct Rule {
   std::array<std::uint8_t, 3> lacks{};  ///< By generation.
-  Special special = Special::kNone;
+  bool is_scatter_reduce = false;
   bool may_wait = false;
 
   int lacks_now() const { return lacks[static_cast<std::size_t>(current_chip().generation)]; }
@@ -48,12 +46,8 @@ std::optional<Rule> rule_for(const c10::OperatorHandle& op) {
   for (std::size_t i = 0; i < rule.lacks.size(); ++i) {
     rule.lacks[i] = lacks_of(name, overload, static_cast<Generation>(i));
   }
-  if (name == "gelu" || name == "gelu_") rule.special = Special::kGelu;
-  if (name.starts_with("scatter_reduce") && overload == "two") {
-    rule.special = Special::kScatterReduce;
-  }
-  const bool is_empty =
-      rule.lacks == Rule{}.lacks && rule.special == Special::kNone && !rule.may_wait;
+  rule.is_scatter_reduce = name.starts_with("scatter_reduce") && overload == "two";
+  const bool is_empty = rule.lacks == Rule{}.lacks && !rule.is_scatter_reduce && !rule.may_wait;
   return is_empty ? std::nullopt : std::optional(rule);
 }
 
@@ -126,14 +120,6 @@ void check_dtypes(const c10::OperatorHandle& op, Arguments arguments, int lacks)
   }
 }
 
-void note_gelu(const c10::OperatorHandle& op, Arguments arguments) {
-  if (current_chip().generation == Generation::k950 || arguments[1].toStringView() != "none")
-    return;
-  report({"result", op.operator_name().name,
-          "the chip computes the tanh form instead, which differs by up to 0.0005",
-          "Set TORCH_NPU_USE_COMPATIBLE_IMPL=1 on the chip, or pass approximate='tanh'."});
-}
-
 void check_scatter_reduce(const c10::OperatorHandle& op, Arguments arguments) {
   if (current_chip().generation == Generation::k950) return report_fallback(op);
   if (arguments[0].toTensor().scalar_type() != at::kFloat || arguments[4].toStringView() != "sum" ||
@@ -157,7 +143,7 @@ struct Whole<Op, at::Tensor(const at::Tensor&, Rest...)> {
       report_dtype(op, self.scalar_type());
     }
     const OwnWork parts(Op::name);
-    return kParts(self, std::forward<Rest>(rest)...);
+    return kParts(self, std::forward<Rest>(rest)...).contiguous();
   }
 };
 
@@ -193,9 +179,15 @@ bool check_call(const c10::OperatorHandle& op, Arguments arguments) {
     return true;
   }
   if (lacks != 0) check_dtypes(op, arguments, lacks);
-  if (rule->special == Special::kGelu) note_gelu(op, arguments);
-  if (rule->special == Special::kScatterReduce) check_scatter_reduce(op, arguments);
+  if (rule->is_scatter_reduce) check_scatter_reduce(op, arguments);
   return rule->may_wait && waits_for_device(op, arguments);
+}
+
+void check_compatible_mode(const c10::OperatorHandle& op, Switchable which) {
+  if (!was_switched_too_late(which)) return;
+  report({"argument", op.operator_name().name,
+          "use_compatible_impl came after the operator's first call, so a chip ignores it",
+          "Call it at the start of the program, or set TORCH_NPU_USE_COMPATIBLE_IMPL."});
 }
 
 bool waits_for_device(const c10::OperatorHandle& op, Arguments arguments) {
@@ -219,7 +211,7 @@ bool waits_for_device(const c10::OperatorHandle& op, Arguments arguments) {
 
 bool is_checked_whole(const c10::OperatorHandle& op) {
   return is_named(op, "aten::inverse") || is_named(op, "aten::linalg_cholesky") ||
-         is_named(op, "aten::repeat_interleave");
+         is_named(op, "aten::repeat_interleave") || is_named(op, "aten::contiguous");
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) { check_implicit_composites(m); }

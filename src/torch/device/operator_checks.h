@@ -4,6 +4,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "chip/options.h"
+
 namespace foothill::npu {
 
 inline bool is_named(const c10::OperatorHandle& op, std::string_view name) {
@@ -12,6 +14,9 @@ inline bool is_named(const c10::OperatorHandle& op, std::string_view name) {
 
 /// Reports what a chip would make of a call. Returns whether the host would wait for its end.
 bool check_call(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+
+/// Reports a change of the compatible mode that came too late for the operator.
+void check_compatible_mode(const c10::OperatorHandle& op, Switchable which);
 
 /// Whether the host needs values from the device to finish the call.
 bool waits_for_device(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);

@@ -30,7 +30,8 @@ c10::Device resolve(std::optional<c10::Device> device) {
   TORCH_CHECK(!device || device->type() == kNpu, "Expected an npu device, but got ", *device);
   if (!device || !device->has_index()) return {kNpu, current};
   TORCH_CHECK(device->index() < device_count(), "Invalid device ", *device, ": there are ",
-              device_count(), " devices (FOOTHILL_DEVICES sets how many)");
+              device_count(), " devices (FOOTHILL_DEVICES sets how many, and ",
+              "ASCEND_RT_VISIBLE_DEVICES which are seen)");
   return *device;
 }
 
@@ -42,6 +43,9 @@ void initialize() {
   TORCH_CHECK(seen == State::kUnused,
               "Cannot re-initialize NPU in forked subprocess. To use NPU with multiprocessing, you "
               "must use the 'spawn' start method");
+  recount_devices();
+  TORCH_CHECK(device_count() > 0, "No npu is available: ASCEND_RT_VISIBLE_DEVICES must list, in ",
+              "ascending order, ids below ", installed_devices(), " (FOOTHILL_DEVICES)");
   if (state.exchange(State::kInUse) == State::kUnused) {
     pthread_atfork(nullptr, nullptr, [] { state = State::kForkedInUse; });
   }

@@ -16,9 +16,13 @@ namespace foothill::npu {
 namespace {
 
 struct Widening {
-  c10::ScalarType narrow;
+  std::optional<c10::ScalarType> narrow;  ///< None for float16 and bfloat16, and wide results.
   c10::ScalarType wide;
-  bool narrows_results;  ///< True for values. Indices go in, and leave the results as they are.
+  bool is_of_values;  ///< Otherwise of indices, which go in and leave the results as they are.
+
+  bool takes(c10::ScalarType dtype) const {
+    return narrow ? dtype == *narrow : dtype == at::kHalf || dtype == at::kBFloat16;
+  }
 };
 
 /// PyTorch has no error type for a refused dtype, but its wording is regular.
@@ -58,11 +62,11 @@ bool call_widened(const c10::FunctionSchema& schema, const Widening& cure, torch
   torch::jit::Stack wide;
   for (std::size_t i = 0; i < count; ++i) {
     const c10::Argument& argument = schema.arguments()[i];
-    const bool concerned = cure.narrows_results || holds_indices(argument);
+    const bool concerned = cure.is_of_values || holds_indices(argument);
     wide.push_back(map_tensors(torch::jit::peek(*stack, i, count), [&](const at::Tensor& tensor) {
-      if (!concerned || tensor.scalar_type() != cure.narrow) return tensor;
+      if (!concerned || !cure.takes(tensor.scalar_type())) return tensor;
       any_widened = true;
-      // Not a plain cast, which to float64 would be a hazard.
+      // Not a plain cast, which cannot give float64.
       at::Tensor widened = tensor.to(tensor.options().dtype(cure.wide));
       if (is_written(argument)) written.emplace_back(tensor, widened);
       return widened;
@@ -81,8 +85,8 @@ bool call_widened(const c10::FunctionSchema& schema, const Widening& cure, torch
       for (const auto& [original, widened] : written) {
         if (made.is_same(widened)) return original;
       }
-      const bool narrows = cure.narrows_results && made.scalar_type() == cure.wide;
-      return narrows ? made.to(cure.narrow) : made;
+      const bool narrows = cure.is_of_values && made.scalar_type() == cure.wide;
+      return narrows && cure.narrow ? made.to(*cure.narrow) : made;
     }));
   }
   return true;
@@ -105,6 +109,11 @@ bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
 void call_in_float32(const c10::FunctionSchema& schema, c10::ScalarType narrow,
                      torch::jit::Stack* stack, BoxedCall call) {
   if (!call_widened(schema, {narrow, at::kFloat, true}, stack, call)) call(stack);
+}
+
+void call_all_in_float32(const c10::FunctionSchema& schema, torch::jit::Stack* stack,
+                         BoxedCall call) {
+  if (!call_widened(schema, {std::nullopt, at::kFloat, true}, stack, call)) call(stack);
 }
 
 at::Tensor repeat_interleave_through_float32(const at::Tensor& self, const at::Tensor& repeats,

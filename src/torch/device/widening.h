@@ -20,6 +20,10 @@ bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
 void call_in_float32(const c10::FunctionSchema& schema, c10::ScalarType narrow,
                      torch::jit::Stack* stack, BoxedCall call);
 
+/// The same for float16 and bfloat16 alike, but new results stay float32.
+void call_all_in_float32(const c10::FunctionSchema& schema, torch::jit::Stack* stack,
+                         BoxedCall call);
+
 /// PyTorch's gradient adds each copy's share in half precision. The chip's sums them in float32.
 at::Tensor repeat_interleave_through_float32(const at::Tensor& self, const at::Tensor& repeats,
                                              std::optional<std::int64_t> dim,

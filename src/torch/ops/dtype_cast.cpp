@@ -61,9 +61,14 @@ at::Tensor to_codes(const Checks& check, const at::Tensor& self, Code code) {
   return out;
 }
 
+/// Names the device, since a plain cast to float64 gives float32.
+at::Tensor true_cast(const at::Tensor& self, c10::ScalarType dtype, bool copy) {
+  return self.to(self.device(), dtype, /*non_blocking=*/false, copy, at::MemoryFormat::Contiguous);
+}
+
 at::Tensor dtype_cast(const at::Tensor& self, std::int64_t dtype,
                       std::optional<std::int64_t> input_dtype) {
-  const OwnWork own_work("npu_dtype_cast");  // Unlike `to`, it does give float64 on a chip.
+  const OwnWork own_work("npu_dtype_cast");
   const Checks check("npu_dtype_cast", "self", self);
   const auto own = static_cast<std::int64_t>(self.scalar_type());
   const ElementType to = checked_type(check, "dtype", dtype);
@@ -87,8 +92,7 @@ at::Tensor dtype_cast(const at::Tensor& self, std::int64_t dtype,
     values = self.view(from.carrier);
   }
   if (is_foreign(to)) return to_codes(check, values, *to.code);
-  return values.to(to.carrier, /*non_blocking=*/false, /*copy=*/!is_foreign(from),
-                   at::MemoryFormat::Contiguous);
+  return true_cast(values, to.carrier, /*copy=*/!is_foreign(from));
 }
 
 const auto& cast_operator() {

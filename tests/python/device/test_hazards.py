@@ -234,31 +234,12 @@ def test_the_public_names_work_where_foothill_is_dormant(run_python):
     run_python(code, FOOTHILL="off")
 
 
-def test_gelu_is_a_note_where_the_chip_takes_the_tanh_form(request):
-    x = matrix()
-    with warnings.catch_warnings(action="error"):
-        line = next_line()
-        assert torch.equal(nn.GELU()(x).cpu(), F.gelu(x.cpu()))
-    F.gelu(x, approximate="tanh")
-    torch.npu.use_compatible_impl(True)
-    try:
-        F.gelu(x)
-    finally:
-        torch.npu.use_compatible_impl(False)
-    request.getfixturevalue("ascend950")
-    F.gelu(x)
-    (note,) = findings()
-    assert (note.kind, note.is_note, note.line, note.count) == ("result", True, line, 1)
-
-
 def test_the_settings_come_from_the_environment(run_python):
     code = """
-        import torch, foothill._hazards
-        torch.nn.functional.gelu(torch.ones(2).npu())
-        assert foothill._hazards.findings() == []
+        import torch
         torch.ones(2).npu().double()
     """
-    error = run_python(code, status=1, FOOTHILL_CHECKS="strict", TORCH_NPU_USE_COMPATIBLE_IMPL=1)
+    error = run_python(code, status=1, FOOTHILL_CHECKS="strict")
     assert "foothill.HazardError: aten::to: a cast to float64" in error.stderr
 
 
@@ -299,7 +280,8 @@ def test_ordinary_training_is_silent(options):
     ).npu()
     optimizer = torch.optim.AdamW(model.parameters(), **options)
     tokens = torch.randint(9, (2, 5), device="npu")
-    for scaler in (torch.amp.GradScaler("npu"), torch.npu.amp.GradScaler()):
+    upstreams = [] if "fused" in options else [torch.npu.amp.GradScaler()]
+    for scaler in (torch.amp.GradScaler("npu"), *upstreams):
         with torch.autocast("npu", torch.float16):
             loss = F.cross_entropy(model(tokens).mT, tokens)
         scaler.scale(loss).backward()

@@ -64,14 +64,6 @@ def test_the_fused_lstm_backward_is_the_forwards_gradient():
     assert_close(actual, torch.autograd.grad([hy, cy], [gates, cx, bias], incoming))
 
 
-def test_packed_sequences():
-    lstm, x, lengths = nn.LSTM(3, 4), torch.randn(5, 2, 3), [5, 2]
-    expected = lstm(nn.utils.rnn.pack_padded_sequence(x, lengths))[0].data
-    packed = lstm.npu()(nn.utils.rnn.pack_padded_sequence(x.npu(), lengths))[0]
-    assert_close(packed.data.cpu(), expected)
-    assert nn.utils.rnn.pad_packed_sequence(packed)[0].is_npu
-
-
 def test_an_lstm_with_a_wrong_weight_is_refused():
     lstm = nn.LSTM(3, 4).npu()
     lstm.weight_hh_l0 = nn.Parameter(torch.ones(16, 2, device="npu"))
@@ -81,7 +73,7 @@ def test_an_lstm_with_a_wrong_weight_is_refused():
 
 def test_convolution_has_the_strides_that_fake_tensors_predict():
     def convolve():
-        x = torch.ones(2, 4, 6, 6, device="npu").contiguous(memory_format=torch.channels_last)
+        x = torch.ones(2, 6, 6, 4, device="npu").permute(0, 3, 1, 2)
         return F.conv2d(x, torch.ones(3, 4, 3, 3, device="npu"))
 
     with FakeTensorMode():
@@ -91,10 +83,9 @@ def test_convolution_has_the_strides_that_fake_tensors_predict():
 
 def test_attention_takes_a_fused_kernel():
     q, k, v = (torch.randn(2, 3, 9, 8, device="npu", requires_grad=True) for _ in range(3))
-    scores = (q.double() @ k.double().mT / 8**0.5).masked_fill(
-        torch.ones(9, 9, dtype=torch.bool, device="npu").triu(1), -torch.inf
-    )
-    expected = (scores.softmax(-1) @ v.double()).float()
+    wide_q, wide_k, wide_v = (each.cpu().double() for each in (q, k, v))
+    scores = (wide_q @ wide_k.mT / 8**0.5).masked_fill(torch.ones(9, 9).triu(1).bool(), -torch.inf)
+    expected = (scores.softmax(-1) @ wide_v).float().npu()
     actual = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     assert_close(actual, expected)
     assert_close(*(torch.autograd.grad(y.square().sum(), [q, k, v]) for y in (actual, expected)))

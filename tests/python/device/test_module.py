@@ -185,3 +185,18 @@ def test_data_parallel_leaves_a_model_where_it_is(device):
 def test_lazy_modules_move():
     layer = torch.nn.LazyLinear(2).npu()
     assert layer(torch.ones(3, device="npu")).is_npu
+
+
+@pytest.mark.parametrize(("visible", "count"), [("3,5,6x,7", 3), ("1,0", 0)])
+def test_visible_devices(run_python, visible, count):
+    code = f"""
+        import os, pytest, torch
+        assert torch.npu.device_count() == {count}
+        os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "4"
+        assert torch.npu.device_count() == torch.npu.is_available() == {count > 0}
+        torch.manual_seed(0)
+        torch.npu.set_rng_state_all(torch.npu.get_rng_state_all())
+        with pytest.raises(RuntimeError, match="ASCEND_RT_VISIBLE_DEVICES"):
+            torch.ones(1, device="{"npu:1" if count else "npu"}")
+    """
+    run_python(code, ASCEND_RT_VISIBLE_DEVICES=visible)

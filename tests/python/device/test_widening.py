@@ -100,8 +100,8 @@ def test_gradients_of_repeated_elements_are_summed_in_float32():
 
 def test_softmax_from_half_to_float():
     x = torch.randn(5).half().npu().requires_grad_()
-    y, exact = torch._softmax(x, 0, True), x.double().softmax(0)
-    assert_close(y, exact.float())
+    y, exact = torch._softmax(x, 0, True), x.cpu().double().softmax(0)
+    assert_close(y.cpu(), exact.float())
     assert_close(*(torch.autograd.grad(result[0], x) for result in (y, exact)))
 
 
@@ -127,7 +127,7 @@ def test_int32_indices():
 def test_other_refusals_stand():
     x = torch.ones(2, 2, device="npu")
     with pytest.raises(RuntimeError, match="same dtype"):
-        x.half() @ x
+        x.to("npu", torch.float64) @ x
     with pytest.raises(RuntimeError, match="same dtype"):
         x.int() @ x.long()
     with pytest.raises(NotImplementedError, match="not implemented for 'Int'"):

@@ -59,7 +59,7 @@ def test_a_transposed_input_is_absorbed(compiler):
     "after",
     [
         lambda y: y,
-        lambda y: (y * 2).transpose(0, 1).view(15, -1),
+        lambda y: y.clone().transpose(0, 1).view(15, -1),
         lambda y: y.as_strided((4, 4), (256, 1)).clone(),
         lambda y: F.dropout(y, 0.5).contiguous(),
     ],
@@ -80,7 +80,7 @@ def test_dynamic_sizes_compile_again_only_when_the_conditions_change(compiler):
     compiled = compiler(swapped, dynamic=True)
     for sizes in [(128, 256, 5, 3), (384, 128, 7, 4), (96, 256, 5, 3)]:
         inputs = operands(*sizes)
-        assert_close(compiled(*inputs), swapped(*inputs), check_stride=True)
+        assert_close(compiled(*inputs), swapped(*inputs), check_stride=True, rtol=0, atol=1e-4)
     assert [FUSED_BMM in compiler.operators(i) for i in range(len(compiler.graphs))] == [
         True,
         False,

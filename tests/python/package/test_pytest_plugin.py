@@ -7,7 +7,7 @@ DEVICE_SUITE = """
     from foothill import _hazards
 
     def meet(line):
-        finding = _hazards.Finding("dtype", False, "op", "Why.", "How.", __file__, line, 1)
+        finding = _hazards.Finding("dtype", "op", "Why.", "How.", __file__, line, 1)
         _hazards.report(finding, "Why.")
 
     @pytest.mark.parametrize("number", range(4))

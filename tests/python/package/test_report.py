@@ -7,7 +7,7 @@ from foothill import _journal
 from foothill._hazards import Finding
 from foothill._report import Report, Usage, spans
 
-FINDING = Finding("dtype", False, "op", "Why.", "How.", "/elsewhere/a.py", 3, 1)
+FINDING = Finding("dtype", "op", "Why.", "How.", "/elsewhere/a.py", 3, 1)
 
 
 def report_of(*changes):
@@ -17,18 +17,22 @@ def report_of(*changes):
     return report
 
 
-def test_hazards_come_in_order_of_line_and_before_notes(tmp_path):
+def test_hazards_come_in_order_of_line(tmp_path):
     (tmp_path / "b.py").write_text("first()\n    second()\n")
     own = {"filename": str(tmp_path / "b.py"), "line": 2}
     report = report_of(
-        {"is_note": True, "kind": "result"},
+        {"kind": "stream"},
         own | {"rank": 0, "count": 999, "test": "t1"},
         *(own | {"rank": r, "reason": "Other sizes.", "test": f"t{r}"} for r in (1, 2, 5, 6)),
     )
     report.set_usage(1, Usage("Ascend910B3", "warn", 1, 4096, [], [0, 512]))
     report.set_usage(2, Usage("Ascend910B3", "warn", 2, 4096, [], [0, 1024]))
     assert list(report.as_lines(tmp_path)) == [
-        "Foothill on Ascend910B3: 1 hazard, 1 note",
+        "Foothill on Ascend910B3: 2 hazards",
+        "",
+        "/elsewhere/a.py:3: hazard [stream] op, 1 time",
+        "  Reason: Why.",
+        "  Remedy: How.",
         "",
         "b.py:2: hazard [dtype] op, 1,003 times, on ranks 0-2,5-6",
         "  | second()",
@@ -36,15 +40,11 @@ def test_hazards_come_in_order_of_line_and_before_notes(tmp_path):
         "  Remedy: How.",
         "  Tests:  t1, t2, t5 and 1 more",
         "",
-        "/elsewhere/a.py:3: note [result] op, 1 time",
-        "  Reason: Why.",
-        "  Remedy: How.",
-        "",
         "Peak memory",
         "  npu:1  1.0 KiB of 4.0 KiB (25%), the most in any one of 2 processes",
     ]
     data = report.as_data()
-    assert (len(data["hazards"]), data["notes"][0]["file"]) == (1, FINDING.filename)
+    assert (len(data["hazards"]), data["notes"]) == (2, [])
 
 
 def test_a_run_without_checks_does_not_pass_for_a_clean_one(tmp_path):

@@ -19,7 +19,7 @@ MEET = """
         from foothill import _hazards
 
         def meet(line, times=1):
-            finding = _hazards.Finding("dtype", False, "op", "Why.", "How.", __file__, line, 1)
+            finding = _hazards.Finding("dtype", "op", "Why.", "How.", __file__, line, 1)
             for _ in range(times):
                 _hazards.report(finding, "Why.")
 """

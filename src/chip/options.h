@@ -1,0 +1,25 @@
+// Upstream's options that change a result.
+
+#pragma once
+
+#include <cstdint>
+
+namespace foothill {
+
+/// The operators that a 910 runs in its own way, unless it is in compatible mode.
+enum class Switchable : std::uint8_t { kGelu, kMaxPool2d };
+
+void use_compatible_impl(bool on);
+
+/// Whether the operator works as PyTorch defines it. Upstream reads the mode once, at the
+/// operator's first call, and so does this.
+bool follows_pytorch(Switchable op);
+
+/// Whether the mode has been changed since the operator read it.
+bool was_switched_too_late(Switchable op);
+
+/// CubeMathType.USE_FP16: matrix products round their float32 operands to float16.
+void use_float16_products(bool on);
+bool has_float16_products();
+
+}  // namespace foothill
