@@ -48,6 +48,7 @@ def create(parent: Path) -> Path:
 class _Writer:
     def __init__(self, folder: str) -> None:
         self._folder = folder
+        self._failed = False
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
