@@ -98,16 +98,11 @@ class GradientNode : public torch::autograd::Node {
   Tensors apply(Tensors&& gradients) override {
     if (!any_defined(gradients)) return Tensors(num_outputs());
     const std::scoped_lock lock(mutex_);
-    if (differentiable_ == Differentiable::kAgain || !at::GradMode::is_enabled()) {
-      return backward_(gradients, unpacked());
-    }
-    Tensors results;
-    {
-      const at::NoGradGuard untracked;
-      results = backward_(gradients, unpacked());
-      for (at::Tensor& result : results) {
-        if (result.defined()) result = result.detach();
-      }
+    Tensors results = backward_(gradients, unpacked());
+    if (differentiable_ == Differentiable::kAgain || !at::GradMode::is_enabled()) return results;
+    for (at::Tensor& result : results) {
+      // Not detach(), which would also hide it from the outer transforms of torch.func.
+      if (result.defined()) result = result.clone();
     }
     // Through saved statistics, the results may depend on any input.
     refuse_gradient(c10::str("The second derivative for ", called_, " is not implemented"), results,

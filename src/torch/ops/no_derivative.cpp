@@ -30,6 +30,21 @@ at::Tensor zero_or_refuse(at::TensorList gradients, std::string_view message) {
   return gradients.front().new_zeros({}, at::kFloat);
 }
 
+/// Raises. But a compiler traces the backward pass whether or not it will ever run, so there it
+/// gives the zero of a call that will raise.
+at::Tensor refuse(const Tensors& gradients, const std::string& message) {
+  TORCH_CHECK_NOT_IMPLEMENTED(is_tracing_graph(), message);
+  static const auto op = typed_operator<decltype(zero_or_refuse)>("foothill::_no_derivative");
+  return op.call(gradients, message);
+}
+
+/// For a tensor that must keep its history.
+void refuse_by_hook(const at::Tensor& tensor, const std::string& message) {
+  tensor.register_hook([message](const at::Tensor& gradient) {
+    return gradient.defined() ? gradient.add(refuse({gradient}, message)) : gradient;
+  });
+}
+
 class Refusal : public torch::autograd::Node {
  public:
   explicit Refusal(std::string message) : message_(std::move(message)) {}
@@ -45,10 +60,7 @@ class Refusal : public torch::autograd::Node {
     std::erase_if(gradients, [](const at::Tensor& gradient) { return !gradient.defined(); });
     Tensors of_inputs(num_outputs());
     if (gradients.empty()) return of_inputs;
-    // A compiler traces the backward pass whether or not it will ever run.
-    TORCH_CHECK_NOT_IMPLEMENTED(is_tracing_graph(), message_);
-    static const auto op = typed_operator<decltype(zero_or_refuse)>("foothill::_no_derivative");
-    const at::Tensor zero = op.call(gradients, message_);
+    const at::Tensor zero = refuse(gradients, message_);
     for (std::size_t i = 0; i < of_inputs.size(); ++i) {
       if (!task_should_compute_output(i)) continue;
       const auto& input = next_edge(i).function->input_metadata(next_edge(i).input_nr);
@@ -65,12 +77,25 @@ at::Tensor base_of(const at::Tensor& tensor) {
   return tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
 }
 
-/// Autograd refuses a view from `split`, `unbind` or a `no_grad` block once it is overwritten,
-/// since it could not derive the write. Neither shall we, so any view will do.
-void allow_overwriting(const at::Tensor& tensor) {
-  if (!tensor.is_view()) return;
-  torch::autograd::impl::get_view_autograd_meta(tensor)->set_creation_meta(
-      torch::autograd::CreationMeta::DEFAULT);
+/// Autograd refuses a view from `split`, `unbind` or a `no_grad` block once the version of its base
+/// has changed. This makes `tensor` an ordinary view, and says whether it was such a one.
+bool make_ordinary_view(const at::Tensor& tensor) {
+  using torch::autograd::CreationMeta;
+  auto* view = torch::autograd::impl::get_view_autograd_meta(tensor);
+  const bool was_special = view->get_creation_meta() != CreationMeta::DEFAULT;
+  view->set_creation_meta(CreationMeta::DEFAULT);
+  return was_special;
+}
+
+/// Readies autograd for a write without a derivative. Gives the version that `tensor` is to have.
+std::int64_t prepare_write(const at::Tensor& tensor, const std::string& message) {
+  if (!tensor.is_view() || !make_ordinary_view(tensor) || !base_of(tensor).requires_grad()) {
+    return tensor._version() + 1;
+  }
+  // A key may be rotated in place, and the value that was split from it still be read. So the
+  // version stays, and the old history, to which the other views lead, refuses too.
+  refuse_by_hook(base_of(tensor), message);
+  return tensor._version();
 }
 
 void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
@@ -96,13 +121,21 @@ void run_without_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet k
   }
   if (inputs.empty()) return run_kernel(op, keys, stack);
 
+  const std::string message =
+      c10::str(name, " has no derivative, so what it returns or overwrites has no gradient. ",
+               "Detach its inputs, or call it under no_grad");
   Tensors outputs;
+  std::vector<std::int64_t> versions;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (!is_written(schema.arguments()[i])) continue;
     for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
-      allow_overwriting(tensor);
-      if (tensor.is_view()) inputs.push_back(base_of(tensor));
+      if (tensor.is_inference()) return;
+      if (tensor.is_view()) {
+        std::erase_if(inputs, [&](const at::Tensor& input) { return input.is_same(tensor); });
+        inputs.push_back(base_of(tensor));
+      }
       outputs.push_back(tensor);
+      versions.push_back(prepare_write(tensor, message));
     });
   }
   {
@@ -110,15 +143,14 @@ void run_without_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet k
     const at::AutoDispatchBelowADInplaceOrView below;
     run_kernel(op, keys, stack);
   }
-  std::erase_if(outputs, [](const at::Tensor& tensor) { return tensor.is_inference(); });
-  for (const at::Tensor& written : outputs) written.unsafeGetTensorImpl()->bump_version();
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    c10::VariableVersion(outputs[i].unsafeGetTensorImpl()->version_counter())
+        .set_version(versions[i]);
+  }
   for (const c10::IValue& result : torch::jit::last(*stack, schema.returns().size())) {
     for_each_tensor(result, [&](const at::Tensor& tensor) { outputs.push_back(tensor); });
   }
-  refuse_gradient(
-      c10::str(name, " has no derivative, so what it returns or overwrites has no gradient. ",
-               "Detach its inputs, or call it under no_grad"),
-      outputs, inputs);
+  refuse_gradient(message, outputs, inputs);
 }
 
 bool gives_tensors(const c10::FunctionSchema& schema) {
@@ -144,21 +176,25 @@ TORCH_LIBRARY_FRAGMENT(foothill, m) {
 
 void refuse_gradient(const std::string& message, const Tensors& outputs, const Tensors& inputs,
                      const torch::autograd::Node* node) {
-  const auto refusal = c10::make_intrusive<no_derivative::Refusal>(message);
   torch::autograd::edge_list edges = torch::autograd::collect_next_edges(inputs);
   if (node != nullptr) std::ranges::copy(node->next_edges(), std::back_inserter(edges));
-  refusal->set_next_edges(std::move(edges));
+  // A node for each, since autograd wants a view to be its node's first output.
+  const auto refusal_for = [&](const at::Tensor& tensor) {
+    const auto refusal = c10::make_intrusive<no_derivative::Refusal>(message);
+    refusal->set_next_edges(torch::autograd::edge_list(edges));
+    return torch::autograd::Edge(refusal, refusal->add_input_metadata(tensor));
+  };
   for (const at::Tensor& output : outputs) {
     if (!output.defined() || output.is_inference()) continue;
     const at::Tensor base = no_derivative::base_of(output);
     if (!torch::autograd::isDifferentiableType(base.scalar_type())) continue;
     if (base.requires_grad() && base.is_leaf()) {
-      // A parameter must stay a leaf.
-      base.register_hook([message](const at::Tensor& gradient) {
-        TORCH_CHECK_NOT_IMPLEMENTED(!gradient.defined(), message);
-      });
-    } else if (base.grad_fn() != refusal) {
-      torch::autograd::impl::rebase_history(base, {refusal, refusal->add_input_metadata(base)});
+      no_derivative::refuse_by_hook(base, message);  // A parameter must stay a leaf.
+    } else {
+      torch::autograd::impl::rebase_history(base, refusal_for(base));
+    }
+    if (output.is_view() && output.is_floating_point()) {
+      torch::autograd::impl::set_gradient_edge(output, refusal_for(output));
     }
   }
 }

@@ -66,6 +66,30 @@ def test_caches_that_were_unbound_can_be_written_in_turn_without_no_grad():
     for cache in (keys, values, keys):
         torch_npu.npu_scatter_nd_update_(cache, int32([2]), rows)
     assert_close((keys + values)[2], 2 * rows[0])
+    with pytest.raises(NotImplementedError, match="npu_scatter_nd_update_ has no derivative"):
+        (values.sum() + rows.sum()).backward()
+
+
+@both_modes
+def test_parts_of_a_split_can_be_overwritten_and_the_others_still_be_read(mode):
+    def attend(x, table):
+        query, key, value = (x * 2).split(1, dim=2)
+        torch_npu.npu_apply_rotary_pos_emb(query, key, table, table)
+        return query * key + value
+
+    x, table = trained(half(1, 3, 3, 64)), half(1, 3, 1, 64)
+    y = mode(attend)(x, table)
+    assert_close(y, attend(x.detach(), table))
+    with pytest.raises(NotImplementedError, match="npu_apply_rotary_pos_emb has no derivative"):
+        y.sum().backward()
+
+
+def test_no_view_from_before_a_write_gives_a_gradient_as_if_there_were_none():
+    query, key = (trained(half(1, 3, 128)) * 2).split(64, dim=2)
+    table = half(1, 3, 1, 64)
+    torch_npu.npu_apply_rotary_pos_emb(query[:, :, None], key[:, :, None], table, table)
+    with pytest.raises(NotImplementedError, match="npu_apply_rotary_pos_emb has no derivative"):
+        query.sum().backward()
 
 
 def test_an_overwritten_leaf_stays_a_leaf_and_refuses_its_gradient():
@@ -158,6 +182,12 @@ def test_a_second_derivative_that_is_given_is_right(ours, definition, shapes):
 def test_a_gradient_penalty_raises_where_there_is_no_second_derivative(name, function):
     with pytest.raises(RuntimeError, match=name):
         penalty_gradients(function, [single(1, 2, 16, 16)])
+
+
+def test_a_second_derivative_by_torch_func_raises_too():
+    first = torch.func.grad(lambda x: torch_npu.npu_swiglu(x).sin().sum())
+    with pytest.raises(NotImplementedError, match="npu_swiglu"):
+        torch.func.grad(lambda x: (first(x) + x).sum())(single(2, 16))
 
 
 def test_forward_mode_through_fused_attention_raises():
