@@ -53,6 +53,11 @@ def same_layout(a: Any, b: Any) -> bool:
     )
 
 
+def same_view(a: Any, b: Any) -> bool:
+    """Whether two views of one storage have the same elements in the same places."""
+    return same_layout(a, b) and statically_known_true(a.storage_offset() == b.storage_offset())
+
+
 def is_known(node: Node) -> bool:
     """Whether the node calls an operator of PyTorch's or ours, whose schema can be trusted."""
     if not isinstance(node.target, OpOverload):

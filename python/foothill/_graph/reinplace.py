@@ -9,7 +9,6 @@ import torch
 from torch._higher_order_ops import auto_functionalize
 from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from foothill._graph import nodes
 from foothill._graph.nodes import aten, value
@@ -41,15 +40,14 @@ class _Update:
     before: Node
     apply: Callable[[], None]
     # For a scatter whose part is made where it belongs: the updates that make it.
-    inner: "list[_Update] | None" = None
+    inner: "list[_Update]" = dataclasses.field(default_factory=list)
 
 
 def reinplace(graph: Graph) -> None:
-    writes = [
-        (write, updates)
-        for write in graph.find_nodes(op="call_function", target=aten.copy_.default)
-        if (updates := _updates_of_input(write))
-    ]
+    stores = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    if stores:
+        _merge_equal_views(graph)
+    writes = [(write, updates) for write in stores if (updates := _updates_of_input(write))]
     for write, updates in writes:
         for update in updates:
             update.apply()
@@ -57,9 +55,27 @@ def reinplace(graph: Graph) -> None:
     for node in list(graph.nodes):
         if (update := _custom_update(node)) and _writes_a_dead_temporary(update):
             update.apply()
+    for node in graph.find_nodes(op="call_function", target=aten.copy.default):
+        _spare_the_storage(node)
     for node in reversed(graph.nodes):
         if not node.users and (nodes.is_selection(node) or nodes.is_view(node)):
             graph.erase_node(node)
+
+
+def _merge_equal_views(graph: Graph) -> None:
+    """Functionalisation takes a view once to read it, and again to write it back."""
+    first: dict[tuple[Any, str], Node] = {}
+    for node in list(graph.nodes):
+        is_view = nodes.is_view(node) or _is_piece(node)
+        # An output must stay a tensor of its own, and a custom pass's write may change a shape.
+        if is_view and not any(user.op == "output" or nodes.mutates(user) for user in node.users):
+            equal = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if equal is not node:
+                _replace(node, equal)
+
+
+def _is_piece(node: Node) -> bool:
+    return nodes.is_selection(node) and node.all_input_nodes[0].target in _SPLITS
 
 
 def _updates_of_input(write: Node) -> list[_Update]:
@@ -69,64 +85,88 @@ def _updates_of_input(write: Node) -> list[_Update]:
         return []
     if value(target) is None or any(reader.op == "output" for reader in nodes.readers(final)):
         return []
-    for nests in (True, False):
-        updates = _chain(target, final, value(target), nests)
-        if updates and _overwrites_nothing_needed(target, updates, write):
-            return updates
-    return []
+    functional: set[Node] = set()
+    while updates := _chain(target, value(target), final, value(target), functional):
+        early = _too_early(target, updates, write)
+        if early is None:
+            break
+        functional.add(early.result)
+    return updates
 
 
-def _chain(start: Node, end: Node, region: torch.Tensor, nests: bool) -> list[_Update]:
-    """The updates that make `end`, in order, if it can lie in `region`, a view of `start`."""
+def _chain(
+    start: Node, home: Any, end: Node, region: torch.Tensor, functional: set[Node]
+) -> list[_Update]:
+    """The updates that make `end` of `start`, in order, if they can all be made within `region`.
+
+    `home` is the fake tensor in which `start` lies, and `region` a view of it. The nodes in
+    `functional` must stay so.
+    """
     path: list[Node | _Update] = []
     while end is not start:
-        if update := _update(end, nests):
+        if end not in functional and (update := _update(end)):
             path.insert(0, update)
             end = update.before
-        elif nodes.is_view(end) or (nodes.is_selection(end) and end.args[0].target in _SPLITS):  # type: ignore[union-attr]
+        elif nodes.is_view(end) or _is_piece(end):
             path.insert(0, end)
             end = end.all_input_nodes[0]
         else:
             return []
 
     updates: list[_Update] = []
-    layout = value(start)
     for step in path:
         if isinstance(step, _Update):
-            if not updates and not _covers(layout, region):
-                return []
-            # Its inner views were traced on these strides, and could be copies on others.
-            if step.inner and not nodes.same_layout(value(step.before), layout):
-                return []
-            updates += [*(step.inner or []), step]
-        elif not updates or (
-            step.target in _REARRANGEMENTS and nodes.same_layout(value(step.args[0]), layout)
-        ):
-            layout = value(step)
-        else:
+            if step.call.target in _SCATTERS:
+                _make_part_in_place(step, home, functional)
+            updates += [*step.inner, step]
+        # After a write, a narrower view would mean that the write went beyond the region.
+        elif (updates and step.target not in _REARRANGEMENTS) or (
+            home := _viewed(home, step)
+        ) is None:
             return []
-    return updates if nodes.same_layout(layout, region) else []
+    return updates if nodes.same_view(home, region) else []
 
 
-def _covers(view: torch.Tensor, region: torch.Tensor) -> bool:
-    """With the same strides at the end of the chain, the two then have the same elements."""
-    return statically_known_true(view.storage_offset() == region.storage_offset())
+def _viewed(home: Any, view: Node) -> Any:
+    """The view, taken of `home`. None if on those strides it might be a copy, or mean another."""
+    if nodes.is_selection(view):
+        return home[view.args[1]]
+    if view.target in nodes.RESHAPES:
+        is_as_traced = nodes.same_layout(home, value(view.all_input_nodes[0]))
+        return _call_fake(aten.view.default, home, view.args[1:], {}) if is_as_traced else None
+    if view.target in STORAGE_READERS:
+        return None
+    return _call_fake(view.target, home, view.args[1:], view.kwargs)
 
 
-def _overwrites_nothing_needed(root: Node, updates: list[_Update], write: Node) -> bool:
-    """Whether each older value of the memory has had its last reader before each update."""
+def _call_fake(operator: Any, fake: Any, args: Any, kwargs: Any) -> Any:
+    with fake.fake_mode:
+        return operator(fake, *map_arg(args, value), **map_arg(kwargs, value))
+
+
+def _make_part_in_place(update: _Update, home: torch.Tensor, functional: set[Node]) -> None:
+    scatter, part = update.call, update.call.args[1]
+    assert isinstance(part, Node)
+    region = _call_fake(_SCATTERS[scatter.target], home, scatter.args[2:], scatter.kwargs)
+    update.inner = _chain(update.before, home, part, region, functional)
+    if update.inner:
+        update.apply = lambda: _replace(scatter, scatter.args[0])
+
+
+def _too_early(root: Node, updates: list[_Update], write: Node) -> _Update | None:
+    """The first update that would overwrite a value that is still to be read."""
     no_readers = {write} | {update.call for update in updates if update.inner}
     older = nodes.aliases(root) - nodes.aliases(write)
     for update in updates:
         if not update.inner:
             readers = {user for node in older for user in node.users} - no_readers
             if any(reader > update.call for reader in readers) or _reads_twice(update, older):
-                return False
+                return update
         newer = nodes.aliases(update.result)
         if any(user.target in STORAGE_READERS for node in newer for user in node.users):
-            return False
+            return update
         older |= newer
-    return True
+    return None
 
 
 def _reads_twice(update: _Update, memory: set[Node]) -> bool:
@@ -145,20 +185,18 @@ def _writes_a_dead_temporary(update: _Update) -> bool:
     return not later and not _reads_twice(update, memory)
 
 
-def _update(node: Node, nests: bool) -> _Update | None:
-    if node.target in _SCATTERS:
-        return _scatter_update(node, nests)
+def _update(node: Node) -> _Update | None:
     if not isinstance(node.target, OpOverload):
         return _custom_update(node)
-    in_place, before = _in_place_form(node.target), node.args[0] if node.args else None
-    if in_place is None or not isinstance(before, Node):
+    before = node.args[0] if node.args else None
+    if not isinstance(before, Node):
         return None
-    old, new = value(before), value(node)
-    if not (
-        isinstance(old, torch.Tensor) and old.dtype == new.dtype and nodes.same_shape(old, new)
-    ):
+    if node.target in _SCATTERS:
+        return _Update(node, node, before, lambda: _copy_part(node))
+    in_place, old, new = _in_place_form(node.target), value(before), value(node)
+    if in_place is None or not isinstance(old, torch.Tensor) or not nodes.same_shape(old, new):
         return None
-    if old.device != new.device:
+    if (old.dtype, old.device) != (new.dtype, new.device):
         return None
     return _Update(node, node, before, lambda: setattr(node, "target", in_place))
 
@@ -185,23 +223,22 @@ def _in_place_form(operator: OpOverload) -> OpOverload | None:
     )
 
 
-def _scatter_update(node: Node, nests: bool) -> _Update:
-    whole, part = node.all_input_nodes[0], node.args[1]
-    view, where = _SCATTERS[node.target], node.args[2:]
-    assert isinstance(part, Node)
-    if nests:
-        with value(whole).fake_mode:
-            region = view(value(whole), *map_arg(where, value), **map_arg(node.kwargs, value))
-        if inner := _chain(whole, part, region, nests):
-            return _Update(node, node, whole, lambda: _replace(node, node.args[0]), inner)
+def _copy_part(scatter: Node) -> None:
+    whole, part, *where = scatter.args
+    graph = scatter.graph
+    with graph.inserting_before(scatter):
+        view = graph.call_function(_SCATTERS[scatter.target], (whole, *where), scatter.kwargs)
+        graph.call_function(aten.copy_.default, (view, part))
+    _replace(scatter, whole)
 
-    def copy_part() -> None:
-        with node.graph.inserting_before(node):
-            target = node.graph.call_function(view, (node.args[0], *where), node.kwargs)
-            node.graph.call_function(aten.copy_.default, (target, node.args[1]))
-        _replace(node, node.args[0])
 
-    return _Update(node, node, whole, copy_part)
+def _spare_the_storage(copy: Node) -> None:
+    """A functional copy into a view begins by cloning all of that view's storage."""
+    if any(reader.target in STORAGE_READERS for reader in nodes.readers(copy)):
+        return
+    with copy.graph.inserting_before(copy):
+        copy.update_arg(0, copy.graph.call_function(aten.empty_like.default, copy.args[:1]))
+    copy.target = aten.copy_.default
 
 
 def _custom_update(node: Node) -> _Update | None:

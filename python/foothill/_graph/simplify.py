@@ -1,7 +1,6 @@
 """Passes that remove operators that change nothing."""
 
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from foothill._graph import nodes
 from foothill._graph.nodes import aten, value
@@ -26,9 +25,7 @@ def remove_noops(graph: Graph) -> None:
             continue
         source = node.all_input_nodes[0]
         old, new = value(node), value(source)
-        if old is None or not nodes.same_layout(old, new):
-            continue
-        if not statically_known_true(old.storage_offset() == new.storage_offset()):
+        if old is None or not nodes.same_view(old, new):
             continue
         if node.target is aten.clone.default:
             removable = _is_needless_copy(node, source)

@@ -119,8 +119,7 @@ void record_in_graph(const c10::OperatorHandle& op, Stack& stack) {
     refuse_if_capturing(schema.name().c_str());
   }
   Step step = capture->recorder.record(op, stack);
-  const Arguments results = torch::jit::last(stack, schema.returns().size());
-  TORCH_CHECK(!step.draw || std::ranges::none_of(results, &c10::IValue::isInt), schema.name(),
+  TORCH_CHECK(!step.draw || !schema.argumentIndexWithName("seed"), schema.name(),
               " gives its dropout seed to the host, so it cannot be captured in an NPUGraph with ",
               "keep_prob below 1. npu_fusion_attention_v3 can");
   if (capture->lengths_set && !capture->is_in_python && awaits_lengths(step) &&

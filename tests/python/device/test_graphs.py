@@ -2,17 +2,9 @@ import copy
 
 import pytest
 import torch
+from capturing import captured
 from torch import nn
 from torch.testing import assert_close
-
-
-def captured(function, **options):
-    graph = torch.npu.NPUGraph()
-    with torch.npu.graph(graph, **options):
-        assert torch.npu.is_current_stream_capturing()
-        result = function()
-    assert not torch.npu.is_current_stream_capturing()
-    return graph, result
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -38,6 +38,28 @@ def test_statistics_follow_tensors_on_their_own_device():
     assert total == torch.npu.get_device_properties().total_memory
 
 
+def test_only_the_results_of_a_fused_operator_count():
+    x = torch.ones(256, 1024, dtype=torch.half, device="npu")
+    before = torch.npu.memory_allocated()
+    result = torch.ops.npu.npu_gelu_mul(x)  # It computes in float32.
+    assert torch.npu.max_memory_allocated() == before + result.nbytes
+    assert torch.npu.memory_allocated() == before + result.nbytes
+    del result
+    assert torch.npu.memory_allocated() == before
+
+
+def test_only_the_results_of_a_fused_operator_must_fit(run_python):
+    code = """
+        import pytest, torch, torch_npu
+        x = torch.ones(5, 1024, 512, dtype=torch.half, device="npu")
+        result = torch_npu.npu_gelu_mul(x)
+        with pytest.raises(torch.OutOfMemoryError):
+            torch_npu.npu_gelu_mul(x)
+        assert torch.npu.memory_allocated() == x.nbytes + result.nbytes
+    """
+    run_python(code, FOOTHILL_MEMORY="8MiB")
+
+
 def test_a_freed_block_is_reused():
     address = torch.empty(MIB, device="npu").data_ptr()
     assert torch.ones(1, device="npu").expand(MIB).exp().data_ptr() == address

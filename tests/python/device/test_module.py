@@ -106,6 +106,16 @@ def test_each_device_has_its_own_generator():
     assert torch.equal(torch.randperm(50, device="npu"), forked)
 
 
+@pytest.mark.parametrize("seed", [0, 1, 2**32 + 1])
+def test_draws_are_independent_of_the_cpus_and_of_other_draws(seed):
+    def draws(seed):
+        torch.manual_seed(seed)
+        return [torch.randn(4096, device=device).cpu() for device in ("cpu", "npu", "npu")]
+
+    correlations = torch.stack([*draws(seed), *draws(seed + 2**32)[1:]]).corrcoef()
+    assert (correlations - torch.eye(5)).abs().max() < 0.08
+
+
 def test_explicit_generators():
     generator = torch.Generator("npu").manual_seed(7)
     draws = [torch.rand(9, device="npu", generator=g) for g in (generator.clone_state(), generator)]
