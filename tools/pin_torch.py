@@ -4,15 +4,23 @@ import importlib.metadata
 from collections.abc import Mapping
 from typing import Any
 
+LEAST = (2, 13)
+
 
 def torch_release() -> str:
     """The installed version without a suffix such as `+cpu`: those builds share one ABI."""
     try:
-        return importlib.metadata.version("torch").partition("+")[0]
+        release = importlib.metadata.version("torch").partition("+")[0]
     except importlib.metadata.PackageNotFoundError:
         raise SystemExit(
             "Foothill builds against PyTorch: install torch first, or drop --no-build-isolation"
         ) from None
+    if tuple(map(int, release.split(".")[:2])) < LEAST:
+        raise SystemExit(
+            f"Foothill needs PyTorch {LEAST[0]}.{LEAST[1]} or later, but this environment has "
+            f"{release}. Upgrade it, or build in a new virtual environment"
+        )
+    return release
 
 
 def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,13 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "chip/machine.h"
 #include "torch/device/backlog.h"
 #include "torch/device/generator.h"
+#include "torch/device/hazards.h"
 #include "torch/device/ivalues.h"
 #include "torch/device/lengths.h"
 #include "torch/device/operator_checks.h"
@@ -26,6 +28,8 @@ using torch::jit::Stack;
 struct Capture {
   Recorder recorder;
   std::vector<Node> nodes;
+  /// The lanes of the streams that a chip would record. Empty for an update.
+  std::set<std::size_t> lanes;
   std::shared_ptr<Event> lengths_set;
   bool awaits_lengths = false;
   bool is_in_python = false;
@@ -106,7 +110,19 @@ void record_parts(const c10::OperatorHandle& op, c10::DispatchKeySet below, Stac
   nodes.emplace_back(std::move(call));
 }
 
-void record_in_graph(const c10::OperatorHandle& op, Stack& stack) {
+void check_stream(const c10::OperatorHandle& op, c10::ArrayRef<c10::Device> devices) {
+  const auto is_recorded = [](c10::Device device) { return is_captured(current_stream(device)); };
+  if (capture->lanes.empty() || only_allocates(op) || std::ranges::any_of(devices, is_recorded)) {
+    return;
+  }
+  report({"stream", op.operator_name().name,
+          "its stream has not joined the NPUGraph capture, so a chip would run it at once and "
+          "leave it out of every replay",
+          "Call wait_stream on its stream first, with the stream that is being captured."});
+}
+
+void record_in_graph(const c10::OperatorHandle& op, c10::ArrayRef<c10::Device> devices,
+                     Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
   const Arguments arguments = torch::jit::last(stack, schema.arguments().size());
   if (is_named(op, "aten::lift_fresh")) {
@@ -118,6 +134,7 @@ void record_in_graph(const c10::OperatorHandle& op, Stack& stack) {
   if (reads_npu(arguments) && waits_for_device(op, arguments)) {
     refuse_if_capturing(schema.name().c_str());
   }
+  check_stream(op, devices);
   Step step = capture->recorder.record(op, stack);
   TORCH_CHECK(!step.draw || !schema.argumentIndexWithName("seed"), schema.name(),
               " gives its dropout seed to the host, so it cannot be captured in an NPUGraph with ",
@@ -170,7 +187,7 @@ void capture_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
   if (devices.empty()) return op.redispatchBoxed(below, stack);
   if (launches_others(op)) return record_parts(op, below, *stack);
   const c10::impl::ExcludeDispatchKeyGuard kernels_only(kAboveKernels);
-  capture ? record_in_graph(op, *stack) : run_in_turn(op, devices, *stack);
+  capture ? record_in_graph(op, devices, *stack) : run_in_turn(op, devices, *stack);
 }
 
 }  // namespace
@@ -199,6 +216,10 @@ void begin_capture(std::shared_ptr<Event> lengths_set) {
   }
   intercept_operators(true);
 }
+
+void join_capture(c10::Stream stream) { capture->lanes.insert(lane_of(stream)); }
+
+bool is_captured(c10::Stream stream) { return capture && capture->lanes.contains(lane_of(stream)); }
 
 std::vector<Node> take_nodes() { return std::exchange(capture->nodes, {}); }
 

@@ -24,6 +24,10 @@ inline constexpr c10::DispatchKeySet kAboveKernels =
 /// Starts to record this thread's npu operators. With `lengths_set`, attention waits for that
 /// event.
 void begin_capture(std::shared_ptr<Event> lengths_set = nullptr);
+/// A chip records the stream that began the capture, and those that have since waited for one that
+/// it records.
+void join_capture(c10::Stream stream);
+bool is_captured(c10::Stream stream);
 /// The nodes recorded since the last call.
 std::vector<Node> take_nodes();
 void record_node(Node node);

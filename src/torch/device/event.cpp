@@ -11,6 +11,7 @@ void Event::record(c10::Stream stream) {
   {
     const std::scoped_lock lock(mutex_);
     is_awaited_ = false;
+    is_captured_ = is_captured(stream) && !is_external_;
     if (is_capturing()) mark_.emplace(stream);
   }
   if (is_capturing()) return is_external_ ? record_node(EventRecord{shared_from_this()}) : fire({});
@@ -28,6 +29,7 @@ void Event::wait(c10::Stream stream) {
                 "ExternalEvent.wait: one record serves one wait, but the event has been waited ",
                 "for since its last record");
     if (is_capturing() && mark_) mark_->block(stream);
+    if (is_capturing() && is_captured_) join_capture(stream);
   }
   if (!is_capturing()) {
     submit(stream, [event = shared_from_this(), stream](InFlight&) { return event->pass(stream); });

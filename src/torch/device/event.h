@@ -36,6 +36,7 @@ class Event : public std::enable_shared_from_this<Event> {
   std::mutex mutex_;
   bool is_set_ = false;
   bool is_awaited_ = false;
+  bool is_captured_ = false;
   std::optional<StreamMark> mark_;
   Clock::time_point time_;
 };

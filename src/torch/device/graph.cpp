@@ -114,6 +114,7 @@ void Graph::capture_begin(c10::MempoolId_t pool, bool awaits_lengths) {
   recording_ = std::make_shared<Recording>();
   if (awaits_lengths) recording_->lengths_set = std::make_shared<Event>(/*is_external=*/true);
   begin_capture(recording_->lengths_set);
+  join_capture(*stream_);
   pool_ = pool == c10::MempoolId_t{} ? new_pool() : pool;
   state_ = State::kCapturing;
 }

@@ -45,11 +45,7 @@ at::Tensor laid_out_as(const at::Tensor& result, const at::Tensor& geometry) {
   return twin(geometry, empty({size}, at::kByte, result.device()).storage()).copy_(result);
 }
 
-/// Such a step has nothing to do if the program holds its result.
-bool only_allocates(const Step& step) {
-  const std::string& name = step.op.operator_name().name;
-  return name.starts_with("aten::empty") || name.starts_with("aten::new_empty");
-}
+bool is_intermediate(const std::optional<View>& view) { return view && !view->buffer->fixed; }
 
 bool is_work(const c10::IValue& value) {
   return value.isObject() && value.toObjectRef().type()->findMethod("wait") != nullptr;
@@ -97,7 +93,7 @@ void Player::call(const Step& step, InFlight& in_flight) {
       return bound;
     }));
   }
-  if (only_allocates(step) && !(step.outputs[0] && !step.outputs[0]->buffer->fixed)) return;
+  if (only_allocates(step.op) && std::ranges::none_of(step.outputs, is_intermediate)) return;
   {
     const c10::AutoGradMode mode(step.grad_mode);
     std::optional<PresetStreams> preset;

@@ -12,6 +12,12 @@ bool may_write(const c10::FunctionSchema& schema, std::size_t position) {
   return is_written(argument) || argument.name().starts_with("running_");
 }
 
+bool only_allocates(const c10::OperatorHandle& op) {
+  const std::string& name = op.operator_name().name;
+  return (name.starts_with("aten::empty") || name.starts_with("aten::new_empty")) &&
+         !op.schema().is_mutable();
+}
+
 at::Tensor geometry_of(const at::Tensor& tensor) {
   TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == c10::kStrided && !tensor.is_nested(),
                               "NPUGraph captures only dense tensors, but got ", tensor.toString());

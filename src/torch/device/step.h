@@ -68,6 +68,9 @@ using Node = std::variant<Step, EventRecord, EventWait, PythonCall>;
 /// Whether a call writes its argument at this position, even if its schema does not say so.
 bool may_write(const c10::FunctionSchema& schema, std::size_t position);
 
+/// Whether the operator launches no kernel, as torch.empty does not.
+bool only_allocates(const c10::OperatorHandle& op);
+
 /// The geometry of a tensor. Throws NotImplementedError unless it is plain and strided.
 at::Tensor geometry_of(const at::Tensor& tensor);
 

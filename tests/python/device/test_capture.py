@@ -10,6 +10,8 @@ from capturing import captured
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import foothill
+
 MIB = 1 << 20
 
 
@@ -90,6 +92,23 @@ def test_no_cache_is_copied():
     assert not keys[1].any()
     graph.replay()
     assert keys[1, 1:5, 0, 0].tolist() == [0, 1, 2, 0]
+
+
+def test_a_stream_must_join_the_capture(checks):
+    x, side = torch.ones(2).npu(), torch.npu.Stream()
+
+    def on_the_side(joins):
+        main = torch.npu.current_stream()
+        if joins:
+            side.wait_stream(main)
+        with torch.npu.stream(side):
+            x.add_(1)
+        main.wait_stream(side)
+
+    with pytest.raises(foothill.HazardError, match="aten::add_: its stream has not joined"):
+        captured(lambda: on_the_side(joins=False))
+    captured(lambda: on_the_side(joins=True))[0].replay()
+    assert x.tolist() == [2, 2]
 
 
 def test_a_download_that_does_not_block():

@@ -14,7 +14,7 @@ def test_replay_recomputes_from_the_captured_buffers(mode):
         y[0] += torch.tensor([1.0, 2.0], device=x.device).mul_(2)
         return y[:, index].softmax(0), y.t()
 
-    with mode():
+    with mode(), torch.npu.device(1):
         x, index = torch.randn(3, 2, device="npu:1"), torch.tensor([1, 0], device="npu:1")
         graph, results = captured(function)
         addresses = [result.data_ptr() for result in results]
