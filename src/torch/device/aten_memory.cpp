@@ -4,7 +4,6 @@
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/as_strided_native.h>
-#include <ATen/ops/clone_native.h>
 #include <ATen/ops/contiguous_native.h>
 #include <ATen/ops/copy_native.h>
 #include <ATen/ops/empty_like_native.h>
@@ -20,6 +19,7 @@
 #include "torch/device/empty.h"
 #include "torch/device/hazards.h"
 #include "torch/device/loan.h"
+#include "torch/device/memory_format.h"
 #include "torch/device/runtime.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
@@ -123,24 +123,11 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
   return self;
 }
 
-bool is_channels_last(optional<c10::MemoryFormat> format) {
-  return format == c10::MemoryFormat::ChannelsLast || format == c10::MemoryFormat::ChannelsLast3d;
-}
-
-/// Upstream takes every format but Preserve for Contiguous.
-optional<c10::MemoryFormat> without_channels_last(optional<c10::MemoryFormat> format) {
-  return is_channels_last(format) ? c10::MemoryFormat::Contiguous : format;
-}
-
 at::Tensor aten_empty_like(const at::Tensor& self, optional<c10::ScalarType> dtype,
                            optional<c10::Layout> layout, optional<c10::Device> device,
                            optional<bool> pin_memory, optional<c10::MemoryFormat> format) {
   if (device.value_or(self.device()).is_privateuseone()) format = without_channels_last(format);
   return at::native::empty_like(self, dtype, layout, device, pin_memory, format);
-}
-
-at::Tensor aten_clone(const at::Tensor& self, optional<c10::MemoryFormat> format) {
-  return at::native::clone(self, without_channels_last(format));
 }
 
 /// PyTorch's goes through `clone`, which would drop the format in silence.
@@ -199,7 +186,6 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty.memory_format", TORCH_FN(aten_empty));
   m.impl("empty_strided", TORCH_FN(aten_empty_strided));
   m.impl("empty_like", TORCH_FN(aten_empty_like));
-  m.impl("clone", TORCH_FN(aten_clone));
   m.impl("contiguous", TORCH_FN(aten_contiguous));
   m.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
   m.impl("view", TORCH_FN(at::native::view));

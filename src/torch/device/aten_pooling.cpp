@@ -106,7 +106,7 @@ void widen_indices(const c10::OperatorHandle& op, Stack* stack) {
   value = indices.contiguous();
 }
 
-void backward(const c10::OperatorHandle& op, Stack* stack) {
+void with_int64_indices(const c10::OperatorHandle& op, Stack* stack) {
   widen_indices(op, stack);
   run_on_host(op, stack);
 }
@@ -117,6 +117,13 @@ void differentiable_backward(const c10::OperatorHandle& op, Stack* stack) {
   op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
 }
 
+void max_unpool2d(const c10::OperatorHandle& op, Stack* stack) {
+  TORCH_CHECK(arguments_of(op, stack)[1].toTensor().scalar_type() != at::kChar,
+              "max_unpool2d: indices must be int32 or int64, but got the int8 mask that ",
+              "max_pool2d returns on this chip. Set TORCH_NPU_USE_COMPATIBLE_IMPL=1 for indices");
+  with_int64_indices(op, stack);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
@@ -124,11 +131,14 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("max_pool2d_with_indices", CppFunction::makeFromBoxedFunction<&max_pool2d>());
   m.impl("max_pool3d_with_indices", CppFunction::makeFromBoxedFunction<&with_int32_indices>());
   m.impl("adaptive_max_pool3d", CppFunction::makeFromBoxedFunction<&adaptive_max_pool3d>());
+  for (const char* name : {"max_unpool2d", "max_unpool2d.out"}) {
+    m.impl(name, CppFunction::makeFromBoxedFunction<&max_unpool2d>());
+  }
   for (const std::string name :
        {"max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool3d"}) {
     m.impl((name + ".out").c_str(), CppFunction::makeFromBoxedFunction<&into_out>());
     for (const char* form : {"_backward", "_backward.grad_input"}) {
-      m.impl((name + form).c_str(), CppFunction::makeFromBoxedFunction<&backward>());
+      m.impl((name + form).c_str(), CppFunction::makeFromBoxedFunction<&with_int64_indices>());
     }
   }
 }

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "torch/device/empty.h"
+#include "torch/device/memory_format.h"
 #include "torch/device/runtime.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/gradient.h"
@@ -152,7 +153,7 @@ bool is_copied_in_tiles(const at::Tensor& self) {
 
 at::Tensor clone_with_format(const at::Tensor& self,
                              std::optional<c10::MemoryFormat> memory_format) {
-  at::Tensor copy = at::native::clone(self, memory_format);
+  at::Tensor copy = at::native::clone(self, without_channels_last(memory_format));
   const Format format = format_of(self);
   if (!is_base(format) && is_copied_in_tiles(self)) set_format(copy, format);
   return copy;

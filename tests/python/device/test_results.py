@@ -365,8 +365,10 @@ def test_the_indices_of_max_pooling(pool, dtype, dtype_on_950, request):
 
 
 def test_the_mask_of_max_pool2d_has_upstreams_shape():
-    mask = F.max_pool2d(torch.randn(2, 3, 12, 12).npu(), (3, 2), return_indices=True)[1]
+    out, mask = F.max_pool2d(torch.randn(2, 3, 12, 12).npu(), (3, 2), return_indices=True)
     assert mask.shape == (2, 3, 6, 96)
+    with pytest.raises(RuntimeError, match="TORCH_NPU_USE_COMPATIBLE_IMPL=1 for indices"):
+        F.max_unpool2d(out, mask, (3, 2))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
