@@ -11,7 +11,6 @@
 #include "torch/ops/catalogue.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/gradient.h"
-#include "torch/ops/integers.h"
 
 namespace foothill::npu::training {
 namespace {
@@ -124,76 +123,6 @@ Results cross_entropy_with_logits(const Call& call) {
   return {loss.to(self.scalar_type())};
 }
 
-/// `input` is [tokens, hidden], and `weight` this rank's part of the vocabulary, [words, hidden].
-Pair linear_operands(const Call& call) {
-  const Tensor input = call.tensor("input", kHalves, 2);
-  const Tensor weight = call.tensor("weight", {input.scalar_type()}, 2);
-  call.shaped("weight", {}, {{weight.sym_size(0), input.sym_size(1)}});
-  call.checks().not_empty("weight", weight);
-  return {input, weight};
-}
-
-Results online_max_sum(const Call& call) {
-  const auto [input, weight] = linear_operands(call);
-  const Tensor target = call.shaped("target", kIndices, {{input.sym_size(0)}});
-  const std::int64_t first = call.integer("vocab_start_index", 0);
-  const Tensor words = target.to(at::kLong);
-  const Tensor elsewhere =
-      words.lt(first).logical_or(words.gt(call.integer("vocab_end_index", first)));
-  const Tensor local = words.sub(first).masked_fill(elsewhere, 0);
-  if (call.has_values()) {
-    check_range(call.op(), "target - vocab_start_index", integers_of(local), 0, weight.size(0) - 1);
-  }
-  const Tensor logits = input.mm(weight.t());
-  const Tensor most = logits.amax(1).to(at::kFloat);
-  const Tensor shifted = logits.sub(most.unsqueeze(1));
-  const Tensor predicted = shifted.gather(1, local.unsqueeze(1)).squeeze(1);
-  return {most,
-          shifted.exp().sum(1),
-          predicted.masked_fill(elsewhere, 0),
-          pack_bits(elsewhere, /*filler=*/true),
-          local.to(target.scalar_type()),
-          call.flag("return_logits") ? logits : Tensor()};
-}
-
-/// The softmax over the whole vocabulary, at this rank's words.
-Tensor softmax_of(const Call& call, const Tensor& logits) {
-  const auto per_token = [&](const char* name) {
-    call.needed(name);
-    return call.shaped(name, {at::kFloat}, {{logits.sym_size(0)}}).unsqueeze(1);
-  };
-  return logits.contiguous().sub(per_token("logits_max")).exp_().div_(per_token("sum_exp_logits"));
-}
-
-Results loss_with_max_sum(const Call& call) {
-  const Tensor most = call.tensor("logits_max", {at::kFloat}, 1);
-  const Tensor total = call.shaped("sum_exp_logits", {at::kFloat}, {most.sym_sizes()});
-  const Tensor predicted = call.shaped("predicted_logits", {at::kFloat}, {most.sym_sizes()});
-  const Tensor logits = call.tensor("vocab_parallel_logits", kFloats, 2);
-  return {total.log().sub(predicted), logits.defined() ? softmax_of(call, logits) : Tensor()};
-}
-
-Results loss_with_max_sum_backward(const Call& call) {
-  const auto [input, weight] = linear_operands(call);
-  const c10::SymInt tokens = input.sym_size(0);
-  TORCH_CHECK(weight.sym_size(0) >= 128, call.op(), ": weight must have at least 128 rows, but ",
-              "got ", weight.sym_size(0));
-  const Tensor grad = call.shaped("grad", {at::kFloat}, {{tokens}});
-  const Tensor mask = call.tensor("target_mask", {at::kByte}, 1);
-  TORCH_CHECK(mask.sym_numel() * 8 >= tokens, call.op(), ": target_mask must have a bit for each ",
-              "of ", tokens, " tokens, but got ", mask.sym_numel(), " bytes");
-  call.shaped("masked_target", kIndices, {{tokens}});
-  const Tensor target = call.indices("masked_target", 0, weight.sym_size(0) - 1);
-  const Tensor softmax = call.given("softmax")
-                             ? call.shaped("softmax", {at::kFloat}, {{tokens, weight.sym_size(0)}})
-                             : softmax_of(call, input.mm(weight.t()));
-  const Tensor at_target = unpack_bits(mask, tokens).to(at::kFloat).sub(1).unsqueeze(1);
-  const Tensor of_logits =
-      softmax.scatter_add(1, target.unsqueeze(1), at_target).mul_(grad.unsqueeze(1));
-  return {of_logits.mm(weight.to(at::kFloat)).to(input.scalar_type()),
-          of_logits.t().mm(input.to(at::kFloat)).to(input.scalar_type())};
-}
-
 // Norms.
 
 std::vector<std::int64_t> all_axes_but(const Tensor& tensor, std::int64_t kept) {
@@ -241,24 +170,6 @@ const ComposedOperators kComposed{
     {.schema = "npu_softmax_cross_entropy_with_logits(Tensor self, Tensor labels) -> Tensor",
      .run = cross_entropy_with_logits,
      .autograd = true},
-    {.schema = "npu_fused_linear_online_max_sum(Tensor input, Tensor weight, Tensor target, "
-               "int vocab_start_index, int vocab_end_index, bool return_logits=False) -> "
-               "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-     .run = online_max_sum,
-     .tuned = true},
-    {.schema = "npu_fused_cross_entropy_loss_with_max_sum(Tensor logits_max, "
-               "Tensor sum_exp_logits, Tensor predicted_logits, *, float? label_smoothing=0.0, "
-               "Tensor? input=None, Tensor? weight=None, Tensor? vocab_parallel_logits=None) -> "
-               "(Tensor, Tensor)",
-     .run = loss_with_max_sum,
-     .lacks = "label_smoothing, input, weight"},
-    {.schema = "npu_fused_linear_cross_entropy_loss_with_max_sum_backward(Tensor grad, "
-               "Tensor input, Tensor weight, Tensor target_mask, Tensor masked_target, "
-               "float label_smoothing=0.0, Tensor? logits_max=None, Tensor? sum_exp_logits=None, "
-               "Tensor? softmax=None) -> (Tensor, Tensor)",
-     .run = loss_with_max_sum_backward,
-     .tuned = true,
-     .lacks = "label_smoothing"},
     {.schema = "npu_renorm_backward(Tensor grad, Tensor self, Scalar p, int dim, Scalar maxnorm) "
                "-> Tensor",
      .run = renorm_backward},

@@ -151,6 +151,49 @@ def test_ranks_make_up_the_statistics_of_a_batch():
     assert_rounds(torch.stack(running), 0.75 + torch.stack([exact, variance]) / 4)
 
 
+@pytest.mark.parametrize("keeps_logits", [False, True])
+def test_cross_entropy_over_ragged_tiles(keeps_logits):
+    x, weight = (torch.randint(-4, 5, (rows, 9)).half() / 4 for rows in (515, 1030))
+    target, grad = torch.randint(1030, (515,)), torch.randn(515) / 16
+    target[:4] = torch.tensor([0, 511, 512, 1029])
+    exact = [trained(x.double()), trained(weight.double())]
+    logits = exact[0] @ exact[1].T
+    loss = torch.nn.functional.cross_entropy(logits, target, reduction="none")
+    loss.backward(grad.double())
+
+    operands = x.npu(), weight.npu()
+    *statistics, mask, local, kept = torch_npu.npu_fused_linear_online_max_sum(
+        *operands, target.npu(), 0, 1029, keeps_logits
+    )
+    ours, softmax = torch_npu.npu_fused_cross_entropy_loss_with_max_sum(
+        *statistics, vocab_parallel_logits=kept
+    )
+    saved = (None, None, softmax) if keeps_logits else statistics[:2]
+    gradients = torch_npu.npu_fused_linear_cross_entropy_loss_with_max_sum_backward(
+        grad.npu(), *operands, mask, local, 0.0, *saved
+    )
+    assert_rounds(ours, loss)
+    assert not keeps_logits or torch.equal(kept.cpu().double(), logits)
+    for gradient, leaf in zip(gradients, exact, strict=True):
+        assert_rounds(gradient, leaf.grad)
+
+
+def test_neither_pass_of_the_cross_entropy_holds_all_logits():
+    """They would take 32 MiB in float16. Reserved memory counts workspaces too."""
+    x, weight, grad = half(2048, 8), half(8192, 8), single(2048)
+    target = torch.zeros(2048, dtype=INT32).npu()
+    torch.npu.empty_cache()
+    torch.npu.reset_peak_memory_stats()
+    before = torch.npu.memory_reserved()
+    most, total, _, mask, local, _ = torch_npu.npu_fused_linear_online_max_sum(
+        x, weight, target, 0, 8191
+    )
+    torch_npu.npu_fused_linear_cross_entropy_loss_with_max_sum_backward(
+        grad, x, weight, mask, local, 0.0, most, total
+    )
+    assert torch.npu.max_memory_reserved() - before < 8 * 2**20
+
+
 def test_refusals():
     x, byte = half(2, 8), ones(1, dtype=UINT8)
     backward = "npu_fused_linear_cross_entropy_loss_with_max_sum_backward"
