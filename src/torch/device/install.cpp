@@ -9,6 +9,7 @@
 #include "torch/device/fallback.h"
 #include "torch/device/generator.h"
 #include "torch/device/guard.h"
+#include "torch/device/lazy_views.h"
 #include "torch/device/memory_pool.h"
 #include "torch/device/pinned_allocator.h"
 #include "torch/device/runtime.h"
@@ -77,6 +78,7 @@ void install() {
     install_pinned_allocator();
     at::RegisterPrivateUse1HooksInterface(new Hooks);
     install_fallback();
+    install_lazy_views();
     return true;
   }();
 }

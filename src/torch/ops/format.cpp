@@ -93,7 +93,12 @@ at::Tensor& format_cast_in_place(at::Tensor& self, std::int64_t acl_format,
   const at::AutoDispatchBelowADInplaceOrView values_stay_the_same;
   const at::Tensor cast = format_cast(self, acl_format, customize_dtype, input_dtype);
   // Only `self` moves to the new storage. Its other views keep the old one, as upstream's do.
-  return self.is_meta() || cast.is_same(self) ? self : self.set_(cast);
+  if (self.is_meta() || cast.is_same(self)) return self;
+  self.set_(cast);
+  // The copy has done any lazy negation or conjugation.
+  self._set_neg(false);
+  self._set_conj(false);
+  return self;
 }
 
 /// Writes `src` into `self`, which keeps its format.

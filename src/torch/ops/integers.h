@@ -14,7 +14,9 @@ using Integers = std::vector<std::int64_t>;
 
 /// The elements of an int32 or int64 tensor, in their logical order.
 inline Integers integers_of(const at::Tensor& tensor) {
-  const at::Tensor dense = tensor.contiguous();
+  // Operators that autograd follows run before lazy views are resolved.
+  const bool is_lazy = tensor.is_neg() || tensor._is_zerotensor();
+  const at::Tensor dense = (is_lazy ? tensor.clone() : tensor).contiguous();
   const auto widened = [&](const auto* first) { return Integers(first, first + dense.numel()); };
   return dense.scalar_type() == at::kInt ? widened(dense.const_data_ptr<std::int32_t>())
                                          : widened(dense.const_data_ptr<std::int64_t>());
