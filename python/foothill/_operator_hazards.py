@@ -22,7 +22,7 @@ _Author = Literal[
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _FOOTHILL = tuple(os.path.join(folder, "") for folder in foothill.__path__)
-_RELAYS = ("_graph/", "_npu/", "_optim/", "_contrib.py", "_transfer.py")
+_RELAYS = ("_graph/", "_mindiesd/", "_npu/", "_optim/", "_contrib.py", "_transfer.py")
 _REPLACED = (
     "_tensor_str.py",
     "amp/grad_scaler.py",

@@ -1,7 +1,6 @@
 """`mindiesd.attention_forward`. Everything below it sees the layout BNSD."""
 
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -116,9 +115,10 @@ def _unfused(
 def _fusion(
     query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, scale: float
 ) -> Tensor:
-    return torch.ops.npu.npu_fusion_attention_v3(
-        query, key, value, query.size(1), "BNSD", atten_mask=hidden, scale=scale
-    )[0]
+    # The third version can be compiled whole, but an Ascend 950 lacks it.
+    npu = torch.ops.npu
+    attend = npu.npu_fusion_attention if is_a5_device() else npu.npu_fusion_attention_v3
+    return attend(query, key, value, query.size(1), "BNSD", atten_mask=hidden, scale=scale)[0]
 
 
 def _prompt(
@@ -139,15 +139,15 @@ def _prompt(
 def _laser(
     query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, scale: float
 ) -> Tensor:
-    if hidden is not None:
-        warnings.warn(
-            "ascend_laser_attention ignores attn_mask, as it does on a chip", stacklevel=3
-        )
     padded = (
         pad(tensor.half(), (0, -tensor.size(3) % _LASER_WIDTH, 0, -tensor.size(2) % _LASER_BLOCK))
         for tensor in (query, key, value)
     )
     _, out = torch.ops.mindiesd.la(
-        *padded, scale_value=scale, head_num=query.size(1), pre_tokens=-key.size(2) % _LASER_BLOCK
+        *padded,
+        hidden,
+        scale_value=scale,
+        head_num=query.size(1),
+        pre_tokens=-key.size(2) % _LASER_BLOCK,
     )
     return out[:, :, : query.size(2), : query.size(3)].half().to(query.dtype)

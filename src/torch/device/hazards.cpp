@@ -32,7 +32,11 @@ void set_reporter(Reporter reporter) { installed_reporter = reporter; }
 
 void report(const Hazard& hazard) {
   if (installed_reporter == nullptr || current_checks() == foothill::Checks::kOff) return;
-  if (outermost == nullptr || hazard.kind == std::string_view("stream")) installed_reporter(hazard);
+  const std::string_view kind = hazard.kind;
+  // The arguments of the outermost operator are the user's.
+  if (outermost == nullptr || kind == "stream" || (kind == "argument" && hazard.op == outermost)) {
+    installed_reporter(hazard);
+  }
 }
 
 OwnWork::OwnWork(const char* op)

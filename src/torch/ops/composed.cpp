@@ -14,6 +14,7 @@
 #include "torch/device/ivalues.h"
 #include "torch/device/streams.h"
 #include "torch/device/temporaries.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/gradient.h"
 #include "torch/ops/recomputed_gradient.h"
@@ -76,6 +77,7 @@ class Composition {
     refuse_lacking(schema, call);
     const c10::impl::ExcludeDispatchKeyGuard own_dtypes(c10::autocast_dispatch_keyset);
     check_order(op(), arguments);
+    if (call.has_values()) check_written(schema, arguments);
     Results results = with_temporaries(schema, arguments, [&] { return results_of(call); });
     for (std::size_t i = 0; i < count; ++i) {
       if (!is_written(schema.arguments()[i])) continue;

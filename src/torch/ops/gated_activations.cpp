@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/composed_quant.h"
@@ -70,9 +71,10 @@ Tensor swiglu_by_mode(const Call& call, const Tensor& x, std::int64_t dim, std::
 }
 
 /// Upstream leaves the rows that no group holds uninitialised.
-void clear_ungrouped(const Tensor& rows, const std::vector<Band>& groups) {
+void mark_ungrouped(const Tensor& rows, const std::vector<Band>& groups) {
   if (groups.empty()) return;
-  rows.slice(0, groups.back().first + groups.back().count).zero_();
+  const std::int64_t end = groups.back().first + groups.back().count;
+  if (end < rows.size(0)) mark_unwritten(rows.slice(0, end));
 }
 
 c10::SymInt group_count(const Call& call, Dtypes dtypes) {
@@ -120,7 +122,7 @@ Results clipped_swiglu(const Call& call) {
   const Tensor wide = x.to(at::kFloat);
   const Tensor y = clipped(call.flag("interleaved") ? alternate_of(wide, dim, halved)
                                                     : halves_of(wide, dim, /*gate_first=*/true));
-  clear_ungrouped(y.unsqueeze(0).flatten(0, dim), groups);
+  mark_ungrouped(y.unsqueeze(0).flatten(0, dim), groups);
   return {y.to(x.scalar_type())};
 }
 
@@ -149,17 +151,18 @@ Results swiglu_quant(const Call& call) {
   apply(&Tensor::mul_, rows, groups, smooth);
   // Unlike its siblings, this operator returns what it multiplies by.
   const Tensor scale = dynamic ? y.abs().amax(-1).reciprocal_().mul_(traits(code).largest)
-                               : call.zeros(rows_shape(y), at::kFloat);
+                               : mark_unwritten(call.empty(rows_shape(y), at::kFloat));
   if (dynamic) {
+    report_ignored(call, "offsets", "in the dynamic mode");
     y.mul_(scale.unsqueeze(-1));
   } else {
     shift(rows, groups, offsets);
   }
-  clear_ungrouped(rows, groups);
-  clear_ungrouped(scale.flatten(), groups);
+  mark_ungrouped(scale.flatten(), groups);
   if (code == kInt4) shape.back() /= 2;
   const Tensor codes = call.empty(shape, at::kChar);
   encode_into(codes, y, code);
+  mark_ungrouped(codes.flatten(0, -2), groups);
   return {codes, scale};
 }
 
@@ -202,13 +205,26 @@ Rounding numbered_rounding(const Call& call, Code code) {
   return mode == 1 ? Rounding::kNearestAway : Rounding::kDown;
 }
 
+/// Earlier chips take int8, rounding to even and the last dimension, whatever these say.
+void report_950_options(const Call& call, std::int64_t rank) {
+  const auto report_unless = [&](const char* name, std::initializer_list<std::int64_t> usual) {
+    if (call.given(name) && std::ranges::count(usual, call.integer(name)) == 0) {
+      report_ignored(call, name, "before the Ascend 950");
+    }
+  };
+  const auto type = call.given("dst_type") ? element_type(call.integer("dst_type")) : std::nullopt;
+  if (!type || type->code != kInt8) report_unless("dst_type", {});
+  report_unless("round_mode", {0});
+  report_unless("activate_dim", {-1, rank - 1});
+}
+
 Results dequant_swiglu_quant(const Call& call) {
   const Tensor x = call.tensor("x", {at::kInt, at::kHalf, at::kBFloat16});
   call.rank("x", 2, 8);
   const bool dynamic = call.mode("quant_mode", {0, 1}) == 1;
   const std::int64_t mode = call.mode("swiglu_mode", {0, 1, 2});
-  // Before the 950, upstream ignores these three.
   const bool on_950 = is_chip(Generation::k950);
+  if (!on_950) report_950_options(call, x.dim());
   const Code code =
       on_950 ? code_argument(call, "dst_type", {kInt8, kE4M3, kE5M2, kHiFloat8, kE2M1, kE1M2})
              : kInt8;
@@ -235,16 +251,20 @@ Results dequant_swiglu_quant(const Call& call) {
   const Tensor y = swiglu_by_mode(call, dequantized(call, count, groups_in(x), on_950), dim, mode);
   const Tensor rows = y.flatten(0, -2);
   const std::vector<Band> groups = groups_in(y);
-  clear_ungrouped(rows, groups);
+  Tensor codes, scale;
   if (dynamic) {
+    report_ignored(call, "quant_offset", "in the dynamic mode");
     apply(&Tensor::mul_, rows, groups, quant_scale);
-    const auto [codes, scale] =
-        encoded_by_row(call.checks(), y, code, traits(code).largest, rounding);
-    return {codes, scale};
+    std::tie(codes, scale) = encoded_by_row(call.checks(), y, code, traits(code).largest, rounding);
+    mark_ungrouped(scale.flatten(), groups);
+  } else {
+    apply(&Tensor::div_, rows, groups, quant_scale);
+    shift(rows, groups, quant_offset);
+    codes = encoded(call.checks(), y, code, rounding);
+    scale = mark_unwritten(call.empty(rows_shape(y), at::kFloat));
   }
-  apply(&Tensor::div_, rows, groups, quant_scale);
-  shift(rows, groups, quant_offset);
-  return {encoded(call.checks(), y, code, rounding), call.zeros(rows_shape(y), at::kFloat)};
+  mark_ungrouped(codes.flatten(0, -2), groups);
+  return {codes, scale};
 }
 
 Tensor checked_mx_input(const Call& call) {
@@ -277,12 +297,16 @@ Results along_both_axes(const Call& call, const Tensor& y) {
   if (!call.given("group_index")) return quantize("npu::npu_dynamic_mx_quant_with_dual_axis", {y});
   group_count(call, {at::kLong});
   call.rank("x", 2, 2);
-  clear_ungrouped(y, row_groups(call, "group_index", Grouping::kEnds, y.sym_size(0)));
+  const std::vector<Band> groups = row_groups(call, "group_index", Grouping::kEnds, y.sym_size(0));
   // Rows of zeros change no scale, so they can join the last group.
+  if (!groups.empty()) y.slice(0, groups.back().first + groups.back().count).zero_();
   const Tensor ends = call.tensor("group_index").to(at::kInt);
   if (call.has_values()) ends[-1].fill_(y.size(0));
   const Results across = quantize("npu::npu_dynamic_mx_quant", {y});
   const Results down = quantize("npu::npu_grouped_dynamic_mx_quant", {y, ends});
+  for (const c10::IValue& by_row : {across[0], across[1], down[0]}) {
+    mark_ungrouped(by_row.toTensor(), groups);
+  }
   return {across[0], across[1], down[0], down[1]};
 }
 
@@ -372,6 +396,7 @@ Results gelu_quant(const Call& call) {
   const Tensor y = gelu_of(self.to(at::kFloat), call.word("approximate", {"none", "tanh"}));
   if (scale.defined()) y.mul_(scale);
   if (dynamic) {
+    report_ignored(call, "input_offset", "in the dynamic mode");
     const auto [codes, scales] = encoded_by_row(call.checks(), y, code, traits(code).largest);
     return {codes, scales};
   }

@@ -7,6 +7,7 @@
 
 #include "kernels/rowwise/activation.h"
 #include "torch/device/format.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/composed_quant.h"
@@ -94,7 +95,7 @@ Results swiglu_quant(const Call& call) {
               ": bias must be None but for an int4 weight");
   const Tensor values = gated(call, dequantised(call, product, ListForm::kEnds, {}));
   Results results = quantised(call, values, Code::kInt8);
-  results.emplace_back(call.zeros({}, at::kFloat));
+  results.emplace_back(mark_unwritten(call.empty({}, at::kFloat)));
   return results;
 }
 
@@ -260,6 +261,10 @@ class FeedForward {
       dtype_ = call.given("output_dtype") ? checked_dtype(call.checks(), "output_dtype",
                                                           call.integer("output_dtype"), kHalves)
                                           : at::kHalf;
+    }
+    if (call.given("output_dtype") &&
+        call.integer("output_dtype") != static_cast<std::int64_t>(dtype_)) {
+      report_ignored(call, "output_dtype", "unless x is int8");
     }
     // 1 lets the chip be less precise in float16.
     fast_ = call.given("inner_precise") && call.mode("inner_precise", {0, 1}) == 1;

@@ -1,7 +1,6 @@
 // Computes a GroupedProduct.
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "kernels/gemm/scaled_weights.h"
@@ -11,6 +10,7 @@
 #include "support/memory.h"
 #include "support/parallel.h"
 #include "support/quant_param.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/grouped_product.h"
 #include "torch/ops/kernel_call.h"
@@ -68,14 +68,6 @@ class Multiplier {
       const bool packs = !product.along_k && product.antiquant_scale.empty() && out.numel() > 0;
       packed_.push_back(packs ? packed_weights(right_.back(), out, context) : nullptr);
     }
-  }
-
-  /// Rows that no group covers.
-  void clear_after(const ExpertGroup& last) const {
-    const MutableMatrix& out = out_[0];
-    const std::int64_t end = last.first + last.count;
-    if (product_.along_k || !product_.joins_outputs || end >= out.rows) return;
-    std::memset(out.at(end, 0), 0, bytes(out.dtype, (out.rows - end) * out.columns));
   }
 
   double cycles(const ExpertGroup& group) const {
@@ -259,7 +251,10 @@ void fill_outputs(const GroupedProduct& product, const std::vector<ExpertGroup>&
                   const Tensors& outputs) {
   const Context context = kernel_context();
   const Multiplier multiplier(product, outputs, context);
-  multiplier.clear_after(groups.back());
+  const std::int64_t end = groups.back().first + groups.back().count;
+  if (!product.along_k && product.joins_outputs && end < outputs[0].size(0)) {
+    mark_unwritten(outputs[0].slice(0, end));
+  }
 
   // Routing is uneven. A group that would hold up its thread gets them all, and the rest share.
   double total = 0;
@@ -408,14 +403,14 @@ at::Tensor multiply_small_float_groups(const Call& call, const GroupedProduct& p
   for (const ExpertGroup& group : groups) {
     if (group.count == 0) continue;
     const at::Tensor rows = multiplier.rows(group.expert, group.first, group.count);
-    if (!out.defined()) out = call.zeros({x.size(0), rows.size(1)}, dtype);
+    if (!out.defined()) out = mark_unwritten(call.empty({x.size(0), rows.size(1)}, dtype));
     const at::Tensor target = out.narrow(0, group.first, group.count);
     call.checks().shape("each group's product", rows, {target.sym_sizes()});
     target.copy_(rows);
   }
   // Where no group is known to have rows, one row checks the arguments and gives the width.
   if (out.defined()) return out;
-  return call.zeros({x.sym_size(0), multiplier.rows(0, 0, 1).sym_size(1)}, dtype);
+  return mark_unwritten(call.empty({x.sym_size(0), multiplier.rows(0, 0, 1).sym_size(1)}, dtype));
 }
 
 }  // namespace foothill::npu

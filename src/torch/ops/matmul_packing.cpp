@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 
 #include "support/parallel.h"
 #include "support/quant_param.h"
 #include "torch/device/format.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/kernel_call.h"
@@ -84,6 +86,17 @@ Format packed_format(Format format) {
   return format == Format::kFractalNzC032 ? Format::kFractalNzC04 : Format::kFractalNz;
 }
 
+/// Four bits hold -8 to 7, or 0 to 15 for callers that shift them afterwards.
+void report_wide_values(const Checks& check, const at::Tensor& weight) {
+  const auto [least, most] =
+      std::ranges::minmax(std::span(weight.const_data_ptr<std::int32_t>(), weight.numel()));
+  if (least >= 0 ? most <= 15 : least >= -8 && most <= 7) return;
+  report_argument(check.op(),
+                  c10::str("the chip keeps only the low four bits of weight, which holds ", least,
+                           " to ", most),
+                  "Clamp weight to [-8, 7].");
+}
+
 /// Upstream too ignores inner_k_tiles.
 at::Tensor convert_weight_to_int4pack(const at::Tensor& weight, std::int64_t /*inner_k_tiles*/) {
   const Checks check("npu_convert_weight_to_int4pack", "weight", weight);
@@ -106,6 +119,7 @@ at::Tensor convert_weight_to_int4pack(const at::Tensor& weight, std::int64_t /*i
   at::Tensor packed = new_output(shape, dtype, weight);
   if (weight.is_meta()) return packed;
   if (dtype == at::kInt) {
+    if (finds_hazards()) report_wide_values(check, weight);
     pack_words(weight, packed, [](std::uint32_t value) { return value & 15; });
   } else {
     pack_words(weight, packed, [](std::uint32_t bits) { return kE2M1ByTopBits[bits >> 22]; });

@@ -114,10 +114,11 @@ Tensor token_unpermute(const Tensor& permuted, const Tensor& sorted_indices,
   const c10::SymInt tokens = (probs.defined() ? probs : sorted_indices).sym_size(0);
   Tensor out = new_output({tokens, permuted.sym_size(1)}, permuted.scalar_type(), permuted);
   if (permuted.is_meta()) return out;
-  mix_into(
-      permuted,
-      terms_to_tokens(check, sorted_indices, permuted.size(0), top_k_of(probs).expect_int(), probs),
-      out);
+  RowTerms terms =
+      terms_to_tokens(check, sorted_indices, permuted.size(0), top_k_of(probs).expect_int(), probs);
+  // vllm-ascend gives other ranks' experts a weight of 0, and a row that nothing may have written.
+  std::erase_if(terms, [](const RowTerm& term) { return term.weight == 0; });
+  mix_into(permuted, terms, out);
   return out;
 }
 

@@ -7,6 +7,7 @@
 #include "kernels/quantize/quantize.h"
 #include "support/parallel.h"
 #include "torch/device/format.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/kernel_call.h"
@@ -100,6 +101,10 @@ at::Tensor npu_quantize(const at::Tensor& self, const at::Tensor& scales,
   if (!div_mode) {
     TORCH_CHECK(axis >= -2, check.op(), ": axis must be at least -2 when div_mode is False, ",
                 "but got ", axis);
+    // 1 is the default, which says nothing of what was meant.
+    if (!per_tensor && axis >= 0 && axis != 1 && axis != self.dim() - 1 && !self.is_meta()) {
+      report_ignored(check.op(), "axis", "when div_mode is False, and takes the last dimension");
+    }
     axis = std::min<std::int64_t>(axis, -1);
   } else if (per_tensor && self.dim() == 1 && axis == 1) {
     axis = 0;  // The default, which one scale does not need.

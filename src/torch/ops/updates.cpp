@@ -7,7 +7,9 @@
 #include <cmath>
 #include <tuple>
 
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/integers.h"
 #include "torch/ops/quantized_tensor.h"
@@ -217,6 +219,11 @@ const ComposedOperators kScatters{
 
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
 
+/// The numbers that every Adam has.
+struct Rates {
+  double lr, beta1, beta2, epsilon;
+};
+
 /// One step of an Adam, on float32 values. Those that came as float32 are updated where they are.
 class AdamStep {
  public:
@@ -227,6 +234,30 @@ class AdamStep {
     var = widened("var", out[0], grad);
     m = widened("m", out[1], grad);
     v = widened("v", out[2], grad);
+    for (const Tensor& written : out) check_writable(op, "each of out", written);
+    for (const auto& [i, j] : {std::pair{0, 1}, {0, 2}, {1, 2}}) {
+      TORCH_CHECK(!overlap(out[i], out[j]), op, ": var, m and v must not share memory, but out[", i,
+                  "] and out[", j, "] do");
+    }
+  }
+
+  /// Upstream hands each number to the chip in the dtype of the parameter.
+  double rounded(const char* argument, const Scalar& given) const {
+    const double exact = given.toDouble();
+    const c10::ScalarType dtype = out_[0].scalar_type();
+    const auto single = static_cast<float>(exact);
+    if (dtype == at::kFloat) return single;
+    const float value =
+        dtype == at::kHalf ? float{c10::Half(single)} : float{c10::BFloat16(single)};
+    // A power that has decayed to nothing does no harm.
+    const bool vanishes = value == 0 && !std::string_view(argument).ends_with("_power");
+    if (value != exact && (vanishes || value == 1)) {
+      report_argument(check_.op(),
+                      c10::str("the chip rounds ", argument, " to ", dtype_name(dtype),
+                               ", in which ", exact, " is ", value),
+                      "Keep the parameters and their moments in float32.");
+    }
+    return value;
   }
 
   /// Checks that `tensor` is like the gradient.
@@ -237,9 +268,15 @@ class AdamStep {
     return tensor.to(at::kFloat);
   }
 
-  void update_moments(const Tensor& g, const Scalar& beta1, const Scalar& beta2) const {
-    m.mul_(beta1).add_(g, 1 - beta1.toDouble());
-    v.mul_(beta2).addcmul_(g, g, 1 - beta2.toDouble());
+  void update_moments(const Tensor& g, const Rates& rates) const {
+    m.mul_(rates.beta1).add_(g, 1 - rates.beta1);
+    v.mul_(rates.beta2).addcmul_(g, g, 1 - rates.beta2);
+  }
+
+  Rates rates(const Scalar& lr, const Scalar& beta1, const Scalar& beta2,
+              const Scalar& epsilon) const {
+    return {rounded("lr", lr), rounded("beta1", beta1), rounded("beta2", beta2),
+            rounded("epsilon", epsilon)};
   }
 
   Triple finish() const {
@@ -274,13 +311,26 @@ Triple apply_adam_w(const Scalar& beta1_power, const Scalar& beta2_power, const 
                 "npu_apply_adam_w: if amsgrad is true, max_grad_norm input must be entered");
     largest = step.widened("max_grad_norm", or_undefined(max_grad_norm), grad);
   }
-  step.update_moments((maximize.value_or(false) ? grad.neg() : grad).to(at::kFloat), beta1, beta2);
-  const Tensor spread = (largest.defined() ? step.v.maximum(largest) : step.v)
-                            .div(1 - beta2_power.toDouble() * beta2.toDouble())
-                            .sqrt_()
-                            .add_(epsilon);
-  step.var.mul_(1 - lr.toDouble() * weight_decay.toDouble())
-      .addcdiv_(step.m, spread, -lr.toDouble() / (1 - beta1_power.toDouble() * beta1.toDouble()));
+  if (largest.defined()) {
+    report_argument("npu_apply_adam_w",
+                    is_chip(Generation::k950)
+                        ? "with amsgrad, the chip reads max_grad_norm and never updates it"
+                        : "upstream supports amsgrad only on an Ascend 950, and never updates "
+                          "max_grad_norm",
+                    "Use torch.optim.AdamW, or keep the maximum of v up yourself.");
+  } else if (or_undefined(max_grad_norm).defined()) {
+    report_ignored("npu_apply_adam_w", "max_grad_norm", "without amsgrad, and clips nothing");
+  }
+  const Rates rates = step.rates(lr, beta1, beta2, epsilon);
+  const double correction1 = 1 - step.rounded("beta1_power", beta1_power) * rates.beta1;
+  const double correction2 = 1 - step.rounded("beta2_power", beta2_power) * rates.beta2;
+  const double decay = step.rounded("weight_decay", weight_decay);
+  step.update_moments((maximize.value_or(false) ? grad.neg() : grad).to(at::kFloat), rates);
+  const Tensor denominator = (largest.defined() ? step.v.maximum(largest) : step.v)
+                                 .div(correction2)
+                                 .sqrt_()
+                                 .add_(rates.epsilon);
+  step.var.mul_(1 - rates.lr * decay).addcdiv_(step.m, denominator, -rates.lr / correction1);
   return step.finish();
 }
 
@@ -290,12 +340,13 @@ Triple apply_adam(const Scalar& beta1_power, const Scalar& beta2_power, const Sc
                   const Tensor& grad, std::optional<bool> /*use_locking*/,
                   std::optional<bool> use_nesterov, at::TensorList out) {
   const AdamStep step("npu_apply_adam", grad, out, kFloats);
+  const Rates rates = step.rates(lr, beta1, beta2, epsilon);
+  const double rate = rates.lr * std::sqrt(1 - step.rounded("beta2_power", beta2_power)) /
+                      (1 - step.rounded("beta1_power", beta1_power));
   const Tensor g = grad.to(at::kFloat);
-  step.update_moments(g, beta1, beta2);
-  const double rate =
-      lr.toDouble() * std::sqrt(1 - beta2_power.toDouble()) / (1 - beta1_power.toDouble());
-  step.var.addcdiv_(use_nesterov.value_or(false) ? g.lerp(step.m, beta1) : step.m,
-                    step.v.sqrt().add_(epsilon), -rate);
+  step.update_moments(g, rates);
+  step.var.addcdiv_(use_nesterov.value_or(false) ? g.lerp(step.m, rates.beta1) : step.m,
+                    step.v.sqrt().add_(rates.epsilon), -rate);
   return step.finish();
 }
 
@@ -308,10 +359,12 @@ Triple bert_apply_adam(const Scalar& lr, const Scalar& beta1, const Scalar& beta
   const AdamStep step("npu_bert_apply_adam", grad, out, {at::kFloat, at::kHalf});
   TORCH_CHECK_NOT_IMPLEMENTED(adam_mode == 0 && !step_size,
                               "npu_bert_apply_adam: adam_mode and step_size are not implemented");
-  const double most = max_grad_norm.toDouble();
-  const double excess = most > 0 ? std::max(global_grad_norm.toDouble() / most, 1.0) : 1;
-  step.update_moments(grad.to(at::kFloat).div(excess), beta1, beta2);
-  step.var.sub_(step.m.div(step.v.sqrt().add_(epsilon)).add_(step.var, weight_decay), lr);
+  const Rates rates = step.rates(lr, beta1, beta2, epsilon);
+  const double decay = step.rounded("weight_decay", weight_decay);
+  const double most = step.rounded("max_grad_norm", max_grad_norm);
+  const double norm = step.rounded("global_grad_norm", global_grad_norm);
+  step.update_moments(grad.to(at::kFloat).div(most > 0 ? std::max(norm / most, 1.0) : 1), rates);
+  step.var.sub_(step.m.div(step.v.sqrt().add_(rates.epsilon)).add_(step.var, decay), rates.lr);
   return step.finish();
 }
 

@@ -1,11 +1,10 @@
 """Calls every operator with odd arguments: `odd_arguments.py CALLS [SEED [NAME ...]]`.
 
-Each call must give a result or a Python exception. A call starts from the operator's valid sample,
-so that it gets past the first checks, and then has one to three arguments of its schema changed.
-It needs tests/python on PYTHONPATH.
+Each call must give a result or a Python exception, and an internal assert is neither. A call starts
+from the operator's valid sample, so that it gets past the first checks, and then has one to three
+arguments of its schema changed. It needs tests/python on PYTHONPATH.
 """
 
-import contextlib
 import faulthandler
 import random
 import resource
@@ -30,7 +29,7 @@ def odd_tensor(rng, own, others):
     """A tensor that differs from the sample's own, or from another argument, in one way."""
     like = (own if torch.is_tensor(own) else rng.choice(others)).detach()
     shape, dtype = list(like.shape), like.dtype
-    change = rng.randrange(10)
+    change = rng.randrange(13)
     if change == 0 or own is None:
         dtype = rng.choice([dtype, *DTYPES])
     if change in (1, 2) and shape:
@@ -51,6 +50,12 @@ def odd_tensor(rng, own, others):
         return torch.stack([tensor, tensor], -1)[..., 1]
     if change == 8:
         return tensor[(slice(0, 1),) * tensor.dim()].expand(shape)
+    if change == 10 and dtype not in (torch.bool, torch.float8_e4m3fn):
+        return torch._neg_view(like if rng.random() < 0.5 else tensor)
+    if change == 11:
+        return torch._efficientzerotensor(shape, dtype=dtype, device=like.device)
+    if change == 12:
+        return rng.choice(others).detach()
     return None if change == 9 and rng.random() < 0.3 else tensor
 
 
@@ -87,7 +92,7 @@ def exercise(name, calls, seed):
     operator, rng, results = find(name), random.Random(f"{name} {seed}"), 0
     schema = operator._schema.arguments
     for _ in range(calls):
-        _C.use_chip("Ascend950PR")
+        _C.use_chip("Ascend950PR" if hasattr(SAMPLES[name], "on_950") else "Ascend910B3")
         args, arguments = SAMPLES[name]()
         arguments |= {argument.name: value for argument, value in zip(schema, args, strict=False)}
         _C.use_chip(rng.choice(["Ascend910B3", "Ascend950PR"]))
@@ -110,9 +115,12 @@ def exercise(name, calls, seed):
             flush=True,
         )
         faulthandler.dump_traceback_later(60, exit=True)
-        with contextlib.suppress(RuntimeError, ValueError, TypeError, IndexError):
+        try:
             operator(*positional, **arguments)
             results += 1
+        except (RuntimeError, ValueError, TypeError, IndexError) as refusal:
+            if "INTERNAL ASSERT FAILED" in str(refusal):
+                raise
     return results
 
 

@@ -50,6 +50,7 @@ def test_steps_start_from_the_last_accepted_token():
     places, states = [5, 0, 2, 3], initial.npu()
     options = npu({"beta": inputs[3], "g": g, "gk": gk, "actual_seq_lengths": ints(3, 1)})
     options |= {"ssm_state_indices": int32(*places), "num_accepted_tokens": int32(2, 1)}
+    options["scale"] = 10**-0.5
     copies = torch_npu.npu_recurrent_gated_delta_rule_functional(
         *npu(inputs[:3]), states, **options
     )

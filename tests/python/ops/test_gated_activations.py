@@ -23,7 +23,6 @@ from low_precision import (
     LARGEST,
     NEEDS_950,
     assert_refuses,
-    assert_same,
     call,
     ones,
     refusals,
@@ -78,7 +77,7 @@ def test_clipped_swiglu(dtype, interleaved, dim):
     exact = clipped(
         *((rows[:, ::2], rows[:, 1::2]) if interleaved else rows.chunk(2, 1)), **options
     )
-    exact[4:] = 0
+    exact[4:] = math.nan
     assert y.shape == x.chunk(2, dim)[0].shape
     assert_rounds(y.reshape(exact.shape), exact)
 
@@ -92,13 +91,14 @@ def test_swiglu_quant(tier, code, left):
 
     ends = torch.tensor([3, 3, 7], dtype=INT32)
     codes, scale = call(torch_npu.npu_swiglu_quant, x, group_index=ends, quant_mode=1, **common)
-    factors = (LARGEST[code] / exact.abs().amax(1)).nan_to_num(posinf=0)
+    factors = (LARGEST[code] / exact.abs().amax(1)).nan_to_num(posinf=math.nan)
     assert codes.dtype == INT8
     assert_rounds(scale, factors.view(2, 4))
-    assert_encodes(codes.flatten(0, 1), exact * factors[:, None], code)
+    assert_encodes(codes.flatten(0, 1)[:7], (exact * factors[:, None])[:7], code)
+    assert codes[1, 3].eq(-128).all()
 
     sizes = torch.tensor([3, 0, 4], dtype=INT32)
-    codes, _ = call(
+    codes, scale = call(
         torch_npu.npu_swiglu_quant,
         x,
         offsets=offsets,
@@ -106,7 +106,8 @@ def test_swiglu_quant(tier, code, left):
         group_list_type=1,
         **common,
     )
-    assert_encodes(codes.flatten(0, 1), exact + by_row(offsets, [3, 0, 4], 8), code)
+    assert_encodes(codes.flatten(0, 1)[:7], (exact + by_row(offsets, [3, 0, 4], 8))[:7], code)
+    assert scale.isnan().all()
 
 
 @pytest.mark.parametrize("mode", [0, 1, 2])
@@ -133,13 +134,15 @@ def test_dequant_swiglu_quant_by_group(tier, mode, left):
     codes, scale = run(quant_scale=smooth, quant_mode=1)
     smoothed = exact * by_row(smooth, sizes, 9)
     steps = smoothed.abs().amax(1) / 127
-    assert_rounds(scale, steps)
-    assert_encodes(codes, (smoothed / steps[:, None]).nan_to_num(), INT8)
+    assert_rounds(scale[:7], steps[:7])
+    assert_encodes(codes[:7], (smoothed / steps[:, None])[:7], INT8)
+    assert scale[7:].isnan().all() and codes[7:].eq(-128).all()
 
     steps, offsets = torch.tensor([0.5, 1, 0.25]), torch.tensor([3.0, 0, -2])
-    codes, _ = run(quant_scale=steps, quant_offset=offsets)
+    codes, scale = run(quant_scale=steps, quant_offset=offsets)
     static = (exact / by_row(steps, sizes, 9)).nan_to_num() + by_row(offsets, sizes, 9)
-    assert_encodes(codes, static, INT8)
+    assert_encodes(codes[:7], static[:7], INT8)
+    assert scale.isnan().all() and codes[7:].eq(-128).all()
 
 
 def test_dequant_swiglu_quant_of_floats_leaves_them_alone():
@@ -197,7 +200,7 @@ def test_swiglu_and_its_gradient_along_both_axes(ascend950, left):
         assert_microscales(*results[2:], values, E4M3, bound=448, axis=-2)
     *_, codes, scales = call(forward, x, activate_left=left, group_index=torch.tensor([5, 66]))
     assert_microscales(codes[5:66], scales[1:2], exact.detach()[5:66], E4M3, bound=448, axis=-2)
-    assert_same(codes[66:], torch.zeros(4, 38))
+    assert codes[66:].float().isnan().all()
 
 
 @pytest.mark.parametrize(("dim", "tanh", "left"), [(-1, 1, False), (0, 0, True)])
@@ -233,11 +236,10 @@ def test_gelu_quant(ascend950, code, mode):
     assert_encodes(codes, exact + offset, code)
 
 
-def test_ungrouped_rows_do_not_hold_a_nan():
-    x = torch.full((2, 128), math.nan).half().npu()
+def test_rows_of_no_group_are_unwritten():
+    x = torch.ones(2, 128).half().npu()
     codes, scale = torch_npu.npu_dequant_swiglu_quant(x, group_index=int32(0).long(), quant_mode=1)
-    assert_same(codes, torch.zeros(2, 64))
-    assert_same(scale, torch.zeros(2))
+    assert codes.eq(-128).all() and scale.isnan().all()
 
 
 @refusals(

@@ -52,9 +52,12 @@ def test_swiglu_a8w8(tier, form):
     given = tiles(weight, 32).contiguous() if form == "tiles" else nz(weight)
     given = given.view(EXPERTS, 3, 3, 16, 32) if form == "view" else given
     name = "npu_grouped_matmul_swiglu_quant"
-    assert_quantises(run(name, x, given, torch.tensor(ENDS), scale, rows), exact)
-    results = run(f"{name}_v2", x, [given], [scale], rows, torch.tensor(SIZES), group_list_type=1)
-    assert_quantises(results, exact)
+    *first, offset = run(name, x, given, torch.tensor(ENDS), scale, rows)
+    second = run(f"{name}_v2", x, [given], [scale], rows, torch.tensor(SIZES), group_list_type=1)
+    for codes, scales in (first, second):
+        assert_quantises((codes[:M], scales[:M]), exact)
+        assert scales[M:].isnan().all()
+    assert offset.isnan()
 
 
 def test_swiglu_int4(tier):

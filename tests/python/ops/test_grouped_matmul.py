@@ -93,11 +93,13 @@ def test_groups_along_k_give_the_gradient_of_the_weights(tier, dtype):
     assert_rounds(torch.stack(several), exact)
 
 
-def test_rows_past_the_last_group_are_zero():
+def test_rows_past_the_last_group_are_unwritten():
     x, weight = floats(M + 9, 8), floats(EXPERTS, 8, 5)
-    assert_rounds(joined([x], [weight]), F.pad(product(x[:M], weight), (0, 0, 0, 9)))
+    assert_rounds(
+        joined([x], [weight]), F.pad(product(x[:M], weight), (0, 0, 0, 9), value=torch.nan)
+    )
     nobody = torch.zeros(EXPERTS, dtype=torch.int64)
-    assert not joined([x], [weight], group_list=nobody).any()
+    assert joined([x], [weight], group_list=nobody).isnan().all()
     assert joined([x[:0]], [weight], group_list=nobody).shape == (0, 5)
 
 
@@ -232,7 +234,7 @@ def test_float8(ascend950, per_token):
     y = joined([x], [weight], scale=[scale], per_token_scale=[rows], bias=[bias], output_dtype=FP32)
     rows = rows[EXPERT_OF_ROW] if per_token == EXPERTS else rows[:M]
     exact = product(x[:M], weight) * scale[EXPERT_OF_ROW] * rows[:, None] + bias[EXPERT_OF_ROW]
-    assert_rounds(y, F.pad(exact, (0, 0, 0, 2)))
+    assert_rounds(y, F.pad(exact, (0, 0, 0, 2), value=torch.nan))
 
 
 def test_microscaled(ascend950):

@@ -7,6 +7,8 @@ from float64_checks import every_float
 from samples import call, half, int32
 from serving_reference import check_refusal, ints, normal, npu, refusal_rows
 
+from foothill import HazardError, HazardWarning
+
 
 def longs(*values):
     return torch.tensor(values)
@@ -72,7 +74,7 @@ def step():
     return call(*npu((*state, torch.arange(6).view(3, 2))), 3, 2, 4)
 
 
-def test_advance_step():
+def test_advance_step(checks):
     args, _ = step()
     torch_npu.npu_advance_step_flashattn(*args)
     assert [args[i].tolist() for i in (0, 2, 3, 4)] == [
@@ -81,6 +83,26 @@ def test_advance_step():
         [4, 5, 9],
         [3, 12, -1],
     ]
+
+
+def test_advance_step_reads_the_first_row_of_its_table(checks):
+    args = list(step()[0])
+    args[5] = longs([5, 2], [7, 3], [0, 1]).npu()
+    with pytest.raises(HazardError, match="query 1 gets slot 16 where its own row gives 12"):
+        torch_npu.npu_advance_step_flashattn(*args)
+    assert args[4].tolist() == [9, 9, 9]
+    checks("off")
+    torch_npu.npu_advance_step_flashattn(*args)
+    assert args[4].tolist() == [5 * 4 + 3, (2 + 2) * 4, -1]
+
+
+def test_advance_step_clears_only_the_first_padding_row(checks):
+    args = list(step()[0])
+    args[1], args[7] = args[1][:1], 1
+    checks("warn")
+    with pytest.warns(HazardWarning, match="padding row 2, which keeps slot 9"):
+        torch_npu.npu_advance_step_flashattn(*args)
+    assert args[4].tolist() == [3, -1, 9]
 
 
 def test_advance_step_with_speculation():

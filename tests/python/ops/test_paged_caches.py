@@ -26,7 +26,12 @@ def test_tokens_reach_their_slots_in_strided_caches(store):
     key, value = normal(5, 7, 2).mT, normal(5, 2, 3)
     both = normal(3, 16, 2, 13)
     ours = both.npu()
-    store(key.npu(), value.npu(), ours[..., :7], ours[..., 7::2], SLOTS.npu())
+    arguments = key.npu(), value.npu(), ours[..., :7], ours[..., 7::2], SLOTS.npu()
+    if store is torch_npu._npu_reshape_and_cache:
+        with pytest.raises(RuntimeError, match="key_cache must be contiguous"):
+            store(*arguments)
+        return
+    store(*arguments)
     both[..., :7], both[..., 7::2] = stored(both[..., :7], key), stored(both[..., 7::2], value)
     assert torch.equal(ours.cpu(), both)
 

@@ -37,6 +37,7 @@ def test_block_sparse_attention_of_packed_sequences(dtype, tier):
     queries, keys = [21, 9], [260, 130]
     mask = torch.randint(2, (2, 4, 3, 3), dtype=torch.int8)
     options = {"actual_seq_lengths": queries, "actual_seq_lengths_kv": keys, "inner_precise": 0}
+    options["softmax_lse_flag"] = 1
 
     def operator(*qkv):
         return torch_npu.npu_block_sparse_attention(

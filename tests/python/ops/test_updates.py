@@ -1,4 +1,5 @@
 import itertools
+from contextlib import nullcontext
 
 import pytest
 import samples
@@ -7,6 +8,8 @@ import torch_npu
 from float64_checks import assert_rounds, every_float
 from low_precision import BF16, FP16, INT8, INT32, assert_refuses, call, ones, refusals, rounded
 from torch_npu import npu_apply_adam_w, npu_scatter_nd_update, npu_scatter_nd_update_
+
+from foothill import HazardWarning
 
 
 @pytest.mark.parametrize("dtype", [BF16, INT8, torch.bool], ids=str)
@@ -101,6 +104,11 @@ def test_scatter_list():
     assert torch.cat(caches, 1).T.tolist() == expected
 
 
+def as_dtype(dtype, *numbers):
+    """Upstream hands an optimiser's numbers to the chip in the dtype of the parameter."""
+    return torch.tensor(numbers).to(dtype).tolist()
+
+
 @every_float
 @pytest.mark.parametrize("option", [False, True])
 @pytest.mark.parametrize("bert", [False, True])
@@ -109,15 +117,17 @@ def test_other_adams(dtype, option, bert):
     given = torch.rand(4, 7, 11).to(dtype)
     var, m, v, g = given.double()
     g = g / 4 if bert and option else g
-    m, v = 0.9 * m + 0.1 * g, 0.8 * v + 0.2 * g * g
+    lr, b1, b2, eps, decay, p1, p2 = as_dtype(dtype, 0.1, 0.9, 0.8, 0.01, 0.3, 0.81, 0.64)
+    m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g * g
     *out, grad = given.npu()
     if bert:
-        var = var - 0.1 * (m / (v.sqrt() + 0.01) + 0.3 * var)
+        var = var - lr * (m / (v.sqrt() + eps) + decay * var)
         torch_npu.npu_bert_apply_adam(
             0.1, 0.9, 0.8, 0.01, grad, 2 if option else -1, 8, 0.3, out=out
         )
     else:
-        var = var - 0.1 * 0.6 / 0.19 * (0.9 * m + 0.1 * g if option else m) / (v.sqrt() + 0.01)
+        direction = b1 * m + (1 - b1) * g if option else m
+        var = var - lr * (1 - p2) ** 0.5 / (1 - p1) * direction / (v.sqrt() + eps)
         torch_npu.npu_apply_adam(0.81, 0.64, 0.1, 0.9, 0.8, 0.01, grad, False, option, out=out)
     assert_rounds(torch.stack(out), torch.stack([var, m, v]))
 
@@ -129,14 +139,21 @@ def test_adam_w_takes_the_step_of_pytorchs(dtype, maximize, amsgrad):
     v = torch.rand(11, 7).to(dtype).T
     exact = var.double()
     exact.grad = grad.double()
-    peer = torch.optim.AdamW([exact], 0.1, (0.9, 0.99), 1e-3, 0.2, amsgrad, maximize=maximize)
+    lr, eps, decay = as_dtype(dtype, 0.1, 1e-3, 0.2)
+    betas = 0.75, 0.875  # Their squares too are exact in every dtype.
+    peer = torch.optim.AdamW([exact], lr, betas, eps, decay, amsgrad, maximize=maximize)
     peer.state[exact] = {"step": torch.tensor(2.0), "exp_avg": m.double(), "exp_avg_sq": v.double()}
     largest = torch.rand(7, 11).to(dtype)
     peer.state[exact]["max_exp_avg_sq"] = largest.double()
     peer.step()
     out = var.npu().requires_grad_(), m.npu(), v.npu()
-    settings = 0.9**2, 0.99**2, 0.1, 0.2, 0.9, 0.99, 1e-3
-    results = npu_apply_adam_w(*settings, grad.npu(), largest.npu(), amsgrad, maximize, out=out)
+    settings = 0.75**2, 0.875**2, 0.1, 0.2, *betas, 1e-3
+    maximum = largest.npu() if amsgrad else None
+    with pytest.warns(HazardWarning, match="never updates") if amsgrad else nullcontext():
+        results = npu_apply_adam_w(*settings, grad.npu(), maximum, amsgrad, maximize, out=out)
+    if amsgrad:  # PyTorch's maximum has moved on, and the chip's has not.
+        assert not torch.equal(peer.state[exact]["max_exp_avg_sq"], largest.double())
+        assert torch.equal(maximum.cpu(), largest)
     expected = exact, peer.state[exact]["exp_avg"], peer.state[exact]["exp_avg_sq"]
     for result, given, value in zip(results, out, expected, strict=True):
         assert result is given
@@ -151,6 +168,8 @@ def test_bad_input_to_adam_w():
         npu_apply_adam_w(*start, None, False, False, out=(*out[:2], ones(1)))
     with pytest.raises(RuntimeError, match="max_grad_norm input must be entered"):
         npu_apply_adam_w(*start, None, True, False, out=out)
+    with pytest.raises(RuntimeError, match=r"must not share memory, but out\[1\] and out\[2\]"):
+        npu_apply_adam_w(*start, None, False, False, out=(*out[:2], out[1]))
     assert all(tensor.eq(1).all() for tensor in out)
 
 

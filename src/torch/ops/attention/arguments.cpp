@@ -3,6 +3,7 @@
 #include <string>
 
 #include "torch/device/temporaries.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/kernel_call.h"
 
 namespace foothill::npu::attention {
@@ -40,6 +41,7 @@ void Arguments::refuse(std::initializer_list<const char*> names) const {
 
 void run_boxed(Kernel kernel, const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::size_t count = op.schema().arguments().size();
+  check_written(op.schema(), torch::jit::last(*stack, count));
   Results results = with_temporaries(op.schema(), torch::jit::last(*stack, count),
                                      [&] { return kernel(Arguments(op, *stack)); });
   torch::jit::drop(*stack, count);

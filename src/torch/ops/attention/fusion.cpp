@@ -7,9 +7,13 @@
 
 #include "support/integers.h"
 #include "torch/device/generator.h"
+#include "torch/device/hazards.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/attention/arguments.h"
+#include "torch/ops/attention/masks.h"
 #include "torch/ops/attention/problem.h"
 #include "torch/ops/catalogue.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/kernel_call.h"
 
 namespace foothill::npu::attention::fusion {
@@ -128,6 +132,8 @@ void check_pse(const Operands& in, const at::Tensor& pse, std::int64_t mode) {
 void check_options(const Operands& in, const Arguments& arguments) {
   const char* op = in.check.op();
   arguments.refuse({"padding_mask"});
+  TORCH_CHECK(!std::string_view(op).ends_with("_v3") || !is_chip(Generation::k950), op,
+              " is not supported on Ascend950. Use npu_fusion_attention");
   const double keep = arguments["keep_prob"].real();
   TORCH_CHECK(keep > 0 && keep <= 1, op,
               ": The keep_prob value must be in range of (0, 1], but got ", keep);
@@ -198,9 +204,38 @@ class Call {
            last.keys.first + last.keys.count < in_.values.tokens;
   }
 
+  /// For the forward pass alone, since the backward pass gets the same arguments.
+  void report_hazards() const {
+    // npu_fusion_attention_v2 passes its caller's arguments on.
+    constexpr const char* kV2 = "npu_fusion_attention_v2";
+    const bool in_v2 = OwnWork::current() != nullptr && std::string_view(OwnWork::current()) == kV2;
+    const char* op = in_v2 ? kV2 : in_.check.op();
+    const std::int64_t mode = arguments_["sparse_mode"].integer();
+    if (!arguments_["atten_mask"]) {
+      report_ignored_band(op, problem, mode, window(), "without an atten_mask");
+    } else if (mode == kMaskInBand) {
+      report_mask_beyond_band(op, problem);
+    }
+    if (arguments_["prefix"] && mode != kPrefix && mode != kCompressedPrefix) {
+      report_ignored(op, "prefix", "unless sparse_mode is 5 or 6");
+    }
+    const bool drops = problem.attention.dropout.keep < 1;
+    if (arguments_["dropout_mask"]) {
+      if (!drops) report_ignored(op, "dropout_mask", "when keep_prob is 1");
+    } else if (drops &&
+               (arguments_["seed"].integer() != 0 || arguments_["offset"].integer() != 0)) {
+      report_argument(op, "without a dropout_mask, the chip ignores seed and offset",
+                      "Seed the device's generator, or pass a dropout_mask.");
+    }
+  }
+
   Problem problem;
 
  private:
+  Window window() const {
+    return {arguments_["pre_tockens"].integer(), arguments_["next_tockens"].integer()};
+  }
+
   void add_items() {
     const char* op = in_.check.op();
     const auto query_ends = arguments_.integers(arguments_["actual_seq_qlen"]);
@@ -239,9 +274,9 @@ class Call {
       }
       problem.mask = Grid(mask, mask.dim() == 2 ? "SD" : "BNSD");
     }
-    const Window window{arguments_["pre_tockens"].integer(), arguments_["next_tockens"].integer()};
+    const Window limits = window();
     const auto set_band = [&](Item& item, std::int64_t simple_mode) {
-      item.band = band_of(in_.check, simple_mode, window, item.queries, item.keys);
+      item.band = band_of(in_.check, simple_mode, limits, item.queries, item.keys);
     };
     const std::int64_t usual = mode == kFirstIsBand  ? kCausalFromStart
                                : mode > kBandFromEnd ? kCausalFromEnd
@@ -333,6 +368,7 @@ Results forward(const Arguments& arguments) {
   std::int64_t scores = 0;  // Upstream too leaves it 0 on meta tensors.
   if (!in.query.is_meta()) {
     Call call(in, arguments);
+    call.report_hazards();
     Dropout& dropout = call.problem.attention.dropout;
     if (dropout.keep < 1 && !arguments["dropout_mask"]) {
       const RandomStream stream = next_stream(std::nullopt, in.query.device());

@@ -8,9 +8,9 @@
 #include <optional>
 #include <string>
 
-#include "support/hazards.h"
 #include "support/integers.h"
-#include "torch/device/hazards.h"
+#include "torch/ops/argument_hazards.h"
+#include "torch/ops/attention/masks.h"
 #include "torch/ops/attention/problem.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
@@ -37,7 +37,8 @@ class Call {
         in_(in),
         arguments_(arguments),
         op_(in.check.op()),
-        decodes_(!in.packed() && in.queries.tokens == 1) {
+        is_prompt_(std::string_view(op_) == "npu_prompt_flash_attention"),
+        decodes_(!in.packed() && in.queries.tokens == 1 && !is_prompt_) {
     problem.packed = in.packed();
     add_items();
     if (in.paged) add_pages();
@@ -145,6 +146,7 @@ class Call {
       if (key_lengths) align_right(keys, arguments_["kv_padding_size"], key_tokens_);
     }
 
+    report_ignored_lengths(query_lengths, key_lengths);
     shared_tokens_ = checked_shared_tokens();
     key_tokens_ += shared_tokens_;
     for (std::size_t i = 0; i < keys.size(); ++i) {
@@ -152,6 +154,20 @@ class Call {
     }
     query_tokens_ = in_.packed() ? problem.longest(&Item::queries) : query_tokens;
     if (in_.packed() || in_.paged) key_tokens_ = problem.longest(&Item::keys);
+  }
+
+  void report_ignored_lengths(const Argument& of_queries, const Argument& of_keys) const {
+    const auto is_one = [](std::int64_t length) { return length == 1; };
+    if (decodes_ && !of_keys && !std::ranges::all_of(arguments_.integers(of_queries), is_one)) {
+      report_argument(op_, c10::str("with one query, the chip ignores ", of_queries.name),
+                      c10::str("Give the lengths of the keys as ", of_keys.name, "."));
+    }
+    const auto needs = [&](const char* name, const Argument& other) {
+      if (arguments_[name] && !other) report_ignored(op_, name, c10::str("without ", other.name));
+    };
+    needs("query_padding_size", of_queries);
+    needs("kv_padding_size", of_keys);
+    needs("actual_shared_prefix_len", arguments_["key_shared_prefix"]);
   }
 
   std::int64_t checked_shared_tokens() const {
@@ -312,6 +328,7 @@ class Call {
                 : both ? both.name
                        : "");
     if (key) {
+      if (both) report_ignored(op_, both.name, c10::str("beside ", key.name));
       const Argument key_mode = arguments_.any_of({"key_antiquant_mode", "key_quant_mode"});
       const Argument value_mode = arguments_.any_of({"value_antiquant_mode", "value_quant_mode"});
       TORCH_CHECK(key_mode.integer() == value_mode.integer() ||
@@ -350,9 +367,17 @@ class Call {
     const at::Tensor& mask = arguments_["atten_mask"].tensor();
     // Upstream's decode kernel knows no sparse modes.
     const bool ignores_mode = decodes_ && !arguments_["query_rope"];
+    const Window window{arguments_["pre_tokens"].integer(kUnbounded),
+                        arguments_["next_tokens"].integer(kUnbounded)};
+    if (ignores_mode) report_ignored_band(op_, problem, mode, window, "with one query");
     if (!mask.defined()) {
       TORCH_CHECK(mode == kMaskInBand || ignores_mode, op_, ": sparse_mode ", mode,
                   " needs an atten_mask");
+      // The prompt operator's next_tokens is 0 by default, so that says nothing of what was meant.
+      const bool is_default = window.after == 0 && is_prompt_;
+      report_ignored_band(op_, problem, kMaskInBand,
+                          {window.before, is_default ? kUnbounded : window.after},
+                          "without an atten_mask");
       return;
     }
     if (mode == kTree) return add_tree_mask(mask);
@@ -365,13 +390,22 @@ class Call {
                                       : mask.dim() == 3 ? "BSD"
                                       : decodes_        ? "BD"
                                                         : "SD";
-      if (decodes_ && mask.dim() == 4 && mask.size(1) > 1) mask_heads_ = in_.queries.heads;
+      const bool has_one_query = !in_.packed() && in_.queries.tokens == 1;
+      if (has_one_query && mask.dim() == 4 && mask.size(1) > 1) mask_heads_ = in_.queries.heads;
       problem.mask = score_grid("atten_mask", mask, layout, mask_heads_);
+      const bool by_sequence =
+          mask.dim() == 2 && mask.size(0) > 1 && in_.queries.batch == mask.size(0);
+      if (has_one_query && is_prompt_ && (mask_heads_ > 1 || by_sequence)) {
+        report_argument(op_,
+                        c10::str("the chip takes an atten_mask of shape ", mask.sizes(),
+                                 " by head or by sequence only in its decoding operators"),
+                        "Give atten_mask the shape [batch, 1, 1, keys].");
+      }
     }
     if (ignores_mode || (mode == kMaskInBand && pads_left_)) return;
-    const Window window{arguments_["pre_tokens"].integer(), arguments_["next_tokens"].integer()};
     for (Item& item : problem.items)
       item.band = band_of(in_.check, mode, window, item.queries, item.keys);
+    if (mode == kMaskInBand) report_mask_beyond_band(op_, problem);
   }
 
   /// The queries are the last keys. The mask says which of each other they see; all see the rest.
@@ -409,6 +443,8 @@ class Call {
   const Operands& in_;
   const Arguments& arguments_;
   const char* op_;
+  bool is_prompt_;
+  /// The chip runs its decode kernel, which the prompt operator never does.
   bool decodes_;
   bool pads_left_ = false;
   std::int64_t shared_tokens_ = 0;
@@ -436,19 +472,20 @@ void quantize(const Operands& in, const Arguments& arguments, const at::Tensor& 
 /// What upstream's documents allow or leave unenforced, and yet has failed on a chip.
 void report_hazards(const Call& call, const Arguments& arguments) {
   const std::string_view op = arguments.op();
-  if (!op.starts_with("npu_fused_infer") || current_checks() == foothill::Checks::kOff) return;
+  if (!op.starts_with("npu_fused_infer") || !finds_hazards()) return;
   for (const char* name : {"key", "value", "key_rope"}) {
     if (!arguments[name] || arguments[name].tensor().is_contiguous()) continue;
-    report({"argument", op, c10::str(name, " is not contiguous, which CANN refuses from 9.1 on"),
-            "Call contiguous() on key, value and key_rope."});
+    report_argument(op, c10::str(name, " is not contiguous, which CANN refuses from 9.1 on"),
+                    "Call contiguous() on key, value and key_rope.");
     break;
   }
   constexpr std::int64_t kMaskedKeys = 512;
   if (call.decodes_with_mask_past(kMaskedKeys)) {
-    report({"argument", op,
-            c10::str("with one query, a chip has been reported to ignore atten_mask past key ",
-                     kMaskedKeys),
-            "Give the lengths of the keys instead, or a pse_shift with a row for each head."});
+    report_argument(
+        op,
+        c10::str("with one query, a chip has been reported to ignore atten_mask past key ",
+                 kMaskedKeys),
+        "Give the lengths of the keys instead, or a pse_shift with a row for each head.");
   }
 }
 

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "chip/chip.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/problem.h"
 #include "torch/ops/catalogue.h"
@@ -17,7 +18,30 @@ namespace {
 /// Sequences are padded to a multiple of this.
 constexpr std::int64_t kLaserBlock = 256;
 
-/// The masks, keep_prob, next_tokens, input_layout and is_highPrecision have no effect upstream.
+constexpr std::int64_t kLaserWidth = 128;
+
+/// What the chip's kernel assumes without a check, and the arguments that it never reads. Nor does
+/// it read next_tokens and is_highPrecision, but its callers always pass those.
+void report_laser_hazards(const char* op, const Arguments& arguments) {
+  const at::Tensor& query = arguments["query"].tensor();
+  const at::Tensor& key = arguments["key"].tensor();
+  if (query.scalar_type() != at::kHalf || query.size(3) != kLaserWidth ||
+      query.size(2) % kLaserBlock != 0 || key.size(2) % kLaserBlock != 0) {
+    report_argument(op,
+                    c10::str("the chip assumes float16, heads of 128 and lengths in multiples of ",
+                             "256, but got ", dtype_name(query.scalar_type()), " of shapes ",
+                             query.sizes(), " and ", key.sizes()),
+                    "Cast and pad the operands, and count the padding keys in pre_tokens.");
+  }
+  for (const char* name : {"atten_mask", "alibi_mask", "drop_mask"}) {
+    if (arguments[name]) report_ignored(op, name, "in laser attention");
+  }
+  if (arguments["keep_prob"].real() != 1) report_ignored(op, "keep_prob", "in laser attention");
+  if (arguments["input_layout"].text() != "BNSD") {
+    report_ignored(op, "input_layout", "in laser attention, and reads BNSD");
+  }
+}
+
 Results laser_attention(const Arguments& arguments) {
   const at::Tensor& query = arguments["query"].tensor();
   const at::Tensor& key = arguments["key"].tensor();
@@ -51,9 +75,9 @@ Results laser_attention(const Arguments& arguments) {
               ", or 2147483647 for none, but got ", given);
 
   const at::Tensor out = new_output(query.sym_sizes(), at::kFloat, query);
-  const at::Tensor max = new_output(query.sym_sizes().slice(0, 3), at::kFloat, query);
-  if (query.is_meta()) return {max, out};
-  const at::Tensor sum = new_output(max.sym_sizes(), at::kFloat, query);
+  const at::Tensor lse = new_output(query.sym_sizes().slice(0, 3), at::kFloat, query);
+  if (query.is_meta()) return {lse, out};
+  report_laser_hazards(op, arguments);
   const c10::Half scale = static_cast<float>(arguments["scale_value"].real());
   Problem problem(queries, keys, query.scalar_type(), scale);
   for (std::int64_t i = 0; i < query.size(0); ++i)
@@ -63,10 +87,8 @@ Results laser_attention(const Arguments& arguments) {
   problem.key = Grid(key, "BNSD");
   problem.value = Grid(value, "BNSD");
   problem.out = Grid(out, "BNSD");
-  problem.max = Grid(max, "BNS");
-  problem.sum = Grid(sum, "BNS");
   problem.forward();
-  return {into_log_sum_exp(max, sum), out};
+  return {mark_unwritten(lse), out};
 }
 
 Results laser_preprocess(const Arguments& arguments) {

@@ -84,24 +84,6 @@ Band band_of(const Checks& check, std::int64_t mode, Window window, Span queries
           end >= keys.count ? kUnbounded : bounded(end)};
 }
 
-void check_compressed_mask(const Checks& check, const at::Tensor& mask, std::int64_t mode) {
-  const std::int64_t side = kCompressedSide;
-  const std::int64_t rows = mode == kCompressedPrefix ? side + side / 2 : side;
-  TORCH_CHECK(mask.dim() >= 2 && mask.dim() <= 4 && mask.sym_size(-2) == rows &&
-                  mask.sym_size(-1) == side && mask.sym_numel() == rows * side,
-              check.op(), ": sparse_mode ", mode, " needs the compressed atten_mask of shape [",
-              rows, ", ", side, "], whatever the lengths, but got ", mask.sym_sizes());
-  if (mask.is_meta()) return;
-  // The corners tell the usual mistakes apart, at no cost: inverted, shifted by one, or constant.
-  const auto hides = [&](std::int64_t i, std::int64_t j) {
-    const auto* bytes = static_cast<const std::uint8_t*>(mask.const_data_ptr());
-    return bytes[i * mask.stride(-2) + j * mask.stride(-1)] != 0;
-  };
-  TORCH_CHECK(!hides(0, 0) && hides(0, 1) && hides(0, side - 1) && !hides(side - 1, 0), check.op(),
-              ": sparse_mode ", mode, " needs an atten_mask that is set above its diagonal and ",
-              "nowhere else, as torch.ones(2048, 2048).triu(1) is, but got another pattern");
-}
-
 Problem::Problem(const Extents& query, const Extents& value, c10::ScalarType dtype, double scale)
     : attention{.sequence = {},
                 .heads = query.heads,

@@ -57,11 +57,6 @@ struct Window {
 /// The band of one of the modes 0 to 4.
 Band band_of(const Checks& check, std::int64_t mode, Window window, Span queries, Span keys);
 
-inline constexpr std::int64_t kCompressedSide = 2048;
-
-/// Checks the fixed triangle that stands for the mask in a mode that is all band.
-void check_compressed_mask(const Checks& check, const at::Tensor& mask, std::int64_t mode);
-
 struct Item {
   Span queries;
   Span keys;

@@ -2,6 +2,7 @@
 
 #include "torch/ops/composed.h"
 #include "torch/ops/quantized_tensor.h"
+#include "torch/ops/serving/atb_outputs.h"
 #include "torch/ops/serving/steps.h"
 
 namespace foothill::npu::atb_arithmetic {
@@ -19,6 +20,7 @@ Results matmul_add_fp32(const Call& call) {
   call.checks().shape("weight", weight, {sizes});
   sizes[x.dim() - 2] = x.sym_size(-1);
   const Tensor sums = call.shaped("C", {at::kFloat}, {sizes});
+  check_atb_output(call, "C");
   if (call.has_values()) sums.add_(wide_product(x.mT(), weight));
   return {};
 }
@@ -33,6 +35,7 @@ Results quantize_per_tensor(const Call& call) {
   const Tensor scale = call.tensor("scale", {x.scalar_type()});
   const Tensor zero = call.tensor("zero_point", {at::kChar});
   const Tensor y = call.shaped("y", {at::kChar}, {x.sym_sizes()});
+  check_atb_output(call, "y");
   const auto broadcast = [&](const char* name, const Tensor& factor) {
     if (factor.sym_numel() == 1) return factor.reshape({}).to(at::kFloat);
     const std::int64_t extra = x.dim() - factor.dim();
@@ -56,6 +59,7 @@ Results group_topk(const Call& call) {
               "have 1 to 1024 columns, a multiple of group_num, ", groups, ", but got ", experts);
   const std::int64_t kept = call.integer("k", 1, groups);
   const std::int64_t summed = call.integer("n", 1, experts / groups);
+  check_atb_output(call, "self");
   if (!call.has_values()) return {};
   const Tensor grouped = scores.unflatten(1, {groups, experts / groups});
   const Tensor merit = std::get<0>(grouped.to(at::kFloat).topk(summed)).sum(-1);

@@ -6,8 +6,10 @@
 #include <algorithm>
 
 #include "support/integers.h"
+#include "torch/ops/attention/masks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/kernel_call.h"
+#include "torch/ops/serving/atb_outputs.h"
 #include "torch/ops/serving/pages.h"
 #include "torch/ops/serving/steps.h"
 
@@ -164,19 +166,16 @@ class Attend {
   /// The mask is a fixed triangle that stands for any lengths. The queries are the last keys.
   void make_causal() {
     const Tensor mask = call_.tensor("mask", kHalves, 2);
-    const bool is_square = mask.size(0) == mask.size(1) && mask.size(0) >= 2;
-    const auto hides = [&](std::int64_t i, std::int64_t j) {
-      return mask[i][j].item<float>() != 0;
-    };
-    TORCH_CHECK(is_square && !hides(0, 0) && hides(0, 1) && hides(0, -1) && !hides(-1, 0),
-                call_.op(), ": mask must be a square that is 0 on and below its diagonal and ",
+    TORCH_CHECK(mask.size(0) >= 2 && attention::is_causal_triangle(mask), call_.op(),
+                ": mask must be a square that is 0 on and below its diagonal and ",
                 "nowhere else, but got another pattern, of shape ", mask.sizes());
     for (Item& item : problem.items) item.band.end = item.keys.count - item.queries.count + 1;
   }
 
-  /// Rows that belong to no sequence are 0. Fills `lse`, (tokens, heads), if it is defined.
+  /// The chip leaves rows that belong to no sequence unwritten. Fills `lse`, (tokens, heads), if it
+  /// is defined.
   Tensor run(c10::ScalarType dtype, const Tensor& lse = {}) {
-    Tensor out = call_.zeros({in_.query.size(0), in_.query.size(1), in_.value.size(-1)}, dtype);
+    Tensor out = call_.empty({in_.query.size(0), in_.query.size(1), in_.value.size(-1)}, dtype);
     const Tensor sum = lse.defined() ? lse.new_zeros(lse.sizes()) : lse;
     problem.out = Grid(out, "TND");
     problem.attention.out_dtype = kernel_dtype(dtype);
@@ -184,6 +183,11 @@ class Attend {
     problem.sum = Grid(sum, "TN");
     problem.forward();
     if (lse.defined()) attention::into_log_sum_exp(lse, sum);
+    const Span last = problem.items.empty() ? Span{} : problem.items.back().queries;
+    if (const std::int64_t end = last.first + last.count; end < out.size(0)) {
+      mark_unwritten(out.slice(0, end));
+      if (lse.defined()) mark_unwritten(lse.slice(0, end));
+    }
     return out;
   }
 
@@ -200,6 +204,7 @@ class Attend {
 template <class Describe>
 Results attend(const Call& call, const Operands& in, const Describe& describe) {
   const Tensor out = checked_out(call, "out", in, {in.query.scalar_type()});
+  check_atb_output(call, "out");
   if (!call.has_values()) return {};
   Attend attention(call, in);
   describe(attention);
@@ -256,6 +261,7 @@ Results paged_attention_quant(const Call& call) {
         call.mode("outdata_type", {kAclHalf, kAclBFloat16}) == kAclHalf ? at::kHalf : at::kBFloat16;
   }
   const Tensor out = checked_out(call, "out", in, {dtype});
+  check_atb_output(call, "out");
   // A column for each query head, or a row for each key head.
   const auto scales = [&](const char* name, const Tensor& cache) {
     const c10::SymInt heads = int8_query ? in.query.sym_size(1) : cache.sym_size(2);
@@ -344,7 +350,7 @@ Results latent_attention(const Call& call) {
   if (call.has_values()) {
     Attend attention(call, in, "qk_scale");
     attention.add_paged("block_tables");
-    attention.write(out);
+    attention.write(atb_output_or_copy(call, "output", out));
   }
   return call.has("output") ? Results{} : Results{out};
 }
@@ -374,6 +380,7 @@ Results ring_mla(const Call& call) {
   };
   const Tensor before = continues ? like_out("pre_out") : Tensor();
   const Tensor lse_before = continues ? like_lse("prev_lse") : Tensor();
+  if (!continues) report_ignored(call, "pre_out", "unless calc_type is 'calc_type_default'");
   const bool in_place = call.has("output");
   const Tensor out = in_place ? like_out("output") : call.empty(query.sym_sizes(), dtype);
   const Tensor lse_out =
@@ -396,8 +403,9 @@ Results ring_mla(const Call& call) {
     std::tie(result, lse) =
         merged(at::stack({lse_before.t(), lse}), at::stack({before.to(at::kFloat), result}));
   }
-  out.copy_(result);
-  lse_out.copy_(lse.t());
+  const Tensor lse_target = atb_output_or_copy(call, "softmax_lse", lse_out);
+  atb_output_or_copy(call, "output", out).copy_(result);
+  lse_target.copy_(lse.t());
   return results;
 }
 

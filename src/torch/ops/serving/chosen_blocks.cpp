@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "support/integers.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/serving/selection.h"
 
@@ -122,13 +123,14 @@ Results block_sparse_attention(const Call& call) {
   const BlockSparse in(call);
   TORCH_CHECK(call.mode("inner_precise", {0, 1}) == 0 || in.query.scalar_type() == at::kHalf,
               call.op(), ": with bfloat16, inner_precise must be 0, but got 1");
-  if (call.given("softmax_lse_flag")) call.mode("softmax_lse_flag", {0, 1});
+  const bool returns_lse =
+      call.given("softmax_lse_flag") && call.mode("softmax_lse_flag", {0, 1}) == 1;
   const Tensor out = call.zeros(in.query.sym_sizes(), in.query.scalar_type());
   const Tensor lse = call.zeros(in.lse_sizes(), at::kFloat);
   if (!call.has_values()) return {out, lse};
   const Tensor sum = lse.clone();
   in.run(in.selection(out, lse, sum));
-  return {out, attention::into_log_sum_exp(lse, sum)};
+  return {out, returns_lse ? attention::into_log_sum_exp(lse, sum) : mark_unwritten(lse)};
 }
 
 /// The sums of a backward pass, rounded into tensors like the inputs.
@@ -152,7 +154,17 @@ Results block_sparse_attention_backward(const Call& call) {
   const Tensor lse = call.shaped("softmax_lse", {at::kFloat}, {in.lse_sizes()});
   Selection selection;
   if (call.has_values()) {
-    selection = in.selection(out, lse, lse.new_ones(lse.sizes()));
+    Tensor max = lse;
+    const Tensor sum = lse.new_ones(lse.sizes());
+    const auto is_all_nan = [](const Tensor& x) { return x.isnan().all().item<bool>(); };
+    if (is_all_nan(lse) && !is_all_nan(out)) {
+      report_argument(call.op(),
+                      "softmax_lse was not written, so a chip would give a wrong gradient",
+                      "Call npu_block_sparse_attention with softmax_lse_flag=1.");
+      max = lse.new_zeros(lse.sizes());
+      in.run(in.selection(out.new_empty(out.sizes()), max, sum));
+    }
+    selection = in.selection(out, max, sum);
     selection.reverse(in.viewed(dy));
     in.run(selection);
   }

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "support/integers.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/serving/pages.h"
@@ -45,7 +46,7 @@ class Operands {
                 query_.sym_size(2), " and ", value_.sym_size(2));
     call.needed("actual_seq_lengths");
     call.tensor("actual_seq_lengths", {at::kInt}, 1);
-    out = call.zeros(value_.sym_sizes(), at::kBFloat16);
+    out = mark_unwritten(call.empty(value_.sym_sizes(), at::kBFloat16));
   }
 
   c10::SymDimVector state_sizes(const c10::SymInt& count) const {
@@ -128,11 +129,15 @@ Results recurrent_gated_delta_rule(const Call& call) {
   call.shaped("num_accepted_tokens", {at::kInt}, {call.tensor("actual_seq_lengths").sym_sizes()});
   const Tensor gk =
       call.shaped("gk", {at::kFloat}, {{in.out.sym_size(0), given.sym_size(1), given.sym_size(3)}});
+  const double scale = call.real("scale");
   const Tensor states = writable(call, given);
   Results results = is_functional(call) ? Results{in.out, states} : Results{in.out};
   if (!call.has_values()) return results;
 
-  const double scale = call.given("scale") ? call.real("scale") : 1 / std::sqrt(given.size(3));
+  if (given.scalar_type() == at::kFloat) {
+    report_argument(call.op(), "upstream documents only a bfloat16 state, but got float32",
+                    "Keep the state in bfloat16.");
+  }
   const std::vector<Span> sequences =
       spans_of(call, "actual_seq_lengths", call.integers("actual_seq_lengths", 1, kMostTokens),
                in.out.size(0));

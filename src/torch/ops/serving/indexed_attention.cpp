@@ -37,7 +37,9 @@ struct Operands {
     const std::string_view layout = call.word(names.query_layout, {"BSND", "TND"});
     packed = layout == "TND";
     paged = call.word(names.key_layout, {layout, "PA_BSND"}) == "PA_BSND";
-    causal = !call.given("sparse_mode") || call.mode("sparse_mode", {0, 3}) == 3;
+    // For None, upstream's two gradients take different modes.
+    causal = call.given("sparse_mode") ? call.mode("sparse_mode", {0, 3}) == 3
+                                       : &names != &kOfIndexerGradient;
     for (const char* name : {"pre_tokens", "next_tokens"}) {
       if (call.given(name)) call.mode(name, {Call::kUnbounded});
     }

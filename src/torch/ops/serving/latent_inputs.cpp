@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "support/integers.h"
+#include "torch/ops/argument_hazards.h"
+#include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/composed_quant.h"
 #include "torch/ops/quantized_tensor.h"
@@ -29,6 +31,7 @@ struct Write {
 void store(const Call& call, std::initializer_list<Write> writes, const Integers& slots, bool nz) {
   Tensors pages;
   for (const Write& write : writes) {
+    report_shared_slots(call, slots, write.rows);
     pages.push_back(nz ? as_nz_pages(call, write.name, write.cache) : write.cache);
   }
   auto target = pages.begin();
@@ -115,6 +118,7 @@ Results kv_rmsnorm_rope_cache(const Call& call) {
   if (!call.has_values()) return results;
 
   if (mode == "Norm") {
+    if (call.flag("is_output_kv")) report_ignored(call, "is_output_kv", "in cache_mode 'Norm'");
     for (Write* write : {&key, &value}) write->cache = write->cache.transpose(1, 2);
   }
   const Integers slots = indexed_slots(call, mode, key.cache, kv.size(0), kv.size(2));
@@ -129,8 +133,12 @@ Results kv_rmsnorm_rope_cache(const Call& call) {
     value.rows = norm;
   }
   store(call, {key, value}, slots, mode.ends_with("NZ"));
-  results[0].toTensor().copy_(key.rows);
-  results[1].toTensor().copy_(value.rows);
+  if (call.flag("is_output_kv") && mode != "Norm") {
+    results[0].toTensor().copy_(key.rows);
+    results[1].toTensor().copy_(value.rows);
+  } else {
+    for (const int i : {0, 1}) mark_unwritten(results[i].toTensor());
+  }
   return results;
 }
 
@@ -183,10 +191,16 @@ class Prolog {
 
     Results results{query_, query_rope_};
     if (call_.has("query_norm_flag")) {
-      results.insert(results.end(), {query_scale_, norm_, norm_scale_});
+      const auto or_empty = [&](const Tensor& result, c10::ScalarType dtype) {
+        return result.defined() ? result : call_.empty({0}, dtype);
+      };
+      results.insert(results.end(),
+                     {or_empty(query_scale_, at::kFloat), or_empty(norm_, uq_.scalar_type()),
+                      or_empty(norm_scale_, at::kFloat)});
       if (is_functional(call_)) results.insert(results.end(), {latent_.cache, rope_.cache});
     } else if (std::string_view(call_.op()).ends_with("v2")) {
-      results.emplace_back(int8_query() ? query_scale_ : call_.zeros({1}, at::kFloat));
+      results.emplace_back(int8_query() ? query_scale_
+                                        : mark_unwritten(call_.empty({1}, at::kFloat)));
     }
     return results;
   }
@@ -366,6 +380,8 @@ class Prolog {
 };
 
 Results mla_prolog(const Call& call) {
+  TORCH_CHECK(!std::string_view(call.op()).ends_with("v2") || !is_chip(Generation::k950), call.op(),
+              " is not supported on Ascend950. Use npu_mla_prolog_v3");
   if (call.has("weight_quant_mode")) {
     TORCH_CHECK_NOT_IMPLEMENTED(call.integer("weight_quant_mode", 0, 5) <= 2, call.op(),
                                 ": weight_quant_mode 3 to 5 is not implemented");

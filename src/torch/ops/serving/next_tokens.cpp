@@ -6,6 +6,7 @@
 
 #include "chip/chip.h"
 #include "support/integers.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/integers.h"
 #include "torch/ops/serving/pages.h"
@@ -16,6 +17,8 @@ namespace {
 
 using at::Tensor;
 using namespace serving;
+
+constexpr std::int64_t kMostK = 1024;
 
 Tensor logits_of(const Call& call) {
   Tensor logits = call.tensor("logits", kFloats, 2);
@@ -35,6 +38,10 @@ Results top_k_top_p(const Call& call) {
 
   const std::int64_t words = logits.size(1);
   const Integers counts = call.integers("k", 1, words);
+  if (const auto most = std::ranges::max_element(counts); most != counts.end() && *most > kMostK) {
+    report_argument(call.op(), c10::str("upstream documents k up to 1024, but got ", *most),
+                    "Keep k within 1024, or sort the logits instead.");
+  }
   out.fill_(kNothing);
   for (std::int64_t row = 0; row < logits.size(0); ++row) {
     // Only what top-k keeps, ties included, needs sorting.
@@ -85,7 +92,6 @@ std::pair<Tensor, Tensor> survivors(const Call& call, const Tensor& row, const F
 }
 
 Results top_k_top_p_sample(const Call& call) {
-  constexpr std::int64_t kMostK = 1024;
   const Tensor logits = logits_of(call);
   const c10::SymInt batch = logits.sym_size(0);
   call.shaped("top_k", {at::kInt}, {{batch}});
@@ -98,18 +104,23 @@ Results top_k_top_p_sample(const Call& call) {
       call.given("ks_max") ? round_up(smaller(call.integer("ks_max", 1), kMostK), 8) : kMostK;
   const bool of_logits = !call.given("input_is_logits") || call.flag("input_is_logits");
   const Tensor chosen = call.empty({batch}, at::kLong);
-  const Tensor filtered = call.zeros(logits.sym_sizes(), at::kFloat);
+  const Tensor filtered = call.empty(logits.sym_sizes(), at::kFloat);
   if (!call.has_values() || batch == 0) return {chosen, filtered};
 
   const bool draws = method == "multiNomial";
   const bool returns_logits = call.flag("is_need_logits");
-  if (returns_logits && of_logits) filtered.fill_(kNothing);
+  returns_logits ? filtered.fill_(of_logits ? kNothing : 0) : mark_unwritten(filtered);
+  if (!q.defined()) report_ignored(call, "q", "unless post_sample is 'qSample'");
   const Tensor all_chances = draws ? call.zeros(logits.sym_sizes(), at::kFloat) : Tensor();
   const Tensor all_columns = draws ? call.zeros(logits.sym_sizes(), at::kLong) : Tensor();
   const Integers counts = call.integers("top_k");
   for (std::int64_t i = 0; i < logits.size(0); ++i) {
     const Tensor row = logits[i].to(at::kFloat);
     const std::int64_t k = counts[i] <= smaller(most_k, row.size(0)) ? larger(counts[i], 0) : 0;
+    if (counts[i] > most_k && counts[i] < row.size(0)) {
+      report_ignored(call, "top_k",
+                     c10::str("when it is above ", most_k, ", and keeps all tokens"));
+    }
     const float min_p = min_ps.defined() ? min_ps[i].item<float>() : 0;
     auto [chances, columns] = survivors(call, row, {k, top_p[i].item<float>(), min_p, of_logits});
     const std::int64_t count = columns.size(0);
@@ -159,18 +170,31 @@ struct Batch {
   std::int64_t columns, block_size;
 };
 
-/// Upstream's test shows both oddities: every query reads the table's first row, and the padding
-/// is cleared by a single core, with the stride of all.
+/// Upstream's test and document show both oddities: every query reads the table's first row, and
+/// the padding is cleared by a single core, with the stride of all.
 void advance_by_one(Batch& batch) {
   const std::int64_t queries = std::ssize(batch.sampled);
   for (std::int64_t i = 0; i < queries; ++i) {
     batch.tokens[i] = batch.sampled[i];
     batch.positions[i] = batch.lengths[i]++;
     batch.slots[i] = batch.slot(0, batch.positions[i]) + i * batch.columns * batch.block_size;
+    if (const std::int64_t own = batch.slot(i, batch.positions[i]); own != batch.slots[i]) {
+      report_argument(batch.op,
+                      c10::str("the chip reads only the first row of block_tables, so query ", i,
+                               " gets slot ", batch.slots[i], " where its own row gives ", own),
+                      "Compute slot_mapping yourself, or number the blocks row by row.");
+    }
   }
-  for (std::int64_t i = queries; i < std::ssize(batch.tokens); i += current_chip().vector_cores) {
-    batch.tokens[i] = batch.positions[i] = 0;
-    batch.slots[i] = kNoSlot;
+  for (std::int64_t i = queries; i < std::ssize(batch.tokens); ++i) {
+    if ((i - queries) % current_chip().vector_cores == 0) {
+      batch.tokens[i] = batch.positions[i] = 0;
+      batch.slots[i] = kNoSlot;
+    } else if (batch.slots[i] != kNoSlot) {
+      report_argument(batch.op,
+                      c10::str("the chip does not clear padding row ", i, ", which keeps slot ",
+                               batch.slots[i]),
+                      "Set slot_mapping to -1 in the padding rows.");
+    }
   }
 }
 

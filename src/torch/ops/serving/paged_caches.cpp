@@ -5,6 +5,7 @@
 #include "torch/device/format.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
+#include "torch/ops/serving/atb_outputs.h"
 #include "torch/ops/serving/pages.h"
 #include "torch/ops/serving/steps.h"
 
@@ -70,13 +71,16 @@ Results scatter(const Call& call, std::initializer_list<Side> sides, const char*
     const Tensor pages = pages_for(call, side, cache, rows, *nz);
     if (call.has_values()) writes.emplace_back(pages, slots_of(call, slots, pages), rows);
   }
+  for (const auto& [pages, where, rows] : writes) report_shared_slots(call, where, rows);
   for (const auto& [pages, where, rows] : writes) store_rows(pages, where, rows);
   return caches;
 }
 
 Results reshape_and_cache(const Call& call) {
   call.tensor("slot_indices", {at::kInt});
+  check_atb_output(call, "key_cache");
   if (!call.has("value")) return scatter(call, {kKeys}, "slot_indices", kAtbCaches, false);
+  check_atb_output(call, "value_cache");
   std::optional<bool> nz = tagged_nz(call, "key_cache");
   if (nz == true) nz = tagged_nz(call, "value_cache");
   return scatter(call, {kKeys, kValues}, "slot_indices", kAtbCaches, nz);
@@ -126,6 +130,13 @@ Integers gathered_slots(const Call& call, const GatherNames& names, const Tensor
   Integers slots;
   for (std::int64_t i = 0; i < std::ssize(lengths); ++i) {
     const std::int64_t first = starts[i] - starts[i] % pages.size(1);
+    if (first != starts[i] && lengths[i] > 0) {
+      report_argument(
+          call.op(),
+          c10::str("the chip rounds ", names.starts, " down to the start of a block, so ",
+                   starts[i], " reads from token ", first),
+          "Start at a multiple of the block size, and slice the result.");
+    }
     for (std::int64_t j = 0; j < lengths[i]; ++j) slots.push_back(table.slot(i, first + j));
   }
   return slots;
@@ -153,7 +164,8 @@ Results gather_into(const Call& call, const GatherNames& names, Dtypes dtypes) {
     const Integers slots = gathered_slots(call, names, pages);
     TORCH_CHECK(std::ssize(slots) <= out.size(0), call.op(), ": ", side.rows, " must have room ",
                 "for ", slots.size(), " tokens, but got shape ", out.sizes());
-    writes.emplace_back(out.narrow(0, 0, std::ssize(slots)), load_rows(pages, slots));
+    const Tensor target = &names == &kLoadNames ? atb_output_or_copy(call, side.rows, out) : out;
+    writes.emplace_back(target.narrow(0, 0, std::ssize(slots)), load_rows(pages, slots));
   }
   for (const auto& [out, rows] : writes) out.copy_(rows.view_as(out));
   return results;

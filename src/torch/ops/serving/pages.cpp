@@ -1,7 +1,11 @@
 #include "torch/ops/serving/pages.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <functional>
+
+#include "torch/ops/argument_hazards.h"
 
 namespace foothill::npu::serving {
 namespace {
@@ -40,6 +44,32 @@ at::Tensor as_nz_pages(const Call& call, const char* name, const at::Tensor& cac
 
 Integers slots_of(const Call& call, const char* name, const at::Tensor& pages) {
   return call.integers(name, kNoSlot, pages.size(0) * pages.size(1) - 1);
+}
+
+void report_shared_slots(const Call& call, const Integers& slots, const at::Tensor& rows) {
+  if (std::ranges::adjacent_find(slots, std::greater_equal{}) == slots.end() || !finds_hazards() ||
+      rows.numel() == 0) {
+    return;
+  }
+  std::vector<std::pair<std::int64_t, std::size_t>> writes;
+  for (std::size_t token = 0; token < slots.size(); ++token) {
+    if (slots[token] != kNoSlot) writes.emplace_back(slots[token], token);
+  }
+  std::ranges::sort(writes);
+  at::Tensor dense;
+  for (std::size_t i = 1; i < writes.size(); ++i) {
+    const auto [slot, token] = writes[i];
+    const auto [slot_before, token_before] = writes[i - 1];
+    if (slot != slot_before) continue;
+    if (!dense.defined()) dense = rows.contiguous();
+    const auto* const data = static_cast<const std::byte*>(dense.const_data_ptr());
+    const std::size_t bytes = dense.nbytes() / slots.size();
+    if (std::memcmp(data + token * bytes, data + token_before * bytes, bytes) == 0) continue;
+    return report_argument(call.op(),
+                           c10::str("tokens ", token_before, " and ", token, " both go to slot ",
+                                    slot, ", and on a chip either may stay"),
+                           "Give each token its own slot, and padding the slot -1.");
+  }
 }
 
 void store_rows(const at::Tensor& pages, const Integers& slots, const at::Tensor& rows) {

@@ -21,6 +21,10 @@ at::Tensor as_nz_pages(const Call& call, const char* name, const at::Tensor& cac
 /// The elements of an index tensor, each kNoSlot or a slot of `pages`.
 Integers slots_of(const Call& call, const char* name, const at::Tensor& pages);
 
+/// Reports two tokens with different rows and one slot, for which the chip's cores race. `rows`
+/// holds a row for each slot.
+void report_shared_slots(const Call& call, const Integers& slots, const at::Tensor& rows);
+
 /// `rows` holds a row of the pages' dtype for each slot, in any shape. Slots must be valid.
 void store_rows(const at::Tensor& pages, const Integers& slots, const at::Tensor& rows);
 

@@ -7,6 +7,7 @@
 
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
+#include "torch/ops/serving/atb_outputs.h"
 #include "torch/ops/serving/pages.h"
 #include "torch/ops/serving/steps.h"
 
@@ -47,6 +48,32 @@ void check_heads(const Call& call, const char* name, const Tensor& x, const c10:
               x.sym_sizes());
 }
 
+std::size_t hash_of_row(const Tensor& dense, std::int64_t row) {
+  const std::size_t bytes = dense.size(1) * dense.element_size();
+  return std::hash<std::string_view>{}(
+      {static_cast<const char*>(dense.const_data_ptr()) + row * bytes, bytes});
+}
+
+/// Upstream keeps the first table that a process passes, and reads no other.
+void report_changed_table(const Call& call, const Tensor& cache, const Tensor& positions,
+                          const Tensor& angles) {
+  if (!finds_hazards()) return;
+  static const std::vector<std::size_t> first = [&] {
+    const Tensor dense = cache.contiguous();
+    std::vector<std::size_t> hashes(dense.size(0));
+    for (std::int64_t row = 0; row < dense.size(0); ++row) hashes[row] = hash_of_row(dense, row);
+    return hashes;
+  }();
+  const Integers rows = integers_of(positions);
+  for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
+    if (rows[i] < std::ssize(first) && first[rows[i]] == hash_of_row(angles, i)) continue;
+    return report_argument(call.op(),
+                           "cos_sin_cache differs from the first one of this process, which is the "
+                           "only one that the chip reads",
+                           "Use npu_mrope or npu_rotary_mul for a second table.");
+  }
+}
+
 Results rotary_embedding(const Call& call) {
   const Tensor query = call.tensor("query", kHalves);
   const Tensor key = call.tensor("key", {query.scalar_type()});
@@ -59,9 +86,11 @@ Results rotary_embedding(const Call& call) {
   for (const char* name : {"query", "key"}) {
     call.rank(name, 2, 3);
     check_heads(call, name, call.tensor(name), positions.sym_size(0), head_size);
+    check_atb_output(call, name);
   }
   if (!call.has_values()) return {};
-  const Tensor angles = cache.index_select(0, positions);
+  const Tensor angles = cache.index_select(0, positions).contiguous();
+  report_changed_table(call, cache, positions, angles);
   const Tensor new_key = turned(key, head_size, angles, call.flag("is_neox_style"));
   query.copy_(turned(query, head_size, angles, call.flag("is_neox_style")));
   key.copy_(new_key);

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "support/integers.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/integers.h"
@@ -190,7 +191,18 @@ class Continued {
   std::vector<std::pair<Tensor, Tensor>> writes_;
 };
 
-/// Upstream documents bias, activation, initial_state_mode and run_mode as having no effect.
+/// Upstream documents these as not supported yet. max_query_len is a hint for the chip's tiling.
+void report_unsupported(const Call& call) {
+  constexpr const char* kWhen = "in this convolution, or refuses it";
+  for (const char* name : {"bias", "initial_state_mode"}) report_ignored(call, name, kWhen);
+  if (call.word("activation", {"None", "silu", "swish"}) != "None") {
+    report_ignored(call, "activation", kWhen);
+  }
+  if (call.given("run_mode") && call.integer("run_mode") != 0) {
+    report_ignored(call, "run_mode", kWhen);
+  }
+}
+
 Results fused_causal_conv1d(const Call& call) {
   require_950(call.checks());
   call.rank("x", 2, 3);
@@ -217,9 +229,13 @@ Results fused_causal_conv1d(const Call& call) {
   }
   call.tensor("cache_indices", {at::kInt}, by_blocks ? 2 : 1);
 
-  const Tensor out = x.clone(at::MemoryFormat::Contiguous);
+  report_unsupported(call);
+  // The chip skips the rows of padding, and those of no sequence.
+  const bool in_place = std::string_view(call.op()).ends_with("v2");
+  const Tensor out = in_place ? x.clone(at::MemoryFormat::Contiguous)
+                              : mark_unwritten(call.empty(x.sym_sizes(), x.scalar_type()));
   if (call.has_values()) Continued(call, x.flatten(0, -2), states).run(out.flatten(0, -2));
-  if (!std::string_view(call.op()).ends_with("v2")) return {out};
+  if (!in_place) return {out};
   x.copy_(out);
   return {};
 }
