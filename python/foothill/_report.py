@@ -70,7 +70,7 @@ class Report:
 
     def add_gap(self, source: str, reason: str, remedy: str) -> None:
         """Says that findings were lost. It counts as a hazard, so that no reader sees none."""
-        place = Place(False, "<unknown>", 0, _GAP, source, remedy)
+        place = Place("<unknown>", 0, _GAP, source, remedy)
         self._tallies.setdefault(place, _Tally(f"hazards may be missing: {reason}")).count += 1
 
     @property

@@ -217,7 +217,7 @@ def _wrap_fake_mode() -> None:
         finally:
             _thread.is_in_operator = False
 
-    FakeTensorMode.dispatch = dispatch  # type: ignore[method-assign]
+    FakeTensorMode.dispatch = dispatch  # type: ignore[assignment]
 
 
 @functools.cache
@@ -254,7 +254,7 @@ def _wrap_functional_mode() -> None:
             tree_map(_Tensor.copy_, args[0], copies)
         return args[0] if func._schema.returns else None
 
-    FunctionalTensorMode.__torch_dispatch__ = dispatch  # type: ignore[method-assign]
+    FunctionalTensorMode.__torch_dispatch__ = dispatch  # type: ignore[assignment]
 
 
 def _wrap_traced_matmul() -> None:

@@ -53,8 +53,8 @@ def reinplace(graph: Graph) -> None:
             update.apply()
         _replace(write, write.args[0])
     for node in list(graph.nodes):
-        if (update := _custom_update(node)) and _writes_a_dead_temporary(update):
-            update.apply()
+        if (custom := _custom_update(node)) and _writes_a_dead_temporary(custom):
+            custom.apply()
     for node in graph.find_nodes(op="call_function", target=aten.copy.default):
         _spare_the_storage(node)
     for node in reversed(graph.nodes):
@@ -245,8 +245,9 @@ def _custom_update(node: Node) -> _Update | None:
     """PyTorch runs an operator that writes its arguments on copies, which follow its results."""
     if not nodes.is_selection(node):
         return None
-    call: Any
-    call, index = node.args  # type: ignore[assignment]
+    call: Any = node.args[0]
+    index: Any = node.args[1]
+    written: dict[Any, Any]
     forms: Any = _BY_BASE, auto_functionalize.auto_functionalized_v2_dense
     if call.target in forms and isinstance(call.args[0], OpOverload):
         written = dict(enumerate(call.kwargs.get("_all_bases", [])))
@@ -257,7 +258,7 @@ def _custom_update(node: Node) -> _Update | None:
         option = "_only_clone_these_tensors"
     else:
         return None
-    position = index - max(1, len(call.args[0]._schema.returns))  # type: ignore[operator]
+    position = index - max(1, len(call.args[0]._schema.returns))
     if not 0 <= position < len(written):
         return None
     key, before = list(written.items())[position]
