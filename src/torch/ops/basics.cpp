@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/bits.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/integers.h"
@@ -55,7 +56,13 @@ Results convolution(const Call& call) {
     Integers values = call.integers(name, least, kMostSize);
     TORCH_CHECK(std::ssize(values) >= kAxes, call.op(), ": ", name, " must have ", kAxes,
                 " values, but got ", c10::IntArrayRef(values));
-    values.resize(kAxes);  // As upstream does.
+    if (call.has_values() && std::ssize(values) > kAxes &&
+        std::ranges::count(values, values[0]) != std::ssize(values)) {
+      report_argument(call.op(),
+                      c10::str("the chip reads only the first ", kAxes, " values of ", name),
+                      "Pass one value for each spatial dimension.");
+    }
+    values.resize(kAxes);
     return values;
   };
   const Tensor weight = call.tensor("weight", {input.scalar_type()}, kAxes + 2);

@@ -13,6 +13,7 @@
 #include "torch/ops/composed.h"
 #include "torch/ops/gradient.h"
 #include "torch/ops/integers.h"
+#include "torch/ops/no_derivative.h"
 #include "torch/ops/quantized_tensor.h"
 
 namespace foothill::npu::detection {
@@ -70,10 +71,14 @@ Results iou(const Call& call) {
   return {shared.div(whole).to(inner).to(boxes.scalar_type()).contiguous()};
 }
 
-/// For a result whose gradient holds a factor constant, which a second derivative would lose.
-Tensor differentiable_once(const Call& call, const Tensor& result) {
+/// CIoU's gradient holds a factor constant, which a second derivative would lose.
+Tensor with_ciou_gradient(const Call& call, const Tensor& result) {
   if (!wants_gradient(call.op(), result)) return result;
   Tensor same = result.detach();
+  if (is_chip(Generation::k950)) {
+    refuse_gradient(c10::str(call.op(), " has no derivative on the Ascend 950"), {same}, {result});
+    return same;
+  }
   attach_gradient(
       call.op(), same, {result}, {},
       [](const Tensor& gradient, const Tensors& /*saved*/) { return Tensors{gradient}; },
@@ -128,7 +133,16 @@ Results penalised_iou(const Call& call) {
     const Tensor gap = angle(b.size()).sub(angle(a.size())).mul(2 / std::numbers::pi).square();
     // The weight is a constant to the gradient.
     result = result.sub(gap.mul(gap.div(overlap.neg().add(1).add(gap).add(kTiny)).detach()));
-    result = differentiable_once(call, result);
+    result = with_ciou_gradient(call, result);
+  }
+  if (crossed || !call.flag("trans")) {
+    report_in_backward(call.op(), result,
+                       "the chip has a gradient only for trans=True and is_cross=False",
+                       "Pass pairs of boxes, as centres and sizes.");
+  } else if (kPenalty == Penalty::kDistanceAndAspect && !call.flag("atan_sub_flag")) {
+    report_in_backward(call.op(), result,
+                       "the chip's gradient reads a term that only atan_sub_flag makes it keep",
+                       "Pass atan_sub_flag=True.");
   }
   const bool any_half = self.scalar_type() == at::kHalf || truth.scalar_type() == at::kHalf;
   return {result.to(any_half ? at::kHalf : at::kFloat).clone(at::MemoryFormat::Contiguous)};
@@ -230,7 +244,6 @@ const ComposedOperators kOverlaps{
      .run = penalised_iou<Penalty::kDistance>,
      .autograd = true,
      .lacks = "mode"},
-    // atan_sub_flag only says whether upstream saves a term for its backward.
     {.schema = "npu_ciou(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=True, "
                "int mode=0, bool atan_sub_flag=False) -> Tensor",
      .run = penalised_iou<Penalty::kDistanceAndAspect>,

@@ -3,6 +3,9 @@
 #include <ATen/ops/native_group_norm.h>
 #include <ATen/ops/native_layer_norm.h>
 
+#include <limits>
+
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/composed_quant.h"
@@ -90,7 +93,10 @@ Results add_layer_norm(const Call& call) {
   const Tensor gamma = checked_gamma(call, sum, kFloats);
   const auto [y, mean, rstd] = layer_norm(call, sum, gamma);
   const c10::SymDimVector shape = statistic_shape(sum, gamma, 1);
-  return {y.to(dtype), mean.view_symint(shape), rstd.view_symint(shape), sum.to(dtype)};
+  // A chip writes the sum only on request, but passes its gradient on either way.
+  const Tensor written =
+      call.flag("additional_output") ? sum : sum.add(std::numeric_limits<float>::quiet_NaN());
+  return {y.to(dtype), mean.view_symint(shape), rstd.view_symint(shape), written.to(dtype)};
 }
 
 Results add_layer_norm_backward(const Call& call) {
@@ -101,7 +107,7 @@ Results add_layer_norm_backward(const Call& call) {
       layer_gradients(call, dy.defined() ? dy : call.zeros(sum.sym_sizes(), at::kFloat), sum,
                       checked_gamma(call, sum, kFloats));
   if (dsum.defined()) of.sum.add_(dsum);
-  const Tensor dx = of.sum.to(dy.defined() ? dy.scalar_type() : call.tensor("x1").scalar_type());
+  const Tensor dx = of.sum.to(call.tensor("x1").scalar_type());
   return {dx, dx.clone(), of.gamma, of.beta};
 }
 
@@ -204,7 +210,9 @@ Results group_norm_swish_grad(const Call& call) {
   const Tensors gradients{dx.view_as(x.input), dy.mul(normalized).sum({0, 2}), dy.sum({0, 2})};
   Results results;
   for (std::size_t i = 0; i < gradients.size(); ++i) {
-    results.emplace_back(wanted.get(i) ? gradients[i].to(dtype) : Tensor());
+    // A chip always computes the first.
+    const Tensor gradient = gradients[i].to(dtype);
+    results.emplace_back(i == 0 || wanted.get(i) ? gradient : mark_unwritten(gradient));
   }
   return results;
 }

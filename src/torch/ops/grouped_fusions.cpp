@@ -153,6 +153,19 @@ Results swiglu_quant_v2(const Call& call) {
 
 // The way back to the tokens.
 
+/// The sizes that upstream's document allows before the Ascend 950.
+void report_sizes(const Call& call, const GroupedProduct& product, std::int64_t n) {
+  if (is_chip(Generation::k950)) return;
+  const std::int64_t k = product.x[0].size(1);
+  const bool int4 = product.is_a8w4();
+  if (int4 ? k == 2048 && n == 7168 : k % 16 == 0 && n % 32 == 0 && n >= 256) return;
+  report_argument(call.op(),
+                  c10::str(int4 ? "an int4 w needs K = 2048 and N = 7168"
+                                : "K must be a multiple of 16, and N one of 32 from 256 on",
+                           ", but got ", k, " and ", n),
+                  "Use npu_grouped_matmul and npu_moe_finalize_routing.");
+}
+
 Results finalize_routing(const Call& call) {
   GroupedProduct product{.x = {call.tensor("x")},
                          .weight = {call.tensor("w")},
@@ -176,6 +189,7 @@ Results finalize_routing(const Call& call) {
   const Tensor row_index = call.shaped("row_index", kIndices, {{m}});
   RowTerms terms;
   if (call.has_values()) {
+    report_sizes(call, product, rows.size(1));
     // Rows after the last group are no token's, whatever their index says.
     const ExpertGroup last = groups_of(call.checks(), product).back();
     const Integers targets = integers_of(row_index.narrow(0, 0, last.first + last.count));
@@ -216,7 +230,15 @@ Tensor weight_gradients(const Call& call) {
   return multiply_groups(call, product, at::kFloat)[0].view_symint(self.sym_sizes());
 }
 
-Results add(const Call& call) { return {weight_gradients(call).add_(call.tensor("self"))}; }
+/// Upstream's schema hides its write, which a graph could therefore not follow.
+Results add(const Call& call) {
+  const Tensor sum = weight_gradients(call).add_(call.tensor("self"));
+  if (call.has_values()) {
+    report_argument(call.op(), "the chip also writes the sum into self",
+                    "Call npu_grouped_matmul_add_, on a clone if self must keep its values.");
+  }
+  return {sum};
+}
 
 Results add_in_place(const Call& call) {
   call.tensor("self").add_(weight_gradients(call));

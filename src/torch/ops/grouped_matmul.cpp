@@ -1,5 +1,6 @@
 // npu_grouped_matmul: which dtypes, factors and group lists go together.
 
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/grouped_product.h"
 #include "torch/ops/quantized_tensor.h"
@@ -154,6 +155,7 @@ c10::ScalarType checked_integer_output(const Call& call, const GroupedProduct& p
   } else {
     check_per_column(check, product, "scale", product.scale, {at::kBFloat16, at::kFloat});
   }
+  if (out == at::kInt) report_ignored(call, "scale", "for an int32 output");
   if (is_float(out)) {
     check_per_column(check, product, "bias", product.bias, {at::kInt, at::kFloat, out});
     check_integer_factors(check, product);

@@ -4,8 +4,10 @@
 
 #include <optional>
 
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
+#include "torch/ops/gradient.h"
 
 namespace foothill::npu::hyper_connections {
 namespace {
@@ -105,6 +107,12 @@ Tensor as_hf32(const Tensor& x) {
   return x.add(rounded.sub(plain).nan_to_num());
 }
 
+void report_unsaved_in_backward(const Call& call, const Tensor& tensor) {
+  report_in_backward(call.op(), tensor,
+                     "the chip's gradient needs the results that only out_flag makes it keep",
+                     "Pass out_flag=1.");
+}
+
 Results mhc_pre(const Call& call) {
   const Streams x(call, "x", kHalves);
   const Mixing mixing(call, x);
@@ -114,13 +122,15 @@ Results mhc_pre(const Call& call) {
                          ? mixing.weighted.mm(mixing.phi.t())
                          : as_hf32(mixing.weighted).mm(as_hf32(mixing.phi).t());
   const Tensor inv_rms = x.values.flatten(1).square().mean(1).add(call.real("norm_eps")).rsqrt();
-  const Tensors parts = mixing.split(mix.mul(inv_rms.unsqueeze(1)).mul(mixing.alphas).add(bias));
+  const Tensor logits = mix.mul(inv_rms.unsqueeze(1)).mul(mixing.alphas).add(bias);
+  if (!all_outputs) report_unsaved_in_backward(call, logits);
+  const Tensors parts = mixing.split(logits);
   const Tensor pre = parts[0].sigmoid().add(call.real("hc_eps"));
   const auto extra = [&](const Tensor& t) { return all_outputs ? x.result(t) : Tensor(); };
   return {x.result(pre.unsqueeze(1).bmm(x.values).squeeze(1), x.dtype),
           x.result(parts[1].sigmoid().mul(2)),
           mixing.has_res ? x.result(parts[2].unflatten_symint(1, {x.n, x.n}).clone())
-                         : call.zeros({1}, at::kFloat),
+                         : mark_unwritten(call.empty({1}, at::kFloat)),
           extra(inv_rms),
           extra(mix),
           extra(pre)};
@@ -252,6 +262,7 @@ Results mhc_sinkhorn(const Call& call) {
     steps->result(step).copy_(y.detach());
     steps->sum(step).copy_(sum.detach());
   }
+  if (!steps) report_unsaved_in_backward(call, y);
   return {x.result(y), results, sums};
 }
 

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "support/integers.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
@@ -185,9 +186,8 @@ ThreeTensors gating_top_k(const Tensor& x, std::int64_t k, const OptionalTensor&
                           const OptionalTensor& maybe_input_ids,
                           const OptionalTensor& maybe_tid2eid, std::int64_t k_group,
                           std::int64_t group_count, std::int64_t group_select_mode,
-                          std::int64_t renorm, std::int64_t norm_type,
-                          bool /*out_flag: the scores are always returned*/, double scaling,
-                          double eps) {
+                          std::int64_t renorm, std::int64_t norm_type, bool out_flag,
+                          double scaling, double eps) {
   const Checks check("npu_moe_gating_top_k", "x", x);
   check.tensor("x", x, {at::kHalf, at::kBFloat16, at::kFloat});
   check.rank("x", x, 2, 2);
@@ -221,7 +221,7 @@ ThreeTensors gating_top_k(const Tensor& x, std::int64_t k, const OptionalTensor&
   if (sigmoid) weights.div_(weights.sum(1, /*keepdim=*/true).add_(eps));
   y.copy_(weights.mul_(scaling));
   expert_idx.copy_(chosen);
-  return {y, expert_idx, scores};
+  return {y, expert_idx, out_flag ? scores : mark_unwritten(scores)};
 }
 
 Tensor gating_top_k_backward(const Tensor& scores, const Tensor& grad_y, const Tensor& expert_idx,
@@ -265,18 +265,20 @@ ThreeTensors gating_with_gradient(const Tensor& x, std::int64_t k, const Optiona
   static const auto forward = typed_operator<decltype(gating_top_k)>("npu::npu_moe_gating_top_k");
   static const auto backward =
       typed_operator<decltype(gating_top_k_backward)>("npu::npu_moe_gating_top_k_backward");
-  check_no_gradient("npu_moe_gating_top_k", "bias", or_undefined(bias));
+  constexpr const char* kOp = "npu_moe_gating_top_k";
+  check_no_gradient(kOp, "bias", or_undefined(bias));
+  const bool wanted = wants_gradient(kOp, x);
   auto [y, expert_idx, scores] =
       call_below_autograd(forward, x, k, bias, input_ids, tid2eid, k_group, group_count,
-                          group_select_mode, renorm, norm_type, out_flag, scaling, eps);
-  if (wants_gradient("npu_moe_gating_top_k", x)) {
-    attach_gradient(
-        "npu_moe_gating_top_k", y, {x}, {scores, expert_idx},
-        [=](const Tensor& dy, const Tensors& saved) {
-          return Tensors{backward.call(saved[0], dy, saved[1], renorm, norm_type, scaling, eps)};
-        });
-  }
-  return {y, expert_idx, scores};
+                          group_select_mode, renorm, norm_type, out_flag || wanted, scaling, eps);
+  if (!wanted) return {y, expert_idx, scores};
+  attach_gradient(kOp, y, {x}, {scores, expert_idx}, [=](const Tensor& dy, const Tensors& saved) {
+    return Tensors{backward.call(saved[0], dy, saved[1], renorm, norm_type, scaling, eps)};
+  });
+  if (out_flag) return {y, expert_idx, scores};
+  report_in_backward(kOp, y, "the chip's gradient reads scores that only out_flag makes it write",
+                     "Pass out_flag=True.");
+  return {y, expert_idx, mark_unwritten(scores.clone())};
 }
 
 constexpr const char* kGateLimits = "norm_type other than 0 or 1";

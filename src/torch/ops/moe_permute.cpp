@@ -1,12 +1,14 @@
 // Sends tokens to their experts, and brings the results back.
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/util/accumulate.h>
 #include <torch/library.h>
 
 #include <algorithm>
 #include <tuple>
 #include <vector>
 
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/expert_rows.h"
 #include "torch/ops/gradient.h"
@@ -105,7 +107,7 @@ Tensor token_permute_grad_v2(const Tensor& grad, const Tensor& sorted_indices, c
 
 Tensor token_unpermute(const Tensor& permuted, const Tensor& sorted_indices,
                        const OptionalTensor& maybe_probs, bool padded_mode,
-                       c10::OptionalIntArrayRef /*restore_shape, which only padded_mode reads*/) {
+                       c10::OptionalIntArrayRef restore_shape) {
   const Checks check("npu_moe_token_unpermute", "permuted_tokens", permuted);
   const Tensor& probs = or_undefined(maybe_probs);
   check_unpadded(check, padded_mode);
@@ -114,6 +116,10 @@ Tensor token_unpermute(const Tensor& permuted, const Tensor& sorted_indices,
   const c10::SymInt tokens = (probs.defined() ? probs : sorted_indices).sym_size(0);
   Tensor out = new_output({tokens, permuted.sym_size(1)}, permuted.scalar_type(), permuted);
   if (permuted.is_meta()) return out;
+  if (restore_shape && !restore_shape->empty() &&
+      c10::multiply_integers(*restore_shape) != out.numel()) {
+    report_ignored(check.op(), "restore_shape", "without padded_mode");
+  }
   RowTerms terms =
       terms_to_tokens(check, sorted_indices, permuted.size(0), top_k_of(probs).expect_int(), probs);
   // vllm-ascend gives other ranks' experts a weight of 0, and a row that nothing may have written.
@@ -170,7 +176,7 @@ std::tuple<Tensor, Tensor> token_unpermute_grad_v2(const Tensor& grad, const Ten
   if (probs.defined()) {
     write_probs_gradient(grad, sorted_indices, permuted, dprobs);
   } else {
-    dprobs.zero_();
+    mark_unwritten(dprobs);
   }
   return {dpermuted, dprobs};
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/expert_rows.h"
@@ -52,6 +53,7 @@ Results init_routing_quant(const Call& call) {
               {"expert_num", call["expert_num"]},
               {"drop_pad_mode", call["drop_pad_mode"]},
               {"expert_tokens_num_type", counting == 1 && !padded ? 0 : 1},
+              {"expert_tokens_num_flag", true},
               {"quant_mode", quant_mode}});
   const Tensor counts = routed[2].toTensor().to(at::kInt);
   return {routed[0], routed[1], !padded && counting != 0 ? counts : Tensor(),
@@ -120,8 +122,9 @@ Results re_routing(const Call& call) {
     write_integers(positions, index);
   }
   return {mixed(tokens, terms, rows),
-          scales.defined() ? mixed(scales, terms, rows) : call.zeros({rows}, at::kFloat), index,
-          counts.sum(0, /*keepdim=*/false, counts.scalar_type())};
+          scales.defined() ? mixed(scales, terms, rows)
+                           : mark_unwritten(call.empty({rows}, at::kFloat)),
+          index, counts.sum(0, /*keepdim=*/false, counts.scalar_type())};
 }
 
 Results finalize_routing(const Call& call) {
@@ -135,6 +138,7 @@ Results finalize_routing(const Call& call) {
   const Tensor scales = call.tensor("scales", {dtype, at::kFloat}, 2);
   const std::int64_t given_k = call.given("k") ? call.integer("k", 1) : 1;
   const c10::SymInt k = scales.defined() ? scales.sym_size(1) : given_k;
+  if (given_k != 1 && k != given_k) report_ignored(call, "k", "for the columns of scales");
   const c10::SymInt tokens = scales.defined() ? scales.sym_size(0) : choices / k;
   call.shaped(kIndex, {}, {{tokens * k}});
   const c10::SymInt width = rows.sym_size(1);

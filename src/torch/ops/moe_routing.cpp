@@ -4,10 +4,12 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 #include <tuple>
 #include <vector>
 
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/composed_quant.h"
 #include "torch/ops/expert_rows.h"
@@ -146,9 +148,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> init_routing_v2(
     const Tensor& x, const Tensor& expert_idx, const OptionalTensor& maybe_scale,
     const OptionalTensor& maybe_offset, c10::SymInt active_num, std::int64_t expert_capacity,
     std::int64_t expert_num, std::int64_t drop_pad_mode, std::int64_t expert_tokens_num_type,
-    bool /*expert_tokens_num_flag: counting is free, so it is always done*/,
-    std::int64_t quant_mode, c10::IntArrayRef active_expert_range, std::int64_t row_idx_type,
-    std::optional<std::int64_t> x_dtype) {
+    bool expert_tokens_num_flag, std::int64_t quant_mode, c10::IntArrayRef active_expert_range,
+    std::int64_t row_idx_type, std::optional<std::int64_t> x_dtype) {
   const Checks check(kInitRouting, "x", x);
   const auto check_choice = [](const char* argument, std::int64_t value, std::int64_t most) {
     TORCH_CHECK(value >= 0 && value <= most, kInitRouting, ": ", argument, " must be from 0 to ",
@@ -200,6 +201,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> init_routing_v2(
   Tensor row_scales = new_output({rows}, at::kFloat, x);
   if (x.is_meta()) return {expanded, row_idx, counts, row_scales};
 
+  if (mode != QuantMode::kNone && !x.is_floating_point()) {
+    report_argument(kInitRouting, "the chip's result of quantising an int8 x has no meaning",
+                    "Pass quant_mode=-1, or a float x.");
+  }
   const at::AutoDispatchBelowADInplaceOrView below;
   const Placement placement =
       place(expert_idx, routing, rows.expect_int(), row_idx_type == 1, row_idx);
@@ -207,6 +212,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> init_routing_v2(
   std::fill_n(row_scales.mutable_data_ptr<float>(), row_scales.numel(), 0.0F);
   write_counts(placement.sizes, routing, counting, counts.mutable_data_ptr<std::int64_t>());
   if (expanded.numel() > 0) write_expanded(x, scale, offset, mode, placement, expanded, row_scales);
+
+  // Padding is zeros, but the rows of experts that live elsewhere are left alone.
+  const std::int64_t used = routing.capacity ? rows.expect_int() : std::ssize(placement.tokens);
+  if (used < rows) mark_unwritten(expanded.slice(0, used));
+  const bool has_scales =
+      mode == QuantMode::kDynamic || (mode == QuantMode::kNone && scale.defined());
+  float* scales = row_scales.mutable_data_ptr<float>();
+  std::fill(scales + (has_scales ? used : 0), scales + row_scales.numel(),
+            std::numeric_limits<float>::quiet_NaN());
+  if (!expert_tokens_num_flag && x.size(0) > 0) mark_unwritten(counts);
   return {expanded, row_idx, counts, row_scales};
 }
 

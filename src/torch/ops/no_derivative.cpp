@@ -99,10 +99,10 @@ std::int64_t prepare_write(const at::Tensor& tensor, const std::string& message)
 }
 
 void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  const at::AutoDispatchBelowAutograd below;
   if (op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
     return op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
   }
+  const at::AutoDispatchBelowAutograd below;
   op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
 }
 

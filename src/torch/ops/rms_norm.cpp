@@ -212,6 +212,13 @@ MutableCodes code_rows(const Tensor& y, Code code, const Tensor& x, const Tensor
   return {y.mutable_data_ptr(), code, x.numel() / columns, columns};
 }
 
+/// Fills what a chip leaves unwritten with the lowest integer or NaN. mark_unwritten() would cost
+/// a tiny call too much.
+int unwritten_byte(Code code) {
+  if (code == Code::kInt4) return 0x88;
+  return code == Code::kInt8 || code == Code::kHiFloat8 ? 0x80 : 0xFF;
+}
+
 /// One of the two outputs of npu_add_rms_norm_quant.
 struct StaticBranch {
   std::vector<float> scales;
@@ -276,7 +283,8 @@ std::tuple<Tensor, Tensor, Tensor> npu_add_rms_norm_quant(
                              Grid::per_column(data_or_null(branch.zero_points)), div_mode};
       quantize({band}, how, branch.out.band(row, band.rows), serial);
     }
-    if (branches.size() == 1) std::memset(second.at(row, 0), 0, band.rows * second.row_bytes);
+    if (branches.size() == 1)
+      std::memset(second.at(row, 0), unwritten_byte(code), band.rows * second.row_bytes);
   };
   const std::vector<float> shift = floats_of(beta);
   DenseNorm(x1, gamma, epsilon)
@@ -340,11 +348,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> npu_add_rms_norm_dynamic_quan
   TORCH_CHECK(code != kInt4 || x1.sym_size(-1) % 8 == 0, check.op(), ": The last dim input shape ",
               "must be divisible by 8 if y dtype is int4, but got shape ", x1.sym_sizes());
 
-  // Upstream gives an output that is masked out no dimensions, and so one element.
+  // Upstream gives an output that is masked out no dimensions, and so one unwritten element.
   const auto placeholder = [&](c10::ScalarType dtype) {
-    Tensor zero = new_output({}, dtype, x1);
-    if (!x1.is_meta()) std::memset(zero.mutable_data_ptr(), 0, zero.nbytes());
-    return zero;
+    Tensor element = new_output({}, dtype, x1);
+    const int byte = dtype == at::kFloat ? 0xFF : unwritten_byte(code);
+    if (!x1.is_meta()) std::memset(element.mutable_data_ptr(), byte, element.nbytes());
+    return element;
   };
   const c10::ScalarType carrier = code == kInt4 ? at::kInt : element_type(code).carrier;
   const c10::SymIntArrayRef rows = x1.sym_sizes().slice(0, x1.dim() - 1);

@@ -11,6 +11,7 @@
 #include <tuple>
 
 #include "torch/device/streams.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/gradient.h"
@@ -97,6 +98,23 @@ void check_rotary_mul(const Checks& check, const Tensor& self, const Tensor& r1,
               "but got shape ", r1.sym_sizes());
 }
 
+/// A call does not name its layout, but the tables repeat only along the batch and the heads.
+void report_many_heads(const Checks& check, const Tensor& self, const Tensor& r1,
+                       std::string_view mode) {
+  constexpr std::int64_t kLimit = 1000;
+  if (self.numel() < kLimit * r1.numel() || is_chip(Generation::k950)) return;
+  bool exceeds = mode == "interleave";
+  for (std::int64_t dim = 0; dim < self.dim(); ++dim) {
+    exceeds |= self.size(dim) >= kLimit * r1.size(dim);
+  }
+  if (!exceeds) return;
+  report_argument(
+      check.op(),
+      c10::str("the batch and the heads, and in interleave mode their product, must ", "be below ",
+               kLimit, ", but self is ", self.sizes(), " and r1 ", r1.sizes()),
+      "Split the batch.");
+}
+
 Tensor npu_rotary_mul(const Tensor& self, const Tensor& r1, const Tensor& r2, std::string_view mode,
                       const std::optional<Tensor>& rotate) {
   const Checks check("npu_rotary_mul", "self", self);
@@ -107,6 +125,7 @@ Tensor npu_rotary_mul(const Tensor& self, const Tensor& r1, const Tensor& r2, st
   Tensor out = new_output(self.sym_sizes(), self.scalar_type(), self);
   if (self.is_meta() || self.numel() == 0) return out;
 
+  report_many_heads(check, self, r1, mode);
   const at::AutoDispatchBelowADInplaceOrView below;
   const Tensor cos = r1.to(self.scalar_type());
   const Tensor sin = r2.to(self.scalar_type());
@@ -136,6 +155,18 @@ Tensor input_gradient(const Tensor& dy, const Tensor& r1, const Tensor& r2, std:
   return rotary_mul_operator().call(dy, r1, turned(r2, mode, -1), mode, std::nullopt);
 }
 
+/// The gradient of a table of this shape that multiplies `factor`.
+Tensor table_gradient(const Tensor& dy, const Tensor& factor, c10::SymIntArrayRef shape) {
+  return dy.to(at::kFloat).mul(factor).sum_to_size_symint(shape).to(dy.scalar_type());
+}
+
+std::tuple<Tensor, Tensor, Tensor> all_gradients(const Tensor& dy, const Tensor& self,
+                                                 const Tensor& r1, const Tensor& r2,
+                                                 std::string_view mode) {
+  return {input_gradient(dy, r1, r2, mode), table_gradient(dy, self, r1.sym_sizes()),
+          table_gradient(dy, turned(self, mode, 1), r1.sym_sizes())};
+}
+
 std::tuple<Tensor, Tensor, Tensor> npu_rotary_mul_backward(const Tensor& grad, const Tensor& self,
                                                            const Tensor& r1, const Tensor& r2,
                                                            std::string_view mode) {
@@ -145,12 +176,10 @@ std::tuple<Tensor, Tensor, Tensor> npu_rotary_mul_backward(const Tensor& grad, c
   check.tensor("grad", grad, {at::kHalf, at::kBFloat16, at::kFloat});
   check.shape("grad, like self,", grad, {self.sym_sizes()});
   const Tensor dy = grad.to(self.scalar_type());
-  const Tensor wide = dy.to(at::kFloat);
-  const auto table_gradient = [&](const Tensor& factor) {
-    return wide.mul(factor).sum_to_size_symint(r1.sym_sizes()).to(self.scalar_type());
-  };
-  return {input_gradient(dy, r1, r2, mode), table_gradient(self),
-          table_gradient(turned(self, mode, 1))};
+  if (r1.requires_grad() || r2.requires_grad()) return all_gradients(dy, self, r1, r2, mode);
+  // Upstream then keeps self from its kernel.
+  const auto unwritten = [&] { return mark_unwritten(dy.new_empty_symint(r1.sym_sizes())); };
+  return {input_gradient(dy, r1, r2, mode), unwritten(), unwritten()};
 }
 
 Tensor rotary_mul_with_gradient(const Tensor& self, const Tensor& r1, const Tensor& r2,
@@ -169,7 +198,7 @@ Tensor rotary_mul_with_gradient(const Tensor& self, const Tensor& r1, const Tens
   const auto backward = [mode = std::string(rotary_mode)](const Tensor& dy,
                                                           const Tensors& saved) -> Tensors {
     if (!saved[0].defined()) return {input_gradient(dy, saved[1], saved[2], mode), {}, {}};
-    const auto [dx, dr1, dr2] = npu_rotary_mul_backward(dy, saved[0], saved[1], saved[2], mode);
+    const auto [dx, dr1, dr2] = all_gradients(dy, saved[0], saved[1], saved[2], mode);
     return {dx, dr1, dr2};
   };
   attach_gradient(kOp, out, {self, r1, r2}, {tables ? self : Tensor(), r1, r2}, backward,
@@ -185,7 +214,6 @@ void check_query_and_key(const Checks& check, const Tensor& query, const Tensor&
   TORCH_CHECK(mode == "half" || mode == "quarter" || mode == "interleave", check.op(),
               ": rotary_mode should be half/quarter/interleave, but got ", mode);
   if (mode != "half") require_950(check, c10::str("rotary_mode '", mode, "'"));
-  // Upstream reads every other name, such as the older "BSH", as BSND.
   if (layout == "BNSD" || layout == "SBND") require_950(check, c10::str("layout '", layout, "'"));
   const std::int64_t rank = layout == "TND" ? 3 : 4;
   check.tensor("query", query, {at::kHalf, at::kBFloat16, at::kFloat});
@@ -217,6 +245,12 @@ void rotate_in_place(const Tensor& query, const Tensor& key, const Tensor& cos, 
   const Checks check("npu_apply_rotary_pos_emb", "query", query);
   check_query_and_key(check, query, key, cos, sin, layout, mode);
   if (query.is_meta()) return;
+  if (layout != "BSND" && layout != "BSH" && layout != "TND" && layout != "BNSD" &&
+      layout != "SBND") {
+    report_argument(check.op(),
+                    c10::str("the chip takes the unknown layout '", layout, "' for BSND"),
+                    "Pass BSND, TND, BNSD or SBND.");
+  }
   at::assert_no_overlap(query, key);
   for (const Tensor* x : {&query, &key}) {
     at::assert_no_internal_overlap(*x);

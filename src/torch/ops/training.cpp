@@ -100,7 +100,11 @@ std::tuple<Tensor, Tensor, Tensor> add_softmax_dropout(const Tensor& self, const
                   is_tiled(self.sym_size(3)),
               check.op(), ": self must be [N, C, H, W] with N * C a multiple of 32, and H and W ",
               "128, 256, 384 or 512, but got ", self.sym_sizes());
-  const Tensor softmax = x1.to(at::kFloat).add(self, alpha).softmax(dim);
+  const Tensor added = x1.to(at::kFloat).view_as(x1);
+  report_in_backward(check.op(), added,
+                     "the chip gives x1 the result's gradient, as if there were no softmax",
+                     "Detach x1, or use softmax and dropout.");
+  const Tensor softmax = added.add(self, alpha).softmax(dim);
   const Tensor kept = draw({self.sym_numel()}, self.device(), p);
   return {kept.to(at::kByte), softmax.detach().to(self.scalar_type()),
           drop(softmax, kept, p).to(self.scalar_type())};

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten, tree_leaves
 
-from foothill import _C
+from foothill import _C, allow_hazards
 
 SAMPLES = samples_of_families()
 DIFFERENTIABLE = {name.replace("::", ".") for name, *_, autograd in _C.catalogue() if autograd}
@@ -186,4 +186,5 @@ def test_a_traced_operator_gives_the_values_and_gradients_of_eager_mode(name, re
         inputs = list(variables.values())
         return output, torch.autograd.grad(output, inputs, weights(output), materialize_grads=True)
 
-    assert_close(observe(aot_function(function, nop)), observe(function), rtol=0, atol=0)
+    with allow_hazards("argument"):  # Any other would be one of a part.
+        assert_close(observe(aot_function(function, nop)), observe(function), rtol=0, atol=0)

@@ -135,6 +135,15 @@ def test_extremes(name, best):
     assert x.grad.tolist() == [[i == place for i in range(7)] for place in places]
 
 
+@pytest.mark.parametrize("first", [True, False])
+def test_the_gradient_of_confusion_transpose(first):
+    check_with_gradients(
+        lambda x: torch_npu.npu_confusion_transpose(x, [1, 0], [5, 6], first),
+        lambda x: x.T.reshape(5, 6) if first else x.reshape(5, 6).T,
+        torch.randn(3, 10),
+    )
+
+
 def test_one_hot():
     result = call(torch_npu.npu_one_hot, torch.tensor([[2, 3, -1, 0]]), -1, 3, 0.5, -2)
     assert result.dtype == FP32

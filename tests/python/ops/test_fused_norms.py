@@ -126,7 +126,7 @@ def test_group_norm_swish_grad():
     assert_all_round(results, gradients(lambda *t: group_norm_swish(*t, 1.5), dy, x, weight, bias))
     on_npu = [t.npu() if torch.is_tensor(t) else t for t in arguments]
     masked = torch_npu.npu_group_norm_swish_grad(*on_npu, [False, True, False])
-    assert [t is None for t in masked] == [True, False, True]
+    assert [bool(t.isnan().all()) for t in masked] == [False, False, True]
 
 
 @every_float
@@ -196,8 +196,8 @@ def test_bad_input():
     assert_refuses("npu_rms_norm_quant_v2", quantized, NEEDS_950)
 
 
-def added(*more, wrap=lambda tensor: tensor):
-    return samples.call(*map(wrap, (half(3, 8), half(3, 8), half(8), *more)))
+def added(*more, wrap=lambda tensor: tensor, **options):
+    return samples.call(*map(wrap, (half(3, 8), half(3, 8), half(8), *more)), **options)
 
 
 def grouped(wrap=lambda tensor: tensor):
@@ -205,7 +205,7 @@ def grouped(wrap=lambda tensor: tensor):
 
 
 SAMPLES = {
-    "npu.npu_add_layer_norm": lambda: added(half(8), wrap=trained),
+    "npu.npu_add_layer_norm": lambda: added(half(8), wrap=trained, additional_output=True),
     "npu.npu_add_layer_norm_backward": lambda: samples.call(
         *half(3, 3, 8), single(3, 1), single(3, 1), half(8), None
     ),

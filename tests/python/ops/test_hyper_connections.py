@@ -72,7 +72,7 @@ def test_pre_without_res_in_hf32(ascend950):
     expected = pre(x.double(), short, alpha, bias, 1)
     assert_rounds(inner, expected[0], ATOL)
     assert_rounds(weights, expected[1])
-    assert res.tolist() == [0] and rest == [None] * 3
+    assert res.shape == (1,) and res.isnan().all() and rest == [None] * 3
 
 
 @every_layout

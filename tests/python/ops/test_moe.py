@@ -134,8 +134,10 @@ def route(x, **options):
 def test_routing(dtype):
     x, scale = torch.randint(1, 99, (4, 7)).to(dtype), torch.rand(4)
     expanded, rows, ends, scales = route(x, scale=scale)
-    assert_same(expanded, F.pad(x[[1, 0, 3, 0, 1, 2]], (0, 0, 0, 2)))
-    assert_same(scales, F.pad(scale[[1, 0, 3, 0, 1, 2]], (0, 2)))
+    assert_same(expanded[:6], x[[1, 0, 3, 0, 1, 2]])
+    assert_same(scales[:6], scale[[1, 0, 3, 0, 1, 2]])
+    assert (expanded[6:] == -128 if dtype == INT8 else expanded[6:].isnan()).all()
+    assert scales[6:].isnan().all()
     assert (rows.tolist(), ends.tolist()) == ([3, 1, 0, 4, -1, 5, -1, 2], [1, 3, 3, 6, 6])
 
     options = {"active_expert_range": [1, 4], "active_num": 3, "row_idx_type": 1}

@@ -204,7 +204,7 @@ def unpermuted(**options):
 
 SAMPLES = {
     "npu.npu_moe_gating_top_k_softmax": lambda: call(half(3, 8), k=2),
-    "npu.npu_moe_gating_top_k": lambda: call(trained(half(3, 8)), 2, group_count=2),
+    "npu.npu_moe_gating_top_k": lambda: call(trained(half(3, 8)), 2, group_count=2, out_flag=True),
     "npu.npu_moe_gating_top_k_backward": lambda: call(single(2, 8), half(2, 2), choices()),
     "npu.npu_moe_init_routing_v2": lambda: call(half(2, 8), choices(), expert_num=3),
     "npu.npu_moe_token_permute": lambda: call(trained(half(2, 8)), choices()),

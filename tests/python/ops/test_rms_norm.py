@@ -118,7 +118,7 @@ def test_static_quantization_to_float8(ascend950):
     )
     expected = reference(wide(x1) + wide(x2), wide(gamma))[0] * 4
     assert torch.equal(wide(y1), expected.to(torch.float8_e4m3fn).double())
-    assert not wide(y2).any()
+    assert wide(y2).isnan().all()
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -163,7 +163,7 @@ def test_strided_inputs_give_the_same_contiguous_results():
     for operator in (torch_npu.npu_add_rms_norm, torch_npu.npu_add_rms_norm_dynamic_quant):
         for actual, expected in zip(operator(x1, x2, gamma), operator(*dense), strict=True):
             assert actual.is_contiguous()
-            assert torch.equal(actual, expected)
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -765,7 +765,9 @@ SAMPLES = {
         "run-time integers", lambda: attention_with_dropout()
     ),
     "npu.npu_fusion_attention_grad": attention_gradient,
-    "npu.npu_fusion_attention_v3": attention_with_dropout,
+    "npu.npu_fusion_attention_v3": samples.hiding(
+        "statistics without a derivative", lambda: attention_with_dropout()
+    ),
     "npu.npu_fusion_attention_v3.out": samples.hiding(
         "returns its out tensors",
         lambda: samples.into_out("npu.npu_fusion_attention_v3", attention),
