@@ -1,10 +1,11 @@
 // Sends tokens to their experts, and brings the results back.
 
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/util/accumulate.h>
 #include <torch/library.h>
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 #include <tuple>
 #include <vector>
 
@@ -117,7 +118,8 @@ Tensor token_unpermute(const Tensor& permuted, const Tensor& sorted_indices,
   Tensor out = new_output({tokens, permuted.sym_size(1)}, permuted.scalar_type(), permuted);
   if (permuted.is_meta()) return out;
   if (restore_shape && !restore_shape->empty() &&
-      c10::multiply_integers(*restore_shape) != out.numel()) {
+      std::accumulate(restore_shape->begin(), restore_shape->end(), 1.0, std::multiplies<>()) !=
+          static_cast<double>(out.numel())) {
     report_ignored(check.op(), "restore_shape", "without padded_mode");
   }
   RowTerms terms =
