@@ -2,8 +2,10 @@
 
 #include "aicore/core.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
+#include <string_view>
 
 #include "aicore/arithmetic.h"
 #include "aicore/checker.h"
@@ -15,8 +17,10 @@ namespace {
 /// How far a kernel may overrun a memory and still be run to its end.
 constexpr std::int64_t kMaxOverrun = std::int64_t{16} << 20;
 
-constexpr std::int64_t kIdleReadsPerTurn = 1000;
-constexpr std::int64_t kIdleReadsOfDeadlock = 500 * kIdleReadsPerTurn;
+/// A block lets the others run after so many reads of global memory: it may be polling, even if it
+/// writes meanwhile. A read that can have brought no news counts for more.
+constexpr std::int64_t kReadsPerTurn = 20'000;
+constexpr std::int64_t kIdleReadCost = 20;
 
 bool is_inside(const Tensor& tensor, const Footprint& footprint, std::int64_t begin,
                std::int64_t end) {
@@ -51,6 +55,7 @@ void Core::issue(const char* name, std::optional<Pipe> pipe) {
                   pipe.value_or(Pipe::kM),
                   pipe ? timeline_.advance(*pipe) : 0};
   instruction_id_ = 0;
+  if (pipe) hold_up(*pipe);
 }
 
 InstructionId Core::logged() {
@@ -59,6 +64,10 @@ InstructionId Core::logged() {
 }
 
 void Core::report(Fault fault, Text detail, Site other) {
+  // It would only be a symptom of the error that is to come.
+  if (std::ranges::any_of(early_waits_,
+                          [](const EarlyWait& wait) { return wait.held_up.has_value(); }))
+    return;
   launch_->report(fault, instruction_, other, join(detail));
 }
 
@@ -116,14 +125,21 @@ void Core::watch_for_polling(const Tensor& tensor, const Footprint& footprint) {
   if (polled_version_ != launch_->version()) polled_ = {};
   polled_version_ = launch_->version();
   const auto base = reinterpret_cast<std::uintptr_t>(tensor.memory->data);
-  if (polled_.insert(base + tensor.address + footprint.begin()).second) {
-    return launch_->note_progress();
+  const bool is_news = polled_.insert(base + tensor.address + footprint.begin()).second;
+  turn_spent_ += is_news ? 1 : kIdleReadCost;
+  if (turn_spent_ < kReadsPerTurn) return;
+  turn_spent_ = 0;
+  launch_->driver().pause();
+}
+
+std::size_t Core::digest() const {
+  std::size_t sum = 0;
+  for (const auto& memory : memories_) {
+    if (!memory) continue;
+    const std::string_view bytes(reinterpret_cast<const char*>(memory->data), memory->size);
+    sum = 31 * sum + std::hash<std::string_view>()(bytes);
   }
-  const std::int64_t idle = launch_->note_idle_read();
-  if (idle >= kIdleReadsOfDeadlock) {
-    abort(Fault::kDeadlock, {"polls global memory that no block has changed in ", idle, " reads"});
-  }
-  if (idle % kIdleReadsPerTurn == 0) launch_->driver().pause();
+  return sum;
 }
 
 Bytes Core::read(const char* argument, const Tensor& tensor, const Footprint& footprint) {
@@ -148,13 +164,14 @@ void Core::write(const char* argument, const Tensor& tensor, const Footprint& fo
     instruction_id_ = 0;
   }
   if (launch_->is_checked()) Checker(*this, logged(), argument, tensor).write(footprint, &data);
-  tensor.memory->written = true;
   for (const Piece& piece : pieces_inside(tensor, footprint)) {
     std::byte* target = tensor.memory->data + piece.address;
     if (tensor.is_global() && std::memcmp(target, &data[piece.position], piece.size) != 0) {
       launch_->note_change();
     }
     std::memcpy(target, &data[piece.position], piece.size);
+    tensor.memory->written_begin = smaller(tensor.memory->written_begin, piece.address);
+    tensor.memory->written_end = larger(tensor.memory->written_end, piece.address + piece.size);
   }
 }
 
@@ -188,6 +205,7 @@ Tensor Core::place(Space space, std::int64_t address, std::int64_t size) {
   memory->size = larger(memory->size, larger(available, end));
   memory->on_chip.resize(memory->size, kPoison);
   memory->data = memory->on_chip.data();
+  memory->open({0, memory->size});
   return {memory, Element::kUInt8, address, address, end};
 }
 
@@ -201,8 +219,8 @@ Tensor Core::reserve(Space space, std::int64_t size) {
 
 void Core::reset_memories() {
   issue("reset");
+  drain();
   check_buffers();
-  timeline_.drain();
   reserved_ = {};
   for (const auto& memory : memories_) {
     if (memory) memory->shadow = {};

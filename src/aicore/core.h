@@ -57,13 +57,18 @@ class Core {
   void watch(std::shared_ptr<Buffer> buffer) { buffers_.push_back(std::move(buffer)); }
 
   void set_flag(Pipe from, Pipe to, std::int64_t id);
-  void wait_flag(Pipe from, Pipe to, std::int64_t id);
+  /// Returns whether the flag is set yet.
+  bool wait_flag(Pipe from, Pipe to, std::int64_t id);
   /// A barrier for one pipe, or for all.
   void pipe_barrier(std::optional<Pipe> pipe);
   /// This core's part of a barrier across blocks. The driver does the waiting.
   void arrive();
   /// Throws, because block `absent` has ended without reaching that barrier.
   [[noreturn]] void give_up(int absent) const;
+  /// Throws, because the driver has found that the block polls in vain.
+  [[noreturn]] void give_up_polling() const;
+  /// A hash of the on-chip memories.
+  std::size_t digest() const;
 
   /// How copies to global memory combine with what is there.
   void set_atomic(Atomic atomic, std::optional<Element> type);
@@ -85,6 +90,19 @@ class Core {
     Instruction setter;
   };
 
+  /// A wait_flag that comes before its set_flag. It holds up its own pipe, and no other.
+  struct EarlyWait {
+    Pipe from;
+    Pipe to;
+    std::int64_t id;
+    Instruction waiter;
+    /// The first instruction behind it. That runs at once here, so the block cannot end well.
+    std::optional<Instruction> held_up;
+  };
+
+  void hold_up(Pipe pipe);
+  /// Every pipe waits for every other.
+  void drain();
   void check_access(const char* verb, const char* argument, const Tensor& tensor,
                     const Footprint& footprint);
   void watch_for_polling(const Tensor& tensor, const Footprint& footprint);
@@ -101,12 +119,15 @@ class Core {
   std::array<std::int64_t, kOnChipSpaces> reserved_{};
   std::vector<std::shared_ptr<Buffer>> buffers_;
   std::vector<RaisedFlag> flags_;
+  std::vector<EarlyWait> early_waits_;
   Atomic atomic_ = Atomic::kNone;
   std::optional<Element> atomic_type_;
   Instruction atomic_setter_;
   /// The global addresses read since global memory had this version.
   std::unordered_set<std::uintptr_t> polled_;
   std::int64_t polled_version_ = 0;
+  /// How much of its turn the block has spent on reads of global memory.
+  std::int64_t turn_spent_ = 0;
 };
 
 }  // namespace foothill::aicore

@@ -1,5 +1,7 @@
 // A core's flags and barriers, and what it must have settled when it ends.
 
+#include <algorithm>
+
 #include "aicore/core.h"
 
 namespace foothill::aicore {
@@ -11,6 +13,10 @@ std::string flag_name(Pipe from, Pipe to, std::int64_t id) {
   return join({name(from), "_", name(to), " flag ", id});
 }
 
+std::string unset(Pipe from, Pipe to, std::int64_t id) {
+  return join({"waits for ", flag_name(from, to, id), ", which is not set"});
+}
+
 }  // namespace
 
 std::vector<Core::RaisedFlag>::iterator Core::find_flag(Pipe from, Pipe to, std::int64_t id) {
@@ -20,8 +26,35 @@ std::vector<Core::RaisedFlag>::iterator Core::find_flag(Pipe from, Pipe to, std:
   return flag;
 }
 
+void Core::hold_up(Pipe pipe) {
+  for (EarlyWait& wait : early_waits_) {
+    if (wait.to == pipe && !wait.held_up) wait.held_up = instruction_;
+  }
+}
+
+void Core::drain() {
+  if (!early_waits_.empty()) {
+    const EarlyWait& wait = early_waits_.front();
+    launch_->abort(Fault::kDeadlock, wait.waiter, unset(wait.from, wait.to, wait.id));
+  }
+  timeline_.drain();
+}
+
 void Core::set_flag(Pipe from, Pipe to, std::int64_t id) {
   issue("set_flag");
+  hold_up(from);
+  const auto early = std::ranges::find_if(early_waits_, [&](const EarlyWait& wait) {
+    return wait.from == from && wait.to == to && wait.id == id;
+  });
+  if (early != early_waits_.end()) {
+    if (early->held_up) {
+      refuse({early->held_up->described(), " has to wait for this flag, but running instructions ",
+              "out of their order is not implemented. Move set_flag before it"});
+    }
+    timeline_.wait(to, timeline_.signal(from));
+    early_waits_.erase(early);
+    return;
+  }
   if (const auto raised = find_flag(from, to, id); raised != flags_.end()) {
     report(Fault::kUnpairedFlag,
            {"sets ", flag_name(from, to, id), " again, with no wait_flag since ",
@@ -31,19 +64,23 @@ void Core::set_flag(Pipe from, Pipe to, std::int64_t id) {
   flags_.push_back({from, to, id, timeline_.signal(from), instruction_});
 }
 
-void Core::wait_flag(Pipe from, Pipe to, std::int64_t id) {
+bool Core::wait_flag(Pipe from, Pipe to, std::int64_t id) {
   issue("wait_flag");
   const auto raised = find_flag(from, to, id);
   if (raised == flags_.end()) {
-    abort(Fault::kDeadlock, {"waits for ", flag_name(from, to, id), ", which is not set"});
+    // The scalar unit issues every instruction, so nothing can come while it waits.
+    if (to == Pipe::kS) abort(Fault::kDeadlock, {unset(from, to, id)});
+    early_waits_.push_back({from, to, id, instruction_, std::nullopt});
+    return false;
   }
   timeline_.wait(to, raised->signal);
   flags_.erase(raised);
+  return true;
 }
 
 void Core::pipe_barrier(std::optional<Pipe> pipe) {
   // The instructions of one pipe are taken to finish in order, so its own barrier adds nothing.
-  if (!pipe) timeline_.drain();
+  if (!pipe) drain();
 }
 
 void Core::arrive() {
@@ -53,12 +90,15 @@ void Core::arrive() {
     abort(Fault::kDeadlock, {"waits for ", launch_->blocks(), " blocks, but ", chip.name,
                              " runs only ", chip.vector_cores, " at a time"});
   }
-  timeline_.drain();
-  launch_->note_progress();
+  drain();
 }
 
 void Core::give_up(int absent) const {
   abort(Fault::kDeadlock, {"waits for block ", absent, ", which has ended"});
+}
+
+void Core::give_up_polling() const {
+  abort(Fault::kDeadlock, {"polls global memory that no block will ever change"});
 }
 
 void Core::check_buffers() {
@@ -72,7 +112,7 @@ void Core::check_buffers() {
 }
 
 void Core::finish() {
-  launch_->note_progress();
+  drain();
   for (const RaisedFlag& flag : flags_) {
     launch_->report(
         Fault::kUnpairedFlag, flag.setter, {},

@@ -39,16 +39,17 @@ Tensor Launch::lend(std::byte* allocation, std::int64_t allocated, std::int64_t 
                     std::int64_t size, Element type) {
   require_range(kernel_, "the end of a tensor in its storage", offset + size, 0, allocated);
   Tensor tensor{nullptr, type, offset, offset, offset + size};
-  tensor.lent = {offset, size};
   // Arguments that share an allocation must share its history.
   for (const auto& memory : memories_) {
     if (memory->data == allocation && memory->size == allocated) tensor.memory = memory;
   }
-  if (tensor.memory) return tensor;
-  tensor.memory = memories_.emplace_back(std::make_shared<Memory>());
-  tensor.memory->launch = id_;
-  tensor.memory->data = allocation;
-  tensor.memory->size = allocated;
+  if (!tensor.memory) {
+    tensor.memory = memories_.emplace_back(std::make_shared<Memory>());
+    tensor.memory->launch = id_;
+    tensor.memory->data = allocation;
+    tensor.memory->size = allocated;
+  }
+  tensor.memory->open({offset, size});
   return tensor;
 }
 
@@ -56,6 +57,7 @@ void Launch::close() {
   for (const auto& memory : memories_) {
     memory->data = nullptr;
     memory->size = 0;
+    memory->reachable.clear();
   }
   // The callbacks may hold the launch's owner.
   driver_ = {};

@@ -36,7 +36,7 @@ struct Finding {
 struct Driver {
   std::function<Site()> locate;  ///< The user's line that is running.
   std::function<void(const Finding&)> report;
-  std::function<void()> pause;  ///< Lets other blocks run: this one seems to be waiting for them.
+  std::function<void()> pause;  ///< Lets other blocks run: this one may be waiting for them.
 };
 
 /// Its blocks may run on several threads, but only one at a time.
@@ -50,7 +50,10 @@ class Launch {
   void close();
 
   /// To be called when every block has reached a barrier.
-  void next_phase() { ++phase_; }
+  void next_phase() {
+    ++phase_;
+    ++version_;
+  }
 
   std::uint64_t id() const { return id_; }
   int blocks() const { return blocks_; }
@@ -69,11 +72,8 @@ class Launch {
   bool has_reported(Fault fault, Site site, Site other) const;
   [[noreturn]] void abort(Fault fault, const Instruction& culprit, const std::string& detail) const;
 
-  /// Counts reads of global memory that cannot have brought news, and returns the count.
-  std::int64_t note_idle_read() { return ++idle_reads_; }
-  void note_progress() { idle_reads_ = 0; }
   void note_change() { ++version_; }
-  /// Grows whenever global memory changes.
+  /// Grows whenever global memory changes, and at each barrier.
   std::int64_t version() const { return version_; }
 
  private:
@@ -93,7 +93,6 @@ class Launch {
   Context context_;
   Driver driver_;
   int phase_ = 0;
-  std::int64_t idle_reads_ = 0;
   std::int64_t version_ = 0;
   std::vector<std::shared_ptr<Memory>> memories_;
   std::vector<Instruction> log_{1};

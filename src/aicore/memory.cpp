@@ -47,6 +47,18 @@ Position position_named(std::string_view word) {
   return kPositions.at(index_of("position", word, kNames));
 }
 
+void Memory::open(Run run) {
+  std::erase_if(reachable, [&](const Run& other) {
+    if (other.offset > run.offset + run.size || run.offset > other.offset + other.size)
+      return false;
+    const std::int64_t end = larger(run.offset + run.size, other.offset + other.size);
+    run.offset = smaller(run.offset, other.offset);
+    run.size = end - run.offset;
+    return true;
+  });
+  reachable.push_back(run);
+}
+
 std::int64_t Tensor::size() const { return larger(end - address, 0) / size_of(type); }
 
 Tensor Tensor::slice(std::int64_t offset, std::optional<std::int64_t> count) const {
@@ -93,13 +105,14 @@ void Footprint::add_rows(std::int64_t offset, std::int64_t rows, std::int64_t si
 std::vector<Piece> pieces_inside(const Tensor& tensor, const Footprint& footprint) {
   std::vector<Piece> pieces;
   pieces.reserve(footprint.runs().size());
-  const std::int64_t limit = smaller(tensor.memory->size, tensor.lent.offset + tensor.lent.size);
   std::int64_t position = 0;
   for (const Run& run : footprint.runs()) {
     const std::int64_t start = tensor.address + run.offset;
-    const std::int64_t begin = larger(start, tensor.lent.offset);
-    const std::int64_t end = smaller(start + run.size, limit);
-    if (begin < end) pieces.push_back({begin, end - begin, position + begin - start});
+    for (const Run& open : tensor.memory->reachable) {
+      const std::int64_t begin = larger(start, open.offset);
+      const std::int64_t end = smaller(start + run.size, open.offset + open.size);
+      if (begin < end) pieces.push_back({begin, end - begin, position + begin - start});
+    }
     position += run.size;
   }
   return pieces;

@@ -36,6 +36,11 @@ struct Position {
 };
 Position position_named(std::string_view word);
 
+struct Run {
+  std::int64_t offset;
+  std::int64_t size;
+};
+
 /// One of a core's memories, or one allocation of the host's.
 struct Memory {
   Space space = Space::kGlobal;
@@ -43,9 +48,16 @@ struct Memory {
   int block = 0;  ///< The owner, unless the memory is global.
   std::byte* data = nullptr;
   std::int64_t size = 0;
-  bool written = false;
+  /// Nothing outside these is ever touched. In global memory they are the kernel's arguments.
+  std::vector<Run> reachable;
+  /// From the first byte that has been written to the last.
+  std::int64_t written_begin = INT64_MAX;
+  std::int64_t written_end = 0;
   Bytes on_chip;
   Shadow shadow;
+
+  /// Adds to what is reachable, merging the runs that meet.
+  void open(Run run);
 };
 
 /// One of a queue's buffers.
@@ -60,11 +72,6 @@ struct Buffer {
   Clock signal{};  ///< What its next user waits for.
 };
 
-struct Run {
-  std::int64_t offset;
-  std::int64_t size;
-};
-
 /// Any address is allowed: it is an access that gets checked.
 struct Tensor {
   std::shared_ptr<Memory> memory;
@@ -74,9 +81,9 @@ struct Tensor {
   std::int64_t end = 0;
   std::shared_ptr<Buffer> buffer = nullptr;  ///< If a queue gave it out.
   std::int64_t lease = 0;
-  Run lent{0, INT64_MAX};  ///< The kernel's argument. Nothing outside it is ever touched.
 
   bool is_global() const { return memory->space == Space::kGlobal; }
+  bool was_written() const { return memory->written_begin < end && begin < memory->written_end; }
 
   /// The elements from here to its end.
   std::int64_t size() const;
@@ -111,7 +118,7 @@ class Footprint {
   std::int64_t end_ = 0;
 };
 
-/// The part of a run that lies inside the memory, and inside what was lent.
+/// The part of a run that lies inside what is reachable.
 struct Piece {
   std::int64_t address;
   std::int64_t size;

@@ -12,6 +12,7 @@
 #include "aicore/matmul.h"
 #include "aicore/queue.h"
 #include "aicore/vector.h"
+#include "bindings/kernel_arguments.h"
 #include "torch/ops/tier.h"
 
 namespace foothill::aicore {
@@ -113,7 +114,7 @@ void bind_launch(py::module_& module) {
       .def("slice", &Tensor::slice)
       .def("peek", &Tensor::peek)
       .def("address", [](const Tensor& tensor) { return tensor.address; })
-      .def("was_written", [](const Tensor& tensor) { return tensor.memory->written; })
+      .def("was_written", &Tensor::was_written)
       .def("reinterpreted", [](const Tensor& tensor, Name type) {
         return tensor.reinterpreted(element_named(type));
       });
@@ -132,6 +133,7 @@ void bind_launch(py::module_& module) {
              return launch.lend(std::bit_cast<std::byte*>(data), allocated, offset, size,
                                 element_named(type));
            })
+      .def("version", &Launch::version)
       .def("next_phase", &Launch::next_phase)
       .def("close", &Launch::close);
 }
@@ -183,13 +185,15 @@ void bind_synchronisation(py::class_<Core>& core) {
   core.def("set_flag", [](Core& self, Name from, Name to,
                           Int id) { self.set_flag(pipe_named(from), pipe_named(to), id); })
       .def("wait_flag", [](Core& self, Name from, Name to,
-                           Int id) { self.wait_flag(pipe_named(from), pipe_named(to), id); })
+                           Int id) { return self.wait_flag(pipe_named(from), pipe_named(to), id); })
       .def("pipe_barrier",
            [](Core& self, Name pipe) {
              self.pipe_barrier(pipe == "ALL" ? std::nullopt : std::optional(pipe_named(pipe)));
            })
       .def("arrive", &Core::arrive)
       .def("give_up", &Core::give_up)
+      .def("give_up_polling", &Core::give_up_polling)
+      .def("digest", &Core::digest)
       .def("finish", &Core::finish);
 }
 
@@ -279,6 +283,7 @@ void bind_matmul(py::module_& module) {
 void bind_aicore(py::module_& parent) {
   py::module_ module = parent.def_submodule("aicore");
   bind_launch(module);
+  npu::bind_kernel_arguments(module);
   py::class_<Core> core(module, "Core");
   core.def(py::init<std::shared_ptr<Launch>, int>());
   bind_memories(module, core);

@@ -9,14 +9,20 @@ import functools
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
+from types import TracebackType
 from typing import Any
 
 from foothill import _C, _hazards
+from foothill._asc.polling import LoopWatch
 
 FRONT_END = os.path.dirname(__file__) + os.sep
+
+# How many seconds another thread of the program is given to write what stuck blocks poll for.
+_PATIENCE = 10.0
 
 _REMEDIES = {
     "out of bounds": "Check the offset and the count, above all of the last tile.",
@@ -40,6 +46,9 @@ class Block:
         self.grid = grid
         self.index = index
         self.core = _C.aicore.Core(grid.machine, index)
+        self.watch = LoopWatch(grid.machine, self.core, FRONT_END)
+        # A wait_flag is known to be in vain only later, but the traceback should end on it.
+        self.early_waits: dict[tuple[str, int], TracebackType] = {}
         # A semaphore that Ctrl-C cannot leave half changed.
         self.turn: SimpleQueue[None] = SimpleQueue()
 
@@ -73,7 +82,8 @@ def _report(kernel: str, message: str, filename: str, line: int, fatal: bool) ->
     finding = _hazards.Finding("kernel", kernel, message, remedy, filename, line, 1)
     if fatal:
         _hazards.record(finding)
-        raise _hazards.HazardError(message)
+        wait = current_block("report").early_waits.get((filename, line))
+        raise _hazards.HazardError(message).with_traceback(wait)
     _hazards.report(finding, message)
 
 
@@ -92,6 +102,7 @@ class Grid:
         self._at_barrier: list[Block] = []
         self._suspended: set[Block] = set()
         self._threads: list[threading.Thread] = []
+        self._stuck_since: float | None = None
 
     def run(self, body: Callable[[], None]) -> None:
         """Calls `body` as each block, and leaves the first exception in `failure`."""
@@ -117,9 +128,27 @@ class Grid:
     def _pause(self) -> None:
         block = current_block("pause")
         self._ready.append(block)
+        if self._is_deadlocked():
+            block.core.give_up_polling()
         self._suspend(block)
+        block.watch.begin_turn(Grid._work.__code__)
+
+    def _is_deadlocked(self) -> bool:
+        if self._can_start() or not all(block.watch.is_stuck() for block in self._ready):
+            self._stuck_since = None
+            return False
+        if threading.active_count() == 1 + sum(thread.is_alive() for thread in self._threads):
+            return True
+        self._stuck_since = self._stuck_since or time.monotonic()
+        return time.monotonic() - self._stuck_since >= _PATIENCE
+
+    def _can_start(self) -> bool:
+        # As on a chip, a block that waits keeps its core.
+        waiting = len(self._ready) + len(self._at_barrier)
+        return self._started < self.count and waiting < _C.current_chip().vector_cores
 
     def _suspend(self, block: Block) -> None:
+        block.watch.end_turn()
         # Ctrl-C can fail the launch from the caller's thread at any moment, so a block is listed
         # before it looks for a failure.
         self._suspended.add(block)
@@ -133,9 +162,7 @@ class Grid:
     def _pass_on(self) -> None:
         if self.failure is not None:
             return
-        # As on a chip, a block that waits keeps its core.
-        waiting = len(self._ready) + len(self._at_barrier)
-        if self._started < self.count and waiting < _C.current_chip().vector_cores:
+        if self._can_start():
             context = contextvars.copy_context()
             thread = threading.Thread(
                 target=context.run, args=(self._work_traced, sys.gettrace()), daemon=True
@@ -160,7 +187,10 @@ class Grid:
                 index = self._started
                 self._started += 1
                 _thread.block = block = Block(self, index)
-                self._body()
+                try:
+                    self._body()
+                finally:
+                    block.watch.end_turn()
                 block.core.finish()
                 self._ended = index
             self._pass_on()

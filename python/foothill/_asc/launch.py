@@ -1,21 +1,34 @@
 """`@asc.jit`, and what a kernel can ask about its launch."""
 
+import contextlib
 import enum
 import functools
 import inspect
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from foothill import _C
 from foothill._asc.arguments import instance, integer
 from foothill._asc.blocks import FRONT_END, Grid, current_block, in_kernel
 from foothill._asc.integers import Int
-from foothill._asc.passing import Loans, by_value
+from foothill._asc.passing import Loans, by_value, without_tensors
+from foothill._asc.tensors import GlobalAddress
 
 _MAX_BLOCKS = 65535
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _uncompiled(function: Function) -> Function:
+    """As torch.compiler.disable, which would import the compiler. It must not trace a kernel."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True
+    return function
 
 
 class JitFunction:
@@ -37,6 +50,7 @@ class JitFunction:
             )
         return self._function(*args, **kwargs)
 
+    @_uncompiled
     def __getitem__(self, options: Any) -> Callable[..., None]:
         blocks, *streams = options if isinstance(options, tuple) and options else (options,)
         count = integer(self._name, "the number of blocks", blocks)
@@ -47,39 +61,58 @@ class JitFunction:
             )
         if len(streams) > 1:
             raise TypeError(f"{self._name}: a launch takes [blocks, stream], but got {options}")
-        # Work runs at once on every stream, and `npu_stream` gives a stream as an integer.
-        if streams and not isinstance(streams[0], int | None):
-            instance(self._name, "stream", streams[0], torch.Stream)
-        return functools.partial(self._launch, count)
+        stream = _stream(self._name, streams[0]) if streams else None
+        return functools.partial(self._launch, count, stream)
 
-    def _launch(self, count: int, /, *args: Any, **kwargs: Any) -> None:
+    @_uncompiled
+    def _launch(
+        self, count: int, stream: torch.Stream | None, /, *args: Any, **kwargs: Any
+    ) -> None:
         if in_kernel():
             raise RuntimeError(f"{self._name} cannot be launched from a running kernel")
-        if _C.is_capturing():
-            raise NotImplementedError(f"{self._name}: a launch cannot be captured in an NPUGraph")
         try:
             bound = inspect.signature(self._function).bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{self._name}: {error}") from None
         bound.apply_defaults()
+        tensors: list[torch.Tensor] = []
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = without_tensors(f"{self._name}: {name}", value, tensors)
+        with stream or contextlib.nullcontext():
+            _C.launch(self._name, functools.partial(self._run, count, bound), tensors)
+
+    @_uncompiled
+    def _run(self, count: int, bound: inspect.BoundArguments, tensors: list[torch.Tensor]) -> None:
         grid = Grid(self._name, count)
+        loans = Loans(self._name, grid.machine)
         try:
-            loans = Loans(self._name, grid.machine)
-            for name, value in bound.arguments.items():
-                bound.arguments[name] = loans.lend(name, value)
-            grid.run(functools.partial(self._run_block, bound.args, bound.kwargs))
-            loans.settle()
+            addresses = [loans.lend(tensor) for tensor in tensors]
+            grid.run(functools.partial(self._run_block, (bound.args, bound.kwargs), addresses))
         finally:
             grid.machine.close()
+            loans.settle()
         if grid.failure is not None:
             raise grid.failure.with_traceback(_users_frames(grid.failure.__traceback__))
 
-    def _run_block(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        result = self._function(*by_value(args), **by_value(kwargs))
+    def _run_block(self, arguments: tuple[Any, Any], addresses: list[GlobalAddress]) -> None:
+        args, kwargs = by_value(arguments, addresses)
+        result = self._function(*args, **kwargs)
         if result is not None:
             raise TypeError(
                 f"{self._name}: a kernel must return None, but returned {type(result).__name__}"
             )
+
+
+def _stream(kernel: str, given: object) -> torch.Stream | None:
+    if given is None:
+        return None
+    if not isinstance(given, int):
+        stream = instance(kernel, "stream", given, torch.Stream)
+        return stream if stream.device.type == "npu" else None
+    # What `npu_stream` gives: the type of the device, its index and the stream's number.
+    if given >> 56 != int(torch._C._autograd.DeviceType.PrivateUse1):
+        return None
+    return torch.Stream(given % 2**48, (given >> 48) % 2**8, given >> 56)
 
 
 def _users_frames(traceback: TracebackType | None) -> TracebackType | None:

@@ -4,11 +4,13 @@ import copy
 import dataclasses
 import enum
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from foothill import _C
 from foothill._asc.dtypes import DataType
 from foothill._asc.integers import Int
 from foothill._asc.tensors import GlobalAddress
@@ -19,7 +21,7 @@ _FRACTAL_ROWS = 16
 _SHARED = (enum.Enum, type, types.ModuleType, GlobalAddress)
 
 
-def _map_fields(value: Any, convert: Any) -> Any:
+def _map_fields(value: Any, convert: Callable[[Any], Any]) -> Any:
     """A copy of a structure, with `convert` applied to each field. Anything else is returned."""
     if isinstance(value, _SHARED) or callable(value):
         return value
@@ -39,86 +41,150 @@ def _map_fields(value: Any, convert: Any) -> Any:
     return twin
 
 
-def by_value(value: Any) -> Any:
-    """One block's own copy of an argument."""
+def by_value(value: Any, addresses: list[GlobalAddress]) -> Any:
+    """One block's own copy of an argument, with an address in place of each tensor."""
     if type(value) in (int, Int) or isinstance(value, np.integer):
         return Int(value)
-    return _map_fields(value, by_value)
+    if isinstance(value, _Place):
+        return addresses[value.index]
+    return _map_fields(value, lambda field: by_value(field, addresses))
+
+
+@dataclasses.dataclass
+class _Place:
+    """Stands for a tensor, which a graph must be free to replace by another over the same bytes."""
+
+    index: int
+
+
+def without_tensors(what: str, value: Any, tensors: list[torch.Tensor]) -> Any:
+    """A copy of an argument as it is now. Its tensors are checked, and moved to `tensors`."""
+    if not isinstance(value, torch.Tensor | np.ndarray):
+        return _map_fields(value, lambda field: without_tensors(what, field, tensors))
+    tensors.append(_checked(what, value))
+    return _Place(len(tensors) - 1)
+
+
+def _type_name(tensor: torch.Tensor) -> str:
+    return "uint8" if tensor.dtype is torch.bool else str(tensor.dtype).removeprefix("torch.")
+
+
+def _format(tensor: torch.Tensor) -> Format:
+    return Format(torch.ops.npu.get_npu_format(tensor)) if tensor.is_npu else Format.ND  # type: ignore[attr-defined]
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The offset of its first byte in its storage, and how many lie from there to its last."""
+    if tensor.numel() == 0:
+        return 0, 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(tensor.storage_offset()) * tensor.itemsize, (last + 1) * tensor.itemsize
+
+
+def _checked(what: str, value: torch.Tensor | np.ndarray) -> torch.Tensor:
+    if isinstance(value, np.ndarray):
+        if not value.flags.writeable or min(value.strides, default=0) < 0:
+            raise ValueError(f"{what} must be writable and have no negative stride")
+        value = torch.from_numpy(value)
+    if value.device.type not in ("npu", "cpu") or value.layout != torch.strided:
+        raise TypeError(
+            f"{what} must be a dense npu or cpu tensor, but got a {value.layout} one on "
+            f"{value.device}"
+        )
+    if _type_name(value) not in DataType.__members__:
+        raise TypeError(
+            f"{what} must be bool or one of {', '.join(DataType.__members__)}, but got "
+            f"{_type_name(value)}"
+        )
+    if torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python):
+        raise TypeError(f"{what} must have memory of its own, but got a {type(value).__name__}")
+    if value.is_neg() or value._is_zerotensor():
+        raise ValueError(f"{what} must hold its values in its memory: pass a clone of it")
+    held = value.untyped_storage().nbytes()
+    if sum(_span(value)) > held:
+        raise ValueError(
+            f"{what} needs {sum(_span(value))} bytes, but its storage has been resized to {held}"
+        )
+    if (stored := _format(value)) not in _BASE_FORMATS:
+        is_whole = value.is_contiguous() and value.nbytes == held
+        if not stored.name.startswith("FRACTAL_NZ") or not is_whole or value.dim() < 2:
+            raise NotImplementedError(
+                f"{what} must be in a base format or a whole FRACTAL_NZ tensor, but got "
+                f"{'one' if is_whole else 'a view of one'} in {stored}"
+            )
+    return value
+
+
+def _to_fractals(matrix: torch.Tensor, stored: Format) -> torch.Tensor:
+    """Foothill keeps an NZ tensor in its logical order, but a kernel expects the chip's."""
+    if stored is Format.FRACTAL_NZ:
+        width = 32 if matrix.itemsize == 1 else 16
+    else:
+        width = int(stored.name.rpartition("_")[2])
+    rows, columns = matrix.shape[-2:]
+    padded = torch.nn.functional.pad(matrix, (0, -columns % width, 0, -rows % _FRACTAL_ROWS))
+    return padded.unflatten(-1, (-1, width)).transpose(-3, -2).contiguous()
+
+
+@dataclasses.dataclass
+class _Loan:
+    """An npu tensor, the host's alias of it, and what the kernel has."""
+
+    tensor: torch.Tensor
+    alias: torch.Tensor
+    fractals: torch.Tensor | None
+    address: GlobalAddress
 
 
 class Loans:
-    """Lends the tensors among a launch's arguments to the machine."""
+    """Lends tensors to the machine, until `settle`."""
 
     def __init__(self, kernel: str, machine: Any) -> None:
         self._kernel = kernel
         self._machine = machine
-        self._kept: list[object] = []
-        self._fractals: list[tuple[torch.Tensor, torch.Tensor, GlobalAddress]] = []
+        self._loans: list[_Loan] = []
 
-    def lend(self, argument: str, value: Any) -> Any:
-        """`value`, with an address in place of each tensor in it."""
-        if isinstance(value, np.ndarray):
-            if not value.flags.writeable or min(value.strides, default=0) < 0:
-                raise ValueError(
-                    f"{self._kernel}: {argument} must be writable and have no negative stride"
-                )
-            value = torch.from_numpy(value)
-        if not isinstance(value, torch.Tensor):
-            return _map_fields(value, lambda field: self.lend(argument, field))
-        if value.device.type not in ("npu", "cpu") or value.layout != torch.strided:
-            raise TypeError(
-                f"{self._kernel}: {argument} must be a dense npu or cpu tensor, but got a "
-                f"{value.layout} one on {value.device}"
-            )
-        stored = Format(torch.ops.npu.get_npu_format(value)) if value.is_npu else Format.ND  # type: ignore[attr-defined]
-        if stored in _BASE_FORMATS:
-            return self._address(argument, value)
-        return self._lend_fractals(argument, value.detach(), stored)
+    def lend(self, tensor: torch.Tensor) -> GlobalAddress:
+        if tensor.device.type == "cpu":
+            tensor.data_ptr()  # A lazy clone gets bytes of its own.
+            return self._address(tensor)
+        alias, stored = _C.aicore.host_alias(self._kernel, tensor).detach(), _format(tensor)
+        fractals = None if stored in _BASE_FORMATS else self._fractals_of(alias, stored)
+        address = self._address(alias if fractals is None else fractals)
+        self._loans.append(_Loan(tensor, alias, fractals, address))
+        return address
 
     def settle(self) -> None:
-        """Carries what the kernel wrote to NZ arguments back to their logical order."""
-        for tensor, fractals, address in self._fractals:
-            if address._view.was_written():
-                rows, columns = tensor.shape[-2:]
-                tensor.copy_(fractals.transpose(-3, -2).flatten(-2)[..., :rows, :columns])
+        """Carries the kernel's writes to NZ tensors back, and tells the device of all of them."""
+        loans, self._loans = self._loans, []
+        for loan in loans:
+            if not loan.address._view.was_written():
+                continue
+            if loan.fractals is not None:
+                rows, columns = loan.alias.shape[-2:]
+                with torch.inference_mode():  # The only mode in which every tensor may be written.
+                    loan.alias.copy_(
+                        loan.fractals.transpose(-3, -2).flatten(-2)[..., :rows, :columns]
+                    )
+            _C.aicore.note_written(loan.tensor)
 
-    def _address(self, argument: str, tensor: torch.Tensor) -> GlobalAddress:
-        name = "uint8" if tensor.dtype is torch.bool else str(tensor.dtype).removeprefix("torch.")
-        if name not in DataType.__members__:
-            raise TypeError(
-                f"{self._kernel}: {argument} must be bool or one of "
-                f"{', '.join(DataType.__members__)}, but got {name}"
-            )
-        self._kept.append(storage := tensor.untyped_storage())
-        data = tensor.data_ptr()
-        if tensor.numel() == 0 or data == 0:
-            return GlobalAddress._of(self._machine.lend(0, 0, 0, 0, name), DataType[name])
-        offset = int(tensor.storage_offset()) * tensor.itemsize
-        last = sum(
-            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        view = self._machine.lend(
-            data - offset, storage.nbytes(), offset, (last + 1) * tensor.itemsize, name
-        )
+    def _fractals_of(self, alias: torch.Tensor, stored: Format) -> torch.Tensor:
+        """With a copy for each argument, one's writes would undo another's."""
+        for loan in self._loans:
+            if loan.fractals is None or _C.aicore.storage_address(
+                loan.alias
+            ) != _C.aicore.storage_address(alias):
+                continue
+            if (loan.alias.shape[-2:], loan.alias.itemsize) != (alias.shape[-2:], alias.itemsize):
+                raise NotImplementedError(
+                    f"{self._kernel}: views of one {stored} tensor must agree on its matrices, but "
+                    f"got {loan.alias.dtype} {list(loan.alias.shape)} and {alias.dtype} "
+                    f"{list(alias.shape)}"
+                )
+            return loan.fractals.view(alias.dtype)
+        return _to_fractals(alias, stored)
+
+    def _address(self, tensor: torch.Tensor) -> GlobalAddress:
+        name, held = _type_name(tensor), tensor.untyped_storage().nbytes()
+        view = self._machine.lend(_C.aicore.storage_address(tensor), held, *_span(tensor), name)
         return GlobalAddress._of(view, DataType[name])
-
-    def _lend_fractals(self, argument: str, tensor: torch.Tensor, stored: Format) -> GlobalAddress:
-        """Foothill keeps an NZ tensor in its logical order, but a kernel expects the chip's."""
-        is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-        if not stored.name.startswith("FRACTAL_NZ") or not is_whole or tensor.dim() < 2:
-            raise NotImplementedError(
-                f"{self._kernel}: {argument} must be in a base format or a whole FRACTAL_NZ "
-                f"tensor, but got {'one' if is_whole else 'a view of one'} in {stored}"
-            )
-        if stored is Format.FRACTAL_NZ:
-            width = 32 if tensor.itemsize == 1 else 16
-        else:
-            width = int(stored.name.rpartition("_")[2])
-        rows, columns = tensor.shape[-2:]
-        padded = torch.nn.functional.pad(
-            tensor.cpu(), (0, -columns % width, 0, -rows % _FRACTAL_ROWS)
-        )
-        fractals = padded.unflatten(-1, (-1, width)).transpose(-3, -2).contiguous()
-        address = self._address(argument, fractals)
-        self._fractals.append((tensor, fractals, address))
-        return address

@@ -1,5 +1,8 @@
 """Flags and barriers."""
 
+import sys
+from types import TracebackType
+
 from foothill._asc.arguments import instance, integer
 from foothill._asc.blocks import core, current_block
 from foothill._asc.enums import HardEvent, PipeID
@@ -15,7 +18,11 @@ def set_flag(event: HardEvent, event_id: int = 0) -> None:
 
 
 def wait_flag(event: HardEvent, event_id: int = 0) -> None:
-    core("wait_flag").wait_flag(*_flag("wait_flag", event, event_id))
+    block = current_block("wait_flag")
+    if not block.core.wait_flag(*_flag("wait_flag", event, event_id)):
+        caller = sys._getframe(1)
+        site = caller.f_code.co_filename, caller.f_lineno
+        block.early_waits[site] = TracebackType(None, caller, caller.f_lasti, caller.f_lineno)
 
 
 def pipe_barrier(pipe: PipeID) -> None:

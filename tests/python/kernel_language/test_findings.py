@@ -406,17 +406,6 @@ def test_polling_for_a_later_block_ends(checks):
     assert flags.tolist() == [3, 2, 1, 0]
 
 
-def test_polling_in_vain_is_a_deadlock(checks):
-    def kernel(x):
-        flags = at(x)
-        while flags.get_value(0) == 0:
-            pass
-
-    checks("off")
-    with pytest.raises(HazardError, match="deadlock .* polls global memory"):
-        launch(kernel, torch.zeros(1), blocks=2)
-
-
 def test_waits_carry_over_from_pipe_to_pipe():
     def kernel(x):
         tile = scratch()

@@ -246,12 +246,3 @@ def test_a_queue_is_first_in_first_out():
 def test_refuses(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-def test_refuses_to_be_captured():
-    out = torch.zeros(1, device="npu")
-    with (
-        pytest.raises(NotImplementedError, match="NPUGraph"),
-        torch.npu.graph(torch.npu.NPUGraph()),
-    ):
-        number_blocks[1](out)

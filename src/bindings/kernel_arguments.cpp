@@ -1,0 +1,30 @@
+#include "bindings/kernel_arguments.h"
+
+#include <torch/csrc/utils/pybind.h>
+
+#include <bit>
+#include <string>
+
+#include "torch/device/loan.h"
+#include "torch/device/storage.h"
+#include "torch/device/streams.h"
+
+namespace foothill::npu {
+
+void bind_kernel_arguments(pybind11::module_& module) {
+  module.def("host_alias", [](const std::string& kernel, const at::Tensor& tensor) {
+    begin_call();
+    check_order(kernel, tensor);
+    return Loan(tensor.device()).lend(tensor);
+  });
+  // Unlike data_ptr, it leaves a weight that is only read its packed copy.
+  module.def("storage_address", [](const at::Tensor& tensor) {
+    return std::bit_cast<std::uintptr_t>(tensor.storage().data());
+  });
+  module.def("note_written", [](const at::Tensor& tensor) {
+    drop_packed_copies(tensor.storage());
+    note_write(tensor);
+  });
+}
+
+}  // namespace foothill::npu
