@@ -1,8 +1,13 @@
 """Makes `hccl` a backend of torch.distributed. The backend itself is src/torch/distributed."""
 
+import atexit
 import dataclasses
 import datetime
 import functools
+import os
+import re
+import socket
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +15,27 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from foothill import _C
+from foothill import _C, _withdrawal
 
 ProcessGroupHCCL = _C.ProcessGroupHCCL
+
+_INTEGER_SETTINGS = (
+    "hccl_buffer_size",
+    "hccl_exec_timeout",
+    "hccl_job_id",
+    "hccl_op_expansion_mode",
+    "hccl_sdma_qos",
+    "hccl_world_rank_id",
+    "qos_service_level",
+    "qos_traffic_class",
+)
+_STRING_SETTINGS = (
+    "group_name",
+    "hccl_algo",
+    "hccl_buffer_name",
+    "hccl_retry_enable",
+    "hccl_retry_params",
+)
 
 
 @dataclasses.dataclass
@@ -37,12 +60,49 @@ def register() -> None:
     dist.Backend.register_backend("hccl", _create, extended_api=True, devices=["npu"])
     vars(dist)["is_hccl_available"] = is_hccl_available
     c10d._new_process_group_helper = _with_cpu_unharmed(c10d._new_process_group_helper)
+    c10d.destroy_process_group = _with_errors_told(c10d.destroy_process_group)
+    dist.destroy_process_group = c10d.destroy_process_group
+    _withdrawal.install()
+    atexit.register(_C.report_untold_work)
 
 
 def _create(group: Any, options: object) -> Any:
+    megabytes = _buffer_megabytes(_checked_config(options))
     timeout = getattr(options, "op_timeout", None) or group.timeout
     gloo = dist.ProcessGroupGloo(group.store, group.group_rank, group.group_size, timeout)
-    return ProcessGroupHCCL(gloo)
+    # Launchers on one host stand for several hosts, and each rank may be shown other devices.
+    place = socket.gethostname(), *map(os.getenv, ("GROUP_RANK", "ASCEND_RT_VISIBLE_DEVICES"))
+    return ProcessGroupHCCL(gloo, 1 + zlib.crc32(ascii(place).encode()), megabytes)
+
+
+def _checked_config(options: object) -> dict[str, Any]:
+    config: dict[str, Any] = getattr(options, "hccl_config", {})
+    for names, kind, word in ((_INTEGER_SETTINGS, int, "int"), (_STRING_SETTINGS, str, "string")):
+        for name in names:
+            if name in config and not isinstance(config[name], kind):
+                raise RuntimeError(
+                    f"hccl_config: Value type of {name} should be {word}, but got {config[name]!r}"
+                )
+    return config
+
+
+def _buffer_megabytes(config: dict[str, Any]) -> int:
+    setting = os.environ.get("HCCL_BUFFSIZE", str(_C.HCCL_MEGABYTES))
+    digits = re.match(r"\s*\+?(\d+)", setting)  # Upstream reads as strtol does.
+    if digits is None or int(digits[1]) == 0:
+        raise RuntimeError(f"HCCL_BUFFSIZE should be positive, but got {setting!r}")
+    return int(config.get("hccl_buffer_size") or digits[1])
+
+
+def _with_errors_told(destroy: Callable[..., None]) -> Callable[..., None]:
+    """An error from within the backend would leave the group half destroyed."""
+
+    @functools.wraps(destroy)
+    def destroy_process_group(group: dist.ProcessGroup | None = None) -> None:
+        destroy(group)
+        _C.report_untold_work()
+
+    return destroy_process_group
 
 
 def _with_cpu_unharmed(make_group: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,19 +8,27 @@ namespace foothill::npu {
 
 void bind_distributed(pybind11::module_& module) {
   namespace py = pybind11;
+  constexpr std::int64_t kHcclMegabytes = 200;  // Upstream's default for HCCL_BUFFSIZE.
   // Gloo's destructor joins threads that may be waiting for the interpreter.
   py::class_<HcclBackend, c10::intrusive_ptr<HcclBackend>>(
       module, "ProcessGroupHCCL", py::module_::import("torch._C._distributed_c10d").attr("Backend"),
       py::release_gil_before_calling_cpp_dtor())
-      .def(py::init([](c10::intrusive_ptr<c10d::Backend> gloo) {
-        return c10::make_intrusive<HcclBackend>(std::move(gloo));
-      }))
+      .def(py::init([](c10::intrusive_ptr<c10d::Backend> gloo, std::uint64_t machine,
+                       std::int64_t buffer_megabytes) {
+             return c10::make_intrusive<HcclBackend>(std::move(gloo), machine, buffer_megabytes);
+           }),
+           py::arg("gloo"), py::arg("machine") = 0, py::arg("buffer_megabytes") = kHcclMegabytes)
+      .def("_withdraw", &HcclBackend::withdraw)
+      .def("_withdraw_send", &HcclBackend::withdraw_send)
+      .def("_withdraw_recv", &HcclBackend::withdraw_recv)
       .def(
           "get_hccl_comm_name",
           [](const HcclBackend& backend, int /*rank*/, bool /*init_comm*/) {
             return backend.getGroupUid();
           },
           py::arg("rankid"), py::arg("init_comm") = true);
+  module.attr("HCCL_MEGABYTES") = kHcclMegabytes;
+  module.def("report_untold_work", [] { report_untold(); });
 }
 
 }  // namespace foothill::npu

@@ -2,7 +2,7 @@
 
 namespace foothill::npu {
 
-/// Makes check_interrupt run Python's signal handlers.
+/// Gives waits in C++ a way to run Python's signal handlers, and to release the GIL.
 void bind_interrupt();
 
 }  // namespace foothill::npu

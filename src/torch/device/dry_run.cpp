@@ -112,7 +112,8 @@ class Attempt {
     if (changed.sizes() != tensor.sizes()) {
       tensor.resize_(changed.sizes()).as_strided_(changed.sizes(), changed.strides());
     }
-    note_write(tensor);
+    // Which of its tensors a user's kernel writes is known only when it runs.
+    if (op_.schema().getNamespace() != "foothill_runtime") note_write(tensor);
   }
 
   at::Tensor original_of(const at::Tensor& made) const {
@@ -148,6 +149,8 @@ Stack results_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argum
                  IsScratch is_scratch) {
   const auto attempt = [&](StandIn kind) { return Attempt(op, arguments, kind, is_scratch).run(); };
   if (names_a_group(op.schema())) return attempt(StandIn::kMeta);
+  // A collective reads no values, so other stand-ins could only hide its refusal.
+  if (op.schema().getNamespace() == "c10d") return attempt(StandIn::kZerosForWritten);
   std::exception_ptr refusal;
   try {
     return attempt(StandIn::kZerosForWritten);

@@ -3,14 +3,16 @@
 namespace foothill::npu {
 namespace {
 
-void (*installed_interrupt_check)() = nullptr;
+Interpreter installed_interpreter;
 
 }  // namespace
 
-void check_interrupt() {
-  if (installed_interrupt_check != nullptr) installed_interrupt_check();
+void check_interrupt() { installed_interpreter.check_interrupt(); }
+
+void without_interpreter(const std::function<void()>& wait) {
+  installed_interpreter.unlocked(wait);
 }
 
-void set_interrupt_check(void (*check)()) { installed_interrupt_check = check; }
+void set_interpreter(Interpreter interpreter) { installed_interpreter = interpreter; }
 
 }  // namespace foothill::npu

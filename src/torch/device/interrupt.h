@@ -3,6 +3,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 
 namespace foothill::npu {
 
@@ -14,7 +15,14 @@ inline constexpr std::chrono::milliseconds kInterruptPeriod{50};
 /// any thread but Python's main one, it does nothing.
 void check_interrupt();
 
-/// The bindings supply the body of check_interrupt.
-void set_interrupt_check(void (*check)());
+/// Lets Python's other threads run during `wait`, if this one holds the interpreter's lock.
+void without_interpreter(const std::function<void()>& wait);
+
+/// The bindings supply the bodies of those two.
+struct Interpreter {
+  void (*check_interrupt)() = [] {};
+  void (*unlocked)(const std::function<void()>&) = [](const auto& wait) { wait(); };
+};
+void set_interpreter(Interpreter interpreter);
 
 }  // namespace foothill::npu

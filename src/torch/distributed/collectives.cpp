@@ -2,9 +2,7 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
 
-#include <algorithm>
 #include <array>
 #include <cstring>
 #include <string_view>
@@ -16,9 +14,7 @@ namespace {
 using c10d::ReduceOp;
 using Channel = Transport::Channel;
 
-std::int64_t size_in_bytes(const at::Tensor& tensor) {
-  return tensor.defined() ? static_cast<std::int64_t>(tensor.nbytes()) : 0;
-}
+bool has_elements(const at::Tensor& tensor) { return tensor.defined() && tensor.numel() > 0; }
 
 at::Tensor bytes_of(const at::Tensor& contiguous) {
   return contiguous.as_strided({contiguous.numel()}, {1}).view(at::kByte);
@@ -41,12 +37,13 @@ std::string describe(std::string_view call, const at::Tensor& tensor, Reduction 
 
 }  // namespace
 
-Collectives::Collectives(std::shared_ptr<Transport> transport, Transport::Timeout timeout)
-    : transport_(std::move(transport)), timeout_(timeout) {}
+Collectives::Collectives(std::shared_ptr<Transport> transport, Transport::Timeout timeout,
+                         Seat seat)
+    : transport_(std::move(transport)), timeout_(timeout), seat_(seat) {}
 
-void Collectives::barrier() const { agree("barrier", at::Tensor()); }
+void Collectives::barrier() { agree("barrier", at::Tensor()); }
 
-void Collectives::broadcast(const at::Tensor& tensor, int root) const {
+void Collectives::broadcast(const at::Tensor& tensor, int root) {
   agree(c10::str("broadcast from rank ", root), tensor);
   if (tensor.numel() == 0) return;
   const at::Tensor values = tensor.contiguous();
@@ -54,19 +51,19 @@ void Collectives::broadcast(const at::Tensor& tensor, int root) const {
   store(tensor, values);
 }
 
-void Collectives::all_reduce(const at::Tensor& tensor, Reduction reduction) const {
+void Collectives::all_reduce(const at::Tensor& tensor, Reduction reduction) {
   agree(describe("all_reduce", tensor, reduction), tensor);
   store(tensor, reduced(tensor.contiguous(), reduction));
 }
 
-void Collectives::reduce(const at::Tensor& tensor, Reduction reduction, int root) const {
+void Collectives::reduce(const at::Tensor& tensor, Reduction reduction, int root) {
   agree(describe(c10::str("reduce to rank ", root), tensor, reduction), tensor);
   const at::Tensor result = reduced(tensor.clone(at::MemoryFormat::Contiguous), reduction);
   if (transport_->rank() == root) store(tensor, result);
 }
 
 void Collectives::reduce_scatter(const at::Tensor& output, const Tensors& inputs,
-                                 Reduction reduction) const {
+                                 Reduction reduction) {
   agree(describe("reduce_scatter", output, reduction), Tensors(inputs.size(), output), inputs);
   Tensors flat;
   std::int64_t start = 0;
@@ -77,72 +74,19 @@ void Collectives::reduce_scatter(const at::Tensor& output, const Tensors& inputs
   store(output, reduced(at::cat(flat), reduction).narrow(0, start, output.numel()));
 }
 
-void Collectives::exchange(const std::string& call, const Tensors& outputs,
-                           const Tensors& inputs) const {
+void Collectives::exchange(const std::string& call, const Tensors& outputs, const Tensors& inputs) {
   agree(call, outputs, inputs);
-  transfer(outputs, inputs);
-}
-
-std::function<void()> Collectives::start_send(const at::Tensor& tensor, int to) const {
-  auto wait = transport_->start_send(bytes_of(tensor.contiguous()), to, Channel::kPointToPoint);
-  return [wait = std::move(wait), timeout = timeout_] { wait(timeout); };
-}
-
-std::function<void()> Collectives::start_receive(const at::Tensor& tensor, int from) const {
-  const at::Tensor landing = landing_for(tensor);
-  auto wait = transport_->start_receive(bytes_of(landing), from, Channel::kPointToPoint);
-  return [wait = std::move(wait), timeout = timeout_, tensor, landing] {
-    wait(timeout);
-    store(tensor, landing);
-  };
-}
-
-void Collectives::agree(const std::string& call, const at::Tensor& everywhere) const {
-  const Tensors same(transport_->size(), everywhere);
-  agree(call, same, same);
-}
-
-void Collectives::agree(const std::string& call, const Tensors& received,
-                        const Tensors& sent) const {
-  // A row for each rank: the bytes it sends to each rank, those it expects, and the call's name.
-  constexpr int kNameWords = 8;
-  const int ranks = transport_->size();
-  const at::Tensor table = at::zeros({ranks, 2 * ranks + kNameWords}, at::kLong);
-  const auto sends = [&](int rank) { return table.data_ptr<int64_t>() + rank * table.size(1); };
-  const auto expects = [&](int rank) { return sends(rank) + ranks; };
-  const auto name = [&](int rank) { return reinterpret_cast<char*>(expects(rank) + ranks); };
-
-  const int self = transport_->rank();
-  std::ranges::transform(sent, sends(self), size_in_bytes);
-  std::ranges::transform(received, expects(self), size_in_bytes);
-  call.copy(name(self), kNameWords * sizeof(std::int64_t) - 1);
-  const Tensors rows = table.unbind();
-  transfer(rows, Tensors(ranks, rows[self]));
-
-  for (int rank = 1; rank < ranks; ++rank) {
-    TORCH_CHECK(std::strcmp(name(0), name(rank)) == 0, "rank 0 called ", name(0), ", but rank ",
-                rank, " called ", name(rank));
-  }
-  for (int from = 0; from < ranks; ++from) {
-    for (int to = 0; to < ranks; ++to) {
-      TORCH_CHECK(sends(from)[to] == expects(to)[from], "rank ", from, " sends ", sends(from)[to],
-                  " bytes to rank ", to, ", which expects ", expects(to)[from]);
-    }
-  }
-}
-
-void Collectives::transfer(const Tensors& outputs, const Tensors& inputs) const {
   const int self = transport_->rank();
   Tensors landings(outputs.size());
   std::vector<Transport::Wait> waits;
   for (int peer = 0; peer < transport_->size(); ++peer) {
-    if (size_in_bytes(outputs[peer]) > 0) landings[peer] = landing_for(outputs[peer]);
+    if (has_elements(outputs[peer])) landings[peer] = landing_for(outputs[peer]);
     if (peer == self) continue;
     if (landings[peer].defined()) {
       waits.push_back(
           transport_->start_receive(bytes_of(landings[peer]), peer, Channel::kCollective));
     }
-    if (size_in_bytes(inputs[peer]) > 0) {
+    if (has_elements(inputs[peer])) {
       waits.push_back(
           transport_->start_send(bytes_of(inputs[peer].contiguous()), peer, Channel::kCollective));
     }
@@ -155,6 +99,29 @@ void Collectives::transfer(const Tensors& outputs, const Tensors& inputs) const 
   for (std::size_t peer = 0; peer < outputs.size(); ++peer) {
     if (landings[peer].defined()) store(outputs[peer], landings[peer]);
   }
+}
+
+void Collectives::send(const at::Tensor& tensor, int to, int tag) {
+  hazard_ = agreement().on_send(tensor, to, tag);
+  if (!has_elements(tensor)) return;
+  transport_->start_send(bytes_of(tensor.contiguous()), to, Channel::kFromSender)(timeout_);
+}
+
+void Collectives::receive(const at::Tensor& tensor, int from, int tag) {
+  hazard_ = agreement().on_receive(tensor, from, tag);
+  if (!has_elements(tensor)) return;
+  const at::Tensor landing = landing_for(tensor);
+  transport_->start_receive(bytes_of(landing), from, Channel::kFromSender)(timeout_);
+  store(tensor, landing);
+}
+
+void Collectives::agree(const std::string& call, const at::Tensor& everywhere) {
+  const Tensors same(transport_->size(), everywhere);
+  agree(call, same, same);
+}
+
+void Collectives::agree(const std::string& call, const Tensors& received, const Tensors& sent) {
+  hazard_ = agreement().on_collective(call + remark_, received, sent);
 }
 
 at::Tensor Collectives::reduced(at::Tensor values, Reduction reduction) const {

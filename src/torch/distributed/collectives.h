@@ -1,36 +1,12 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <torch/csrc/distributed/c10d/Types.hpp>
-
-#include <chrono>
-#include <cstdint>
-#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
-#include <vector>
+
+#include "torch/distributed/agreement.h"
 
 namespace foothill::npu {
-
-using Tensors = std::vector<at::Tensor>;
-
-/// What carries contiguous CPU tensors between the ranks of a group.
-class Transport {
- public:
-  using Timeout = std::chrono::milliseconds;
-  using Wait = std::function<void(Timeout)>;
-  /// Messages between two ranks arrive in order within a channel.
-  enum class Channel : std::uint8_t { kPointToPoint, kCollective };
-
-  virtual ~Transport() = default;
-  virtual int rank() const = 0;
-  virtual int size() const = 0;
-  virtual Wait start_send(const at::Tensor& bytes, int to, Channel channel) = 0;
-  virtual Wait start_receive(const at::Tensor& bytes, int from, Channel channel) = 0;
-  virtual void broadcast(const at::Tensor& bytes, int root, Timeout timeout) = 0;
-  virtual void all_reduce(const at::Tensor& values, c10d::ReduceOp::RedOpType op,
-                          Timeout timeout) = 0;
-};
 
 /// A ReduceOp, without the npu tensor that it may hold.
 struct Reduction {
@@ -38,38 +14,44 @@ struct Reduction {
   double factor = 1;  // Of PREMUL_SUM.
 };
 
-/// Blocking collectives on CPU tensors of any strides.
-///
-/// Each begins with the ranks telling one another what they are about to do. Where they disagree,
-/// all of them throw the same error and the group stays usable; Gloo alone would hang or abort.
+/// Blocking communication of CPU tensors of any strides, for one call. Each step begins with an
+/// Agreement.
 class Collectives {
  public:
-  Collectives(std::shared_ptr<Transport> transport, Transport::Timeout timeout);
+  Collectives(std::shared_ptr<Transport> transport, Transport::Timeout timeout, Seat seat);
 
-  void barrier() const;
-  void broadcast(const at::Tensor& tensor, int root) const;
-  void all_reduce(const at::Tensor& tensor, Reduction reduction) const;
+  /// Ranks whose remarks differ disagree on the collectives that follow.
+  void set_remark(std::string remark) { remark_ = std::move(remark); }
+
+  void barrier();
+  void broadcast(const at::Tensor& tensor, int root);
+  void all_reduce(const at::Tensor& tensor, Reduction reduction);
   /// Only the root's tensor changes.
-  void reduce(const at::Tensor& tensor, Reduction reduction, int root) const;
-  void reduce_scatter(const at::Tensor& output, const Tensors& inputs, Reduction reduction) const;
+  void reduce(const at::Tensor& tensor, Reduction reduction, int root);
+  void reduce_scatter(const at::Tensor& output, const Tensors& inputs, Reduction reduction);
 
   /// Sends `inputs[r]` to rank r and fills `outputs[r]` from it. An undefined tensor stands for
   /// nothing. All gathers, scatters and all-to-alls are this; `call` says which.
-  void exchange(const std::string& call, const Tensors& outputs, const Tensors& inputs) const;
+  void exchange(const std::string& call, const Tensors& outputs, const Tensors& inputs);
 
-  /// These two return at once, with a function that waits for the transfer.
-  std::function<void()> start_send(const at::Tensor& tensor, int to) const;
-  std::function<void()> start_receive(const at::Tensor& tensor, int from) const;
+  void send(const at::Tensor& tensor, int to, int tag);
+  void receive(const at::Tensor& tensor, int from, int tag);
+
+  Agreement agreement() const { return {*transport_, timeout_, seat_}; }
+  /// What the last agreement showed.
+  const std::optional<Hazard>& hazard() const { return hazard_; }
 
  private:
-  void agree(const std::string& call, const Tensors& received, const Tensors& sent) const;
-  void agree(const std::string& call, const at::Tensor& everywhere) const;
-  void transfer(const Tensors& outputs, const Tensors& inputs) const;
+  void agree(const std::string& call, const Tensors& received, const Tensors& sent);
+  void agree(const std::string& call, const at::Tensor& everywhere);
   /// May overwrite `values`, which must be contiguous.
   at::Tensor reduced(at::Tensor values, Reduction reduction) const;
 
   std::shared_ptr<Transport> transport_;
   Transport::Timeout timeout_;
+  Seat seat_;
+  std::string remark_;
+  std::optional<Hazard> hazard_;
 };
 
 }  // namespace foothill::npu

@@ -7,10 +7,12 @@
 #include <utility>
 
 #include "chip/chip.h"
+#include "torch/device/capture.h"
 #include "torch/device/runtime.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/distributed/communicator.h"
+#include "torch/distributed/work.h"
 
 namespace foothill::npu {
 namespace {
@@ -18,128 +20,27 @@ namespace {
 using c10d::ReduceOp;
 using WorkPtr = HcclBackend::WorkPtr;
 
-class GlooTransport final : public Transport {
- public:
-  explicit GlooTransport(c10::intrusive_ptr<c10d::Backend> gloo) : gloo_(std::move(gloo)) {}
-
-  int rank() const override { return gloo_->getRank(); }
-  int size() const override { return gloo_->getSize(); }
-
-  Wait start_send(const at::Tensor& bytes, int to, Channel channel) override {
-    Tensors tensors{bytes};
-    return wait_for(gloo_->send(tensors, to, static_cast<int>(channel)));
-  }
-  Wait start_receive(const at::Tensor& bytes, int from, Channel channel) override {
-    Tensors tensors{bytes};
-    return wait_for(gloo_->recv(tensors, from, static_cast<int>(channel)));
-  }
-  void broadcast(const at::Tensor& bytes, int root, Timeout timeout) override {
-    Tensors tensors{bytes};
-    gloo_->broadcast(tensors, {.rootRank = root, .timeout = timeout})->wait();
-  }
-  void all_reduce(const at::Tensor& values, ReduceOp::RedOpType op, Timeout timeout) override {
-    Tensors tensors{values};
-    gloo_->allreduce(tensors, {.reduceOp = op, .timeout = timeout})->wait();
-  }
-
- private:
-  Wait wait_for(WorkPtr work) const {
-    // Holds the backend too, since a transfer can outlive its group.
-    return [gloo = gloo_, work = std::move(work)](Timeout timeout) {
-      work->wait(timeout == c10d::kUnsetTimeout ? kNoTimeout : timeout);
-    };
-  }
-
-  c10::intrusive_ptr<c10d::Backend> gloo_;
-};
-
-class JobWork final : public c10d::Work {
- public:
-  JobWork(std::vector<JobDone> jobs, Tensors results)
-      : jobs_(std::move(jobs)),
-        results_(std::move(results)),
-        device_(results_.empty() ? resolve(std::nullopt) : results_[0].device()),
-        inputs_ready_(current_stream(device_)) {}
-
-  bool isCompleted() override {
-    if (!ends_within(std::chrono::milliseconds(0))) return false;
-    inputs_ready_.synchronize();
-    return true;
-  }
-  bool isSuccess() const override { return exception() == nullptr; }
-  Tensors result() override { return results_; }
-
-  std::exception_ptr exception() const override {
-    try {
-      if (ends_within(std::chrono::milliseconds(0))) rethrow();
-      return nullptr;
-    } catch (const std::exception&) {
-      return std::current_exception();
-    }
-  }
-
-  bool wait(std::chrono::milliseconds timeout) override {
-    TORCH_CHECK_WITH(DistBackendError, timeout == kNoTimeout || ends_within(timeout),
-                     "hccl: the work did not end within ", timeout.count(), " ms");
-    rethrow();
-    inputs_ready_.block(current_stream(device_));
-    return true;
-  }
-
-  /// A chip's futures are complete from the start, so their callbacks run on the caller's thread
-  /// and may call collectives of their own, as DDP's hooks do. Waiting here keeps that order.
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    for (const JobDone& job : jobs_) job.wait();
-    inputs_ready_.synchronize();  // The future cannot tell which stream will wait for it.
-    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-    if (const std::exception_ptr error = exception()) {
-      future->setError(error);
-    } else {
-      future->markCompleted(results_);
-    }
-    return future;
-  }
-
- private:
-  bool ends_within(std::chrono::milliseconds timeout) const {
-    const auto deadline = std::chrono::steady_clock::now() + timeout;
-    return std::ranges::all_of(jobs_, [&](const JobDone& job) {
-      return job.wait_until(deadline) == std::future_status::ready;
-    });
-  }
-  void rethrow() const {
-    for (const JobDone& job : jobs_) job.get();
-  }
-
-  std::vector<JobDone> jobs_;
-  Tensors results_;
-  c10::Device device_;
-  /// On a chip the work follows the stream that began it, so a wait for one is a wait for both.
-  StreamMark inputs_ready_;
-};
-
-/// Calls `action`, and names `call` in any error.
-template <class Action>
-auto as_call(const char* call, const Action& action) {
+/// The exception in flight, with the type that tells Python that the other ranks know of it.
+std::exception_ptr as_refusal() {
   try {
-    return action();
+    throw;
   } catch (const c10::Error& error) {
-    TORCH_CHECK_WITH(DistBackendError, false, "hccl ", call, ": ", error.msg());
-  } catch (const std::exception& error) {
-    TORCH_CHECK_WITH(DistBackendError, false, "hccl ", call,
-                     ": a rank has died or has not answered in time: ", error.what());
+    return std::make_exception_ptr(
+        c10::DistBackendError({__func__, __FILE__, __LINE__}, error.msg()));
+  } catch (const std::exception&) {
+    return std::current_exception();
   }
 }
 
 const at::Tensor& only(const char* call, const Tensors& tensors) {
-  TORCH_CHECK_VALUE(tensors.size() == 1, "hccl ", call, ": expected one tensor, but got ",
-                    tensors.size());
+  TORCH_CHECK(tensors.size() == 1, "hccl ", call, ": expected one tensor, but got ",
+              tensors.size());
   return tensors[0];
 }
 
 const Tensors& only(const char* call, const HcclBackend::TensorLists& lists) {
-  TORCH_CHECK_VALUE(lists.size() == 1, "hccl ", call, ": expected one list of tensors, but got ",
-                    lists.size());
+  TORCH_CHECK(lists.size() == 1, "hccl ", call, ": expected one list of tensors, but got ",
+              lists.size());
   return lists[0];
 }
 
@@ -151,6 +52,10 @@ at::Tensor lend(const char* call, const at::Tensor& tensor) {
   TORCH_CHECK(tensor.is_non_overlapping_and_dense(), "hccl ", call,
               ": Tensors must be non-overlapping and dense, but one has sizes ", tensor.sizes(),
               " and strides ", tensor.strides());
+  const std::size_t needed =
+      tensor.numel() == 0 ? 0 : (tensor.storage_offset() + tensor.numel()) * tensor.itemsize();
+  TORCH_CHECK(needed <= tensor.storage().nbytes(), "hccl ", call, ": a tensor needs ", needed,
+              " bytes of its storage, which has been resized to ", tensor.storage().nbytes());
   begin_call();
   check_order(call, tensor);
   const c10::InferenceMode ordinary(false);
@@ -191,7 +96,8 @@ Reduction checked_reduction(const char* call, const ReduceOp& op, const at::Tens
   const auto* given = static_cast<const c10d::PreMulSumSupplement*>(op.supplement_.get());
   TORCH_CHECK(given != nullptr, "hccl ", call, ": PREMUL_SUM needs a factor");
   const at::Tensor& factor = given->tensor_factor;
-  return {op.op_, factor.defined() ? factor.item<double>() : given->double_factor};
+  return {op.op_,
+          factor.defined() && !is_capturing() ? factor.item<double>() : given->double_factor};
 }
 
 /// A list for all ranks in which only `rank` has a tensor.
@@ -202,107 +108,130 @@ Tensors for_one_of(int ranks, int rank, const at::Tensor& tensor) {
 }
 
 void check_pairs(const char* call, const Tensors& outputs, const Tensors& inputs) {
-  TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "hccl ", call, ": got ", outputs.size(),
-                    " outputs for ", inputs.size(), " inputs");
+  TORCH_CHECK(outputs.size() == inputs.size(), "hccl ", call, ": got ", outputs.size(),
+              " outputs for ", inputs.size(), " inputs");
 }
 
 Collective in_turn(std::vector<Collective> steps) {
-  return [steps = std::move(steps)](const Collectives& group) {
+  return [steps = std::move(steps)](Collectives& group) {
+    // A rank with more tensors than the others would wait for ever.
+    if (steps.size() > 1) group.set_remark(c10::str(" for ", steps.size(), " coalesced tensors"));
     for (const Collective& step : steps) step(group);
   };
 }
 
 /// The inputs are copied first if an output may overwrite them before they are sent.
 Collective all_to_all(Tensors outputs, Tensors inputs, bool may_overlap) {
-  return [outputs = std::move(outputs), inputs = std::move(inputs),
-          may_overlap](const Collectives& group) {
-    Tensors sent = inputs;
-    for (at::Tensor& tensor : sent) tensor = may_overlap ? tensor.clone() : tensor;
-    group.exchange("all_to_all", outputs, sent);
-  };
+  return
+      [outputs = std::move(outputs), inputs = std::move(inputs), may_overlap](Collectives& group) {
+        Tensors sent = inputs;
+        for (at::Tensor& tensor : sent) tensor = may_overlap ? tensor.clone() : tensor;
+        group.exchange("all_to_all", outputs, sent);
+      };
 }
 
 }  // namespace
 
-HcclBackend::HcclBackend(c10::intrusive_ptr<c10d::Backend> gloo)
+HcclBackend::HcclBackend(c10::intrusive_ptr<c10d::Backend> gloo, std::uint64_t machine,
+                         std::int64_t buffer_megabytes)
     : Backend(gloo->getRank(), gloo->getSize()),
       gloo_(std::move(gloo)),
-      transport_(std::make_shared<GlooTransport>(gloo_)) {}
+      transport_(gloo_transport(gloo_)),
+      machine_(machine),
+      buffer_megabytes_(buffer_megabytes) {
+  for (int peer = 0; peer < size_; ++peer) {
+    sends_.emplace_back(group_);
+    receives_.emplace_back(group_);
+  }
+}
 
 WorkPtr HcclBackend::barrier(const c10d::BarrierOptions& options) {
-  synchronize_device(current_device());
-  return enqueue("barrier", {}, options.timeout, &Collectives::barrier);
+  return collective("barrier", options.timeout, []() -> Plan {
+    synchronize_device(current_device());
+    return {{}, &Collectives::barrier};
+  });
 }
 
 WorkPtr HcclBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   const char* call = "broadcast";
-  const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
-  const int root = checked_rank(call, options.rootRank);
-  return enqueue(call, tensors, options.timeout,
-                 [=](const Collectives& group) { group.broadcast(tensor, root); });
+  return collective(call, options.timeout, [&]() -> Plan {
+    const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
+    const int root = checked_rank(call, options.rootRank);
+    return {tensors, [=](Collectives& group) { group.broadcast(tensor, root); }};
+  });
 }
 
 WorkPtr HcclBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   const char* call = "reduce";
-  const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
-  const Reduction reduction = checked_reduction(call, options.reduceOp, tensor);
-  const int root = checked_rank(call, options.rootRank);
-  return enqueue(call, tensors, options.timeout,
-                 [=](const Collectives& group) { group.reduce(tensor, reduction, root); });
+  return collective(call, options.timeout, [&]() -> Plan {
+    const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
+    const Reduction reduction = checked_reduction(call, options.reduceOp, tensor);
+    const int root = checked_rank(call, options.rootRank);
+    return {tensors, [=](Collectives& group) { group.reduce(tensor, reduction, root); }};
+  });
 }
 
 WorkPtr HcclBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   const char* call = "allreduce";
-  const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
-  const Reduction reduction = checked_reduction(call, options.reduceOp, tensor);
-  return enqueue(call, tensors, options.timeout,
-                 [=](const Collectives& group) { group.all_reduce(tensor, reduction); });
+  return collective(call, options.timeout, [&]() -> Plan {
+    const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
+    const Reduction reduction = checked_reduction(call, options.reduceOp, tensor);
+    return {tensors, [=](Collectives& group) { group.all_reduce(tensor, reduction); }};
+  });
 }
 
 WorkPtr HcclBackend::allreduce_coalesced(Tensors& tensors,
                                          const c10d::AllreduceCoalescedOptions& options) {
   const char* call = "allreduce_coalesced";
-  std::vector<Collective> steps;
-  for (const at::Tensor& original : tensors) {
-    check_alike(call, tensors[0], original);
-    const at::Tensor tensor = lend(call, original);
-    const Reduction reduction = checked_reduction(call, options.reduceOp, tensor);
-    steps.emplace_back([=](const Collectives& group) { group.all_reduce(tensor, reduction); });
-  }
-  return enqueue(call, tensors, options.timeout, in_turn(std::move(steps)));
+  return collective(call, options.timeout, [&]() -> Plan {
+    std::vector<Collective> steps;
+    for (const at::Tensor& original : tensors) {
+      check_alike(call, tensors[0], original);
+      const at::Tensor tensor = lend(call, original);
+      const Reduction reduction = checked_reduction(call, options.reduceOp, tensor);
+      steps.emplace_back([=](Collectives& group) { group.all_reduce(tensor, reduction); });
+    }
+    return {tensors, in_turn(std::move(steps))};
+  });
 }
 
 WorkPtr HcclBackend::gather(TensorLists& outputs, Tensors& inputs,
                             const c10d::GatherOptions& options) {
   const char* call = "gather";
-  const int root = checked_rank(call, options.rootRank);
-  const Tensors sent = for_one_of(size_, root, lend_contiguous(call, only(call, inputs)));
-  const Tensors results = rank_ == root ? only(call, outputs) : Tensors();
-  const Tensors received = rank_ == root ? lend_per_rank(call, results, inputs[0]) : Tensors(size_);
-  return enqueue(call, results, options.timeout, [=](const Collectives& group) {
-    group.exchange(c10::str("gather to rank ", root), received, sent);
+  return collective(call, options.timeout, [&]() -> Plan {
+    const int root = checked_rank(call, options.rootRank);
+    const Tensors sent = for_one_of(size_, root, lend_contiguous(call, only(call, inputs)));
+    const Tensors results = rank_ == root ? only(call, outputs) : Tensors();
+    const Tensors received =
+        rank_ == root ? lend_per_rank(call, results, inputs[0]) : Tensors(size_);
+    return {results, [=](Collectives& group) {
+              group.exchange(c10::str("gather to rank ", root), received, sent);
+            }};
   });
 }
 
 WorkPtr HcclBackend::scatter(Tensors& outputs, TensorLists& inputs,
                              const c10d::ScatterOptions& options) {
   const char* call = "scatter";
-  const int root = checked_rank(call, options.rootRank);
-  const Tensors received = for_one_of(size_, root, lend_contiguous(call, only(call, outputs)));
-  const Tensors sent =
-      rank_ == root ? lend_per_rank(call, only(call, inputs), outputs[0]) : Tensors(size_);
-  return enqueue(call, outputs, options.timeout, [=](const Collectives& group) {
-    group.exchange(c10::str("scatter from rank ", root), received, sent);
+  return collective(call, options.timeout, [&]() -> Plan {
+    const int root = checked_rank(call, options.rootRank);
+    const Tensors received = for_one_of(size_, root, lend_contiguous(call, only(call, outputs)));
+    const Tensors sent =
+        rank_ == root ? lend_per_rank(call, only(call, inputs), outputs[0]) : Tensors(size_);
+    return {outputs, [=](Collectives& group) {
+              group.exchange(c10::str("scatter from rank ", root), received, sent);
+            }};
   });
 }
 
 WorkPtr HcclBackend::allgather(TensorLists& outputs, Tensors& inputs,
                                const c10d::AllgatherOptions& options) {
   const char* call = "all_gather";
-  const Tensors sent(size_, lend_contiguous(call, only(call, inputs)));
-  const Tensors received = lend_per_rank(call, only(call, outputs), inputs[0]);
-  return enqueue(call, outputs[0], options.timeout,
-                 [=](const Collectives& group) { group.exchange(call, received, sent); });
+  return collective(call, options.timeout, [&]() -> Plan {
+    const Tensors sent(size_, lend_contiguous(call, only(call, inputs)));
+    const Tensors received = lend_per_rank(call, only(call, outputs), inputs[0]);
+    return {outputs[0], [=](Collectives& group) { group.exchange(call, received, sent); }};
+  });
 }
 
 WorkPtr HcclBackend::_allgather_base(at::Tensor& output, at::Tensor& input,
@@ -315,24 +244,27 @@ WorkPtr HcclBackend::_allgather_base(at::Tensor& output, at::Tensor& input,
 WorkPtr HcclBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                      const c10d::AllgatherOptions& options) {
   const char* call = "all_gather";
-  check_pairs(call, outputs, inputs);
-  std::vector<Collective> steps;
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const Tensors sent(size_, lend_contiguous(call, inputs[i]));
-    const Tensors received = lend_parts(call, outputs[i], inputs[i]);
-    steps.emplace_back([=](const Collectives& group) { group.exchange(call, received, sent); });
-  }
-  return enqueue(call, outputs, options.timeout, in_turn(std::move(steps)));
+  return collective(call, options.timeout, [&]() -> Plan {
+    check_pairs(call, outputs, inputs);
+    std::vector<Collective> steps;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const Tensors sent(size_, lend_contiguous(call, inputs[i]));
+      const Tensors received = lend_parts(call, outputs[i], inputs[i]);
+      steps.emplace_back([=](Collectives& group) { group.exchange(call, received, sent); });
+    }
+    return {outputs, in_turn(std::move(steps))};
+  });
 }
 
 WorkPtr HcclBackend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                     const c10d::ReduceScatterOptions& options) {
   const char* call = "reduce_scatter";
-  const at::Tensor output = lend_contiguous(call, only(call, outputs));
-  const Tensors parts = lend_per_rank(call, only(call, inputs), outputs[0]);
-  const Reduction reduction = checked_reduction(call, options.reduceOp, output);
-  return enqueue(call, outputs, options.timeout,
-                 [=](const Collectives& group) { group.reduce_scatter(output, parts, reduction); });
+  return collective(call, options.timeout, [&]() -> Plan {
+    const at::Tensor output = lend_contiguous(call, only(call, outputs));
+    const Tensors parts = lend_per_rank(call, only(call, inputs), outputs[0]);
+    const Reduction reduction = checked_reduction(call, options.reduceOp, output);
+    return {outputs, [=](Collectives& group) { group.reduce_scatter(output, parts, reduction); }};
+  });
 }
 
 WorkPtr HcclBackend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
@@ -345,96 +277,171 @@ WorkPtr HcclBackend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
 WorkPtr HcclBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                      const c10d::ReduceScatterOptions& options) {
   const char* call = "reduce_scatter";
-  check_pairs(call, outputs, inputs);
-  std::vector<Collective> steps;
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const at::Tensor output = lend_contiguous(call, outputs[i]);
-    const Tensors parts = lend_parts(call, inputs[i], outputs[i]);
-    const Reduction reduction = checked_reduction(call, options.reduceOp, output);
-    steps.emplace_back(
-        [=](const Collectives& group) { group.reduce_scatter(output, parts, reduction); });
-  }
-  return enqueue(call, outputs, options.timeout, in_turn(std::move(steps)));
+  return collective(call, options.timeout, [&]() -> Plan {
+    check_pairs(call, outputs, inputs);
+    std::vector<Collective> steps;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const at::Tensor output = lend_contiguous(call, outputs[i]);
+      const Tensors parts = lend_parts(call, inputs[i], outputs[i]);
+      const Reduction reduction = checked_reduction(call, options.reduceOp, output);
+      steps.emplace_back(
+          [=](Collectives& group) { group.reduce_scatter(output, parts, reduction); });
+    }
+    return {outputs, in_turn(std::move(steps))};
+  });
 }
 
 WorkPtr HcclBackend::alltoall(Tensors& outputs, Tensors& inputs,
                               const c10d::AllToAllOptions& options) {
   const char* call = "all_to_all";
-  TORCH_CHECK_VALUE(!inputs.empty(), "hccl ", call, ": expected ", size_, " tensors, but got none");
-  Tensors received = lend_per_rank(call, outputs, inputs[0]);
-  Tensors sent = lend_per_rank(call, inputs, inputs[0]);
-  const bool may_overlap =
-      std::ranges::find_first_of(outputs, inputs, &at::Tensor::is_alias_of) != outputs.end();
-  return enqueue(call, outputs, options.timeout,
-                 all_to_all(std::move(received), std::move(sent), may_overlap));
+  return collective(call, options.timeout, [&]() -> Plan {
+    TORCH_CHECK(!inputs.empty(), "hccl ", call, ": expected ", size_, " tensors, but got none");
+    Tensors received = lend_per_rank(call, outputs, inputs[0]);
+    Tensors sent = lend_per_rank(call, inputs, inputs[0]);
+    const bool may_overlap =
+        std::ranges::find_first_of(outputs, inputs, &at::Tensor::is_alias_of) != outputs.end();
+    return {outputs, all_to_all(std::move(received), std::move(sent), may_overlap)};
+  });
 }
 
 WorkPtr HcclBackend::alltoall_base(at::Tensor& output, at::Tensor& input, Splits& output_splits,
                                    Splits& input_splits, const c10d::AllToAllOptions& options) {
   const char* call = "all_to_all";
-  check_alike(call, output, input);
-  Tensors received = split_rows(lend_contiguous(call, output), output_splits);
-  Tensors sent = split_rows(lend_contiguous(call, input), input_splits);
-  return enqueue(call, {output}, options.timeout,
-                 all_to_all(std::move(received), std::move(sent), output.is_alias_of(input)));
+  return collective(call, options.timeout, [&]() -> Plan {
+    check_alike(call, output, input);
+    Tensors received = split_rows(lend_contiguous(call, output), output_splits);
+    Tensors sent = split_rows(lend_contiguous(call, input), input_splits);
+    return {{output}, all_to_all(std::move(received), std::move(sent), output.is_alias_of(input))};
+  });
 }
 
-WorkPtr HcclBackend::send(Tensors& tensors, int to, int /*tag*/) {
-  return start_transfer("send", tensors, to, &Collectives::start_send);
+WorkPtr HcclBackend::send(Tensors& tensors, int to, int tag) {
+  const char* call = "send";
+  check_peer(call, to);
+  const auto planner = [&]() -> Plan {
+    const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
+    return {tensors, [=](Collectives& group) { group.send(tensor, to, tag); }};
+  };
+  return start(call, sends_[to], c10d::kUnsetTimeout, planner, [&] { withdraw_send(to); });
 }
 
-WorkPtr HcclBackend::recv(Tensors& tensors, int from, int /*tag*/) {
-  return start_transfer("recv", tensors, from, &Collectives::start_receive);
+WorkPtr HcclBackend::recv(Tensors& tensors, int from, int tag) {
+  const char* call = "recv";
+  check_peer(call, from);
+  const auto planner = [&]() -> Plan {
+    const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
+    return {tensors, [=](Collectives& group) { group.receive(tensor, from, tag); }};
+  };
+  return start(call, receives_[from], c10d::kUnsetTimeout, planner, [&] { withdraw_recv(from); });
 }
 
-void HcclBackend::startCoalescing() { coalescing_.emplace(); }
+void HcclBackend::withdraw(const std::string& call) {
+  submit_withdrawal(collectives_,
+                    [call](const Agreement& others) { others.withdraw_from_collective(call); });
+}
+
+void HcclBackend::withdraw_send(int to) {
+  if (!is_peer(to)) return;
+  submit_withdrawal(sends_[to], [to](const Agreement& other) { other.withdraw_from_send(to); });
+}
+
+void HcclBackend::withdraw_recv(int from) {
+  if (!is_peer(from)) return;
+  submit_withdrawal(receives_[from],
+                    [from](const Agreement& other) { other.withdraw_from_receive(from); });
+}
+
+void HcclBackend::startCoalescing() { batch_.emplace(); }
 
 WorkPtr HcclBackend::endCoalescing() {
-  auto jobs = std::exchange(coalescing_, std::nullopt);
-  TORCH_CHECK(jobs, "hccl: coalescing has not been started");
-  return c10::make_intrusive<JobWork>(std::move(*jobs), Tensors());
+  auto batch = std::exchange(batch_, std::nullopt);
+  TORCH_CHECK(batch, "hccl: coalescing has not been started");
+  if (!batch->refusal) return work_of(group_, std::move(batch->jobs), {});
+  batch->jobs.mark_told();
+  std::rethrow_exception(batch->refusal);
 }
 
 void HcclBackend::waitForPendingWorks() {
-  queue_.submit([] {}).wait();
+  Jobs::running(group_).wait();
+  report_untold(group_);
 }
 
-WorkPtr HcclBackend::enqueue(const char* call, Tensors results, Transport::Timeout timeout,
-                             Collective run) {
-  ++collectives_so_far_;
-  Job job = [call, run = std::move(run), group = Collectives(transport_, timeout)] {
-    as_call(call, [&] { run(group); });
-  };
-  return work_for(queue_.submit(std::move(job)), std::move(results));
+void HcclBackend::shutdown() {
+  // A program that cleans up after Ctrl-C or a timeout must not be stuck a second time.
+  if (const Jobs jobs = Jobs::running(group_); !jobs.was_given_up()) jobs.wait();
 }
 
-// Not queued: two ranks that each send before they receive would wait for each other.
-WorkPtr HcclBackend::start_transfer(const char* call, const Tensors& tensors, int peer,
-                                    Start start) {
-  const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
-  TORCH_CHECK_VALUE(checked_rank(call, peer) != rank_, "hccl ", call, ": rank ", peer,
-                    " is the caller itself");
-  const Collectives group(transport_, c10d::kUnsetTimeout);
-  Job finish = as_call(call, [&] { return (group.*start)(tensor, peer); });
-  return work_for(run_apart([call, finish = std::move(finish)] { as_call(call, finish); }),
-                  tensors);
+WorkPtr HcclBackend::collective(const char* call, Transport::Timeout timeout, Planner planner) {
+  return start(call, collectives_, timeout, planner, [&] { withdraw(call); });
 }
 
-WorkPtr HcclBackend::work_for(JobDone done, Tensors results) {
-  if (coalescing_) coalescing_->push_back(done);
-  return c10::make_intrusive<JobWork>(std::vector{std::move(done)}, std::move(results));
+WorkPtr HcclBackend::start(const char* call, JobQueue& queue, Transport::Timeout timeout,
+                           Planner planner, c10::function_ref<void()> withdrawal) {
+  Plan plan;
+  try {
+    plan = planner();
+  } catch (const std::exception& error) {
+    withdrawal();
+    if (!batch_ || &queue == &collectives_) std::rethrow_exception(as_refusal());
+    // The other ranks wait for the rest of a batch of sends and receives too, so its end throws.
+    if (!batch_->refusal) batch_->refusal = as_refusal();
+    // An exception in Python can keep that end from coming, so the work fails as well.
+    const auto* own = dynamic_cast<const c10::Error*>(&error);
+    plan.run = [message = own != nullptr ? own->msg() : error.what()](Collectives&) {
+      C10_THROW_ERROR(DistBackendError, message);
+    };
+  }
+  const c10::DeviceIndex device = plan.results.empty() ? -1 : plan.results[0].device().index();
+  Jobs job = submit(call, queue, timeout, device, std::move(plan.run));
+  if (batch_) batch_->jobs.add(job);
+  return work_of(group_, std::move(job), std::move(plan.results));
+}
+
+Jobs HcclBackend::submit(std::string call, JobQueue& queue, Transport::Timeout timeout,
+                         c10::DeviceIndex device, Collective run) {
+  if (is_capturing()) return {};
+  const bool involves_all = &queue == &collectives_;
+  if (involves_all) ++collectives_so_far_;
+  return queue.submit([call = std::move(call), run = std::move(run), transport = transport_,
+                       timeout, seat = Seat{machine_, device}, involves_all] {
+    Collectives group(transport, timeout, seat);
+    try {
+      run(group);
+    } catch (const c10::DistBackendError& disagreement) {
+      TORCH_CHECK(false, "hccl ", call, ": ", disagreement.msg());
+    } catch (const std::exception& error) {
+      // The ranks that have not failed may be waiting for this one.
+      const auto* own = dynamic_cast<const c10::Error*>(&error);
+      if (involves_all || own != nullptr) transport->disconnect();
+      TORCH_CHECK(own == nullptr, "hccl ", call, ": ", own->msg());
+      TORCH_CHECK(false, "hccl ", call,
+                  ": a rank has died or has not answered in time: ", error.what());
+    }
+    return group.hazard();
+  });
+}
+
+void HcclBackend::submit_withdrawal(JobQueue& queue, std::function<void(const Agreement&)> tell) {
+  const auto run = [tell = std::move(tell)](Collectives& group) { tell(group.agreement()); };
+  // The caller has an error to show already.
+  submit("withdrawal", queue, c10d::kUnsetTimeout, -1, run).mark_told();
+}
+
+void HcclBackend::check_peer(const char* call, int rank) const {
+  TORCH_CHECK_VALUE(is_peer(rank), "hccl ", call, ": expected a rank from 0 to ", size_ - 1,
+                    " that is not the caller itself, but got ", rank);
 }
 
 int HcclBackend::checked_rank(const char* call, std::int64_t rank) const {
-  TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "hccl ", call, ": expected a rank from 0 to ",
-                    size_ - 1, ", but got ", rank);
+  TORCH_CHECK(rank >= 0 && rank < size_, "hccl ", call, ": expected a rank from 0 to ", size_ - 1,
+              ", but got ", rank);
   return static_cast<int>(rank);
 }
 
 Tensors HcclBackend::lend_per_rank(const char* call, const Tensors& tensors,
                                    const at::Tensor& like) const {
-  TORCH_CHECK_VALUE(std::ssize(tensors) == size_, "hccl ", call, ": expected a list of ", size_,
-                    " tensors, one for each rank, but got ", tensors.size());
+  TORCH_CHECK(std::ssize(tensors) == size_, "hccl ", call, ": expected a list of ", size_,
+              " tensors, one for each rank, but got ", tensors.size());
   Tensors aliases;
   for (const at::Tensor& tensor : tensors) {
     check_alike(call, like, tensor);
@@ -469,40 +476,48 @@ Tensors HcclBackend::split_rows(const at::Tensor& tensor, const Splits& splits) 
 
 class HcclCommunicator final : public Communicator {
  public:
-  HcclCommunicator(const char* op, c10::intrusive_ptr<HcclBackend> backend)
-      : op_(op), backend_(std::move(backend)) {}
+  HcclCommunicator(std::string op, c10::intrusive_ptr<HcclBackend> backend)
+      : op_(std::move(op)), backend_(std::move(backend)) {}
 
   int rank() const override { return backend_->getRank(); }
   int size() const override { return backend_->getSize(); }
+  std::int64_t buffer_megabytes() const override { return backend_->buffer_megabytes_; }
 
-  void sum(const at::Tensor& values) override {
-    start([alias = lend(op_, values)](const Collectives& group) {
+  void sum(const std::string& remark, const at::Tensor& values) override {
+    run(values, [remark = c10::str(" in ", op_, remark),
+                 alias = lend(op_.c_str(), values)](Collectives& group) {
+      group.set_remark(remark);
       group.all_reduce(alias, {ReduceOp::SUM});
-    })->wait();
+    });
   }
 
-  void exchange(const std::string& name, const Tensors& outputs, const Tensors& inputs) override {
-    start([name, received = backend_->lend_per_rank(op_, outputs, inputs[0]),
-           sent = backend_->lend_per_rank(op_, inputs, inputs[0])](const Collectives& group) {
-      group.exchange(name, received, sent);
-    })->wait();
+  void exchange(const std::string& remark, const Tensors& outputs, const Tensors& inputs) override {
+    run(inputs[0],
+        [name = op_ + remark, received = backend_->lend_per_rank(op_.c_str(), outputs, inputs[0]),
+         sent = backend_->lend_per_rank(op_.c_str(), inputs, inputs[0])](Collectives& group) {
+          group.exchange(name, received, sent);
+        });
   }
 
-  void withdraw() override {
-    start([name = c10::str(op_, " with bad input"), nothing = Tensors(size())](
-              const Collectives& group) { group.exchange(name, nothing, nothing); });
+  void withdraw() override { backend_->withdraw(op_); }
+
+  void report_untold() override {
+    if (!is_capturing()) npu::report_untold(backend_->group_);
   }
 
  private:
-  WorkPtr start(Collective run) const {
-    return backend_->enqueue(op_, {}, c10d::kUnsetTimeout, std::move(run));
+  void run(const at::Tensor& like, Collective collective) const {
+    const Jobs job = backend_->submit(op_, backend_->collectives_, c10d::kUnsetTimeout,
+                                      like.device().index(), std::move(collective));
+    job.wait();
+    job.rethrow();
   }
 
-  const char* op_;
+  std::string op_;
   c10::intrusive_ptr<HcclBackend> backend_;
 };
 
-std::unique_ptr<Communicator> find_communicator(const char* op, const std::string& name) {
+std::unique_ptr<Communicator> find_communicator(const std::string& op, const std::string& name) {
   c10::intrusive_ptr<c10d::Backend> backend;
   try {
     backend = c10d::resolve_process_group(name)->getBackend(c10::DeviceType::PrivateUse1);

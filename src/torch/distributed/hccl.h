@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <atomic>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -16,7 +17,7 @@
 
 namespace foothill::npu {
 
-using Collective = std::function<void(const Collectives&)>;
+using Collective = std::function<void(Collectives&)>;
 
 /// The `hccl` backend of torch.distributed. It refuses what HCCL refuses, and lends the rest to a
 /// Gloo backend without a copy. A group's collectives run in the order of their calls.
@@ -26,7 +27,9 @@ class HcclBackend final : public c10d::Backend {
   using TensorLists = std::vector<Tensors>;
   using Splits = std::vector<std::int64_t>;
 
-  explicit HcclBackend(c10::intrusive_ptr<c10d::Backend> gloo);
+  /// Ranks with the same `machine`, unless it is 0, see the same devices.
+  HcclBackend(c10::intrusive_ptr<c10d::Backend> gloo, std::uint64_t machine,
+              std::int64_t buffer_megabytes);
 
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
@@ -54,9 +57,15 @@ class HcclBackend final : public c10d::Backend {
                    const c10d::AllToAllOptions& options) override;
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, Splits& output_splits,
                         Splits& input_splits, const c10d::AllToAllOptions& options) override;
-  /// As on HCCL, tags play no part: messages from one rank arrive in the order they were sent.
+  /// As on HCCL, messages from one rank arrive in the order they were sent, whatever their tags.
   WorkPtr send(Tensors& tensors, int to, int tag) override;
   WorkPtr recv(Tensors& tensors, int from, int tag) override;
+
+  /// Each takes the place of a call that this rank has refused, so that the ranks that wait in it
+  /// throw.
+  void withdraw(const std::string& call);
+  void withdraw_send(int to);
+  void withdraw_recv(int from);
 
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
@@ -67,15 +76,35 @@ class HcclBackend final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return collectives_so_far_; }
   void waitForPendingWorks() override;
-  void shutdown() override { waitForPendingWorks(); }
+  /// Leaves errors for the next wait, since PyTorch could not finish destroying the group.
+  void shutdown() override;
 
  private:
   friend class HcclCommunicator;
-  using Start = decltype(&Collectives::start_send);
 
-  WorkPtr enqueue(const char* call, Tensors results, Transport::Timeout timeout, Collective run);
-  WorkPtr start_transfer(const char* call, const Tensors& tensors, int peer, Start start);
-  WorkPtr work_for(JobDone done, Tensors results);
+  /// A call whose arguments have passed their checks.
+  struct Plan {
+    Tensors results;
+    Collective run;
+  };
+  using Planner = c10::function_ref<Plan()>;
+
+  /// The calls between startCoalescing and endCoalescing.
+  struct Batch {
+    Jobs jobs;
+    std::exception_ptr refusal;
+  };
+
+  WorkPtr collective(const char* call, Transport::Timeout timeout, Planner planner);
+  /// If the planner throws, `withdrawal` runs instead.
+  WorkPtr start(const char* call, JobQueue& queue, Transport::Timeout timeout, Planner planner,
+                c10::function_ref<void()> withdrawal);
+  /// In a capture it does nothing.
+  Jobs submit(std::string call, JobQueue& queue, Transport::Timeout timeout,
+              c10::DeviceIndex device, Collective run);
+  void submit_withdrawal(JobQueue& queue, std::function<void(const Agreement&)> tell);
+  bool is_peer(int rank) const { return rank >= 0 && rank < size_ && rank != rank_; }
+  void check_peer(const char* call, int rank) const;
   int checked_rank(const char* call, std::int64_t rank) const;
   /// CPU aliases of a list that has a tensor for each rank, all like `like`.
   Tensors lend_per_rank(const char* call, const Tensors& tensors, const at::Tensor& like) const;
@@ -85,9 +114,15 @@ class HcclBackend final : public c10d::Backend {
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
   std::shared_ptr<Transport> transport_;
-  JobQueue queue_;
+  std::uint64_t machine_;
+  std::int64_t buffer_megabytes_;
+  JobGroup group_ = new_job_group();
+  JobQueue collectives_{group_};
+  /// For each peer. With fewer, ranks that send before they receive would wait for each other.
+  std::vector<JobQueue> sends_;
+  std::vector<JobQueue> receives_;
   std::atomic<std::uint64_t> collectives_so_far_ = 0;
-  std::optional<std::vector<JobDone>> coalescing_;
+  std::optional<Batch> batch_;
 };
 
 }  // namespace foothill::npu

@@ -140,6 +140,8 @@ Results mm_all_reduce(const Call& call) {
   shape.back() = share.sym_size(1);
   const Tensor total = share.view_symint(shape);
   if (const Tensor x3 = call.shaped("x3", {dtype}, {shape}); x3.defined()) total.add_(x3);
+  if (is_chip(Generation::kA2)) ranks.chip_takes({1, 2, 4, 8});
+  ranks.plan(1, dtype);
   ranks.sum(total);
   return {call.empty(shape, dtype).copy_(total)};
 }
@@ -220,6 +222,13 @@ Results with_unasked_amax(const Call& call, Results results) {
   return results;
 }
 
+/// The forms with a y_dtype are for the Ascend 950.
+void check_layer_group(const Call& call, const Ranks& ranks) {
+  if (call.has("y_dtype")) return ranks.chip_takes({2, 4, 8, 16, 32, 64});
+  if (is_chip(Generation::kA2)) return ranks.chip_takes({2, 4, 8});
+  ranks.chip_takes({2, 4, 8, 16, 32});
+}
+
 Results all_gather_mm(const Call& call) {
   Ranks ranks(call, "hcom", "world_size");
   Layer layer(call);
@@ -234,6 +243,8 @@ Results all_gather_mm(const Call& call) {
                 ": x1_scale must have a row for each 1 or ", kBlock, " of the ", rows,
                 " rows of x1, but got shape ", scale.sym_sizes());
   }
+  check_layer_group(call, ranks);
+  ranks.plan(scale.defined() ? 2 : 1, layer.x1.scalar_type());
   layer.x1 = ranks.gathered(layer.x1);
   if (scale.defined()) scale = ranks.gathered(scale);
   const Tensor out = layer.product(layer.dtype);
@@ -256,6 +267,8 @@ Results mm_reduce_scatter(const Call& call) {
   Ranks ranks(call, "hcom", "world_size");
   const Layer layer(call);
   check_divides(call, ranks, "the rows of x1", layer.x1.sym_size(0));
+  if (!call.has("y_dtype")) check_layer_group(call, ranks);
+  ranks.plan(1, layer.dtype);
   const Tensor shares = by_rank(ranks, ranks.swapped(layer.product(at::kFloat)));
   return with_unasked_amax(call, {shares.sum(0, /*keepdim=*/false, at::kFloat).to(layer.dtype)});
 }
@@ -284,6 +297,7 @@ Results all_to_all_matmul(const Call& call) {
   const Tensor x2 = call.tensor("x2");
   check_divides(call, ranks, "the rows of x1", x1.sym_size(0));
   check_depth(call, x1.sym_size(1) * ranks.size(), x2.sym_size(0));
+  ranks.chip_takes({2, 4, 8, 16});
   const Tensor rows = by_rank(ranks, ranks.swapped(x1)).transpose(0, 1).contiguous().flatten(1);
   return {float_product(call, rows, x2, bias, x1.scalar_type()),
           call.flag("all2all_out_flag") ? rows : Tensor()};
@@ -295,6 +309,7 @@ Results matmul_all_to_all(const Call& call) {
   const Tensor x1 = call.tensor("x1");
   const Tensor x2 = call.tensor("x2");
   check_divides(call, ranks, "the columns of x2", x2.sym_size(1));
+  ranks.chip_takes({2, 4, 8, 16});
   const Tensor parts =
       float_product(call, x1, x2, bias, x1.scalar_type())
           .view_symint({x1.sym_size(0), ranks.size(), x2.sym_size(1) / ranks.size()});
@@ -338,6 +353,7 @@ class ExpertLayer {
     TORCH_CHECK(x.sym_size(0) == sent.total, call.op(), ": send_counts must add up to the ",
                 x.sym_size(0), " rows of gmm_x, but got ", sent.total);
     check_grouped_operands(call.checks(), described(x, sent));
+    if (is_chip(Generation::kA3)) ranks.chip_takes({8, 16, 32, 64, 128});
     if (!call.given("mm_x") && !call.given("mm_weight")) return;
     call.needed("mm_x");
     call.needed("mm_weight");

@@ -2,6 +2,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -17,6 +18,7 @@
 #include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/gradient.h"
+#include "torch/ops/ranks.h"
 #include "torch/ops/recomputed_gradient.h"
 
 namespace foothill::npu {
@@ -73,11 +75,13 @@ class Composition {
     const std::size_t count = schema.arguments().size();
     const auto arguments = torch::jit::last(stack, count);
     const OwnWork own_work(op());
+    auto refusal = c10::make_scope_exit([&] { withdraw_from_group(schema, arguments); });
     const Call call(schema, arguments);
     refuse_lacking(schema, call);
     const c10::impl::ExcludeDispatchKeyGuard own_dtypes(c10::autocast_dispatch_keyset);
     check_order(op(), arguments);
     if (call.has_values()) check_written(schema, arguments);
+    refusal.release();
     Results results = with_temporaries(schema, arguments, [&] { return results_of(call); });
     for (std::size_t i = 0; i < count; ++i) {
       if (!is_written(schema.arguments()[i])) continue;

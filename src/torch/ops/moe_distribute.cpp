@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "support/integers.h"
+#include "torch/ops/argument_hazards.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/composed_quant.h"
@@ -254,7 +256,6 @@ Integers incoming_sizes(const Call& call, Ranks& ranks, const Layout& layout,
   const std::initializer_list<std::pair<const char*, std::int64_t>> settings{
       {"global_bs, which by default follows the batch,", layout.global_tokens.expect_int()},
       {"the columns of expert_ids", layout.top_k},
-      {"the presence of expert_scales", call.given("expert_scales") ? 1 : 0},
       {"shared_expert_rank_num", layout.shared_ranks},
       {"shared_expert_num", layout.shared}};
   Integers own = outgoing.sizes;
@@ -278,6 +279,41 @@ Integers incoming_sizes(const Call& call, Ranks& ranks, const Layout& layout,
   return sizes;
 }
 
+/// The limits in upstream's documents on the group and on its buffer.
+void check_group(const Call& call, const Ranks& ranks, const Layout& layout, const Tensor& x) {
+  const bool a2 = is_chip(Generation::kA2);
+  if (is_chip(Generation::k950)) return;
+  if (!call.has("comm_alg")) {
+    return a2 ? ranks.chip_takes({16, 32, 64})
+              : ranks.chip_takes({8, 16, 32, 64, 128, 144, 256, 288});
+  }
+  constexpr std::int64_t kMegabyte = 1 << 20;
+  const std::int64_t batch = layout.global_tokens.expect_int() / layout.ranks;
+  const std::int64_t local = layout.slots_on(layout.ranks - 1);
+  const std::int64_t row = x.size(1) * x.element_size();
+  const std::string& path = call["comm_alg"].toStringRef();
+  if (path == "hierarchy") {
+    const std::int64_t cargo = batch * (row + 16 * round_up(layout.top_k, 8));
+    if (!a2) {
+      ranks.chip_takes({16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256});
+      return ranks.chip_needs_buffer(layout.routed * cargo + 404 * kMegabyte);
+    }
+    ranks.chip_takes({16, 32, 64});
+    ranks.chip_needs_buffer((layout.routed + layout.ranks / 4) * round_up(cargo, 512) +
+                            8 * kMegabyte);
+  } else if (a2) {
+    ranks.chip_takes({2, 3, 4, 5, 6, 7, 8, 16, 32, 64, 128, 256});
+    const std::int64_t rows = batch * layout.ranks * std::min(local, layout.top_k);
+    const std::int64_t scale = x.scalar_type() == at::kInt ? 32 : 0;
+    ranks.chip_needs_buffer(2 * (rows * (row + scale) + 2 * kMegabyte));
+  } else {
+    const std::int64_t payload = path == "fullmesh_v2" ? 480 : 512;
+    const std::int64_t arriving = round_up(round_up(row, 32) + 64, payload) / payload * 512;
+    const std::int64_t returning = (layout.top_k + layout.shared) * round_up(row, 512);
+    ranks.chip_needs_buffer(2 * batch * (local * layout.ranks * arriving + returning));
+  }
+}
+
 Results dispatch(const Call& call) {
   Ranks ranks(call, "group_ep", "ep_world_size");
   const Tensor x = call.tensor("x", {}, 2);
@@ -295,24 +331,31 @@ Results dispatch(const Call& call) {
   const c10::SymInt spare = weighted && !is_chip(Generation::k950)
                                 ? layout.global_tokens * (2 * layout.top_k * (layout.ranks / 8))
                                 : 0;
-  const Cargo arrived{call.empty({rows, x.sym_size(1)}, dtype), call.zeros({rows}, at::kFloat),
-                      call.zeros({weighted ? rows : 0}, at::kFloat)};
+  const auto unwritten = [&](const c10::SymInt& count, c10::ScalarType type) {
+    return mark_unwritten(call.empty({count}, type));
+  };
+  const Cargo arrived{call.empty({rows, x.sym_size(1)}, dtype), unwritten(rows, at::kFloat),
+                      unwritten(weighted ? rows : 0, at::kFloat)};
   const Tensor places =
-      call.zeros({call.has("comm_alg") ? choices.max(rows * 128) : choices}, at::kInt);
+      unwritten(call.has("comm_alg") ? choices.max(rows * 128) : choices, at::kInt);
   const Tensor expert_tokens = call.empty({slots}, at::kLong);
-  const Tensor ends = call.zeros({spare + layout.ranks * slots}, at::kInt);
-  const Tensor unused = call.zeros({call.integer("tp_world_size")}, at::kInt);
+  const Tensor ends = unwritten(spare + layout.ranks * slots, at::kInt);
+  const Tensor unused = unwritten(call.integer("tp_world_size"), at::kInt);
   if (call.has_values()) {
+    check_group(call, ranks, layout, x);
     const Outgoing outgoing(call, layout);
     const Cargo cargo = loaded(call, layout, outgoing, dtype == at::kChar);
+    ranks.plan(2 + (cargo.scales.defined() ? 1 : 0) + (weighted ? 1 : 0), dtype);
     const Integers sizes = incoming_sizes(call, ranks, layout, outgoing);
     const Integers of_rank = row_sums(sizes, layout.ranks);
     const RowTerms by_slot = transposing_terms(sizes, layout.ranks);
     for (const auto part : {&Cargo::values, &Cargo::scales, &Cargo::weights}) {
       if (!(cargo.*part).defined()) continue;
       const Tensor got = ranks.swapped(cargo.*part, outgoing.of_rank, of_rank, std::ssize(by_slot));
-      mix_into(got.dim() == 2 ? got : got.unsqueeze(1), by_slot, arrived.*part);
+      mix_into(got.dim() == 2 ? got : got.unsqueeze(1), by_slot,
+               (arrived.*part).slice(0, 0, std::ssize(by_slot)));
     }
+    mark_unwritten(arrived.values.slice(0, std::ssize(by_slot)));
     const Integers by_source = transposed_table(sizes, layout.ranks);
     const Integers of_slot = row_sums(by_source, slots);
     write_integers(outgoing.places, places);
@@ -408,8 +451,8 @@ void add_local_experts(const Call& call, const Layout& layout, const Outgoing& o
   sums.add_(mixed(call.tensor("shared_expert_x").flatten(0, -2), active, tokens));
 }
 
-/// Each token's weighted sum, in float32. comm_quant_mode 2 lets the chip be less precise on the
-/// way, and expand_scales lets it apply expert_scales before the way: neither is needed here.
+/// Each token's weighted sum, in float32. expand_scales only lets a chip apply expert_scales
+/// before the rows travel.
 Tensor combined(const Call& call, Ranks& ranks) {
   const Tensor expand_x = call.tensor("expand_x", kHalves, 2);
   const Layout layout(call, ranks, expand_x.sym_size(1));
@@ -417,12 +460,19 @@ Tensor combined(const Call& call, Ranks& ranks) {
   const Tensor scales = call.shaped("expert_scales", {at::kFloat}, {layout.ids.sym_sizes()});
   const Tensor places = leading(call, places_argument(call), layout.ids.sym_numel());
   const Tensor ends = leading(call, "ep_send_counts", layout.ranks * slots);
-  call.mode("comm_quant_mode", {0, 2});
+  const bool travels_as_int8 = call.mode("comm_quant_mode", {0, 2}) == 2;
   call.tensor("expand_scales", {at::kFloat}, 1);
   check_mask(call, layout);
   check_local_experts(call, layout, expand_x);
   if (!call.has_values()) return call.empty({layout.tokens, expand_x.sym_size(1)}, at::kFloat);
 
+  if (travels_as_int8) {
+    report_argument(
+        call.op(),
+        "with comm_quant_mode 2 a chip rounds the rows to int8 on their way, in a manner that "
+        "upstream does not publish, so its sums are less exact than these",
+        "Check the accuracy on a chip, or pass 0.");
+  }
   const Outgoing outgoing(call, layout);
   const std::vector<float> weights = floats_of(scales);
   const RowTerms terms = terms_to_tokens(call, layout, outgoing, integers_of(places), weights);

@@ -11,8 +11,8 @@
 
 namespace foothill::npu {
 
-/// An operator makes this before it checks anything else. If it then throws before its first
-/// collective, the ranks that wait there throw too, and the group stays usable.
+/// An operator makes this before it checks anything else. If it then throws before its last
+/// collective, the ranks that wait for it throw too, and the group stays usable.
 ///
 /// While the call is traced there is no group, and the collectives give only shapes.
 class Ranks {
@@ -24,6 +24,14 @@ class Ranks {
   std::int64_t size() const { return size_; }
   /// The value of an argument that must be the caller's rank in the group.
   std::int64_t own_rank(const char* argument) const;
+
+  /// These two report a hazard unless a chip takes a group of this size, or has such a buffer.
+  void chip_takes(c10::IntArrayRef sizes) const;
+  void chip_needs_buffer(std::int64_t bytes) const;
+
+  /// For a call with more than one collective, or whose dtype its messages do not show. Ranks that
+  /// differ in either throw at the first.
+  void plan(int collectives, c10::ScalarType dtype);
 
   /// Replaces a contiguous tensor by its sum over the ranks.
   void sum(const at::Tensor& values);
@@ -38,17 +46,23 @@ class Ranks {
 
  private:
   void exchange(const Tensors& outputs, const Tensors& inputs);
+  void communicate(const at::Tensor& rows, c10::function_ref<void(const std::string&)> collective);
 
   /// A member, so that it also serves when the constructor throws.
-  struct Turn {
-    ~Turn();
+  struct Turns {
+    ~Turns();
     std::unique_ptr<Communicator> group;
-    bool taken = false;
+    int left = 1;
   };
 
   const Call& call_;
-  Turn turn_;
+  Turns turns_;
   std::int64_t size_ = 0;
+  std::string plan_;
 };
+
+/// For a call of any operator that is refused before it runs. If it names a group, the ranks that
+/// wait for it throw too.
+void withdraw_from_group(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments);
 
 }  // namespace foothill::npu

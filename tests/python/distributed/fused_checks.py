@@ -11,11 +11,10 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 import torch_npu
 from torch.testing import assert_close
 
-from foothill import _C
+from foothill import _C, allow_hazards
 
 FP16, BF16, INT8 = torch.float16, torch.bfloat16, torch.int8
 A2, A3, A950 = "Ascend910B3", "Ascend910_9391", "Ascend950PR"
@@ -43,7 +42,8 @@ class Group(NamedTuple):
 
 def on(chip):
     def register(check):
-        CHECKS[check] = chip
+        # A chip takes few sizes of group.
+        CHECKS[allow_hazards("argument")(check)] = chip
         return check
 
     return register
@@ -206,8 +206,10 @@ def dispatch_and_combine(group):
             expert_token_nums_type=as_sizes,
         )  # fmt: skip
         spare = 5 * group.size * local - len(arrivals)
-        same(rows, F.pad(x[rank, token], (0, 0, 0, spare)))
-        same(row_weights, F.pad(weights[rank, token, choice], (0, spare)), torch.float32)
+        same(rows[: len(arrivals)], x[rank, token])
+        same(row_weights[: len(arrivals)], weights[rank, token, choice], torch.float32)
+        for unwritten in (rows[len(arrivals) :], row_weights[len(arrivals) :]):
+            assert len(unwritten) == spare and unwritten.cpu().isnan().all()
         assert counts.tolist() == (sizes if as_sizes else sizes.cumsum(0)).tolist()
         order = (expert - own[0]) * group.size + rank
         assert ends.tolist() == order.bincount(minlength=experts).cumsum(0).tolist()
@@ -232,7 +234,8 @@ def quantised_dispatch(group):
     exact = x[rank, token].double() * smoothing[group.rank]
     steps = exact.abs().amax(1) / 127
     assert_close(scales.cpu()[: len(rank)], steps.float())
-    assert codes.dtype == INT8
+    assert codes.dtype == INT8 and codes.cpu()[len(rank) :].eq(-128).all()
+    assert scales.cpu()[len(rank) :].isnan().all()
     assert (codes.cpu()[: len(rank)] - exact / steps[:, None]).abs().max() < 0.5001
 
     words, row_scales = group.each(2, 6, 32, dtype=torch.int32, bound=2**30), group.scales(3, 6)
@@ -299,7 +302,19 @@ def bad_input_on_one_rank_raises_on_all(group):
     def all_reduce(bad):
         torch_npu.npu_mm_all_reduce_base(x, weight[bad:], group.name)
 
-    for call, message in [(dispatch, "expert_ids must be from 0"), (all_reduce, "K-axis")]:
+    def with_what_foothill_lacks(bad):
+        torch_npu.npu_mm_all_reduce_base(x, weight, group.name, comm_quant_mode=bad)
+
+    def on_the_cpu(bad):
+        operands = [tensor.cpu() if bad else tensor for tensor in (x, weight)]
+        torch_npu.npu_mm_all_reduce_base(*operands, group.name)
+
+    for call, message in [
+        (dispatch, "expert_ids must be from 0"),
+        (all_reduce, "K-axis"),
+        (with_what_foothill_lacks, "comm_quant_mode is not implemented"),
+        (on_the_cpu, "cpu"),
+    ]:
         if group.rank == 1:
             with pytest.raises(RuntimeError, match=message):
                 call(1)
@@ -314,3 +329,23 @@ def bad_input_on_one_rank_raises_on_all(group):
             x[:batch], ids[:batch].npu(), *placed(group, group.size)
         )
     dispatch(0)
+
+
+@on(A2)
+def ranks_that_differ_where_the_bytes_do_not_all_raise(group):
+    def operands(dtype, rows=4, columns=2):
+        return torch.ones(rows, 256, dtype=dtype).npu(), torch.ones(256, columns, dtype=dtype).npu()
+
+    odd = group.rank == 1
+    with pytest.raises(dist.DistBackendError, match="for float16.*for bfloat16"):
+        torch_npu.npu_mm_all_reduce_base(*operands(BF16 if odd else FP16), group.name)
+    with pytest.raises(dist.DistBackendError, match="rows of 2.*rows of 4"):
+        torch_npu.npu_mm_all_reduce_base(*operands(FP16, *((2, 4) if odd else ())), group.name)
+    scales = {"x1_scale": torch.ones(4, 1).npu()} if odd else {}
+    with pytest.raises(dist.DistBackendError, match="in 2 steps"):
+        torch_npu.npu_all_gather_base_mm(
+            *operands(INT8), group.name, group.size, x2_scale=torch.ones(1, 2).npu(),
+            comm_mode="aiv", **scales,
+        )  # fmt: skip
+    result = torch_npu.npu_mm_all_reduce_base(*operands(FP16), group.name)
+    same(result, torch.full((4, 2), 256 * group.size))

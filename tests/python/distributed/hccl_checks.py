@@ -7,7 +7,9 @@ import copy
 import datetime
 import json
 import os
+import signal
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -80,7 +82,7 @@ def all_reduce_with_every_operator_and_dtype():
 def odd_tensors():
     scalar, nothing = torch.tensor(1.0).npu(), empty(0)
     image = values(RANK, 2, 3, 4, 5).npu()
-    image = image.contiguous(memory_format=torch.channels_last) if RANK else image
+    image = image.movedim(1, 3).contiguous().movedim(3, 1) if RANK else image
     with torch.inference_mode():
         inferred = torch.ones(3).npu()
         dist.all_reduce(inferred)
@@ -202,17 +204,17 @@ def async_work_runs_in_order_and_synchronize_waits():
 
 @check
 def async_work_returns_before_the_others_arrive():
-    tensor, signal = torch.ones(1).npu(), empty(1)
+    tensor, go = torch.ones(1).npu(), empty(1)
     if RANK == 0:
         work = dist.all_reduce(tensor, async_op=True)
         with pytest.raises(dist.DistBackendError, match="did not end within 20 ms"):
             work.wait(datetime.timedelta(milliseconds=20))
         assert not work.is_completed()
-        dist.send(signal, 1)
+        dist.send(go, 1)
         work.wait()
     else:
         if RANK == 1:
-            dist.recv(signal, 0)
+            dist.recv(go, 0)
         dist.all_reduce(tensor)
     assert tensor.item() == SIZE
 
@@ -245,6 +247,10 @@ def objects():
 def sub_groups_and_other_backends():
     options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
     options.hccl_config = {"hccl_buffer_size": 200}
+    wrong = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+    wrong.hccl_config = {"hccl_buffer_size": "200"}
+    with pytest.raises(RuntimeError, match="Value type of hccl_buffer_size should be int"):
+        dist.new_group(pg_options=wrong)
     groups = [dist.new_group(list(RANKS[1:]), pg_options=options), dist.new_group([0])]
     own = groups[RANK == 0]
     tensor = values(RANK, 4).npu()
@@ -296,10 +302,194 @@ def ranks_that_disagree_all_get_an_error_and_can_go_on():
     assert tensor.item() == SIZE
 
 
+def assert_group_works():
+    torch.npu.synchronize()
+    tensor, received = torch.ones(1).npu(), empty(1)
+    dist.all_reduce(tensor)
+    sending = dist.isend(tensor + RANK, (RANK + 1) % SIZE)
+    dist.recv(received, (RANK - 1) % SIZE)
+    sending.wait()
+    assert received.item() == SIZE + (RANK - 1) % SIZE
+
+
+def fails(message):
+    return pytest.raises(dist.DistBackendError, match=message)
+
+
+def send_or_receive(tensor, **options):
+    """From rank 0 to rank 1."""
+    return (dist.recv if RANK else dist.send)(tensor, 1 - RANK, **options)
+
+
+@check
+def ranks_compare_dtypes_and_counts():
+    tensor = empty(SIZE, dtype=torch.bfloat16 if RANK else torch.float16)
+    for call in (
+        lambda: dist.broadcast(tensor, 0),
+        lambda: dist.all_gather_into_tensor(tensor, tensor[:1].clone()),
+        lambda: dist.all_to_all_single(tensor, tensor.clone()),
+        lambda: dist.scatter(tensor[:1].clone(), None if RANK else list(tensor.split(1))),
+    ):
+        with fails("rank 0 sends Half to rank 1, which expects BFloat16"):
+            call()
+    with fails("for 2 coalesced tensors.*for 3 coalesced tensors"):
+        dist.group.WORLD.allreduce_coalesced([empty(1) for _ in range(2 + RANK)]).wait()
+    assert_group_works()
+
+
+@check
+def sends_and_receives_compare_sizes_and_dtypes():
+    for count in (0, 2, 8) if RANK < 2 else ():
+        tensor = empty(4 if RANK else count)
+        with fails(f"rank 0 sends {4 * count} bytes to rank 1, which expects 16"):
+            send_or_receive(tensor)
+        assert tensor.eq(99).all()
+    if RANK < 2:
+        with fails("rank 0 sends Float to rank 1, which expects Int"):
+            send_or_receive(empty(4, dtype=torch.int32 if RANK else torch.float32))
+        send_or_receive(empty(0))
+    assert_group_works()
+
+
+@check
+def a_rank_that_refuses_its_arguments_tells_the_others():
+    good, freed = empty(2, 2), empty(2, 2)
+    freed.untyped_storage().resize_(0)
+    bad = {"contiguous": good.t(), "resized to 0": freed, "cpu": good.cpu(), "Tensor": None}
+    for message, tensor in bad.items():
+        own = pytest.raises((RuntimeError, TypeError), match=message)
+        with own if RANK == 1 else fails("rank 1 called all_?reduce with bad input"):
+            dist.all_reduce(tensor if RANK == 1 else good)
+        for culprit, call in enumerate(("send", "recv") if RANK < 2 else ()):
+            own = pytest.raises((RuntimeError, TypeError), match=message)
+            with own if culprit == RANK else fails(f"rank {culprit} called {call} with bad input"):
+                send_or_receive(tensor if culprit == RANK else good)
+    with pytest.raises(TypeError, match="pickle") if RANK == 1 else fails("with bad input"):
+        dist.all_gather_object([None] * SIZE, threading.Lock() if RANK == 1 else 0)
+    if RANK < 2:
+        sent = dist.P2POp(dist.isend, good.t() if RANK else good, 1 - RANK)
+        with fails("contiguous" if RANK else "rank 1 called send with bad input"):
+            dist.batch_isend_irecv([sent, dist.P2POp(dist.irecv, empty(2, 2), 1 - RANK)])[0].wait()
+    assert_group_works()
+
+
+@check
+def an_error_that_nobody_waits_for_surfaces_once():
+    def start():
+        return dist.all_reduce(empty(RANK + 1), async_op=True)
+
+    for wait in (torch.npu.synchronize, dist.barrier, lambda: dist.all_reduce(empty(1))):
+        work, _ = start(), start().get_future()
+        with fails("(?s)rank 0 sends 4 bytes.*2 earlier calls"):
+            wait()
+        assert_group_works()
+        with fails("rank 0 sends 4 bytes"):
+            work.wait()
+    with fails("rank 0 sends 4 bytes"):
+        start().get_future().wait()
+    assert_group_works()
+
+    group = dist.new_group()
+    dist.all_reduce(empty(RANK + 1), group=group, async_op=True)
+    with fails("rank 0 sends 4 bytes"):
+        dist.destroy_process_group(group)
+    assert group not in dist.distributed_c10d._world.pg_map
+    assert_group_works()
+
+
+@check
+def bytes_in_flight_stay_alive_and_no_longer():
+    before = torch.npu.memory_allocated()
+    if RANK == 1:
+        dist.recv(empty(1), 0)
+    gradient, shard = values(RANK, SIZE, 1 << 18).npu(), empty(1 << 18)
+    work = dist.reduce_scatter_tensor(shard, gradient, async_op=True)
+    gradient.untyped_storage().resize_(0)
+    torch.npu.empty_cache()
+    empty(SIZE, 1 << 18)
+    if RANK == 0:
+        dist.send(empty(1), 1)
+    work.wait()
+    same(shard, everyones(SIZE, 1 << 18).sum(0)[RANK])
+    assert torch.npu.memory_allocated() - before <= shard.nbytes + 512
+
+
+@check
+def pending_sends_and_receives_share_their_threads():
+    threads = len(os.listdir("/proc/self/task"))
+    tensors = list(torch.arange(300.0 * (1 - RANK), 300.0 * (2 - RANK)).npu()[:, None])
+    for turn, start in enumerate((dist.isend, dist.irecv)):
+        works = [start(tensor, 1 - RANK) for tensor in tensors] if turn == RANK else []
+        assert len(os.listdir("/proc/self/task")) <= threads + 2
+        dist.barrier()
+        for tensor in tensors if turn == 1 - RANK else ():
+            send_or_receive(tensor)
+        assert all(work.wait() for work in works)
+    assert RANK > 1 or torch.cat(tensors).tolist() == list(range(300, 600))
+
+
+@check
+def ctrl_c_ends_a_wait_and_the_work_goes_on():
+    def start(tensor):
+        return dist.all_reduce(tensor, async_op=True)
+
+    name = dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(RANK)
+    for call in (
+        dist.all_reduce,
+        lambda tensor: start(tensor).wait(),
+        lambda tensor: start(tensor).get_future(),
+        lambda tensor: (start(tensor), torch.npu.synchronize()),
+        lambda tensor: torch_npu.npu_mm_all_reduce_base(tensor, tensor, name),
+    ):
+        tensor = torch.ones(1, 1).half().npu()
+        if RANK == 0:
+            ctrl_c = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
+            try:
+                with pytest.raises(KeyboardInterrupt):
+                    ctrl_c.start()
+                    call(tensor)
+            finally:
+                ctrl_c.cancel()
+            dist.send(empty(1), 1)
+        else:
+            if RANK == 1:
+                dist.recv(empty(1), 0)
+            call(tensor)
+        assert_group_works()
+
+
+@check
+def crossed_tags_and_a_shared_device_are_hazards():
+    if _C.current_checks() != "strict":
+        return
+    if RANK < 2:
+        send_or_receive(empty(1), tag=3)
+        with pytest.raises(
+            HazardError, match="sent with tag 3 went to rank 1's receive with tag 4"
+        ):
+            send_or_receive(empty(1), tag=3 + RANK)
+    with pytest.raises(HazardError, match="ranks 0 and 1 of a group are both on npu:0"):
+        dist.all_reduce(torch.ones(1, device="npu:0"))
+    assert_group_works()
+
+
+@check
+def a_capture_communicates_nothing():
+    if RANK == 0:
+        tensor = torch.ones(3).npu()
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            dist.all_reduce(tensor)
+            assert dist.irecv(tensor, 1).is_completed()
+            with fails("Cannot use ReduceOp.BOR"):
+                dist.all_reduce(tensor, ReduceOp.BOR)
+        same(tensor, torch.ones(3))
+    assert_group_works()
+
+
 def assert_trains_like_one_process(parallelize, model=None, **tolerances):
     """Each rank takes a share of every batch; a model on the CPU takes all of it."""
     torch.manual_seed(0)
-    model = model or nn.Sequential(nn.Linear(6, 11), nn.GELU(), nn.Linear(11, 3))
+    model = model or nn.Sequential(nn.Linear(6, 11), nn.GELU("tanh"), nn.Linear(11, 3))
     parallel = parallelize(copy.deepcopy(model).npu())
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, parallel)]
     for step in range(4):
@@ -382,7 +572,7 @@ def tensor_parallel():
     from torch.distributed.tensor import parallel as tp
 
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(6, 4 * SIZE), nn.GELU(), nn.Linear(4 * SIZE, 3))
+    model = nn.Sequential(nn.Linear(6, 4 * SIZE), nn.GELU("tanh"), nn.Linear(4 * SIZE, 3))
     plan = {"0": tp.ColwiseParallel(), "2": tp.RowwiseParallel()}
     mesh = dist.init_device_mesh("npu", (SIZE,))
     split = tp.parallelize_module(copy.deepcopy(model).npu(), mesh, plan)

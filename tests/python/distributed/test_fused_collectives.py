@@ -12,7 +12,7 @@ from fused_checks import A2, A3, BF16, Group, using
 from samples import assert_sample_refuses, call, half, int8, int32, on_950, single
 from torch._C import _distributed_c10d as c10d
 
-from foothill import _C
+from foothill import _C, HazardError
 
 # PyTorch's registry of groups does not keep them alive.
 LIVE = {}
@@ -128,6 +128,27 @@ REFUSALS = [
 def test_refusals(chip, name, changes, message):
     with using(chip):
         assert_sample_refuses(SAMPLES, name, changes(), message)
+
+
+@pytest.mark.parametrize(
+    ("chip", "name", "changes", "message"),
+    [
+        (A2, GATHER, dict, "size is 1, and a chip takes only [2, 4, 8]"),
+        (A3, EXPERTS, dict, "takes only [8, 16, 32, 64, 128]"),
+        (A2, COMBINE, lambda: {"comm_quant_mode": 2}, "a chip rounds the rows to int8"),
+    ],
+)
+def test_hazards(chip, name, changes, message, checks):
+    with using(chip):
+        assert_sample_refuses(SAMPLES, name, changes(), message)
+
+
+def test_dispatch_needs_a_buffer(checks):
+    x, ids = half(512, 8192), torch.zeros(512, 1, dtype=torch.int32).npu()
+    # Each token may arrive for each of 16 experts with a header, and comes back once.
+    needed = 2 * 512 * (16 * 16896 + 16384) / 2**20
+    with using(A3), pytest.raises(HazardError, match=f"a buffer of {needed:.0f} MB .* has 200"):
+        torch_npu.npu_moe_distribute_dispatch_v2(x, ids, alone(), 1, 0, 16)
 
 
 def test_a_graph_replays_the_exchange():

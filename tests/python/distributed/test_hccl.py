@@ -35,30 +35,22 @@ def test_on_two_ranks(reports, name):
     assert not failures, "\n".join(failures)
 
 
-def test_a_dead_rank_gives_the_others_an_error(tmp_path):
-    # Not under torchrun, which would end the survivors itself. The group's timeout is 30 minutes.
-    code = textwrap.dedent("""
-        import os, signal, sys, torch, torch.distributed as dist
+def on_two_ranks(folder, body):
+    """Not under torchrun, which would end the survivors itself. The timeout is 30 minutes."""
+    start = """
+        import os, signal, sys, time, torch, torch.distributed as dist
         rank = int(sys.argv[1])
+        torch.npu.set_device(rank)
         dist.init_process_group("hccl", f"file://{os.getcwd()}/store", world_size=2, rank=rank)
         tensor = torch.ones(4).npu()
-        receiving = dist.irecv(tensor.clone(), 1) if rank == 0 else None
-        dist.all_reduce(tensor)
-        if rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-        for call in (lambda: dist.all_reduce(tensor), receiving.wait, lambda: dist.send(tensor, 1)):
-            try:
-                call()
-            except dist.DistBackendError as error:
-                print(str(error).splitlines()[0])
-        dist.destroy_process_group()
-    """)
+    """
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-c", code, str(rank)],
-            cwd=tmp_path,
+            [sys.executable, "-c", textwrap.dedent(start) + textwrap.dedent(body), str(rank)],
+            cwd=folder,
             env=os.environ | LOOPBACK,
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             text=True,
         )
         for rank in range(2)
@@ -68,8 +60,53 @@ def test_a_dead_rank_gives_the_others_an_error(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, -signal.SIGKILL]
-    assert outputs[0].count("a rank has died") == 3
+    return [rank.returncode for rank in ranks], outputs[0]
+
+
+def test_a_dead_rank_gives_the_others_an_error(tmp_path):
+    body = """
+        receiving = dist.irecv(tensor.clone(), 1) if rank == 0 else None
+        if rank == 1:
+            dist.recv(tensor, 0)
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.all_reduce(tensor, async_op=True)
+        dist.isend(tensor.clone(), 1)
+        calls = torch.npu.synchronize, torch.npu.synchronize, receiving.wait
+        for call in (*calls, lambda: dist.all_reduce(tensor), lambda: dist.send(tensor, 1)):
+            try:
+                call()
+                print("nothing")
+            except dist.DistBackendError as error:
+                print("died" if "a rank has died" in str(error) else error)
+        dist.destroy_process_group()
+    """
+    codes, output = on_two_ranks(tmp_path, body)
+    assert codes == [0, -signal.SIGKILL]
+    assert output.split() == ["died", "nothing", "died", "died", "died"]
+
+
+def test_a_program_can_end_after_ctrl_c_and_hears_of_untold_errors(tmp_path):
+    body = """
+        stuck = dist.new_group()
+        if rank == 0:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.2)
+                dist.barrier(stuck)
+            except KeyboardInterrupt:
+                dist.destroy_process_group(stuck)
+        work = dist.all_reduce(tensor[rank:], async_op=True)
+        while not work.is_completed():
+            time.sleep(0.01)
+        if rank == 1:
+            try:
+                dist.recv(tensor, 0)
+            except dist.DistBackendError:
+                pass
+    """
+    codes, output = on_two_ranks(tmp_path, body)
+    assert codes == [0, 0]
+    assert "rank 0 sends 16 bytes to rank 1, which expects 12" in output
 
 
 def test_a_program_that_names_no_backend_can_use_both_devices(run_python):

@@ -1,0 +1,100 @@
+#include "torch/distributed/work.h"
+
+#include <utility>
+
+#include "torch/device/capture.h"
+#include "torch/device/runtime.h"
+#include "torch/device/streams.h"
+
+namespace foothill::npu {
+namespace {
+
+/// An error that is handed over and not thrown. The program may drop it unseen, with its future,
+/// so it counts as told only when something reads its text.
+class HandedError final : public c10::DistBackendError {
+ public:
+  HandedError(Jobs jobs, const std::string& message)
+      : DistBackendError({__func__, __FILE__, __LINE__}, message), jobs_(std::move(jobs)) {}
+
+  const char* what() const noexcept override {
+    jobs_.mark_told();
+    return DistBackendError::what();
+  }
+  const char* what_without_backtrace() const noexcept override {
+    jobs_.mark_told();
+    return DistBackendError::what_without_backtrace();
+  }
+
+ private:
+  Jobs jobs_;
+};
+
+class JobWork final : public c10d::Work {
+ public:
+  JobWork(JobGroup group, Jobs jobs, std::vector<at::Tensor> results)
+      : group_(group),
+        jobs_(std::move(jobs)),
+        results_(std::move(results)),
+        device_(results_.empty() ? resolve(std::nullopt) : results_[0].device()),
+        inputs_ready_(current_stream(device_)) {}
+
+  bool isCompleted() override {
+    if (!jobs_.have_ended()) return false;
+    inputs_ready_.synchronize();
+    return true;
+  }
+  bool isSuccess() const override { return !jobs_.failure(); }
+  std::vector<at::Tensor> result() override { return results_; }
+
+  std::exception_ptr exception() const override {
+    const std::optional<std::string> failure = jobs_.failure();
+    return failure ? std::make_exception_ptr(HandedError(jobs_, *failure)) : nullptr;
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    const bool ended = jobs_.wait(timeout == kNoTimeout ? std::nullopt : std::optional(timeout));
+    TORCH_CHECK_WITH(DistBackendError, ended, "hccl: the work did not end within ", timeout.count(),
+                     " ms");
+    inputs_ready_.block(current_stream(device_));
+    jobs_.rethrow();
+    report_others();
+    return true;
+  }
+  void synchronize() override { wait(kNoTimeout); }
+  void blockCurrentStream() override { wait(kNoTimeout); }
+
+  /// A chip's futures are complete from the start, so their callbacks run on the caller's thread
+  /// and may call collectives of their own, as DDP's hooks do. Waiting here keeps that order.
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    jobs_.wait();
+    inputs_ready_.synchronize();  // The future cannot tell which stream will wait for it.
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    if (const std::exception_ptr error = exception()) {
+      future->setError(error);
+    } else {
+      report_others();
+      future->markCompleted(results_);
+    }
+    return future;
+  }
+
+ private:
+  void report_others() const {
+    if (!is_capturing()) report_untold(group_);
+  }
+
+  JobGroup group_;
+  Jobs jobs_;
+  std::vector<at::Tensor> results_;
+  c10::Device device_;
+  /// On a chip the work follows the stream that began it, so a wait for one is a wait for both.
+  StreamMark inputs_ready_;
+};
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Work> work_of(JobGroup group, Jobs jobs, std::vector<at::Tensor> results) {
+  return c10::make_intrusive<JobWork>(group, std::move(jobs), std::move(results));
+}
+
+}  // namespace foothill::npu

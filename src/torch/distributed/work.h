@@ -1,0 +1,17 @@
+#pragma once
+
+// PyTorch's distributed headers include all of ATen.
+#undef TORCH_ASSERT_ONLY_METHOD_OPERATORS
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <vector>
+
+#include "torch/device/jobs.h"
+
+namespace foothill::npu {
+
+/// What a call of torch.distributed returns. A wait for it also tells of any other failure in
+/// `group` that the program has not heard of.
+c10::intrusive_ptr<c10d::Work> work_of(JobGroup group, Jobs jobs, std::vector<at::Tensor> results);
+
+}  // namespace foothill::npu
