@@ -130,7 +130,10 @@ def without_chip_differences(
     """Makes results comparable whose dtype or shape is another on a chip."""
 
     def like(ours: Any, theirs: Any) -> Any:
-        return ours if theirs is None else ours.to(theirs.dtype)
+        if theirs is None:
+            return ours
+        # In inference, the CPU's batch norm saves empty statistics.
+        return (ours[:0] if theirs.shape == (0,) else ours).to(theirs.dtype)
 
     if op.name == "double" and form is not with_gradients:
         return actual, expected.float()

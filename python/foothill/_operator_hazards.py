@@ -54,7 +54,7 @@ def _users_line(kind: str, frame: FrameType | None) -> tuple[str, int] | None:
             # Code with no file is generated, unless it is that of `python -c`.
             if filename != "<string>" or frame.f_globals.get("__name__") == "__main__":
                 return filename, frame.f_lineno
-        elif author == "replaced" or (
+        elif (author == "replaced" and kind != "argument") or (
             author == "foothill" and frame is innermost and kind != "stream"
         ):
             return None

@@ -60,7 +60,7 @@ constexpr std::string_view kRowMajorOthers =
 
 /// PyTorch makes these of the above.
 constexpr std::string_view kRowMajorComposites =
-    "_native_batch_norm_legit_no_training _unsafe_index _unsafe_masked_index_put_accumulate isinf "
+    "_unsafe_index _unsafe_masked_index_put_accumulate isinf "
     "ldexp pixel_shuffle pixel_unshuffle";
 
 constexpr std::string_view kFloat32ForIntegers =

@@ -110,6 +110,14 @@ def _norm(call: _Rule, first: _Tensor, *rest: Any) -> Any:
     return results[0], *(_like(result, torch.float32) for result in results[1:])
 
 
+@_rule("native_batch_norm", "_native_batch_norm_legit")
+@_rule("_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training")
+def _batch_norm(call: _Rule, x: _Tensor, *rest: Any) -> Any:
+    out, mean, rstd, *running = call(x, *rest)
+    dtype = torch.float32 if rest[-3] is True and x.dtype in _NARROW else x.dtype
+    return out, _like(mean, dtype), _like(rstd, dtype), *running
+
+
 @_rule("max_pool3d_with_indices", "adaptive_max_pool3d")
 def _max_pool3d(call: _Rule, x: _Tensor, *rest: Any) -> Any:
     out, indices = call(x, *rest)
@@ -167,7 +175,8 @@ def _name_of(func: OpOverload) -> str:
 
 
 def _has_row_major_results(name: str) -> bool:
-    return _C.has_row_major_results(name.removeprefix("_foreach_").removesuffix("_functional"))
+    plain = name.removeprefix("_foreach_").removesuffix("_functional").removesuffix("_no_training")
+    return _C.has_row_major_results(plain)
 
 
 @functools.cache

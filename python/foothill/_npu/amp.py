@@ -130,7 +130,7 @@ def _check_takes_scaler(optimizer: Any) -> None:
         _report(
             "GradScaler.step",
             f"a chip passes grad_scaler to {type(optimizer).__name__}.step, which lacks it",
-            "Use torch.amp.GradScaler('npu'), or an optimiser without fused=True.",
+            "Use an optimiser without fused=True.",
         )
 
 

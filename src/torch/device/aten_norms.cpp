@@ -14,9 +14,10 @@ namespace {
 using at::Tensor;
 using torch::jit::Stack;
 
+bool is_tensor(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
+
 bool is_narrow(const c10::IValue& value) {
-  return value.isTensor() && value.toTensor().defined() &&
-         c10::isReducedFloatingType(value.toTensor().scalar_type());
+  return is_tensor(value) && c10::isReducedFloatingType(value.toTensor().scalar_type());
 }
 
 /// Beside float32 parameters the CPU keeps float32 statistics, with no pass over the input.
@@ -25,7 +26,7 @@ void widen_parameters(std::span<c10::IValue> parameters, const Tensor& input,
   bool any = false;
   for (c10::IValue& parameter : parameters) {
     if (is_narrow(parameter)) parameter = parameter.toTensor().to(at::kFloat);
-    for_each_tensor(parameter, [&](const Tensor& /*tensor*/) { any = true; });
+    any |= is_tensor(parameter);
   }
   if (!any) parameters.front() = input.new_ones(shape, at::kFloat);
 }
@@ -38,14 +39,28 @@ void layer_norm(const c10::OperatorHandle& op, Stack* stack) {
   run_on_host(op, stack);
 }
 
+/// The CPU saves empty statistics. A chip has one for each channel, in the input's dtype.
+void batch_norm_inference(const c10::OperatorHandle& op, Stack* stack) {
+  const auto arguments = arguments_of(op, stack);
+  const c10::ScalarType dtype = arguments[0].toTensor().scalar_type();
+  const double eps = arguments.back().toDouble();
+  const c10::IValue mean = arguments[3];
+  const c10::IValue variance = arguments[4];
+  TORCH_CHECK(is_tensor(mean) && is_tensor(variance), op.schema().name(),
+              ": running_mean and running_var must be given unless it is training");
+  run_on_host(op, stack);
+  const auto results = results_of(op, stack);
+  results[1] = mean.toTensor().to(dtype, /*non_blocking=*/false, /*copy=*/true);
+  results[2] = variance.toTensor().add(eps).rsqrt_().to(dtype);
+}
+
 /// The parameters and running statistics lie between the input and `training`.
 void batch_norm(const c10::OperatorHandle& op, Stack* stack) {
   const auto arguments = arguments_of(op, stack);
   const std::size_t training = arguments.size() - 3;
   const Tensor input = arguments[0].toTensor();
-  if (!is_narrow(arguments[0]) || !arguments[training].toBool() || input.dim() < 2) {
-    return run_on_host(op, stack);
-  }
+  if (!arguments[training].toBool()) return batch_norm_inference(op, stack);
+  if (!is_narrow(arguments[0]) || input.dim() < 2) return run_on_host(op, stack);
   const Stack given(arguments.begin(), arguments.end());
   widen_parameters(arguments.subspan(1, training - 1), input, input.size(1));
   const Stack wide(arguments.begin(), arguments.end());

@@ -54,6 +54,18 @@ void differentiable_logits_loss(const c10::OperatorHandle& op, torch::jit::Stack
   op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
 }
 
+/// Upstream never reads the last two arguments, by which a GradScaler unscales and skips a step.
+void fused_adamw(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  for (c10::IValue& argument : arguments_of(op, stack).last(2)) {
+    if (!argument.isTensor() || !argument.toTensor().defined()) continue;
+    report({"argument", op.operator_name().name,
+            "a chip ignores grad_scale and found_inf, so it neither unscales nor skips a step",
+            "Use a GradScaler with an optimiser without fused=True."});
+    argument = c10::IValue();
+  }
+  run_on_host(op, stack);
+}
+
 /// The chip never finds Euclidean distances by a matrix product, which cancels near zero.
 at::Tensor cdist(const at::Tensor& x1, const at::Tensor& x2, double p,
                  std::optional<std::int64_t> compute_mode) {
@@ -190,6 +202,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&product>());
   }
   m.impl("binary_cross_entropy_with_logits", CppFunction::makeFromBoxedFunction<&logits_loss>());
+  m.impl("_fused_adamw_", CppFunction::makeFromBoxedFunction<&fused_adamw>());
   m.impl("argmax", CppFunction::makeFromBoxedFunction<&position_of_extreme<1>>());
   m.impl("argmin", CppFunction::makeFromBoxedFunction<&position_of_extreme<0>>());
   m.impl("cdist", TORCH_FN(cdist));

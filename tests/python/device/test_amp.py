@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from foothill import HazardError
+from foothill import HazardError, HazardWarning
 
 
 @pytest.mark.parametrize("low", [torch.float16, torch.bfloat16])
@@ -120,3 +120,12 @@ def test_what_the_scaler_refuses(checks):
     half.sum().backward()
     with pytest.raises(TypeError, match="FP16 gradients"):
         scaler.unscale_(torch.optim.SGD([half]))
+
+
+def test_fused_adamw_ignores_the_scaler(checks):
+    weight, scaler = torch.ones(1, device="npu", requires_grad=True), torch.amp.GradScaler("npu")
+    scaler.scale(weight * torch.inf).backward()
+    checks("warn")
+    with pytest.warns(HazardWarning, match="ignores grad_scale and found_inf"):
+        scaler.step(torch.optim.AdamW([weight], fused=True))
+    assert weight.isnan().item()

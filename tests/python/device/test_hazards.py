@@ -280,8 +280,8 @@ def test_ordinary_training_is_silent(options):
     ).npu()
     optimizer = torch.optim.AdamW(model.parameters(), **options)
     tokens = torch.randint(9, (2, 5), device="npu")
-    upstreams = [] if "fused" in options else [torch.npu.amp.GradScaler()]
-    for scaler in (torch.amp.GradScaler("npu"), *upstreams):
+    on = "fused" not in options  # A chip's fused AdamW works with no scaler.
+    for scaler in (torch.amp.GradScaler("npu", enabled=on), torch.npu.amp.GradScaler(enabled=on)):
         with torch.autocast("npu", torch.float16):
             loss = F.cross_entropy(model(tokens).mT, tokens)
         scaler.scale(loss).backward()

@@ -330,6 +330,17 @@ def test_the_statistics_of_norms(dtype, affine):
         assert_close(rstd.cpu().flatten(), x.double().var(dim, correction=0).rsqrt().float())
 
 
+@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
+def test_batch_norm_saves_statistics_in_inference(dtype):
+    def norm(x, mean, variance):
+        return torch.native_batch_norm(x, None, None, mean, variance, False, 0.1, 3)
+
+    x, running = torch.full((5, 2), 9, dtype=dtype).npu(), torch.tensor([1.0, 13]).npu()
+    out, *saved = predicted(norm, x, running, running)
+    assert (out[0].tolist(), {each.dtype for each in saved}) == ([4, -1], {dtype})
+    assert [each.tolist() for each in saved] == [[1, 13], [0.5, 0.25]]
+
+
 def test_half_precision_running_statistics_are_updated():
     x, layer = torch.randn(9, 3).half(), nn.BatchNorm1d(3, momentum=1).half().npu()
     layer(x.npu())
