@@ -27,8 +27,8 @@ DTYPES = ("float32", "float16", "bfloat16")
 TARGET = 0.99
 # In rising order: the CPU runs no sample, the npu matches it, or matches only its float32 result.
 VERDICTS = ("skipped", "same", "finer")
-# Parts of the names of entries whose indices, statistics or casts have another dtype on a chip.
-OTHER_DTYPES = ("max_pool", "native_batch_norm", "native_layer_norm", "float_power")
+# Parts of the names of entries whose indices or statistics have another dtype on a chip.
+OTHER_DTYPES = ("max_pool", "native_batch_norm", "native_layer_norm")
 
 Form = Callable[[OpInfo, Any, Any, dict[str, Any]], Any]
 
@@ -85,7 +85,7 @@ def forms_of(op: OpInfo, differentiable: bool) -> Iterator[Form]:
         yield with_gradients
     if op.inplace_variant is not None:
         yield in_place
-    if op.supports_out:
+    if op.supports_out and op.name != "float_power":  # Its float32 result is refused as `out`.
         yield into_out
 
 
@@ -135,7 +135,8 @@ def without_chip_differences(
         # In inference, the CPU's batch norm saves empty statistics.
         return (ours[:0] if theirs.shape == (0,) else ours).to(theirs.dtype)
 
-    if op.name == "double" and form is not with_gradients:
+    is_cast = op.name in ("double", "to", "float_power") and isinstance(actual, torch.Tensor)
+    if is_cast and (actual.dtype, expected.dtype) == (torch.float32, torch.float64):
         return actual, expected.float()
     if op.name in ("argmax", "argmin") and sample.kwargs.get("dim") is None:
         return actual.flatten(), expected.flatten()

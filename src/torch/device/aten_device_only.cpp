@@ -6,6 +6,8 @@
 #include <tuple>
 #include <vector>
 
+#include "torch/device/fallback.h"
+
 namespace foothill::npu {
 namespace {
 
@@ -162,19 +164,6 @@ Tensor conv_depthwise2d(const Tensor& self, const Tensor& weight, c10::IntArrayR
                          /*output_padding=*/{0, 0}, /*groups=*/self.size(1));
 }
 
-/// The overload that ends in `out`, from the one that returns its result.
-void into_out(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::OperatorName& name = op.operator_name();
-  const char* overload = name.overload_name == "dtype_out" ? "dtype" : "";
-  const Tensor out = torch::jit::pop(*stack).toTensor();
-  c10::Dispatcher::singleton().findSchemaOrThrow(name.name.c_str(), overload).callBoxed(stack);
-  const Tensor result = torch::jit::pop(*stack).toTensor();
-  TORCH_CHECK(out.device() == result.device() && out.dtype() == result.dtype(), name,
-              ": expected out to be ", result.dtype(), " on ", result.device(), ", but got ",
-              out.dtype(), " on ", out.device());
-  stack->emplace_back(out.resize_(result.sizes()).copy_(result));
-}
-
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
@@ -192,7 +181,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_conv_depthwise2d", TORCH_FN(conv_depthwise2d));
   for (const char* name : {"batch_norm_elemt.out", "mm.dtype_out", "bmm.dtype_out",
                            "addmm.dtype_out", "baddbmm.dtype_out", "_conv_depthwise2d.out"}) {
-    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&into_out>());
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_into_out>());
   }
 }
 

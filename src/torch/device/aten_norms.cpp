@@ -108,6 +108,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
        {"native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit.no_stats"}) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&batch_norm>());
   }
+  for (const char* name : {"native_batch_norm.out", "_native_batch_norm_legit.out",
+                           "_native_batch_norm_legit.no_stats_out"}) {
+    m.impl(name, CppFunction::makeFromBoxedFunction<&run_into_out>());
+  }
   for (const char* name : {"native_batch_norm_backward", "native_layer_norm_backward"}) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&backward>());
   }

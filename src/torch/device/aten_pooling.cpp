@@ -80,18 +80,7 @@ void adaptive_max_pool3d(const c10::OperatorHandle& op, Stack* stack) {
 
 /// The CPU writes only int64 indices.
 void into_out(const c10::OperatorHandle& op, Stack* stack) {
-  if (stack->back().toTensor().scalar_type() == at::kLong) return run_on_host(op, stack);
-  const std::vector<c10::IValue> outs = torch::jit::pop(*stack, 2);
-  c10::Dispatcher::singleton().findSchemaOrThrow(op.schema().name().c_str(), "").callBoxed(stack);
-  for (std::size_t i = 0; i < outs.size(); ++i) {
-    c10::IValue& result = torch::jit::peek(*stack, i, outs.size());
-    const Tensor& made = result.toTensor();
-    const Tensor& out = outs[i].toTensor();
-    TORCH_CHECK(out.device() == made.device() && out.dtype() == made.dtype(), op.schema().name(),
-                ": expected ", i == 0 ? "out" : "indices", " to be ", made.dtype(), " on ",
-                made.device(), ", but got ", out.dtype(), " on ", out.device());
-    result = out.resize_(made.sizes()).copy_(made);
-  }
+  (stack->back().toTensor().scalar_type() == at::kLong ? run_on_host : run_into_out)(op, stack);
 }
 
 void widen_indices(const c10::OperatorHandle& op, Stack* stack) {

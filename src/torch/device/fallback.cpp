@@ -6,6 +6,7 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "torch/device/generator.h"
@@ -173,6 +174,26 @@ void install_for(std::span<const c10::OperatorHandle> aten_operators,
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   lending_kernel<DispatchKey::PrivateUse1>(op, stack);
+}
+
+void run_into_out(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::OperatorName& name = op.operator_name();
+  const std::size_t cut = name.overload_name.rfind("_out");
+  const std::string overload = name.overload_name.substr(0, cut == std::string::npos ? 0 : cut);
+  const std::size_t count = op.schema().returns().size();
+  const std::vector<c10::IValue> outs = torch::jit::pop(*stack, count);
+  const auto names = std::span(op.schema().arguments()).last(count);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  dispatcher.findSchemaOrThrow(name.name.c_str(), overload.c_str()).callBoxed(stack);
+  const auto results = results_of(op, stack);
+  for (std::size_t i = 0; i < count; ++i) {
+    const at::Tensor& made = results[i].toTensor();
+    const at::Tensor& out = outs[i].toTensor();
+    TORCH_CHECK(out.device() == made.device() && out.dtype() == made.dtype(), name, ": expected ",
+                names[i].name(), " to be ", made.dtype(), " on ", made.device(), ", but got ",
+                out.dtype(), " on ", out.device());
+    results[i] = out.resize_(made.sizes()).copy_(made);
+  }
 }
 
 void install_fallback() {

@@ -22,6 +22,9 @@ inline std::span<c10::IValue> results_of(const c10::OperatorHandle& op, torch::j
 ///     m.impl("allreduce_", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
+/// A boxed kernel for an overload whose name ends in `out`, from the one that returns its results.
+void run_into_out(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
 /// Makes run_on_host the kernel of every operator that has no npu kernel of its own, and does
 /// the like for sparse, nested and quantised tensors.
 void install_fallback();
