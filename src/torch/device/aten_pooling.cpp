@@ -12,6 +12,7 @@
 #include "torch/device/empty.h"
 #include "torch/device/fallback.h"
 #include "torch/device/operator_checks.h"
+#include "torch/device/output_data.h"
 #include "torch/device/streams.h"
 
 namespace foothill::npu::aten_pooling {
@@ -31,7 +32,7 @@ Tensor mask_of(const Tensor& indices, std::int64_t window) {
   const std::int64_t words = window * shape.back() / 4;
   const std::int64_t used = window == 1 ? 0 : outputs;
   const auto* from = indices.const_data_ptr<std::int64_t>();
-  auto* to = static_cast<std::int32_t*>(mask.mutable_data_ptr());
+  auto* to = static_cast<std::int32_t*>(output_data(mask));
   for (std::int64_t plane = 0; plane < indices.numel() / outputs; ++plane) {
     std::int32_t* start = to + plane * words;
     std::fill(std::copy_n(from + plane * outputs, used, start), start + words, 0);

@@ -103,6 +103,7 @@ void* MemoryPool::allocate(c10::DeviceIndex device, std::size_t bytes, Use use) 
   if (open_temporaries == 0) {
     require_room(device, bytes);
   } else {
+    require_room(device, bytes, /*beside_tensors=*/false);
     require_host_room(device, bytes);
     use = Use::kWorkspace;
   }
@@ -213,10 +214,11 @@ void MemoryPool::set_fraction(c10::DeviceIndex device, double fraction) {
   books_[device].fraction = fraction;
 }
 
-void MemoryPool::require_room(c10::DeviceIndex device, std::size_t bytes) {
+void MemoryPool::require_room(c10::DeviceIndex device, std::size_t bytes, bool beside_tensors) {
   const Books& books = books_[device];
   const auto allowed = static_cast<std::size_t>(books.fraction * static_cast<double>(capacity()));
-  if (bytes > allowed || total(books.stats.allocated_bytes) + round_up(bytes, kGranule) > allowed) {
+  const std::size_t taken = beside_tensors ? total(books.stats.allocated_bytes) : 0;
+  if (bytes > allowed || taken + round_up(bytes, kGranule) > allowed) {
     out_of_memory(device, bytes,
                   books.fraction < 1 ? "set_per_process_memory_fraction allows only part of it"
                                      : "FOOTHILL_MEMORY sets the capacity");
@@ -227,7 +229,7 @@ void MemoryPool::require_host_room(c10::DeviceIndex device, std::size_t bytes) {
   static const auto host = static_cast<std::size_t>(host_memory());
   const Books& books = books_[device];
   const std::size_t in_use = total(books.stats.reserved_bytes) - books.cached_bytes;
-  if (bytes > host || in_use + bytes > host) {
+  if (in_use + bytes > host) {
     out_of_memory(device, bytes, "The host has no memory left for an operator's temporaries");
   }
 }

@@ -46,7 +46,8 @@ class MemoryPool {
   using Observer = void (*)(const Block& block, bool live);
 
   /// While one lives, this thread's new tensors are temporaries of one of our operators, which a
-  /// chip would not make. They stay workspace, and need only fit the host.
+  /// chip would not make. They stay workspace. Each must fit the device, as it may be a result, but
+  /// together they need only fit the host.
   class Temporaries {
    public:
     Temporaries();
@@ -93,7 +94,7 @@ class MemoryPool {
 
   MemoryPool();
 
-  void require_room(c10::DeviceIndex device, std::size_t bytes);
+  void require_room(c10::DeviceIndex device, std::size_t bytes, bool beside_tensors = true);
   void require_host_room(c10::DeviceIndex device, std::size_t bytes);
   [[noreturn]] void out_of_memory(c10::DeviceIndex device, std::size_t bytes, const char* reason);
   Block& reserve(c10::DeviceIndex device, std::size_t size);

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "kernels/rowwise/activation.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/gradient.h"
 #include "torch/ops/kernel_call.h"
@@ -51,7 +52,7 @@ Tensor npu_swiglu(const Tensor& self, std::int64_t dim) {
   const Checks check("npu_swiglu", "self", self);
   Tensor out = new_output(checked_half_shape(check, self, dim), self.scalar_type(), self);
   if (self.is_meta()) return out;
-  swiglu(halved_rows(self.contiguous(), dim), out.mutable_data_ptr(), kernel_context());
+  swiglu(halved_rows(self.contiguous(), dim), output_data(out), kernel_context());
   return out;
 }
 
@@ -63,7 +64,7 @@ Tensor npu_swiglu_backward(const Tensor& grad_output, const Tensor& self, std::i
   Tensor dx = new_output(self.sym_sizes(), self.scalar_type(), self);
   if (self.is_meta()) return dx;
   swiglu_backward(halved_rows(self.contiguous(), dim), grad_output.contiguous().const_data_ptr(),
-                  dx.mutable_data_ptr(), kernel_context());
+                  output_data(dx), kernel_context());
   return dx;
 }
 
@@ -71,8 +72,7 @@ Tensor curve_of(const Checks& check, Curve curve, const Tensor& self) {
   check_floats(check, "self", self);
   Tensor out = new_output(self.sym_sizes(), self.scalar_type(), self);
   if (self.is_meta() || self.numel() == 0) return out;
-  activate(curve, rows_of(self.contiguous(), self.numel()), out.mutable_data_ptr(),
-           kernel_context());
+  activate(curve, rows_of(self.contiguous(), self.numel()), output_data(out), kernel_context());
   return out;
 }
 
@@ -81,7 +81,7 @@ Tensor gradient_of(Curve curve, const Tensor& dy, const Tensor& self) {
   Tensor dx = new_output(self.sym_sizes(), self.scalar_type(), self);
   if (self.is_meta() || self.numel() == 0) return dx;
   activate_backward(curve, rows_of(self.contiguous(), self.numel()),
-                    dy.contiguous().const_data_ptr(), dx.mutable_data_ptr(), kernel_context());
+                    dy.contiguous().const_data_ptr(), output_data(dx), kernel_context());
   return dx;
 }
 

@@ -10,6 +10,7 @@
 #include "torch/device/empty.h"
 #include "torch/device/fallback.h"
 #include "torch/device/operator_checks.h"
+#include "torch/device/output_data.h"
 #include "torch/device/streams.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
@@ -54,8 +55,7 @@ void gelu(const c10::OperatorHandle& op, Stack* stack) {
   const Tensor x = self.is_non_overlapping_and_dense() ? self : self.clone();
   Tensor out = empty_strided(x.sizes(), x.strides(), x.scalar_type(), x.device());
   const Tensor in_memory_order = x.is_contiguous() ? x : x.as_strided({x.numel()}, {1});
-  activate(Curve::kGeluTanh, elements_of(in_memory_order), out.mutable_data_ptr(),
-           kernel_context());
+  activate(Curve::kGeluTanh, elements_of(in_memory_order), output_data(out), kernel_context());
   finish(op, stack, std::move(out));
 }
 
@@ -69,7 +69,7 @@ void gelu_backward(const c10::OperatorHandle& op, Stack* stack) {
   check_call(op, torch::jit::last(*stack, arguments.size()));
   Tensor dx = empty(x.sizes(), x.scalar_type(), x.device());
   activate_backward(Curve::kGeluTanh, elements_of(x.contiguous()), dy.contiguous().const_data_ptr(),
-                    dx.mutable_data_ptr(), kernel_context());
+                    output_data(dx), kernel_context());
   finish(op, stack, std::move(dx));
 }
 

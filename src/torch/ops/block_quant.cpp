@@ -9,6 +9,7 @@
 #include "kernels/quantize/quantize.h"
 #include "kernels/quantize/scales.h"
 #include "support/parallel.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed_quant.h"
@@ -58,12 +59,12 @@ Result new_result(const Checks& check, const at::Tensor& x, const BlockRule& rul
 void quantize_groups(const at::Tensor& x, const BlockRule& rule, const std::vector<Band>& groups,
                      const Result& result) {
   const at::Tensor& scale = std::get<1>(result);
-  auto* scales = scale.mutable_data_ptr<float>();
+  auto* scales = output_data<float>(scale);
   std::fill_n(scales, scale.numel(), 0.0F);
   if (x.numel() == 0) return;
   const at::Tensor dense = x.contiguous();
   const Matrix all = rows_of(dense, x.size(-1));
-  const MutableCodes y{std::get<0>(result).mutable_data_ptr(), rule.code, all.rows, all.columns};
+  const MutableCodes y{output_data(std::get<0>(result)), rule.code, all.rows, all.columns};
   const std::int64_t width = scale.size(-1);
   const std::int64_t jobs = all.rows / x.size(-2) * std::ssize(groups);
   const auto quantize_group = [&](std::int64_t job, const Context& where) {

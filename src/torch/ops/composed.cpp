@@ -10,9 +10,11 @@
 #include <ranges>
 #include <utility>
 
+#include "torch/device/backlog.h"
 #include "torch/device/capture.h"
 #include "torch/device/hazards.h"
 #include "torch/device/ivalues.h"
+#include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/device/temporaries.h"
 #include "torch/ops/argument_hazards.h"
@@ -85,7 +87,10 @@ class Composition {
     Results results = with_temporaries(schema, arguments, [&] { return results_of(call); });
     for (std::size_t i = 0; i < count; ++i) {
       if (!is_written(schema.arguments()[i])) continue;
-      for_each_tensor(arguments[i], [](const at::Tensor& tensor) { note_write(tensor); });
+      for_each_tensor(arguments[i], [](const at::Tensor& tensor) {
+        drop_packed_copies(tensor.storage());  // Another thread may have packed it meanwhile.
+        note_write(tensor);
+      });
     }
     TORCH_INTERNAL_ASSERT(results.size() == schema.returns().size(), op_, " gave ", results.size(),
                           " results for ", schema);
@@ -172,7 +177,7 @@ void define_gradient(const c10::FunctionSchema& schema, const Composed& composed
               if (!wanted) {
                 const at::AutoDispatchBelowADInplaceOrView below;
                 op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
-              } else if (recomputation && (is_tracing_graph() || is_capturing())) {
+              } else if (recomputation && (is_tracing_graph() || is_capturing() || has_backlog())) {
                 call_with_recomputed_gradient(composition.op(), op, *recomputation,
                                               composition.statistics(), stack);
               } else {

@@ -6,6 +6,7 @@
 #include "kernels/quantize/scales.h"
 #include "support/quant_param.h"
 #include "torch/device/format.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/kernel_call.h"
 
 namespace foothill::npu {
@@ -33,7 +34,7 @@ void encode_into(const at::Tensor& out, const at::Tensor& values, Code code, Rou
   if (values.is_meta() || values.numel() == 0) return;
   const at::Tensor dense = values.contiguous();
   const Matrix rows = rows_of(dense, dense.size(-1));
-  quantize({rows}, {.rounding = rounding}, {out.mutable_data_ptr(), code, rows.rows, rows.columns},
+  quantize({rows}, {.rounding = rounding}, {output_data(out), code, rows.rows, rows.columns},
            kernel_context());
 }
 
@@ -48,13 +49,12 @@ void encode_by_row_into(const at::Tensor& out, const at::Tensor& scales, const a
   if (values.is_meta() || values.numel() == 0) return;
   const at::Tensor dense = values.contiguous();
   const Matrix rows = rows_of(dense, dense.size(-1));
-  const auto choose = [largest,
-                       chosen = scales.mutable_data_ptr<float>()](const MeasuredBlocks& blocks) {
+  const auto choose = [largest, chosen = output_data<float>(scales)](const MeasuredBlocks& blocks) {
     chosen[blocks.row] = blocks.highest[0] / largest;
     blocks.highest[0] = divisor_for(chosen[blocks.row]);
   };
   quantize_blocks({rows}, {.block = {1, rows.columns}, .choose = choose, .rounding = rounding},
-                  {out.mutable_data_ptr(), code, rows.rows, rows.columns}, kernel_context());
+                  {output_data(out), code, rows.rows, rows.columns}, kernel_context());
 }
 
 std::pair<at::Tensor, at::Tensor> encoded_by_row(const Checks& check, const at::Tensor& values,
@@ -71,7 +71,7 @@ at::Tensor scales_in_words(const at::Tensor& words) {
   if (words.is_meta()) return scales;
   const at::Tensor dense = words.contiguous();
   const auto* first = static_cast<const std::int64_t*>(dense.const_data_ptr());
-  std::transform(first, first + dense.numel(), scales.mutable_data_ptr<float>(), quant_param_scale);
+  std::transform(first, first + dense.numel(), output_data<float>(scales), quant_param_scale);
   return scales;
 }
 

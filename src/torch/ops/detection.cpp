@@ -9,6 +9,7 @@
 #include <numeric>
 #include <span>
 
+#include "torch/device/output_data.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
 #include "torch/ops/gradient.h"
@@ -221,7 +222,7 @@ Results rotated_pairs(const Call& call) {
   if (call.has_values()) {
     const std::vector<float> a = floats_of(self);
     const std::vector<float> b = floats_of(queries);
-    auto* next = result.mutable_data_ptr<float>();
+    auto* next = output_data<float>(result);
     for (std::int64_t i = 0; i < self.size(0) * self.size(1); ++i) {
       const std::int64_t first = i / self.size(1) * queries.size(1);
       for (std::int64_t j = first; j < first + queries.size(1); ++j) {
@@ -423,7 +424,7 @@ Results nms_with_mask(const Call& call) {
       return upright_iou(&corners[5 * i], &corners[5 * j]);
     };
     for (const auto i : survivors(integers_of(order), -1, call.real("iou_threshold"), iou_of)) {
-      mask.mutable_data_ptr<std::uint8_t>()[i] = 1;
+      output_data<std::uint8_t>(mask)[i] = 1;
     }
   }
   return {rows.clone(at::MemoryFormat::Contiguous), order.to(at::kInt), mask};
@@ -455,7 +456,7 @@ Results batch_nms(const Call& call) {
     }
     std::ranges::stable_sort(found, [](const auto& a, const auto& b) { return a[4] > b[4]; });
     found.resize(std::min(std::ssize(found), most));
-    float* next = rows.mutable_data_ptr<float>() + image * most * 6;
+    float* next = output_data<float>(rows) + image * most * 6;
     for (const auto& row : found) next = std::ranges::copy(row, next).out;
     counts[image].fill_(std::ssize(found));
   }
@@ -548,7 +549,7 @@ class Regions {
     for (std::int64_t i = 0; i < bins * samples; ++i) {
       const double at = start + (static_cast<double>(i) + 0.5) * bin_length / samples;
       if (at < -1 || at > last + 1) continue;
-      float* row = weights.mutable_data_ptr<float>() + i / samples * count;
+      float* row = output_data<float>(weights) + i / samples * count;
       const double beyond = std::clamp(at, 0., last) - static_cast<double>(pixel(at));
       row[pixel(at) - first] += static_cast<float>((1 - beyond) / samples);
       if (beyond > 0) row[pixel(at) + 1 - first] += static_cast<float>(beyond / samples);

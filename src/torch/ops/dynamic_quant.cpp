@@ -9,6 +9,7 @@
 #include "kernels/table.h"
 #include "kernels/views.h"
 #include "support/parallel.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/kernel_call.h"
@@ -196,10 +197,10 @@ auto dynamic_quant(const at::Tensor& input, const std::optional<at::Tensor>& smo
     if (kAsymmetric) offset.zero_();
   } else if (!input.is_meta()) {
     const SmoothedBands bands(check, input, smooth, ends, mode);
-    const MutableCodes codes{y.mutable_data_ptr(), code, bands.matrix().rows, input.size(-1)};
+    const MutableCodes codes{output_data(y), code, bands.matrix().rows, input.size(-1)};
     const ScaleRule rule{is_integer(code) ? traits(code).lowest : -largest, largest,
-                         scale.mutable_data_ptr<float>(),
-                         kAsymmetric ? offset.mutable_data_ptr<float>() : nullptr};
+                         output_data<float>(scale),
+                         kAsymmetric ? output_data<float>(offset) : nullptr};
     if (mode == Mode::kPerTensor) {
       quantize_whole(bands, rule, codes);
     } else {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "torch/device/output_data.h"
 #include "torch/ops/kernel_call.h"
 
 namespace foothill::npu {
@@ -48,7 +49,7 @@ void mix_into(const at::Tensor& in, const RowTerms& terms, const at::Tensor& out
   const std::int64_t width = in.size(1);
   const DType dtype = in.element_size() == 1 ? DType::kInt8 : kernel_dtype(in.scalar_type());
   mix_rows({dense.const_data_ptr(), dtype, in.size(0), width}, terms,
-           {out.mutable_data_ptr(), dtype, out.numel() / width, width}, kernel_context());
+           {output_data(out), dtype, out.numel() / width, width}, kernel_context());
 }
 
 at::Tensor mixed(const at::Tensor& in, const RowTerms& terms, const c10::SymInt& rows) {

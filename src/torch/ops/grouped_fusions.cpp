@@ -7,6 +7,7 @@
 
 #include "kernels/rowwise/activation.h"
 #include "torch/device/format.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/argument_hazards.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/composed.h"
@@ -74,7 +75,7 @@ Tensor gated(const Call& call, const Tensor& product) {
               n);
   Tensor out = call.empty({product.sym_size(0), n / 2}, at::kFloat);
   if (call.has_values() && out.numel() > 0) {
-    swiglu(rows_of(product, product.size(1)), out.mutable_data_ptr(), kernel_context());
+    swiglu(rows_of(product, product.size(1)), output_data(out), kernel_context());
   }
   return out;
 }
@@ -351,7 +352,7 @@ class FeedForward {
 
   void apply(Curve curve, const Tensor& values) const {
     if (!call_.has_values() || values.numel() == 0) return;
-    activate(curve, rows_of(values, values.size(1)), values.mutable_data_ptr(), kernel_context());
+    activate(curve, rows_of(values, values.size(1)), output_data(values), kernel_context());
   }
 
   Tensor gated_layer(Curve curve) const {

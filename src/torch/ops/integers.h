@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "torch/device/output_data.h"
+
 namespace foothill::npu {
 
 using Integers = std::vector<std::int64_t>;
@@ -26,9 +28,9 @@ inline Integers integers_of(const at::Tensor& tensor) {
 inline void write_integers(const Integers& values, const at::Tensor& out) {
   TORCH_INTERNAL_ASSERT(std::ssize(values) <= out.numel());
   if (out.scalar_type() == at::kInt) {
-    std::ranges::copy(values, out.mutable_data_ptr<std::int32_t>());
+    std::ranges::copy(values, output_data<std::int32_t>(out));
   } else {
-    std::ranges::copy(values, out.mutable_data_ptr<std::int64_t>());
+    std::ranges::copy(values, output_data<std::int64_t>(out));
   }
 }
 

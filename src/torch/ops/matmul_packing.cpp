@@ -9,6 +9,7 @@
 #include "support/parallel.h"
 #include "support/quant_param.h"
 #include "torch/device/format.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/chip_checks.h"
@@ -49,7 +50,7 @@ at::Tensor trans_quant_param(const at::Tensor& scale, const std::optional<at::Te
 
   const std::vector<float> scales = floats_of(scale);
   const std::vector<float> offsets = offset.defined() ? floats_of(offset) : std::vector{0.0F};
-  auto* words = out.mutable_data_ptr<std::int64_t>();
+  auto* words = output_data<std::int64_t>(out);
   for (std::int64_t i = 0; i < out.numel(); ++i) {
     const float value = scales[scales.size() == 1 ? 0 : i];
     words[i] = pack_quant_param(mode == 1 ? rounded_scale(value) : value,
@@ -71,7 +72,7 @@ constexpr auto kE2M1ByTopBits = [] {
 template <class ToNibble>
 void pack_words(const at::Tensor& weight, const at::Tensor& packed, ToNibble to_nibble) {
   const auto* in = static_cast<const std::uint32_t*>(weight.const_data_ptr());
-  auto* out = static_cast<std::uint32_t*>(packed.mutable_data_ptr());
+  auto* out = static_cast<std::uint32_t*>(output_data(packed));
   for_each_range(kernel_context(), packed.numel(), 8, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) {
       std::uint32_t word = 0;

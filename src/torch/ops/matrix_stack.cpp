@@ -6,6 +6,7 @@
 
 #include "kernels/gemm/series.h"
 #include "support/parallel.h"
+#include "torch/device/output_data.h"
 #include "torch/device/packed_copy.h"
 #include "torch/ops/kernel_call.h"
 
@@ -153,8 +154,8 @@ void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const at
   const auto packed = packed_weights(right, out, context);
   const c10::IntArrayRef batch = batch_of(out);
   const std::int64_t count = c10::multiply_integers(batch);
-  const MutableMatrix first_out{out.mutable_data_ptr(), kernel_dtype(out.scalar_type()),
-                                out.size(-2), out.size(-1), out.stride(-2)};
+  const MutableMatrix first_out{output_data(out), kernel_dtype(out.scalar_type()), out.size(-2),
+                                out.size(-1), out.stride(-2)};
   const auto multiply = [&](const Matrix& rows, std::int64_t position, const MutableMatrix& target,
                             const Epilogue& finish, const Context& where) {
     if (packed) {

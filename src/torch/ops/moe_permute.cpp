@@ -9,6 +9,7 @@
 #include <tuple>
 #include <vector>
 
+#include "torch/device/output_data.h"
 #include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/expert_rows.h"
@@ -80,7 +81,7 @@ std::tuple<Tensor, Tensor> token_permute(const Tensor& tokens, const Tensor& ind
 
   const Integers order = sorted_order(integers_of(indices));
   const std::int64_t top_k = top_k_of(indices).expect_int();
-  auto* rows = sorted_indices.mutable_data_ptr<std::int32_t>();
+  auto* rows = output_data<std::int32_t>(sorted_indices);
   RowTerms terms;
   for (std::int64_t row = 0; row < std::ssize(order); ++row) {
     rows[order[row]] = static_cast<std::int32_t>(row);

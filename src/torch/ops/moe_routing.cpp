@@ -9,6 +9,7 @@
 #include <tuple>
 #include <vector>
 
+#include "torch/device/output_data.h"
 #include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/composed_quant.h"
@@ -92,7 +93,7 @@ Placement place(const Tensor& expert_idx, const Routing& routing, std::int64_t r
   check_range(kInitRouting, "expert_idx", keys, -1, routing.experts);
   for (std::int64_t& key : keys) key = key < routing.first ? routing.experts + 1 : key;
   const Integers order = sorted_order(keys);
-  auto* indices = row_idx.mutable_data_ptr<std::int32_t>();
+  auto* indices = output_data<std::int32_t>(row_idx);
   Placement placement{{}, {}, Integers(routing.end - routing.first)};
   for (std::int64_t i = 0; i < std::ssize(order); ++i) {
     const std::int64_t expert = keys[order[i]] - routing.first;
@@ -208,9 +209,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> init_routing_v2(
   const at::AutoDispatchBelowADInplaceOrView below;
   const Placement placement =
       place(expert_idx, routing, rows.expect_int(), row_idx_type == 1, row_idx);
-  std::fill_n(counts.mutable_data_ptr<std::int64_t>(), counts.numel(), 0);
-  std::fill_n(row_scales.mutable_data_ptr<float>(), row_scales.numel(), 0.0F);
-  write_counts(placement.sizes, routing, counting, counts.mutable_data_ptr<std::int64_t>());
+  std::fill_n(output_data<std::int64_t>(counts), counts.numel(), 0);
+  std::fill_n(output_data<float>(row_scales), row_scales.numel(), 0.0F);
+  write_counts(placement.sizes, routing, counting, output_data<std::int64_t>(counts));
   if (expanded.numel() > 0) write_expanded(x, scale, offset, mode, placement, expanded, row_scales);
 
   // Padding is zeros, but the rows of experts that live elsewhere are left alone.
@@ -218,7 +219,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> init_routing_v2(
   if (used < rows) mark_unwritten(expanded.slice(0, used));
   const bool has_scales =
       mode == QuantMode::kDynamic || (mode == QuantMode::kNone && scale.defined());
-  float* scales = row_scales.mutable_data_ptr<float>();
+  float* scales = output_data<float>(row_scales);
   std::fill(scales + (has_scales ? used : 0), scales + row_scales.numel(),
             std::numeric_limits<float>::quiet_NaN());
   if (!expert_tokens_num_flag && x.size(0) > 0) mark_unwritten(counts);

@@ -10,6 +10,7 @@
 #include "kernels/quantize/scales.h"
 #include "support/integers.h"
 #include "support/parallel.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
@@ -74,7 +75,7 @@ void check_has_matrices(const Checks& check, const at::Tensor& input) {
 at::Tensor new_scales(c10::SymIntArrayRef shape, const at::Tensor& like) {
   at::Tensor scales = new_output(shape, at::kByte, like);
   if (!like.is_meta()) {
-    std::fill_n(scales.mutable_data_ptr<std::uint8_t>(), scales.numel(), std::uint8_t{0});
+    std::fill_n(output_data<std::uint8_t>(scales), scales.numel(), std::uint8_t{0});
   }
   return scales;
 }
@@ -92,7 +93,7 @@ void quantize_bands(const at::Tensor& input, std::int64_t columns, const std::ve
                     const Record& record) {
   const at::Tensor dense = input.contiguous();
   const Matrix x = rows_of(dense, columns);
-  const MutableCodes y{codes.mutable_data_ptr(), rule.code, x.rows, columns};
+  const MutableCodes y{output_data(codes), rule.code, x.rows, columns};
   const auto quantize_band = [&](std::int64_t index, const Context& where) {
     const auto choose = [&](const MeasuredBlocks& blocks) {
       std::int64_t column = blocks.first_column;
@@ -117,7 +118,7 @@ Result quantize_along(const Checks& check, const at::Tensor& input, std::int64_t
   at::Tensor scale = new_scales(mx_scale_shape(input.sym_sizes(), axis, block), input);
   if (input.is_meta() || input.numel() == 0) return {codes, scale};
 
-  auto* scales = scale.mutable_data_ptr<std::uint8_t>();
+  auto* scales = output_data<std::uint8_t>(scale);
   const std::int64_t length = input.size(axis);
   const std::int64_t inner = c10::multiply_integers(input.sizes().slice(axis + 1));
   const std::int64_t step = 2 * scale.size(axis) * inner;
@@ -181,7 +182,7 @@ Result grouped_dynamic_mx_quant(const at::Tensor& x, const at::Tensor& group_ind
 
   const std::vector<Band> groups = checked_groups(check, "group_index", group_index, x.size(0));
   if (x.numel() == 0) return {codes, scale};
-  auto* scales = scale.mutable_data_ptr<std::uint8_t>();
+  auto* scales = output_data<std::uint8_t>(scale);
   const std::int64_t columns = x.size(1);
   quantize_bands(
       x, columns, groups, {kMxBlock, 1}, rule, codes,
@@ -210,8 +211,8 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> dynamic_block_mx_quant(const at::
   const std::int64_t columns = input.size(-1);
   const std::int64_t row_step = 2 * of_rows.size(-2);
   const std::int64_t matrix_step = 2 * of_columns.size(-3) * columns;
-  auto* row_scales = of_rows.mutable_data_ptr<std::uint8_t>();
-  auto* column_scales = of_columns.mutable_data_ptr<std::uint8_t>();
+  auto* row_scales = output_data<std::uint8_t>(of_rows);
+  auto* column_scales = output_data<std::uint8_t>(of_columns);
   const auto record = [=](std::int64_t matrix, std::int64_t row, std::int64_t column,
                           std::uint8_t value) {
     for (std::int64_t i = row * kMxBlock; i < smaller(rows, (row + 1) * kMxBlock); ++i) {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/table.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/tier.h"
@@ -139,7 +140,7 @@ Matrix rows_of(const at::Tensor& tensor, std::int64_t columns) {
 
 MutableMatrix mutable_rows_of(const at::Tensor& tensor, std::int64_t columns) {
   const Matrix rows = rows_of(tensor, columns);
-  return {tensor.mutable_data_ptr(), rows.dtype, rows.rows, columns};
+  return {output_data(tensor), rows.dtype, rows.rows, columns};
 }
 
 std::vector<float> floats_of(const at::Tensor& tensor) {

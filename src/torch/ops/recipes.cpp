@@ -18,6 +18,7 @@
 #include "kernels/quantize/scales.h"
 #include "kernels/table.h"
 #include "support/integers.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/quantized_tensor.h"
 
@@ -67,7 +68,7 @@ float quantize_delayed(const Matrix& x, const MutableCodes& y, const at::Tensor&
     for (const float amax : floats_of(history)) {
       if (std::isfinite(amax)) earlier = std::max(earlier, amax);
     }
-    auto* entries = history.mutable_data_ptr<float>();
+    auto* entries = output_data<float>(history);
     const std::int64_t stride = history.stride(0);
     for (std::int64_t i = history.size(0) - 1; i > 0; --i) {
       entries[i * stride] = entries[(i - 1) * stride];
@@ -140,8 +141,8 @@ std::tuple<at::Tensor, at::Tensor, double> quantize_by_recipe(
   at::Tensor codes =
       new_rows(x, ceil_div(x.size(-1), 8 / traits(code).bits), element_type(code).carrier);
   at::Tensor block_scales = new_rows(x, blocks, mx ? at::kFloat8_e8m0fnu : at::kFloat8_e4m3fn);
-  const MutableCodes y{codes.mutable_data_ptr(), code, values.rows, values.columns};
-  const MutableCodes of_blocks{block_scales.mutable_data_ptr(), mx ? Code::kE8M0 : Code::kE4M3,
+  const MutableCodes y{output_data(codes), code, values.rows, values.columns};
+  const MutableCodes of_blocks{output_data(block_scales), mx ? Code::kE8M0 : Code::kE4M3,
                                values.rows, blocks};
   const float scale = mx        ? quantize_mx(values, y, of_blocks)
                       : nvfp4   ? quantize_nvfp4(values, y, of_blocks)

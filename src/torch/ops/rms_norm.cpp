@@ -11,6 +11,7 @@
 #include "kernels/quantize/quantize.h"
 #include "kernels/quantize/scales.h"
 #include "kernels/table.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/chip_checks.h"
 #include "torch/ops/gradient.h"
@@ -90,16 +91,16 @@ class DenseNorm {
   DenseNorm& adding(const Tensor& residual, const Tensor& sum) {
     residual_ = residual.contiguous();
     norm_.residual = residual_.const_data_ptr();
-    norm_.sum = sum.mutable_data_ptr();
+    norm_.sum = output_data(sum);
     return *this;
   }
 
   DenseNorm& recording(const Tensor& rstd) {
-    norm_.rstd = rstd.mutable_data_ptr<float>();
+    norm_.rstd = output_data<float>(rstd);
     return *this;
   }
 
-  void write(const Tensor& y) const { rms_norm(norm_, y.mutable_data_ptr(), kernel_context()); }
+  void write(const Tensor& y) const { rms_norm(norm_, output_data(y), kernel_context()); }
   void hand_over(const NormBands& how) const { rms_norm_bands(norm_, how, kernel_context()); }
 
  private:
@@ -141,8 +142,8 @@ std::tuple<Tensor, Tensor> npu_rms_norm_backward(const Tensor& dy, const Tensor&
                      .dy = dense[1].const_data_ptr(),
                      .gamma = weights.data(),
                      .rstd = dense[2].const_data_ptr<float>(),
-                     .dx = dx.mutable_data_ptr(),
-                     .dgamma = dgamma.mutable_data_ptr<float>()},
+                     .dx = output_data(dx),
+                     .dgamma = output_data<float>(dgamma)},
                     kernel_context());
   return {dx, dgamma};
 }
@@ -209,7 +210,7 @@ const float* data_or_null(const std::vector<float>& values) {
 
 MutableCodes code_rows(const Tensor& y, Code code, const Tensor& x, const Tensor& gamma) {
   const std::int64_t columns = gamma.numel();
-  return {y.mutable_data_ptr(), code, x.numel() / columns, columns};
+  return {output_data(y), code, x.numel() / columns, columns};
 }
 
 /// Fills what a chip leaves unwritten with the lowest integer or NaN. mark_unwritten() would cost
@@ -352,7 +353,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> npu_add_rms_norm_dynamic_quan
   const auto placeholder = [&](c10::ScalarType dtype) {
     Tensor element = new_output({}, dtype, x1);
     const int byte = dtype == at::kFloat ? 0xFF : unwritten_byte(code);
-    if (!x1.is_meta()) std::memset(element.mutable_data_ptr(), byte, element.nbytes());
+    if (!x1.is_meta()) std::memset(output_data(element), byte, element.nbytes());
     return element;
   };
   const c10::ScalarType carrier = code == kInt4 ? at::kInt : element_type(code).carrier;
@@ -364,8 +365,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> npu_add_rms_norm_dynamic_quan
     y[i] = mask[i] ? new_codes(check, x1, code) : placeholder(carrier);
     scale[i] = mask[i] ? new_output(rows, at::kFloat, x1) : placeholder(at::kFloat);
     if (!mask[i] || x1.is_meta()) continue;
-    branches.push_back({floats_of(smooth[i]), code_rows(y[i], code, x1, gamma),
-                        scale[i].mutable_data_ptr<float>()});
+    branches.push_back(
+        {floats_of(smooth[i]), code_rows(y[i], code, x1, gamma), output_data<float>(scale[i])});
   }
   Tensor sum = new_like(x1);
   if (!x1.is_meta()) {

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <tuple>
 
+#include "torch/device/output_data.h"
 #include "torch/device/streams.h"
 #include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
@@ -52,7 +53,7 @@ std::array<std::int64_t, 3> row_strides(const Tensor& tensor) {
 /// Writes as much of each row as the tables cover. `out` has dense rows, and may be `x`.
 void write_rotated(const Tensor& x, const Tensor& cos, const Tensor& sin, std::string_view mode,
                    const Tensor& out) {
-  void* target = out.mutable_data_ptr();
+  void* target = output_data(out);
   const std::array in{with_dense_rows(x), with_dense_rows(cos), with_dense_rows(sin)};
   const auto grid = [](const Tensor& tensor) {
     return RowGrid<const void>{tensor.const_data_ptr(), row_strides(tensor)};

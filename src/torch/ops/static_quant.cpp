@@ -7,6 +7,7 @@
 #include "kernels/quantize/quantize.h"
 #include "support/parallel.h"
 #include "torch/device/format.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/argument_hazards.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/chip_checks.h"
@@ -124,7 +125,7 @@ at::Tensor npu_quantize(const at::Tensor& self, const at::Tensor& scales,
   const std::int64_t inner = c10::multiply_integers(self.sizes().slice(axis + 1));
   const bool along_columns = per_tensor || inner == 1;
   const Matrix x = rows_of(dense, per_tensor ? self.numel() : along_columns ? length : inner);
-  const MutableCodes y{out.mutable_data_ptr(), code, x.rows, x.columns};
+  const MutableCodes y{output_data(out), code, x.rows, x.columns};
   const std::vector<float> scale = floats_of(scales);
   const std::vector<float> offset = floats_of(zero_points);
   const Quantization how{grid_of(scale, along_columns), grid_of(offset, along_columns), div_mode};

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "support/quant_param.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/matrix_stack.h"
@@ -47,7 +48,7 @@ void check_limit(const char* what, const c10::SymInt& size) {
 void quantize_rows(const at::Tensor& sums, const at::Tensor& scale, const at::Tensor& out) {
   const auto* words = static_cast<const std::int64_t*>(scale.const_data_ptr());
   const auto* in = sums.const_data_ptr<float>();
-  auto* codes = out.mutable_data_ptr<std::int8_t>();
+  auto* codes = output_data<std::int8_t>(out);
   const std::int64_t width = scale.numel();
   const std::int64_t stride = scale.stride(0);
   for (std::int64_t row = 0; row < sums.size(0); ++row, in += width, codes += width) {

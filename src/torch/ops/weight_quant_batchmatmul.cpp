@@ -9,6 +9,7 @@
 #include "support/integers.h"
 #include "support/parallel.h"
 #include "support/quant_param.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/catalogue.h"
 #include "torch/ops/kernel_call.h"
 #include "torch/ops/matrix_stack.h"
@@ -145,7 +146,7 @@ void multiply(const at::Tensor& x, const at::Tensor& weight, WeightType type,
   const std::optional<Matrix> all_rows = right.count() == 1 ? left.as_one() : std::nullopt;
   const std::int64_t count = all_rows ? 1 : c10::multiply_integers(batch);
   const std::int64_t m = all_rows ? all_rows->rows : out.size(-2);
-  const MutableMatrix whole{out.mutable_data_ptr(), kernel_dtype(out.scalar_type()), count * m, n};
+  const MutableMatrix whole{output_data(out), kernel_dtype(out.scalar_type()), count * m, n};
   for_each_job(
       kernel_context(), count, static_cast<double>(k * n) * static_cast<double>(m + 8) / 32,
       [&](std::int64_t position, const Context& context) {

@@ -51,11 +51,11 @@ def test_only_the_results_of_a_fused_operator_count():
 def test_only_the_results_of_a_fused_operator_must_fit(run_python):
     code = """
         import pytest, torch, torch_npu
-        x = torch.ones(5, 1024, 512, dtype=torch.half, device="npu")
+        x, other = (torch.ones(3, 1024, 512, dtype=torch.half, device="npu") for _ in range(2))
         result = torch_npu.npu_gelu_mul(x)
         with pytest.raises(torch.OutOfMemoryError):
             torch_npu.npu_gelu_mul(x)
-        assert torch.npu.memory_allocated() == x.nbytes + result.nbytes
+        assert torch.npu.memory_allocated() == 2 * x.nbytes + result.nbytes
     """
     run_python(code, FOOTHILL_MEMORY="8MiB")
 

@@ -53,6 +53,13 @@ def test_includes_follow_the_order_of_the_layers():
     assert [pair for pair in includes('"') if depth(pair[1]) > depth(pair[0])] == []
 
 
+def test_no_operator_takes_a_pointer_that_would_end_packing():
+    mutable = re.compile(r"[.>](mutable_)?data_ptr[<(]")
+    sources = [path for path in (ROOT / "src/torch/ops").rglob("*") if path.is_file()]
+    assert sources
+    assert [path.name for path in sources if mutable.search(path.read_text())] == []
+
+
 def test_pytorch_and_python_stay_in_their_layers():
     strays = [
         (source, header)

@@ -8,6 +8,7 @@
 #include "support/integers.h"
 #include "torch/device/generator.h"
 #include "torch/device/hazards.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/argument_hazards.h"
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/masks.h"
@@ -345,7 +346,7 @@ class Call {
 };
 
 void repeat_statistics(const at::Tensor& statistics) {
-  float* const first = statistics.mutable_data_ptr<float>();
+  float* const first = output_data<float>(statistics);
   for (float *row = first, *end = first + statistics.numel(); row != end; row += kRepeats) {
     std::fill_n(row, kRepeats, float{*row});
   }
@@ -395,7 +396,7 @@ Results forward_v3(const Arguments& arguments) {
   results.pop_back();
   for (c10::IValue& result : std::span(results).last(2)) {
     at::Tensor number = new_output({1}, at::kLong, arguments["query"].tensor());
-    if (!number.is_meta()) *number.mutable_data_ptr<std::int64_t>() = result.toInt();
+    if (!number.is_meta()) *output_data<std::int64_t>(number) = result.toInt();
     result = std::move(number);
   }
   return results;
@@ -440,7 +441,7 @@ void write_sink_gradient(const Operands& in, const Problem& problem, const at::T
       }
     }
   }
-  std::ranges::copy(sums, gradient.mutable_data_ptr<float>());
+  std::ranges::copy(sums, output_data<float>(gradient));
 }
 
 Results new_gradients(const Arguments& arguments) {
@@ -510,7 +511,7 @@ Results dropout_gen_mask(const Arguments& arguments) {
   if (mask.is_meta()) return {mask};
   const Dropout dropout{static_cast<float>(1 - p), random_state(check, arguments["seed"]),
                         random_state(check, arguments["offset"])};
-  auto* const bytes = mask.mutable_data_ptr<std::uint8_t>();
+  auto* const bytes = output_data<std::uint8_t>(mask);
   const std::int64_t used = ceil_div(bits, 8);
   write_dropout_bits(dropout, bytes, used, kernel_context());
   std::fill(bytes + used, bytes + mask.numel(), 0);

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "support/integers.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/argument_hazards.h"
 #include "torch/ops/attention/masks.h"
 #include "torch/ops/attention/problem.h"
@@ -214,7 +215,7 @@ class Call {
     }
     // The rows of an NZ cache lie in pieces. Only the pages in use are copied to join them.
     gathered_pages_ = new_output({std::ssize(problem.pages)}, at::kInt, table);
-    std::ranges::copy(problem.pages, gathered_pages_.mutable_data_ptr<std::int32_t>());
+    std::ranges::copy(problem.pages, output_data<std::int32_t>(gathered_pages_));
     std::iota(problem.pages.begin(), problem.pages.end(), 0);
   }
 

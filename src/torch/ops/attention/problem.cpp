@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "support/integers.h"
+#include "torch/device/output_data.h"
 #include "torch/ops/kernel_call.h"
 
 namespace foothill::npu::attention {
@@ -148,7 +149,7 @@ void Problem::backward(const Gradients& gradients, const at::Tensor& like) const
   const bool of_bias = gradients.bias.rows<float>(0).data != nullptr;
   const at::Tensor of_scores =
       of_bias ? new_output({scores}, at::kFloat, like).zero_() : at::Tensor();
-  float* const buffer = of_bias ? of_scores.mutable_data_ptr<float>() : nullptr;
+  float* const buffer = of_bias ? output_data<float>(of_scores) : nullptr;
   const auto of_item = [&](std::int64_t index) {
     const Item& item = items[index];
     return SequenceGradients{gradients.out.rows<const void>(index, item.queries.first),

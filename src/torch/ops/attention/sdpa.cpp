@@ -16,6 +16,7 @@
 
 #include "torch/device/generator.h"
 #include "torch/device/hazards.h"
+#include "torch/device/output_data.h"
 #include "torch/device/streams.h"
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/problem.h"
@@ -181,7 +182,7 @@ at::Tensor empty_like_query(const at::Tensor& query, std::int64_t width) {
 
 at::Tensor scalar_on_device(std::uint64_t value, const at::Tensor& like) {
   at::Tensor tensor = new_output({}, at::kLong, like);
-  *tensor.mutable_data_ptr<std::int64_t>() = static_cast<std::int64_t>(value);
+  *output_data<std::int64_t>(tensor) = static_cast<std::int64_t>(value);
   return tensor;
 }
 

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <functional>
 
+#include "torch/device/output_data.h"
 #include "torch/ops/argument_hazards.h"
 
 namespace foothill::npu::serving {
@@ -76,7 +77,7 @@ void store_rows(const at::Tensor& pages, const Integers& slots, const at::Tensor
   TORCH_INTERNAL_ASSERT(rows.dtype() == pages.dtype() &&
                         rows.numel() == std::ssize(slots) * pages.size(2) * pages.size(3));
   const at::Tensor dense = rows.contiguous();
-  auto* const to = static_cast<std::byte*>(pages.mutable_data_ptr());
+  auto* const to = static_cast<std::byte*>(output_data(pages));
   const auto* const from = static_cast<const std::byte*>(dense.const_data_ptr());
   for_each_run(pages, slots, [&](std::int64_t paged, std::int64_t plain, std::int64_t size) {
     std::memmove(to + paged, from + plain, size);
@@ -85,7 +86,7 @@ void store_rows(const at::Tensor& pages, const Integers& slots, const at::Tensor
 
 at::Tensor load_rows(const at::Tensor& pages, const Integers& slots) {
   at::Tensor rows = pages.new_empty({std::ssize(slots), pages.size(2), pages.size(3)});
-  auto* const to = static_cast<std::byte*>(rows.mutable_data_ptr());
+  auto* const to = static_cast<std::byte*>(output_data(rows));
   const auto* const from = static_cast<const std::byte*>(pages.const_data_ptr());
   for_each_run(pages, slots, [&](std::int64_t paged, std::int64_t plain, std::int64_t size) {
     std::memcpy(to + plain, from + paged, size);
