@@ -110,7 +110,7 @@ def _stream(kernel: str, given: object) -> torch.Stream | None:
         stream = instance(kernel, "stream", given, torch.Stream)
         return stream if stream.device.type == "npu" else None
     # What `npu_stream` gives: the type of the device, its index and the stream's number.
-    if given >> 56 != int(torch._C._autograd.DeviceType.PrivateUse1):
+    if given >> 56 != torch._C._autograd.DeviceType.PrivateUse1.value:
         return None
     return torch.Stream(given % 2**48, (given >> 48) % 2**8, given >> 56)
 

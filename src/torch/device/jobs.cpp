@@ -42,33 +42,6 @@ JobLedger& job_ledger() {
   return instance;
 }
 
-struct QueuedJob {
-  Job job;
-  std::list<JobOutcome>::iterator entry;
-
-  void run() {
-    std::optional<std::string> failure;
-    std::optional<Hazard> hazard;
-    try {
-      // Destroyed before the waiter wakes: releasing a tensor can need a live interpreter.
-      hazard = std::exchange(job, nullptr)();
-    } catch (const c10::Error& error) {
-      failure = error.msg();
-    } catch (const std::exception& error) {
-      failure = error.what();
-    }
-    JobLedger& ledger = job_ledger();
-    const std::scoped_lock lock(ledger.mutex);
-    Jobs::Outcome& outcome = **entry;
-    outcome.ended = true;
-    outcome.failure = std::move(failure);
-    outcome.hazard = std::move(hazard);
-    if (outcome.failure || outcome.hazard) ledger.troubled.push_back(*entry);
-    ledger.running.erase(entry);
-    ledger.job_ended.notify_all();
-  }
-};
-
 /// Takes the ended jobs that have something untold out of the ledger.
 std::vector<JobOutcome> take_untold(std::optional<JobGroup> group) {
   const std::scoped_lock lock(job_ledger().mutex);
@@ -170,6 +143,33 @@ void Jobs::rethrow() const {
 }
 
 struct JobQueue::State {
+  struct QueuedJob {
+    Job job;
+    std::list<JobOutcome>::iterator entry;
+
+    void run() {
+      std::optional<std::string> failure;
+      std::optional<Hazard> hazard;
+      try {
+        // Destroyed before the waiter wakes: releasing a tensor can need a live interpreter.
+        hazard = std::exchange(job, nullptr)();
+      } catch (const c10::Error& error) {
+        failure = error.msg();
+      } catch (const std::exception& error) {
+        failure = error.what();
+      }
+      JobLedger& ledger = job_ledger();
+      const std::scoped_lock lock(ledger.mutex);
+      Jobs::Outcome& outcome = **entry;
+      outcome.ended = true;
+      outcome.failure = std::move(failure);
+      outcome.hazard = std::move(hazard);
+      if (outcome.failure || outcome.hazard) ledger.troubled.push_back(*entry);
+      ledger.running.erase(entry);
+      ledger.job_ended.notify_all();
+    }
+  };
+
   std::mutex mutex;
   std::condition_variable filled;
   std::deque<QueuedJob> jobs;

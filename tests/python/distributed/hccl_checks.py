@@ -23,7 +23,7 @@ from torch import nn
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
-from foothill import _C, HazardError
+from foothill import _C, HazardError, allow_hazards
 
 RANK, SIZE = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 RANKS = range(SIZE)
@@ -429,6 +429,7 @@ def pending_sends_and_receives_share_their_threads():
 
 
 @check
+@allow_hazards("argument")  # A chip takes few sizes of group.
 def ctrl_c_ends_a_wait_and_the_work_goes_on():
     def start(tensor):
         return dist.all_reduce(tensor, async_op=True)

@@ -35,25 +35,26 @@ def test_on_two_ranks(reports, name):
     assert not failures, "\n".join(failures)
 
 
-def on_two_ranks(folder, body):
+def on_ranks(folder, body, size=2):
     """Not under torchrun, which would end the survivors itself. The timeout is 30 minutes."""
     start = """
         import os, signal, sys, time, torch, torch.distributed as dist
-        rank = int(sys.argv[1])
+        rank, size = map(int, sys.argv[1:])
         torch.npu.set_device(rank)
-        dist.init_process_group("hccl", f"file://{os.getcwd()}/store", world_size=2, rank=rank)
+        dist.init_process_group("hccl", f"file://{os.getcwd()}/store", world_size=size, rank=rank)
         tensor = torch.ones(4).npu()
     """
+    code = textwrap.dedent(start) + textwrap.dedent(body)
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-c", textwrap.dedent(start) + textwrap.dedent(body), str(rank)],
+            [sys.executable, "-c", code, str(rank), str(size)],
             cwd=folder,
-            env=os.environ | LOOPBACK,
+            env=os.environ | LOOPBACK | {"FOOTHILL_DEVICES": str(size)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
-        for rank in range(2)
+        for rank in range(size)
     ]
     try:
         outputs = [rank.communicate(timeout=120)[0] for rank in ranks]
@@ -80,9 +81,35 @@ def test_a_dead_rank_gives_the_others_an_error(tmp_path):
                 print("died" if "a rank has died" in str(error) else error)
         dist.destroy_process_group()
     """
-    codes, output = on_two_ranks(tmp_path, body)
+    codes, output = on_ranks(tmp_path, body)
     assert codes == [0, -signal.SIGKILL]
     assert output.split() == ["died", "nothing", "died", "died", "died"]
+
+
+def test_a_rank_that_waits_only_for_a_survivor_hears_of_the_death(tmp_path):
+    body = """
+        apart = dist.new_group([0, 1])
+        dist.all_reduce(tensor)
+        if rank == 2:
+            dist.recv(tensor, 0)
+            os.kill(os.getpid(), signal.SIGKILL)
+        if rank == 1:
+            dist.send(tensor, 0)
+        else:
+            dist.recv(tensor, 1)
+            dist.isend(tensor, 2)
+            try:
+                dist.recv(tensor.clone(), 2)
+            except dist.DistBackendError:
+                pass
+        try:
+            dist.recv(tensor, 0) if rank else dist.all_reduce(tensor)
+        except dist.DistBackendError:
+            dist.all_reduce(failed := torch.ones(1).npu(), group=apart)
+            print(failed.item(), "failed")
+    """
+    codes, output = on_ranks(tmp_path, body, size=3)
+    assert codes == [0, 0, -signal.SIGKILL] and "2.0 failed" in output
 
 
 def test_a_program_can_end_after_ctrl_c_and_hears_of_untold_errors(tmp_path):
@@ -104,7 +131,7 @@ def test_a_program_can_end_after_ctrl_c_and_hears_of_untold_errors(tmp_path):
             except dist.DistBackendError:
                 pass
     """
-    codes, output = on_two_ranks(tmp_path, body)
+    codes, output = on_ranks(tmp_path, body)
     assert codes == [0, 0]
     assert "rank 0 sends 16 bytes to rank 1, which expects 12" in output
 
