@@ -203,7 +203,7 @@ def main() -> int:
     start, step = map(int, options.part.split("/"))
     ops = [op for op in op_db if not options.names or op.full_name in options.names][start::step]
     warnings.simplefilter("ignore")
-    torch.npu.use_compatible_impl(True)
+    torch.get_device_module("npu").use_compatible_impl(True)
 
     met = True
     for name in options.dtypes:

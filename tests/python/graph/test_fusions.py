@@ -309,6 +309,20 @@ def test_quant_matmul_then_gelu(compiler, dtype, approximate, biased):
     assert "gelu" not in compiler.operators()
 
 
+@pytest.mark.parametrize("form", ["gelu_tanh", "gelu_erf"])
+def test_the_fused_gelu_has_the_chips_form(compiler, form, request):
+    def function(x1, x2, scale, pertoken):
+        options = {"pertoken_scale": pertoken, "output_dtype": torch.float16}
+        return F.gelu(torch_npu.npu_quant_matmul(x1, x2, scale, **options))
+
+    if form == "gelu_erf":
+        request.getfixturevalue("ascend950")
+    compiler(function)(*quant_operands())
+    fused = torch.ops.npu.npu_quant_matmul_gelu.default
+    (node,) = compiler.graphs[-1].find_nodes(op="call_function", target=fused)
+    assert node.kwargs["approximate"] == form
+
+
 def test_quant_matmul_without_a_token_scale_is_left(capsys):
     def function(x1, x2, scale, _):
         return F.gelu(torch_npu.npu_quant_matmul(x1, x2, scale, output_dtype=torch.float16))
