@@ -211,6 +211,7 @@ std::optional<c10::StreamId> WriteLog::unfinished(c10::Stream user, const Extent
 }
 
 void note_write(const at::Tensor& tensor) {
+  if (has_used_streams() && is_unchecked) return;
   if (WriteLog* log = log_of(tensor)) log->add(stream_on(tensor.device()), extent_of(tensor));
 }
 

@@ -73,7 +73,7 @@ class WriteLog {
 void note_write(const at::Tensor& tensor);
 void note_write(const c10::Storage& storage);
 
-/// While one lives, this thread's calls report no race.
+/// While one lives, this thread's calls report no race, and what they write is not noted.
 class UncheckedOrder {
  public:
   UncheckedOrder();

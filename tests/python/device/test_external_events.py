@@ -81,6 +81,17 @@ def test_a_stream_that_waits_for_a_blocked_one_is_blocked():
     assert doubled.tolist() == [14] * 4
 
 
+def test_held_work_races_with_nothing_that_comes_before_its_event():
+    x, event, side = torch.ones(2).npu(), torch.npu.ExternalEvent(), torch.npu.Stream()
+    event.wait(side)
+    with torch.npu.stream(side):
+        x.add_(1)
+    x.mul_(5)
+    event.record()
+    side.synchronize()
+    assert x.tolist() == [6, 6]
+
+
 def test_a_graph_that_is_dropped_still_finishes():
     x, event = torch.zeros(2).npu(), torch.npu.ExternalEvent()
     graph, _ = captured(lambda: (event.wait(), x.add_(1)))
