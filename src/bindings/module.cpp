@@ -64,8 +64,7 @@ void bind_machine(py::module_& module) {
 void bind_operator_rules(py::module_& module) {
   module.def("use_compatible_impl", use_compatible_impl);
   module.def("use_float16_products", use_float16_products);
-  module.def("has_exact_gelu", [] { return follows_pytorch(Switchable::kGelu); });
-  module.def("has_max_pool2d_indices", [] { return follows_pytorch(Switchable::kMaxPool2d); });
+  module.def("follows_pytorch", follows_pytorch);
   module.def("has_row_major_results", has_row_major_results);
   module.def("gives_float32_for_integers", gives_float32_for_integers);
 }

@@ -13,7 +13,7 @@ enum class Mode : std::uint8_t { kUnread, kOwn, kCompatible };
 std::atomic<Mode> current_mode = Mode::kOwn;
 std::atomic<bool> float16_products = false;
 
-Mode mode_of(Switchable op) {
+Mode first_mode_of(Switchable op) {
   static std::array<std::atomic<Mode>, 2> modes{};
   std::atomic<Mode>& mode = modes.at(static_cast<std::size_t>(op));
   if (mode == Mode::kUnread) mode = current_mode.load();
@@ -24,12 +24,12 @@ Mode mode_of(Switchable op) {
 
 void use_compatible_impl(bool on) { current_mode = on ? Mode::kCompatible : Mode::kOwn; }
 
-bool follows_pytorch(Switchable op) {
-  return current_chip().generation == Generation::k950 || mode_of(op) == Mode::kCompatible;
+bool follows_pytorch() {
+  return current_chip().generation == Generation::k950 || current_mode == Mode::kCompatible;
 }
 
 bool was_switched_too_late(Switchable op) {
-  return current_chip().generation != Generation::k950 && mode_of(op) != current_mode;
+  return current_chip().generation != Generation::k950 && first_mode_of(op) != current_mode;
 }
 
 void use_float16_products(bool on) { float16_products = on; }

@@ -11,11 +11,10 @@ enum class Switchable : std::uint8_t { kGelu, kMaxPool2d };
 
 void use_compatible_impl(bool on);
 
-/// Whether the operator works as PyTorch defines it. Upstream reads the mode once, at the
-/// operator's first call, and so does this.
-bool follows_pytorch(Switchable op);
+/// Whether those operators work as PyTorch defines them.
+bool follows_pytorch();
 
-/// Whether the mode has been changed since the operator read it.
+/// Whether the mode has changed since the operator first asked this. Upstream reads it only then.
 bool was_switched_too_late(Switchable op);
 
 /// CubeMathType.USE_FP16: matrix products round their float32 operands to float16.

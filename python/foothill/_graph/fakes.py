@@ -129,7 +129,7 @@ def _max_pool3d(call: _Rule, x: _Tensor, *rest: Any) -> Any:
 @_rule("max_pool2d_with_indices")
 def _max_pool2d(call: _Rule, x: _Tensor, kernel: list[int], *rest: Any) -> Any:
     out, indices = call(x, kernel, *rest)
-    if _C.has_max_pool2d_indices():
+    if _C.follows_pytorch():
         return out, _like(indices, torch.int32)
     *planes, height, width = out.shape
     shape = (*planes, kernel[0] * kernel[-1], ((height * width + 15) // 16 + 1) * 32)

@@ -157,7 +157,7 @@ def _quant_matmul_then_gelu(site: Site) -> None:
         # The fused operator has no output_dtype: it gives bfloat16 if the bias is bfloat16.
         width = site.call(aten.sym_size.int, given["x2"], -1)
         bias = site.call(aten.zeros.default, [width], dtype=product.dtype, device=product.device)
-    erf = arguments(site.consumer)["approximate"] == "none" and _C.has_exact_gelu()
+    erf = arguments(site.consumer)["approximate"] == "none" and _C.follows_pytorch()
     fused = site.call(
         npu.npu_quant_matmul_gelu.default,
         *(given[name] for name in ("x1", "x2", "pertoken_scale", "scale")),

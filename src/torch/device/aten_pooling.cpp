@@ -67,7 +67,7 @@ void with_int32_indices(const c10::OperatorHandle& op, Stack* stack) {
 
 void max_pool2d(const c10::OperatorHandle& op, Stack* stack) {
   check_compatible_mode(op, Switchable::kMaxPool2d);
-  if (follows_pytorch(Switchable::kMaxPool2d)) return with_int32_indices(op, stack);
+  if (follows_pytorch()) return with_int32_indices(op, stack);
   const c10::DimVector kernel = arguments_of(op, stack)[1].toDimVector();
   run_on_host(op, stack);
   stack->back() = mask_of(stack->back().toTensor(), kernel.front() * kernel.back());

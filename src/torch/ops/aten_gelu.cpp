@@ -24,7 +24,7 @@ using torch::jit::Stack;
 
 /// Puts the chip's form in place of the caller's. Returns whether that is the tanh form.
 bool choose_form(const c10::OperatorHandle& op, c10::IValue& approximate) {
-  const bool is_free = follows_pytorch(Switchable::kGelu);
+  const bool is_free = follows_pytorch();
   if (approximate.toStringView() != "none") return approximate.toStringView() == "tanh";
   check_compatible_mode(op, Switchable::kGelu);
   if (!is_free) approximate = "tanh";

@@ -91,7 +91,7 @@ def test_gelus_derivatives_follow_its_form(request):
         F.gelu(x.npu(), approximate="fast")
 
 
-def test_compatible_mode_is_read_at_an_operators_first_call(run_python):
+def test_a_switch_of_compatible_mode_after_an_operators_first_call_is_a_hazard(run_python):
     code = """
         import pytest, torch, torch.nn.functional as F, foothill
         x = torch.linspace(-3, 3, 64).view(1, 8, 8)
@@ -100,7 +100,7 @@ def test_compatible_mode_is_read_at_an_operators_first_call(run_python):
         assert F.max_pool2d(x.npu(), 2, return_indices=True)[1].dtype == torch.int32
         torch.npu.use_compatible_impl(False)
         with pytest.warns(foothill.HazardWarning, match="after the operator's first call"):
-            torch.testing.assert_close(F.gelu(x.npu()).cpu(), F.gelu(x))
+            torch.testing.assert_close(F.gelu(x.npu()).cpu(), F.gelu(x, approximate="tanh"))
     """
     run_python(code, TORCH_NPU_USE_COMPATIBLE_IMPL=1)
 
