@@ -29,7 +29,7 @@ demo: build
 
 test: build-tests .venv/has-test
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 
 test-package: build-tests
 	tools/test_package.sh $(BUILD)

@@ -41,6 +41,8 @@ class _Update:
     apply: Callable[[], None]
     # For a scatter whose part is made where it belongs: the updates that make it.
     inner: "list[_Update]" = dataclasses.field(default_factory=list)
+    # Copies around `call` that then go.
+    spared: frozenset[Node] = frozenset()
 
 
 def reinplace(graph: Graph) -> None:
@@ -156,6 +158,7 @@ def _make_part_in_place(update: _Update, home: torch.Tensor, functional: set[Nod
 def _too_early(root: Node, updates: list[_Update], write: Node) -> _Update | None:
     """The first update that would overwrite a value that is still to be read."""
     no_readers = {write} | {update.call for update in updates if update.inner}
+    no_readers = no_readers.union(*(update.spared for update in updates))
     older = nodes.aliases(root) - nodes.aliases(write)
     for update in updates:
         if not update.inner:
@@ -172,7 +175,7 @@ def _too_early(root: Node, updates: list[_Update], write: Node) -> _Update | Non
 def _reads_twice(update: _Update, memory: set[Node]) -> bool:
     operands: list[Node] = []
     map_arg((update.call.args, update.call.kwargs), operands.append)
-    return sum(operand in memory for operand in operands) > 1
+    return sum(operand in memory or operand in update.spared for operand in operands) > 1
 
 
 def _writes_a_dead_temporary(update: _Update) -> bool:
@@ -193,12 +196,35 @@ def _update(node: Node) -> _Update | None:
         return None
     if node.target in _SCATTERS:
         return _Update(node, node, before, lambda: _copy_part(node))
+    if node.target is aten.copy.default and (update := _update_of_a_clone(node)):
+        return update
     in_place, old, new = _in_place_form(node.target), value(before), value(node)
     if in_place is None or not isinstance(old, torch.Tensor) or not nodes.same_shape(old, new):
         return None
     if (old.dtype, old.device) != (new.dtype, new.device):
         return None
     return _Update(node, node, before, lambda: setattr(node, "target", in_place))
+
+
+def _update_of_a_clone(copy: Node) -> _Update | None:
+    """A permuted tensor is traced as cloned, updated and copied back: see fakes.py."""
+    view, source = copy.args[:2]
+    if not (isinstance(view, Node) and isinstance(source, Node) and len(source.users) == 1):
+        return None
+    if not nodes.is_known(source) or source.target in _SCATTERS or not (inner := _update(source)):
+        return None
+    clone = inner.before
+    if inner.spared:
+        return None
+    if clone.target is not aten.clone.default or clone.args[0] is not view or len(clone.users) > 1:
+        return None
+
+    def update_the_view() -> None:
+        inner.apply()
+        _replace(clone, clone.args[0])
+        _replace(copy, source)
+
+    return _Update(copy, source, view, update_the_view, spared=frozenset((clone, copy)))
 
 
 @functools.cache

@@ -44,14 +44,13 @@ void batch_norm_inference(const c10::OperatorHandle& op, Stack* stack) {
   const auto arguments = arguments_of(op, stack);
   const c10::ScalarType dtype = arguments[0].toTensor().scalar_type();
   const double eps = arguments.back().toDouble();
-  const c10::IValue mean = arguments[3];
-  const c10::IValue variance = arguments[4];
-  TORCH_CHECK(is_tensor(mean) && is_tensor(variance), op.schema().name(),
+  TORCH_CHECK(is_tensor(arguments[3]) && is_tensor(arguments[4]), op.schema().name(),
               ": running_mean and running_var must be given unless it is training");
+  const Stack running(&arguments[3], &arguments[5]);
   run_on_host(op, stack);
   const auto results = results_of(op, stack);
-  results[1] = mean.toTensor().to(dtype, /*non_blocking=*/false, /*copy=*/true);
-  results[2] = variance.toTensor().add(eps).rsqrt_().to(dtype);
+  results[1] = running[0].toTensor().to(dtype, /*non_blocking=*/false, /*copy=*/true);
+  results[2] = running[1].toTensor().add(eps).rsqrt_().to(dtype);
 }
 
 /// The parameters and running statistics lie between the input and `training`.

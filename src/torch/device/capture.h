@@ -45,6 +45,6 @@ void intercept_operators(bool on);
 
 /// Tells whether an operator's npu kernel is Python, whose calls are recorded in its place.
 using IsPython = bool (*)(const c10::OperatorHandle& op);
-void set_python_test(IsPython is_python);
+void set_python_test(IsPython test);
 
 }  // namespace foothill::npu

@@ -13,6 +13,7 @@
 
 #include "chip/operator_results.h"
 #include "torch/device/ivalues.h"
+#include "torch/device/row_major.h"
 
 namespace foothill::npu {
 namespace {
@@ -62,7 +63,7 @@ const c10::OperatorHandle* find_out_form(const c10::OperatorHandle& op) {
 }
 
 /// Whether large operands are permuted, yet keep their rows whole, as the heads of attention do.
-/// The CPU's loops are then as fast into a row-major result. Otherwise its blocked copy is faster.
+/// The CPU's loops are then as fast into a row-major result. Otherwise a blocked copy is faster.
 bool gains_by_one_pass(const torch::jit::Stack& arguments) {
   bool any_scattered = false;
   for (const c10::IValue& value : arguments) {
@@ -95,7 +96,7 @@ void make_row_major(const c10::OperatorHandle& op, torch::jit::Stack& results) {
     const at::Tensor& made = results[i].toTensor();
     if (made.defined() && made.layout() == c10::kStrided && !made.is_contiguous() &&
         op.schema().returns()[i].alias_info() == nullptr && is_row_major(op)) {
-      results[i] = made.contiguous();
+      results[i] = row_major_copy(made);
     }
   }
 }

@@ -119,7 +119,8 @@ class NpuStorage final : public c10::StorageImpl {
   static void end_loan(void* lender) {
     auto* storage = static_cast<NpuStorage*>(lender);
     if (kRole == kWriter) storage->drop_copies();
-    if ((storage->aliases_ -= kRole) == 0 && storage->has_lent_bytes_) storage->free_lent_bytes();
+    const bool was_last = storage->aliases_.fetch_sub(kRole) == kRole;
+    if (was_last && storage->has_lent_bytes_) storage->free_lent_bytes();
     c10::raw::intrusive_ptr::decref(storage);
   }
 

@@ -4,6 +4,8 @@
 // permuted row of each choice. With it every expert has the same number of rows, and
 // sorted_indices holds the token of each row.
 
+#include <c10/core/GradMode.h>
+
 #include "torch/ops/composed.h"
 #include "torch/ops/integers.h"
 
@@ -88,7 +90,7 @@ Results permute(const Call& call) {
   }
   // Through float32, a token's gradient is rounded once.
   const Tensor source =
-      tokens.requires_grad() && at::GradMode::is_enabled() ? tokens.to(at::kFloat) : tokens;
+      tokens.requires_grad() && c10::GradMode::is_enabled() ? tokens.to(at::kFloat) : tokens;
   return {source.index_select(0, token_of_row).to(tokens.scalar_type()),
           probs.defined() ? probs.t().flatten().index_select(0, positions) : Tensor(),
           (padded ? token_of_row : token_of_row.argsort(/*stable=*/true)).to(at::kInt)};

@@ -1,6 +1,7 @@
 """Where a chip's results differ from the CPU's: eager, as fake tensors, and compiled."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -451,3 +452,13 @@ def test_sequences_packed_on_the_cpu_are_a_hazard():
         pad_packed_sequence(packed)
     with allow_hazards("argument"):
         assert pad_packed_sequence(packed)[0].tolist() == [[1, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.int64])
+@pytest.mark.parametrize("shape", [(97, 64), (5, 33, 70), (3, 37, 1, 6, 41)])
+def test_every_permutation_of_a_ragged_tensor_gives_its_elements_row_major(dtype, shape):
+    host = torch.randint(-100, 100, shape, dtype=dtype)
+    for order in itertools.permutations(range(len(shape))):
+        result = host.npu().permute(order) + 1
+        assert result.is_contiguous()
+        assert torch.equal(result.cpu(), host.permute(order) + 1)

@@ -21,6 +21,7 @@ from attention_reference import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.testing._internal.optests import aot_autograd_check
 
 LAYOUTS = ["BSH", "SBH", "BSND", "BNSD"]
 SCALE = 0.2
@@ -595,8 +596,12 @@ def test_opcheck():
         "sink": torch.randn(4).npu().requires_grad_(),
     }
     # Its check of the autograd registration knows no npu, and its others take no integer results.
-    utilities = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
+    utilities = ["test_schema", "test_faketensor"]
     torch.library.opcheck(V3.default, (q, k, v, 4, "BNSD"), more, test_utils=utilities)
+    # opcheck would also run backward through the statistics, which have no derivative.
+    aot_autograd_check(
+        lambda *qkv, **more: V3(*qkv, 4, "BNSD", **more)[0], (q, k, v), more, dynamic=True
+    )
     torch.library.opcheck(V1.default, (q, k, v, 4, "BNSD"), more, test_utils="test_schema")
     with torch.no_grad():
         out, most, total, *_ = V1(q, k, v, 4, "BNSD")

@@ -96,7 +96,7 @@ def test_dropout_is_the_same_in_both_passes():
 def test_what_the_kernel_does_not_take_goes_to_pytorch():
     q, k, v = (t.npu().requires_grad_() for t in operands(2, 2, 2, 40, 70, 16, dtype=FP32))
     assert F.scaled_dot_product_attention(q, k, v).grad_fn.name() == OURS
-    short, wide = (q, k[:, :, :50], v[:, :, :50]), (q.double(), k.double(), v.double())
+    short, wide = (q, k[:, :, :50], v[:, :, :50]), [t.to("npu", torch.float64) for t in (q, k, v)]
     for inputs in [(q[0], k[0], v[0]), (q, k[:1], v[:1]), short, wide]:
         out = F.scaled_dot_product_attention(*inputs)
         assert out.grad_fn.name() != OURS
