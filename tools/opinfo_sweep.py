@@ -93,6 +93,8 @@ def run(form: Form, op: OpInfo, sample: SampleInput, device: str) -> Any:
     first, args, kwargs = tree_map(
         lambda value: copied(value, device), (sample.input, sample.args, sample.kwargs)
     )
+    if device == "cpu" and "max_unpool" in op.name:  # Its samples have the npu's int32 indices.
+        args = (args[0].long(),)
     return form(op, first, args, kwargs)
 
 

@@ -97,6 +97,8 @@ class Absolute:
     def difference(self, x: Any, y: Any) -> str | None:
         if isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor):
             return self._of_tensors(x.detach().cpu(), y.detach().cpu())
+        if _are_equal_arrays(x, y):  # Millions of elements would take minutes one by one.
+            return None
         if isinstance(x, Number | np.bool_) or isinstance(y, Number | np.bool_):
             return self._of_numbers(_unwrap(x), _unwrap(y))
         if isinstance(x, OrderedDict) and isinstance(y, OrderedDict):
@@ -139,6 +141,11 @@ class Absolute:
         if misses == 0:
             return None
         return f"{misses} of {x.numel()} elements differ, by up to {gap.max()} > {self.tolerance}"
+
+
+def _are_equal_arrays(x: Any, y: Any) -> bool:
+    are_numeric = all(isinstance(v, np.ndarray) and v.dtype.kind in "biuf" for v in (x, y))
+    return are_numeric and np.array_equal(x, y) and bool(np.isfinite(x).all())
 
 
 def _unwrap(value: Any) -> Any:
