@@ -102,8 +102,12 @@ void split_columns(const Microkernel& kernel, std::int64_t depth, Plan& plan) {
   std::int64_t blocks = std::max(fitting_blocks(kernel, plan), std::min(wanted, n / narrowest));
   if (blocks >= plan.threads) blocks = round_up(blocks, plan.threads);
   plan.columns = piece_size(n, blocks, unit);
-  if (blocks >= plan.threads)
+  if (blocks >= plan.threads) {
     plan.columns = best_width(n, plan.threads, plan.columns, narrowest, unit);
+  } else if (kernel.block_columns > 0 && blocks * (m / (4 * kernel.rows)) < plan.threads) {
+    // Blocks narrower than the kernel likes cost less than idle threads.
+    plan.columns = piece_size(n, plan.threads, unit);
+  }
 
   const std::int64_t across = ceil_div(n, plan.columns);
   std::int64_t least = plan.keeps_sums ? ceil_div(m * plan.columns * kWordBytes, kSumsBytes) : 1;
