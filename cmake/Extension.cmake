@@ -30,7 +30,7 @@ endfunction()
 
 file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/torch/*.cpp)
 set(operator_sources ${device_sources})
-set(operator_pattern "/src/torch/(ops/|distributed/|device/aten_[^m])")
+set(operator_pattern "/src/torch/(ops/|distributed/|aten/[^m]|aten/ma)")
 list(FILTER device_sources EXCLUDE REGEX ${operator_pattern})
 list(FILTER operator_sources INCLUDE REGEX ${operator_pattern})
 add_library(foothill_device OBJECT ${device_sources})

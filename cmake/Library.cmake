@@ -5,8 +5,8 @@ set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
   src/support/*.cpp src/chip/*.cpp src/kernels/*.cpp src/aicore/*.cpp)
 set(every_target_sources ${library_sources})
-list(FILTER library_sources EXCLUDE REGEX "/target/[^/]*$")
-list(FILTER every_target_sources INCLUDE REGEX "/target/[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/isa/[^/]*$")
+list(FILTER every_target_sources INCLUDE REGEX "/isa/[^/]*$")
 list(FILTER every_target_sources EXCLUDE REGEX "/(amx|bf16)_[^/]*$")
 # For tools/test_sanitized.sh: a regular expression for folders of src/ and targets to leave out.
 if(FOOTHILL_OMIT)
@@ -20,7 +20,7 @@ target_include_directories(foothill
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src ${generated})
 target_compile_options(foothill PRIVATE -ffp-contract=off $<$<CONFIG:Release>:-O2>)
 
-# Compiles files of the `target` folders for one instruction set, into namespace foothill::<name>.
+# Compiles files of the `isa` folders for one instruction set, into namespace foothill::<name>.
 # A file x.cpp defines install_x(KernelTable&).
 function(add_kernel_target name vector_bytes)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;OPTIONS")
@@ -61,13 +61,13 @@ inline void install(KernelTable&) {}\n}\n" PARENT_SCOPE)
 inline void install(KernelTable& table) {\n${calls}}\n}\n" PARENT_SCOPE)
 endfunction()
 
-set(integer_gemm src/kernels/gemm/target/integer_gemm.cpp)
-file(GLOB bf16_sources CONFIGURE_DEPENDS src/kernels/*/target/bf16_*.cpp)
+set(integer_gemm src/kernels/gemm/isa/integer_gemm.cpp)
+file(GLOB bf16_sources CONFIGURE_DEPENDS src/kernels/*/isa/bf16_*.cpp)
 add_kernel_target(portable 16 SOURCES ${every_target_sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
-  file(GLOB amx_sources CONFIGURE_DEPENDS src/kernels/*/target/amx_*.cpp)
+  file(GLOB amx_sources CONFIGURE_DEPENDS src/kernels/*/isa/amx_*.cpp)
   add_kernel_target(avx2 32 SOURCES ${every_target_sources} OPTIONS ${avx2})
   add_kernel_target(avx_vnni 32 SOURCES ${integer_gemm} OPTIONS ${avx2} -mavxvnni -DFOOTHILL_VNNI)
   add_kernel_target(avx512 64 SOURCES ${every_target_sources} OPTIONS ${avx512})

@@ -26,7 +26,7 @@ VARIABLE = "_FOOTHILL_JOURNAL"
 # Where the files go. None outside `foothill run`.
 FOLDER = os.environ.get(VARIABLE) or None
 
-# `Gauges` in src/torch/device/memory_gauge.cpp, which writes the .memory files.
+# `Gauges` in src/torch/device/memory/memory_gauge.cpp, which writes the .memory files.
 _MAX_DEVICES = 16
 _GAUGES = struct.Struct(f"32s8sqq{2 * _MAX_DEVICES}q")
 # A line of a .findings file is a count of this width, which a repeat overwrites, and then JSON.

@@ -13,7 +13,7 @@
 #include "aicore/queue.h"
 #include "aicore/vector.h"
 #include "bindings/kernel_arguments.h"
-#include "torch/ops/tier.h"
+#include "torch/ops/core/tier.h"
 
 namespace foothill::aicore {
 namespace {

@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "torch/device/backlog.h"
-#include "torch/device/capture.h"
-#include "torch/device/event.h"
-#include "torch/device/graph.h"
-#include "torch/device/launch.h"
+#include "torch/device/graph/backlog.h"
+#include "torch/device/graph/capture.h"
+#include "torch/device/graph/graph.h"
+#include "torch/device/graph/launch.h"
+#include "torch/device/runtime/event.h"
 
 namespace foothill::npu {
 namespace {

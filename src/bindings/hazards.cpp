@@ -1,8 +1,8 @@
 #include "bindings/hazards.h"
 
 #include "support/hazards.h"
-#include "torch/device/hazards.h"
-#include "torch/device/streams.h"
+#include "torch/device/hazards/hazards.h"
+#include "torch/device/runtime/streams.h"
 
 namespace foothill::npu {
 namespace {

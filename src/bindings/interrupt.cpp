@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "torch/device/interrupt.h"
+#include "torch/device/runtime/interrupt.h"
 
 namespace foothill::npu {
 namespace {

@@ -5,9 +5,9 @@
 #include <bit>
 #include <string>
 
-#include "torch/device/loan.h"
-#include "torch/device/storage.h"
-#include "torch/device/streams.h"
+#include "torch/device/fallback/loan.h"
+#include "torch/device/memory/storage.h"
+#include "torch/device/runtime/streams.h"
 
 namespace foothill::npu {
 

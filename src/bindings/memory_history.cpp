@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "torch/device/memory_pool.h"
+#include "torch/device/memory/memory_pool.h"
 
 namespace foothill::npu {
 namespace {

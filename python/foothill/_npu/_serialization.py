@@ -1,6 +1,6 @@
 """The parts of saving and copying an npu tensor that PyTorch does in Python.
 
-src/torch/device/serialization.cpp puts a tensor's format into its metadata, and takes it out.
+src/torch/device/memory/serialization.cpp puts a tensor's format into its metadata, and takes it out.
 """
 
 import functools

@@ -6,15 +6,15 @@
 #include "chip/chip.h"
 #include "chip/machine.h"
 #include "support/hazards.h"
-#include "torch/device/fallback.h"
-#include "torch/device/generator.h"
-#include "torch/device/guard.h"
+#include "torch/device/fallback/fallback.h"
 #include "torch/device/lazy_views.h"
-#include "torch/device/memory_pool.h"
-#include "torch/device/pinned_allocator.h"
-#include "torch/device/runtime.h"
-#include "torch/device/serialization.h"
-#include "torch/device/storage.h"
+#include "torch/device/memory/memory_pool.h"
+#include "torch/device/memory/pinned_allocator.h"
+#include "torch/device/memory/serialization.h"
+#include "torch/device/memory/storage.h"
+#include "torch/device/runtime/generator.h"
+#include "torch/device/runtime/guard.h"
+#include "torch/device/runtime/runtime.h"
 
 namespace foothill::npu {
 namespace {

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "torch/device/ivalues.h"
+#include "torch/device/runtime/ivalues.h"
 
 namespace foothill::npu {
 namespace lazy_views {

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "torch/device/hazards.h"
+#include "torch/device/hazards/hazards.h"
 #include "torch/distributed/transport.h"
 
 namespace foothill::npu {

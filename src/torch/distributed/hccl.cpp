@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "chip/chip.h"
-#include "torch/device/capture.h"
-#include "torch/device/runtime.h"
-#include "torch/device/storage.h"
-#include "torch/device/streams.h"
+#include "torch/device/graph/capture.h"
+#include "torch/device/memory/storage.h"
+#include "torch/device/runtime/runtime.h"
+#include "torch/device/runtime/streams.h"
 #include "torch/distributed/communicator.h"
 #include "torch/distributed/work.h"
 

@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "torch/device/capture.h"
-#include "torch/device/runtime.h"
-#include "torch/device/streams.h"
+#include "torch/device/graph/capture.h"
+#include "torch/device/runtime/runtime.h"
+#include "torch/device/runtime/streams.h"
 
 namespace foothill::npu {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "torch/device/jobs.h"
+#include "torch/device/runtime/jobs.h"
 
 namespace foothill::npu {
 

@@ -16,6 +16,7 @@ LAYERS = [
     "torch/device/",
     "torch/distributed/",
     "torch/ops/",
+    "torch/aten/",
     "bindings/",
     "programs/",
 ]

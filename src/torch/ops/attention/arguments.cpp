@@ -2,9 +2,9 @@
 
 #include <string>
 
-#include "torch/device/temporaries.h"
-#include "torch/ops/argument_hazards.h"
-#include "torch/ops/kernel_call.h"
+#include "torch/device/memory/temporaries.h"
+#include "torch/ops/core/argument_hazards.h"
+#include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu::attention {
 

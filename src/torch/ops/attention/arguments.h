@@ -10,8 +10,8 @@
 #include <initializer_list>
 #include <vector>
 
-#include "torch/ops/checks.h"
-#include "torch/ops/named_arguments.h"
+#include "torch/ops/core/checks.h"
+#include "torch/ops/core/named_arguments.h"
 
 namespace foothill::npu::attention {
 

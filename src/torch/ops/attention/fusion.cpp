@@ -6,16 +6,16 @@
 #include <string>
 
 #include "support/integers.h"
-#include "torch/device/generator.h"
-#include "torch/device/hazards.h"
-#include "torch/device/output_data.h"
-#include "torch/ops/argument_hazards.h"
+#include "torch/device/hazards/hazards.h"
+#include "torch/device/memory/output_data.h"
+#include "torch/device/runtime/generator.h"
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/masks.h"
 #include "torch/ops/attention/problem.h"
-#include "torch/ops/catalogue.h"
-#include "torch/ops/chip_checks.h"
-#include "torch/ops/kernel_call.h"
+#include "torch/ops/core/argument_hazards.h"
+#include "torch/ops/core/catalogue.h"
+#include "torch/ops/core/chip_checks.h"
+#include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu::attention::fusion {
 namespace {

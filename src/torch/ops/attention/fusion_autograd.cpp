@@ -4,10 +4,10 @@
 #include <array>
 #include <string>
 
-#include "torch/device/hazards.h"
+#include "torch/device/hazards/hazards.h"
 #include "torch/ops/attention/arguments.h"
-#include "torch/ops/gradient.h"
-#include "torch/ops/no_derivative.h"
+#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/no_derivative.h"
 
 namespace foothill::npu::attention::fusion_autograd {
 namespace {

@@ -3,8 +3,8 @@
 
 #include "torch/ops/attention/inference_call.h"
 #include "torch/ops/attention/problem.h"
-#include "torch/ops/catalogue.h"
-#include "torch/ops/chip_checks.h"
+#include "torch/ops/core/catalogue.h"
+#include "torch/ops/core/chip_checks.h"
 
 namespace foothill::npu::attention::inference {
 namespace {

@@ -9,12 +9,12 @@
 #include <string>
 
 #include "support/integers.h"
-#include "torch/device/output_data.h"
-#include "torch/ops/argument_hazards.h"
+#include "torch/device/memory/output_data.h"
 #include "torch/ops/attention/masks.h"
 #include "torch/ops/attention/problem.h"
-#include "torch/ops/kernel_call.h"
-#include "torch/ops/quantized_tensor.h"
+#include "torch/ops/core/argument_hazards.h"
+#include "torch/ops/core/kernel_call.h"
+#include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu::attention::inference {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "torch/ops/attention/problem.h"
-#include "torch/ops/kernel_call.h"
+#include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu::attention::inference {
 namespace {

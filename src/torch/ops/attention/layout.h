@@ -15,7 +15,7 @@
 #include <string_view>
 
 #include "kernels/attention/attention.h"
-#include "torch/ops/checks.h"
+#include "torch/ops/core/checks.h"
 
 namespace foothill::npu::attention {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "torch/device/packed_copy.h"
-#include "torch/ops/argument_hazards.h"
+#include "torch/device/memory/packed_copy.h"
+#include "torch/ops/core/argument_hazards.h"
 
 namespace foothill::npu::attention {
 namespace masks {

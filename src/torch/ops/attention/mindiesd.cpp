@@ -5,12 +5,12 @@
 #include <limits>
 
 #include "chip/chip.h"
-#include "torch/ops/argument_hazards.h"
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/problem.h"
-#include "torch/ops/catalogue.h"
-#include "torch/ops/chip_checks.h"
-#include "torch/ops/kernel_call.h"
+#include "torch/ops/core/argument_hazards.h"
+#include "torch/ops/core/catalogue.h"
+#include "torch/ops/core/chip_checks.h"
+#include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu::attention::mindiesd {
 namespace {

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "support/integers.h"
-#include "torch/device/output_data.h"
-#include "torch/ops/kernel_call.h"
+#include "torch/device/memory/output_data.h"
+#include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu::attention {
 namespace problem {

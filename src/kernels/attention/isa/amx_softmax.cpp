@@ -1,0 +1,12 @@
+#include "kernels/attention/isa/online_softmax.h"
+#include "kernels/gemm/isa/pair_encodings.h"
+#include "kernels/table.h"
+
+namespace foothill::FOOTHILL_TARGET {
+
+void install_amx_softmax(KernelTable& table) {
+  table.attention.bfloat16_softmax = online_softmax<PairWords<1>>;
+  table.attention.float16_softmax = online_softmax<PairWords<3>>;
+}
+
+}  // namespace foothill::FOOTHILL_TARGET

@@ -1,0 +1,29 @@
+// Float products by fused multiply-add. The 16-bit types are widened, exactly, as they are read.
+
+#include "kernels/gemm/isa/few_rows.h"
+#include "kernels/table.h"
+
+namespace foothill::FOOTHILL_TARGET {
+namespace {
+
+struct FloatArithmetic {
+  using Encoding = FloatWords;
+  using Sum = Floats;
+  FOOTHILL_INLINE static Sum step(Sum sum, Words left, Words right) {
+    return multiply_add(as<Floats>(left), as<Floats>(right), sum);
+  }
+  FOOTHILL_INLINE static Floats total(Sum sum) { return sum; }
+};
+
+}  // namespace
+
+void install_float_gemm(KernelTable& table) {
+  const GemmFamily family{
+      .tiled = register_tile_kernel<FloatArithmetic>(256, 2),
+      .direct =
+          few_rows_kernel<FloatArithmetic, DType::kFloat16, DType::kBFloat16, DType::kFloat32>(1)};
+  table.gemm.float16 = table.gemm.bfloat16 = table.gemm.float32 = family;
+  table.gemm.float_by_integers = few_rows_kernel<FloatArithmetic, DType::kInt8, DType::kInt4>(1);
+}
+
+}  // namespace foothill::FOOTHILL_TARGET

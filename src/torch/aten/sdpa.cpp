@@ -1,0 +1,274 @@
+// scaled_dot_product_attention asks a hook which kernel suits its device. Ours answers with the
+// operator that PyTorch keeps for out-of-tree devices, or else as the CPU's hook would.
+
+#include <ATen/Context.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice_native.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_permuted.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "torch/device/hazards/hazards.h"
+#include "torch/device/memory/output_data.h"
+#include "torch/device/runtime/generator.h"
+#include "torch/device/runtime/streams.h"
+#include "torch/ops/attention/arguments.h"
+#include "torch/ops/attention/problem.h"
+#include "torch/ops/core/kernel_call.h"
+
+namespace foothill::npu::attention::sdpa {
+namespace {
+
+bool known(const c10::SymBool& condition) { return condition.guard_or_false(__FILE__, __LINE__); }
+
+/// Whether the kernel can take these arguments. PyTorch's paths take, or refuse, all others.
+bool is_supported(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                  const at::Tensor& mask, double dropout, bool groups) {
+  const c10::ScalarType dtype = query.scalar_type();
+  // The operator has no rule for vmap, which may lie under any of torch.func's wrappers.
+  constexpr c10::DispatchKeySet kTransforms(
+      {c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
+  const auto is_plain = [&](const at::Tensor& tensor) {
+    return !tensor.key_set().has_any(kTransforms) && !tensor.is_nested() &&
+           tensor.layout() == at::kStrided && tensor.device() == query.device() &&
+           known(tensor.sym_numel().sym_gt(0));
+  };
+  for (const at::Tensor* tensor : {&query, &key, &value}) {
+    if (!is_plain(*tensor) || tensor->dim() != 4 || tensor->scalar_type() != dtype) return false;
+  }
+  const auto agree = [](const at::Tensor& a, const at::Tensor& b, std::int64_t axis) {
+    return known(a.sym_size(axis).sym_eq(b.sym_size(axis)));
+  };
+  const bool keeps_some = dropout >= 0 && dropout < 1;
+  const bool heads_agree =
+      groups ? known((query.sym_size(1) % key.sym_size(1)).sym_eq(0)) : agree(query, key, 1);
+  if ((dtype != at::kHalf && dtype != at::kBFloat16 && dtype != at::kFloat) || !keeps_some ||
+      !heads_agree || !agree(query, key, 0) || !agree(query, key, 3) || !agree(key, value, 0) ||
+      !agree(key, value, 1) || !agree(key, value, 2)) {
+    return false;
+  }
+  if (!mask.defined()) return true;
+  if (!is_plain(mask) || mask.dim() < 2 || mask.dim() > 4) return false;
+  for (std::int64_t axis = -mask.dim(); axis < 0; ++axis) {
+    const c10::SymInt wanted = axis == -1 ? key.sym_size(2) : query.sym_size(axis);
+    if (!known(mask.sym_size(axis).sym_eq(wanted)) && !known(mask.sym_size(axis).sym_eq(1)))
+      return false;
+  }
+  return true;
+}
+
+/// In float32, PyTorch's flash kernel is the faster one if both sequences are this short. A
+/// symbolic length counts as long, so that it needs no guard.
+bool is_short(const at::Tensor& tensor) {
+  constexpr std::int64_t kLong = 64;
+  return tensor.sym_size(2).maybe_as_int().value_or(kLong) < kLong;
+}
+
+/// Upstream gives a boolean mask to npu_fusion_attention, which broadcasts over fewer axes.
+void check_mask_shape(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask) {
+  constexpr std::int64_t kMostWidth = 512;
+  const auto is_one = [&](std::int64_t axis) { return known(mask.sym_size(axis).sym_eq(1)); };
+  if (mask.scalar_type() != at::kBool) return;
+  const bool is_whole = known(mask.sym_size(-2).sym_eq(query.sym_size(2))) &&
+                        known(mask.sym_size(-1).sym_eq(key.sym_size(2)));
+  if (is_whole && (mask.dim() == 2 || (mask.dim() == 4 && (is_one(1) || !is_one(0) ||
+                                                           known(query.sym_size(0).sym_eq(1)))))) {
+    return;
+  }
+  // With these widths, upstream takes PyTorch's own path.
+  if (known(query.sym_size(3).sym_gt(kMostWidth)) ||
+      (query.scalar_type() == at::kFloat && known((query.sym_size(3) % 4).sym_ne(0)))) {
+    return;
+  }
+  report({"argument", "scaled_dot_product_attention",
+          c10::str("the chip's kernel cannot broadcast a boolean attn_mask of shape ",
+                   mask.sym_sizes(), ", and only the newest torch_npu expands it first"),
+          "Expand attn_mask to [batch, 1, queries, keys]."});
+}
+
+std::int64_t choose_backend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                            const std::optional<at::Tensor>& mask, double dropout, bool is_causal,
+                            std::optional<double> scale, bool groups) {
+  const auto on_cpu = [&] {
+    return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, is_causal, scale,
+                                             groups);
+  };
+  const at::Context& context = at::globalContext();
+  // Programs ask for a fused kernel by any of these names.
+  const bool enabled = context.userEnabledOverrideableSDP() || context.userEnabledFlashSDP() ||
+                       context.userEnabledMemEfficientSDP();
+  if (!is_supported(query, key, value, or_undefined(mask), dropout, groups)) return on_cpu();
+  if (or_undefined(mask).defined()) check_mask_shape(query, key, *mask);
+  if (!enabled) return on_cpu();
+  // Asking the CPU's hook throws if it has neither of its kernels to offer.
+  constexpr auto kFlash = static_cast<std::int64_t>(at::SDPBackend::flash_attention);
+  if (query.scalar_type() == at::kFloat && is_short(query) && is_short(key) &&
+      context.userEnabledMathSDP() && on_cpu() == kFlash) {
+    return kFlash;
+  }
+  return static_cast<std::int64_t>(at::SDPBackend::overrideable);
+}
+
+/// A mask with four dimensions and a column for every key.
+at::Tensor full_rows(at::Tensor mask, std::int64_t keys) {
+  while (mask.dim() < 4) mask = mask.unsqueeze(0);
+  return mask.expand({-1, -1, -1, keys});
+}
+
+Problem problem_of(const Checks& check, const Arguments& arguments) {
+  const at::Tensor& query = arguments["query"].tensor();
+  const at::Tensor& key = arguments.required("key");
+  const at::Tensor& value = arguments.required("value");
+  const at::Tensor& bias = arguments["attn_bias"].tensor();
+  const double dropout = arguments["dropout_p"].real();
+  check_order(check.op(), key);
+  check_order(check.op(), value);
+  TORCH_CHECK(
+      is_supported(query, key, value, bias, dropout, true), check.op(),
+      ": these arguments need another backend. Call scaled_dot_product_attention, which picks one");
+  check.tensor("attn_bias", bias, {at::kHalf, at::kBFloat16, at::kFloat});
+  const Argument scale = arguments["scale"];
+  Problem problem(extents_of(check, "query", query, "BNSD", query.size(1)),
+                  extents_of(check, "value", value, "BNSD", value.size(1)), query.scalar_type(),
+                  scale ? scale.real() : 1 / std::sqrt(static_cast<double>(query.size(3))));
+  const Band band = arguments["is_causal"].flag() ? Band{.end = 1} : Band{};
+  for (std::int64_t i = 0; i < query.size(0); ++i)
+    problem.add_item({0, query.size(2)}, {0, key.size(2)}, band);
+  problem.query = Grid(query, "BNSD");
+  problem.key = Grid(key, "BNSD");
+  problem.value = Grid(value, "BNSD");
+  if (bias.defined()) {
+    problem.bias = Grid(full_rows(bias, key.size(2)), "BNSD");
+    problem.attention.bias_dtype = kernel_dtype(bias.scalar_type());
+  }
+  problem.attention.dropout.keep = static_cast<float>(1 - dropout);
+  return problem;
+}
+
+/// A result must have the strides that PyTorch's Meta kernel gives it, and the kernel dense rows.
+class Output {
+ public:
+  explicit Output(at::Tensor result)
+      : result_(std::move(result)),
+        written_(result_.stride(-1) == 1
+                     ? result_
+                     : new_output(result_.sym_sizes(), result_.scalar_type(), result_)) {}
+
+  Grid grid() const { return {written_, "BNSD"}; }
+  at::Tensor finish() const {
+    note_write(result_);
+    return written_.is_same(result_) ? result_ : result_.copy_(written_);
+  }
+
+ private:
+  at::Tensor result_;
+  at::Tensor written_;
+};
+
+at::Tensor empty_like_query(const at::Tensor& query, std::int64_t width) {
+  if (width == query.size(3)) return at::empty_like(query);
+  std::array<std::int64_t, 4> order{0, 1, 2, 3};
+  std::ranges::stable_sort(order, std::greater{},
+                           [&](std::int64_t axis) { return query.stride(axis); });
+  return at::empty_permuted({query.size(0), query.size(1), query.size(2), width}, order,
+                            query.options());
+}
+
+at::Tensor scalar_on_device(std::uint64_t value, const at::Tensor& like) {
+  at::Tensor tensor = new_output({}, at::kLong, like);
+  *output_data<std::int64_t>(tensor) = static_cast<std::int64_t>(value);
+  return tensor;
+}
+
+Results forward(const Arguments& arguments) {
+  const at::Tensor& query = arguments["query"].tensor();
+  const Checks check(arguments.op(), "query", query);
+  TORCH_CHECK_NOT_IMPLEMENTED(!arguments["return_debug_mask"].flag(), check.op(),
+                              ": return_debug_mask is not implemented");
+  Problem problem = problem_of(check, arguments);
+  Dropout& dropout = problem.attention.dropout;
+  if (dropout.keep < 1) {
+    const RandomStream stream = next_stream(std::nullopt, query.device());
+    dropout.seed = stream.seed;
+    dropout.offset = stream.offset;
+  }
+  const Output out(empty_like_query(query, problem.attention.value_width));
+  const at::Tensor max = new_output(query.sym_sizes().slice(0, 3), at::kFloat, query);
+  const at::Tensor sum = new_output(max.sym_sizes(), at::kFloat, query);
+  problem.out = out.grid();
+  problem.max = Grid(max, "BNS");
+  problem.sum = Grid(sum, "BNS");
+  problem.forward();
+  const at::Tensor none;
+  return {out.finish(),
+          into_log_sum_exp(max, sum),
+          none,
+          none,
+          query.size(2),
+          problem.items[0].keys.count,
+          scalar_on_device(dropout.seed, query),
+          scalar_on_device(dropout.offset, query),
+          none};
+}
+
+Results backward(const Arguments& arguments) {
+  const at::Tensor& query = arguments["query"].tensor();
+  const Checks check(arguments.op(), "query", query);
+  Problem problem = problem_of(check, arguments);
+  Dropout& dropout = problem.attention.dropout;
+  if (dropout.keep < 1) {
+    dropout.seed =
+        *arguments.required("philox_seed", check, at::kLong, {}).const_data_ptr<std::int64_t>();
+    dropout.offset =
+        *arguments.required("philox_offset", check, at::kLong, {}).const_data_ptr<std::int64_t>();
+  }
+  const c10::SymDimVector sizes{query.size(0), query.size(1), query.size(2),
+                                problem.attention.value_width};
+  // The weights are exp(score - logsumexp), so that can stand for the largest score, with a sum
+  // of 1.
+  const at::Tensor& lse =
+      arguments.required("logsumexp", check, at::kFloat, query.sym_sizes().slice(0, 3));
+  problem.max = Grid(lse, "BNS");
+  problem.sum = Grid(lse.ne(-std::numeric_limits<double>::infinity()).to(at::kFloat), "BNS");
+  problem.out = Grid(arguments.required("out", check, query.scalar_type(), sizes), "BNSD");
+
+  const at::Tensor& bias = arguments["attn_bias"].tensor();
+  at::Tensor bias_sums;
+  if (bias.defined() && arguments["grad_input_mask"].value.toListRef()[3].toBool()) {
+    bias_sums =
+        new_output(full_rows(bias, problem.items[0].keys.count).sym_sizes(), at::kFloat, query)
+            .zero_();
+  }
+  const Output of_query(at::empty_like(query));
+  const Output of_key(at::empty_like(arguments.required("key")));
+  const Output of_value(at::empty_like(arguments.required("value")));
+  problem.backward({Grid(arguments.required("grad_out", check, query.scalar_type(), sizes), "BNSD"),
+                    of_query.grid(), of_key.grid(), of_value.grid(), Grid(bias_sums, "BNSD")},
+                   query);
+  const at::Tensor of_bias = bias_sums.defined()
+                                 ? at::empty_like(bias).copy_(at::sum_to(bias_sums, bias.sizes()))
+                                 : at::Tensor();
+  return {of_query.finish(), of_key.finish(), of_value.finish(), of_bias};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("_scaled_dot_product_fused_attention_overrideable", boxed<forward>());
+  m.impl("_scaled_dot_product_fused_attention_overrideable_backward", boxed<backward>());
+}
+
+}  // namespace foothill::npu::attention::sdpa
+
+namespace at::native {
+
+REGISTER_PRIVATEUSE1_DISPATCH(_fused_sdp_choice_stub,
+                              &foothill::npu::attention::sdpa::choose_backend)
+
+}  // namespace at::native

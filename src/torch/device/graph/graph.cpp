@@ -1,0 +1,280 @@
+#include "torch/device/graph/graph.h"
+
+#include <ATen/core/GraphImplInterface.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <atomic>
+#include <fstream>
+#include <mutex>
+#include <sstream>
+#include <utility>
+
+#include "torch/device/graph/backlog.h"
+#include "torch/device/graph/capture.h"
+#include "torch/device/graph/player.h"
+#include "torch/device/runtime/event.h"
+#include "torch/device/runtime/ivalues.h"
+#include "torch/device/runtime/runtime.h"
+#include "torch/device/runtime/streams.h"
+
+namespace foothill::npu {
+
+struct Graph::Recording {
+  std::mutex mutex;  // Held to play or to change the groups.
+  std::vector<std::vector<Node>> groups;
+  std::vector<RandomRange> random_ranges;
+  std::shared_ptr<Event> lengths_set;
+};
+
+namespace {
+
+/// A replay, as a task that can go on from where it had to stop.
+struct Replay {
+  std::shared_ptr<Graph::Recording> recording;
+  c10::Stream stream;
+  Player player;
+  std::size_t group = 0;
+  std::size_t node = 0;
+
+  bool operator()(InFlight& in_flight) {
+    const std::scoped_lock lock(recording->mutex);
+    for (; group < recording->groups.size(); ++group, node = 0) {
+      for (const std::vector<Node>& nodes = recording->groups[group]; node < nodes.size(); ++node) {
+        if (!player.play(nodes[node], stream, in_flight)) return false;
+      }
+    }
+    in_flight.wait_for_all();
+    return true;
+  }
+};
+
+bool calls_the_same(const Node& first, const Node& second) {
+  const Step* a = std::get_if<Step>(&first);
+  const Step* b = std::get_if<Step>(&second);
+  return a != nullptr && b != nullptr ? a->op == b->op : first.index() == second.index();
+}
+
+std::vector<at::Tensor> tensors_in(const std::vector<c10::IValue>& values) {
+  std::vector<at::Tensor> tensors;
+  for (const c10::IValue& value : values) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  }
+  return tensors;
+}
+
+/// The steps that the call makes of its present arguments, ending with copies to its old results.
+std::vector<Step> recorded_anew(const PythonCall& call) {
+  const c10::impl::ExcludeDispatchKeyGuard as_at_capture(kAboveKernels -
+                                                         c10::DispatchKeySet(kCaptureKey));
+  begin_capture();
+  const auto end = c10::make_scope_exit([] { end_capture(); });
+  {
+    torch::jit::Stack stack = call.arguments;
+    call.op.callBoxed(stack);
+    const std::vector<at::Tensor> made = tensors_in(stack);
+    const std::vector<at::Tensor> kept = tensors_in(call.results);
+    TORCH_CHECK(std::ranges::equal(made, kept, {}, &at::Tensor::sizes, &at::Tensor::sizes),
+                "NPUGraph.update: the new lengths change the shape of a result of ",
+                call.op.operator_name());
+    for (std::size_t i = 0; i < made.size(); ++i) kept[i].copy_(made[i]);
+  }
+  std::vector<Step> steps;
+  for (Node& node : take_nodes()) {
+    steps.push_back(std::get<Step>(std::move(node)));
+    steps.back().draw.reset();  // It lies outside the graph's ranges.
+  }
+  return steps;
+}
+
+void describe_step(std::ostream& text, const Step& step) {
+  text << step.op.operator_name();
+  for (const View& input : step.inputs) {
+    text << ' ' << input.geometry.scalar_type() << input.geometry.sizes();
+  }
+  text << '\n';
+}
+
+}  // namespace
+
+Graph::~Graph() { reset(); }
+
+c10::MempoolId_t Graph::new_pool() {
+  static std::atomic<c10::CaptureId_t> made = 0;
+  return {0, ++made};
+}
+
+void Graph::capture_begin(c10::MempoolId_t pool, bool awaits_lengths) {
+  TORCH_CHECK(state_ == State::kEmpty, "This NPUGraph instance already owns a captured graph. ",
+              "To capture another, reset it or create a new instance");
+  stream_ = current_stream();
+  TORCH_CHECK(stream_->id() != 0, "NPU graphs must be captured on a non-default stream");
+  recording_ = std::make_shared<Recording>();
+  if (awaits_lengths) recording_->lengths_set = std::make_shared<Event>(/*is_external=*/true);
+  begin_capture(recording_->lengths_set);
+  join_capture(*stream_);
+  pool_ = pool == c10::MempoolId_t{} ? new_pool() : pool;
+  state_ = State::kCapturing;
+}
+
+void Graph::capture_end() {
+  TORCH_CHECK(state_ == State::kCapturing && is_capturing(),
+              "capture_end() called before capture_begin().");
+  if (stream_ != current_stream()) {
+    reset();
+    TORCH_CHECK(false, "Capture must end on the same stream it began on.");
+  }
+  end_group();
+  state_ = State::kReady;
+  recording_->random_ranges = end_capture();
+}
+
+void Graph::replay() {
+  require_ready("replay");
+  TORCH_CHECK(!is_capturing(), "NPUGraph.replay cannot be called while a graph is being captured");
+  const c10::DeviceGuard device(stream_->device());
+  const c10::Stream stream = current_stream();
+  submit(stream, Replay{recording_, stream, Player(recording_->random_ranges)});
+}
+
+void Graph::reset() {
+  // An abandoned capture must not go on recording the program.
+  if ((state_ == State::kCapturing || state_ == State::kUpdating) && is_capturing()) end_capture();
+  state_ = State::kEmpty;
+  recording_.reset();
+}
+
+c10::MempoolId_t Graph::pool() const {
+  require_ready("pool()");
+  return pool_;
+}
+
+std::string Graph::describe() const {
+  require_ready("debug_dump");
+  std::ostringstream text;
+  for (const std::vector<Node>& group : recording_->groups) {
+    for (const Node& node : group) {
+      if (const auto* step = std::get_if<Step>(&node)) {
+        describe_step(text, *step);
+      } else if (const auto* python = std::get_if<PythonCall>(&node)) {
+        for (const Step& part : python->steps) describe_step(text, part);
+      } else {
+        text << (std::holds_alternative<EventWait>(node) ? "wait" : "record") << " event\n";
+      }
+    }
+  }
+  return text.str();
+}
+
+std::size_t Graph::end_group() {
+  TORCH_CHECK(state_ == State::kCapturing && is_capturing(),
+              "A task group can be marked only while its graph is being captured");
+  recording_->groups.push_back(take_nodes());
+  return recording_->groups.size() - 1;
+}
+
+void Graph::update_begin(std::size_t group) {
+  require_ready("graph_task_update_begin");
+  TORCH_CHECK(group < recording_->groups.size(),
+              "graph_task_update_begin: the handle is of an older capture");
+  begin_capture();
+  updated_group_ = group;
+  state_ = State::kUpdating;
+}
+
+void Graph::update_end(c10::Stream stream) {
+  TORCH_CHECK(state_ == State::kUpdating && is_capturing(),
+              "graph_task_update_end called before graph_task_update_begin");
+  std::vector<Node> nodes = take_nodes();
+  state_ = State::kReady;
+  end_capture();
+  {
+    const std::scoped_lock lock(recording_->mutex);
+    const std::vector<Node>& group = recording_->groups[updated_group_];
+    TORCH_CHECK(std::ranges::equal(nodes, group, calls_the_same),
+                "graph_task_update_end: an update must call the operators of its task group, in ",
+                "the same order. The group has ", group.size(), " and the update ", nodes.size());
+    for (std::size_t i = 0; i < nodes.size(); ++i) {
+      if (auto* step = std::get_if<Step>(&nodes[i])) step->draw = std::get<Step>(group[i]).draw;
+    }
+  }
+  submit(stream, [recording = recording_, group = updated_group_,
+                  nodes = std::move(nodes)](InFlight& /*in_flight*/) mutable {
+    const std::scoped_lock lock(recording->mutex);
+    recording->groups[group].swap(nodes);
+    return true;
+  });
+}
+
+void Graph::update_lengths(const std::vector<Lengths>& updates) {
+  require_ready("update");
+  TORCH_CHECK(recording_->lengths_set, "The current graph configuration does not support update: ",
+              "capture it with auto_dispatch_capture=True");
+  {
+    const std::scoped_lock lock(recording_->mutex);
+    std::vector<Node*> nodes;
+    for (std::vector<Node>& group : recording_->groups) {
+      for (Node& node : group) {
+        const auto* step = std::get_if<Step>(&node);
+        const bool is_python = std::holds_alternative<PythonCall>(node);
+        if (is_python || (step != nullptr && takes_lengths(step->op.schema()))) {
+          nodes.push_back(&node);
+        }
+      }
+    }
+    TORCH_CHECK(updates.size() == 1 || updates.size() == nodes.size(), "NPUGraph.update: there ",
+                "are ", nodes.size(), " operators that need to be updated, but cpu_update_input ",
+                "has ", updates.size(), " entries");
+    for (std::size_t i = 0; i < nodes.size(); ++i) {
+      const Lengths& lengths = updates[updates.size() == 1 ? 0 : i];
+      if (auto* step = std::get_if<Step>(nodes[i])) {
+        set_lengths(step->op.schema(), step->arguments, lengths);
+      } else {
+        auto& call = std::get<PythonCall>(*nodes[i]);
+        set_lengths(call.op.schema(), call.arguments, lengths);
+        call.steps = recorded_anew(call);
+      }
+    }
+  }
+  recording_->lengths_set->fire(std::nullopt);
+  resume_streams();
+}
+
+void Graph::require_ready(const char* method) const {
+  TORCH_CHECK(state_ == State::kReady, "Called NPUGraph::", method,
+              " without a preceding successful capture.");
+}
+
+namespace {
+
+/// The same graph, as torch.accelerator.Graph.
+class AcceleratorGraph final : public at::GraphImplInterface {
+ public:
+  explicit AcceleratorGraph(const at::GraphImplArgs& /*arguments*/) {}
+
+  void capture_begin(c10::MempoolId_t pool, at::GraphCaptureMode /*mode*/) override {
+    graph_.capture_begin(pool, /*awaits_lengths=*/false);
+  }
+  void capture_end() override { graph_.capture_end(); }
+  void instantiate() override {}  // A graph can be replayed as soon as it is captured.
+  void replay() override { graph_.replay(); }
+  void reset() override { graph_.reset(); }
+  c10::MempoolId_t pool() const override { return graph_.pool(); }
+  void enable_debug_mode() override {}  // A graph can always be dumped.
+  void debug_dump(const std::string& path) override {
+    const std::string text = graph_.describe();
+    TORCH_CHECK((std::ofstream(path) << text << std::flush), "debug_dump: cannot write ", path);
+  }
+
+ private:
+  Graph graph_;
+};
+
+using at::GraphImplRegistry;
+using at::RegistererGraphImplRegistry;
+REGISTER_GRAPH_IMPL(NPU, AcceleratorGraph)
+
+}  // namespace
+}  // namespace foothill::npu

@@ -1,0 +1,52 @@
+#include "torch/device/graph/launch.h"
+
+#include <torch/library.h>
+
+#include <utility>
+
+#include "torch/device/graph/backlog.h"
+#include "torch/device/graph/capture.h"
+
+namespace foothill::npu {
+namespace {
+
+struct HeldKernel : torch::CustomClassHolder {
+  explicit HeldKernel(UserKernel kernel) : run(std::move(kernel)) {}
+  UserKernel run;
+};
+
+void launch_boxed(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
+  const std::vector<at::Tensor> tensors = torch::jit::pop(*stack).toTensorVector();
+  const auto kernel = torch::jit::pop(*stack).toCapsule();
+  const std::string name = torch::jit::pop(*stack).toStringRef();
+  if (is_capturing()) return;
+  try {
+    static_cast<const HeldKernel&>(*kernel).run(tensors);
+  } catch (c10::Error& error) {
+    error.add_context("in " + name);
+    throw;
+  }
+}
+
+}  // namespace
+
+// As an operator, a launch is recorded like any other.
+TORCH_LIBRARY(foothill_runtime, m) {
+  m.def("launch(str name, Capsule kernel, Tensor(a!)[] tensors) -> ()",
+        torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
+                        torch::CppFunction::makeFromBoxedFunction<&launch_boxed>()));
+}
+
+void launch(const std::string& name, const UserKernel& kernel,
+            const std::vector<at::Tensor>& tensors) {
+  if (!is_capturing() && !has_backlog()) return kernel(tensors);
+  static const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("foothill_runtime::launch", "");
+  torch::jit::Stack stack{name, c10::IValue::make_capsule(c10::make_intrusive<HeldKernel>(kernel)),
+                          tensors};
+  intercept_operators(true);
+  const c10::impl::ExcludeDispatchKeyGuard unseen(kAboveKernels - c10::DispatchKeySet(kCaptureKey));
+  op.callBoxed(stack);
+}
+
+}  // namespace foothill::npu

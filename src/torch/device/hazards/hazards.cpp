@@ -1,0 +1,67 @@
+#include "torch/device/hazards/hazards.h"
+
+#include <ATen/SequenceNumber.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "support/hazards.h"
+#include "torch/device/runtime/streams.h"
+
+namespace foothill::npu {
+namespace {
+
+Reporter installed_reporter = nullptr;
+thread_local const char* outermost = nullptr;
+
+struct Nodes {
+  std::uint64_t first;
+  std::uint64_t end;
+};
+
+/// In ascending order. Backward comes soon after forward, so the oldest can go.
+std::deque<Nodes>& own_nodes() {
+  thread_local std::deque<Nodes> nodes;
+  return nodes;
+}
+constexpr std::size_t kMostRemembered = 1 << 16;
+
+}  // namespace
+
+void set_reporter(Reporter reporter) { installed_reporter = reporter; }
+
+void report(const Hazard& hazard) {
+  if (installed_reporter == nullptr || current_checks() == foothill::Checks::kOff) return;
+  const std::string_view kind = hazard.kind;
+  // The arguments of the outermost operator are the user's.
+  if (outermost == nullptr || kind == "stream" || (kind == "argument" && hazard.op == outermost)) {
+    installed_reporter(hazard);
+  }
+}
+
+OwnWork::OwnWork(const char* op)
+    : is_outermost_(outermost == nullptr), first_node_(at::sequence_number::peek()) {
+  if (!is_outermost_) return;
+  begin_call();
+  outermost = op;
+}
+
+OwnWork::~OwnWork() {
+  if (!is_outermost_) return;
+  outermost = nullptr;
+  const std::uint64_t end = at::sequence_number::peek();
+  if (end == first_node_) return;
+  std::deque<Nodes>& nodes = own_nodes();
+  if (nodes.size() == kMostRemembered) nodes.pop_front();
+  nodes.push_back({first_node_, end});
+}
+
+const char* OwnWork::current() { return outermost; }
+
+bool OwnWork::made_node(std::uint64_t sequence_number) {
+  const std::deque<Nodes>& nodes = own_nodes();
+  const auto found = std::ranges::upper_bound(nodes, sequence_number, {}, &Nodes::end);
+  return found != nodes.end() && found->first <= sequence_number;
+}
+
+}  // namespace foothill::npu

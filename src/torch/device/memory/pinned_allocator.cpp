@@ -1,0 +1,82 @@
+#include "torch/device/memory/pinned_allocator.h"
+
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "torch/device/runtime/runtime.h"
+
+namespace foothill::npu {
+namespace {
+
+class PinnedAllocator final : public at::HostAllocator {
+ public:
+  static PinnedAllocator& instance() {
+    static PinnedAllocator& allocator = *new PinnedAllocator;
+    return allocator;
+  }
+
+  c10::DataPtr allocate(std::size_t bytes) override {
+    // An empty tensor too needs an address to be known by.
+    bytes = std::max<std::size_t>(bytes, 1);
+    void* data = c10::alloc_cpu(bytes);
+    const std::scoped_lock lock(mutex_);
+    ends_[data] = static_cast<std::byte*>(data) + bytes;
+    return {data, data, release, c10::kCPU};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+  void copy_data(void* to, const void* from, std::size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  // Nothing is cached, and no copy is ever pending.
+  bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override {
+    return true;
+  }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { refuse_statistics(); }
+  void reset_accumulated_stats() override { refuse_statistics(); }
+  void reset_peak_stats() override { refuse_statistics(); }
+
+  bool contains(const void* data) {
+    const std::scoped_lock lock(mutex_);
+    const auto below = ends_.lower_bound(data);
+    return below != ends_.end() && data < below->second;
+  }
+
+ private:
+  PinnedAllocator() {
+    // A DataLoader forks its workers while another's pinning thread may hold the lock.
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  [[noreturn]] static void refuse_statistics() {
+    C10_THROW_ERROR(NotImplementedError, "Statistics of pinned memory are not implemented");
+  }
+
+  static void release(void* data) {
+    const std::scoped_lock lock(instance().mutex_);
+    instance().ends_.erase(data);
+    c10::free_cpu(data);
+  }
+
+  std::mutex mutex_;
+  std::map<const void*, const void*, std::greater<>> ends_;  // By start, the highest first.
+};
+
+}  // namespace
+
+c10::Allocator* pinned_allocator() { return &PinnedAllocator::instance(); }
+
+void install_pinned_allocator() { at::setHostAllocator(kNpu, &PinnedAllocator::instance()); }
+
+bool is_pinned(const void* data) { return PinnedAllocator::instance().contains(data); }
+
+}  // namespace foothill::npu

@@ -1,0 +1,298 @@
+#include "torch/device/memory/storage.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/DimVector.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <memory>
+#include <mutex>
+#include <typeinfo>
+#include <utility>
+#include <vector>
+
+#include "torch/device/memory/allocator.h"
+#include "torch/device/memory/memory_pool.h"
+#include "torch/device/memory/packed_copy.h"
+#include "torch/device/runtime/runtime.h"
+#include "torch/device/runtime/streams.h"
+
+namespace foothill::npu {
+namespace {
+
+/// PyTorch calls a storage's materializer once, when the storage next hands out a mutable pointer.
+/// Our own code takes none from an npu storage, so whoever does may write at any later time.
+class NpuStorage final : public c10::StorageImpl {
+ public:
+  template <class... Arguments>
+  explicit NpuStorage(Arguments&&... arguments)
+      : StorageImpl(std::forward<Arguments>(arguments)...) {
+    watch();
+  }
+
+  /// Null for a storage that another library made, as from_blob does.
+  static NpuStorage* from(c10::StorageImpl* storage) {
+    const bool ours = storage != nullptr && typeid(*storage) == typeid(NpuStorage);
+    return ours ? static_cast<NpuStorage*>(storage) : nullptr;
+  }
+  static NpuStorage* from(const at::Tensor& tensor) {
+    return from(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  }
+
+  std::shared_ptr<const void> packed_copy(const at::Tensor& view, std::int64_t kind,
+                                          c10::function_ref<std::shared_ptr<const void>()> build) {
+    const std::scoped_lock lock(mutex_);
+    // From here on, whoever ends a write waits for the lock, and drops what is built meanwhile.
+    has_copies_ = true;
+    if (!has_materializer() || aliases_ >= kWriter) {
+      drop_copies();
+      return nullptr;
+    }
+    for (const Copy& copy : copies_) {
+      if (copy.matches(view, kind)) return copy.value;
+    }
+    if (MemoryPool::instance().is_from_program(data_ptr().get())) return nullptr;
+    std::shared_ptr<const void> value = build();
+    make_room(view.nbytes());
+    copies_.push_back({view.storage_offset(), kind, view.scalar_type(),
+                       c10::DimVector(view.sizes()), c10::DimVector(view.strides()), view.nbytes(),
+                       value});
+    return value;
+  }
+
+  void drop_copies() {
+    if (!has_copies_) return;
+    const std::scoped_lock lock(mutex_);
+    copies_.clear();
+    has_copies_ = false;
+  }
+
+  std::size_t count_copies() {
+    const std::scoped_lock lock(mutex_);
+    return copies_.size();
+  }
+
+  /// For new bytes, to which nobody has a pointer yet.
+  void watch() {
+    if (has_materializer()) return;
+    set_materializer([](StorageImpl* storage) { from(storage)->drop_copies(); });
+  }
+
+  /// Makes `alias` a CPU storage over our bytes. Without a packed copy to lose, it is simply taken
+  /// for a writer.
+  void lend_to(StorageImpl& alias) {
+    const bool watched = has_copies_;
+    c10::raw::intrusive_ptr::incref(this);
+    aliases_ += watched ? kReader : kWriter;
+    alias.set_data_ptr_noswap(
+        {data_ptr().get(), this, watched ? end_loan<kReader> : end_loan<kWriter>, c10::kCPU});
+    if (watched && !alias.has_materializer()) alias.set_materializer(begin_writing);
+  }
+
+  void keep_lent_bytes() {
+    if (aliases_ == 0 || data() == nullptr) return;
+    using Shared = std::shared_ptr<c10::DataPtr>;
+    const Shared bytes = std::make_shared<c10::DataPtr>(std::move(_mutable_data_ptr_no_checks()));
+    set_data_ptr_noswap({bytes->get(), new Shared(bytes),
+                         [](void* share) { delete static_cast<Shared*>(share); }, bytes->device()});
+    const std::scoped_lock lock(mutex_);
+    lent_bytes_.push_back(bytes);
+    has_lent_bytes_ = true;
+    free_lent_bytes();  // The last alias may have gone meanwhile.
+  }
+
+  void release_resources() override {
+    drop_copies();
+    StorageImpl::release_resources();
+  }
+
+  Format format = Format::kNd;
+  WriteLog writes;
+
+ private:
+  /// What an alias adds to `aliases_`. One counter, since every operator pays for it.
+  static constexpr std::uint64_t kReader = 1;
+  static constexpr std::uint64_t kWriter = std::uint64_t{1} << 32;
+
+  template <std::uint64_t kRole>
+  static void end_loan(void* lender) {
+    auto* storage = static_cast<NpuStorage*>(lender);
+    if (kRole == kWriter) storage->drop_copies();
+    const bool was_last = storage->aliases_.fetch_sub(kRole) == kRole;
+    if (was_last && storage->has_lent_bytes_) storage->free_lent_bytes();
+    c10::raw::intrusive_ptr::decref(storage);
+  }
+
+  static void begin_writing(StorageImpl* alias) {
+    c10::DataPtr& bytes = alias->_mutable_data_ptr_no_checks();
+    auto* lender = bytes.cast_context<NpuStorage>(end_loan<kReader>);
+    if (lender == nullptr) return;
+    const std::scoped_lock lock(lender->mutex_);
+    if (bytes.compare_exchange_deleter(end_loan<kReader>, end_loan<kWriter>)) {
+      lender->aliases_ += kWriter - kReader;
+    }
+  }
+
+  void free_lent_bytes() {
+    std::vector<std::shared_ptr<c10::DataPtr>> freed;  // After the lock: that may need the GIL.
+    const std::scoped_lock lock(mutex_);
+    if (aliases_ != 0) return;
+    freed.swap(lent_bytes_);
+    has_lent_bytes_ = false;
+  }
+
+  struct Copy {
+    std::int64_t offset;
+    std::int64_t kind;
+    c10::ScalarType dtype;
+    c10::DimVector sizes;
+    c10::DimVector strides;
+    std::size_t viewed_bytes;
+    std::shared_ptr<const void> value;
+
+    bool matches(const at::Tensor& view, std::int64_t wanted) const {
+      return offset == view.storage_offset() && kind == wanted && dtype == view.scalar_type() &&
+             view.sizes() == c10::IntArrayRef(sizes) && view.strides() == c10::IntArrayRef(strides);
+    }
+  };
+
+  /// Drops the oldest copies. There is room for a slice per expert, or for the whole in two ways.
+  void make_room(std::size_t viewed_bytes) {
+    constexpr std::ptrdiff_t kMaxCopies = 512;
+    auto kept = copies_.rbegin();
+    for (; kept != copies_.rend() && kept - copies_.rbegin() + 1 < kMaxCopies; ++kept) {
+      viewed_bytes += kept->viewed_bytes;
+      if (viewed_bytes > 2 * nbytes()) break;
+    }
+    copies_.erase(copies_.begin(), kept.base());
+  }
+
+  std::recursive_mutex mutex_;
+  std::vector<Copy> copies_;
+  std::vector<std::shared_ptr<c10::DataPtr>> lent_bytes_;
+  std::atomic<std::uint64_t> aliases_ = 0;
+  std::atomic<bool> has_copies_ = false;
+  std::atomic<bool> has_lent_bytes_ = false;
+};
+
+/// Points `alias` at the bytes of `owner`, and has it keep `owner` alive.
+void point_at(const c10::Storage& alias, const c10::Storage& owner) {
+  c10::StorageImpl* storage = owner.unsafeGetStorageImpl();
+  if (NpuStorage* ours = NpuStorage::from(storage)) {
+    return ours->lend_to(*alias.unsafeGetStorageImpl());
+  }
+  const auto release = [](void* held) {
+    c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(held));
+  };
+  void* data = storage->data_ptr().get();
+  c10::raw::intrusive_ptr::incref(storage);
+  alias.set_data_ptr_noswap({data, storage, release, c10::kCPU});
+}
+
+void replace_bytes(const c10::Storage& storage, c10::DataPtr data, std::size_t bytes) {
+  prepare_to_resize(storage);
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(bytes);
+  if (NpuStorage* ours = NpuStorage::from(storage.unsafeGetStorageImpl())) ours->watch();
+}
+
+c10::DataPtr copy_of(const c10::Storage& source, c10::Device device, std::size_t bytes) {
+  c10::DataPtr data = allocate(device, bytes);
+  const std::size_t kept = std::min(bytes, source.nbytes());
+  if (kept != 0 && source.data() != nullptr) std::memcpy(data.get(), source.data(), kept);
+  return data;
+}
+
+}  // namespace
+
+c10::Storage make_storage(c10::DataPtr data, std::size_t bytes, Format format) {
+  auto storage = c10::make_intrusive<NpuStorage>(c10::StorageImpl::use_byte_size_t(),
+                                                 static_cast<std::int64_t>(bytes), std::move(data),
+                                                 device_allocator(), /*resizable=*/true);
+  storage->format = format;
+  return {std::move(storage)};
+}
+
+c10::Storage host_alias(const c10::Storage& owner) {
+  c10::Storage alias(c10::Storage::use_byte_size_t(), owner.nbytes(), c10::DataPtr(),
+                     c10::GetCPUAllocator(), owner.resizable());
+  point_at(alias, owner);
+  return alias;
+}
+
+void take_over(const c10::Storage& owner, const c10::Storage& host) {
+  const c10::Device device = owner.device();
+  c10::DataPtr& bytes = host.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  // Workspace that the storage only points into, as after from_blob, is not its to give.
+  const bool owned = bytes.get() == bytes.get_context();
+  if (bytes.get() == nullptr) {
+    replace_bytes(owner, {nullptr, device}, host.nbytes());
+  } else if (owned && MemoryPool::instance().promote(device.index(), bytes.get())) {
+    bytes.unsafe_set_device(device);
+    replace_bytes(owner, std::move(bytes), host.nbytes());
+    point_at(host, owner);
+  } else {
+    replace_bytes(owner, copy_of(host, device, host.nbytes()), host.nbytes());
+  }
+}
+
+void resize_storage(const c10::Storage& storage, std::size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  replace_bytes(storage, copy_of(storage, storage.device(), bytes), bytes);
+  if (WriteLog* log = write_log(storage)) log->clear();
+}
+
+void prepare_to_resize(const c10::Storage& storage) {
+  if (NpuStorage* ours = NpuStorage::from(storage.unsafeGetStorageImpl())) {
+    ours->drop_copies();
+    ours->keep_lent_bytes();
+  }
+}
+
+void drop_packed_copies(const c10::Storage& storage) {
+  if (NpuStorage* ours = NpuStorage::from(storage.unsafeGetStorageImpl())) ours->drop_copies();
+}
+
+WriteLog* write_log(const c10::Storage& storage) {
+  NpuStorage* ours = NpuStorage::from(storage.unsafeGetStorageImpl());
+  return ours != nullptr ? &ours->writes : nullptr;
+}
+
+std::shared_ptr<const void> untyped_packed_copy(
+    const at::Tensor& view, std::int64_t kind,
+    c10::function_ref<std::shared_ptr<const void>()> build) {
+  NpuStorage* storage = NpuStorage::from(view);
+  return storage != nullptr ? storage->packed_copy(view, kind, build) : nullptr;
+}
+
+std::size_t count_packed_copies(const at::Tensor& tensor) {
+  NpuStorage* storage = NpuStorage::from(tensor);
+  return storage != nullptr ? storage->count_copies() : 0;
+}
+
+Format format_of(const at::Tensor& tensor) {
+  const NpuStorage* storage = NpuStorage::from(tensor);
+  return storage != nullptr ? storage->format : default_format(tensor.dim());
+}
+
+void set_format(const at::Tensor& tensor, Format format) {
+  NpuStorage* storage = NpuStorage::from(tensor);
+  TORCH_CHECK(storage != nullptr, "Only memory that an npu allocated can be given a format");
+  storage->format = format;
+}
+
+void install_storage() {
+  c10::SetAllocator(kNpu, device_allocator());
+  c10::SetStorageImplCreate(
+      kNpu,
+      [](c10::StorageImpl::use_byte_size_t tag, c10::SymInt bytes, c10::DataPtr data,
+         c10::Allocator* allocator, bool resizable) -> c10::intrusive_ptr<c10::StorageImpl> {
+        if (data == nullptr)
+          return c10::make_intrusive<NpuStorage>(tag, bytes, allocator, resizable);
+        return c10::make_intrusive<NpuStorage>(tag, std::move(bytes), std::move(data), allocator,
+                                               resizable);
+      });
+}
+
+}  // namespace foothill::npu

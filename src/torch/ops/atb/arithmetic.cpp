@@ -1,0 +1,85 @@
+// The operators of the ATB library that neither attend nor touch a cache.
+
+#include "torch/ops/atb/outputs.h"
+#include "torch/ops/core/operator.h"
+#include "torch/ops/core/steps.h"
+#include "torch/ops/quant/quantized_tensor.h"
+
+namespace foothill::npu::atb_arithmetic {
+namespace {
+
+using at::Tensor;
+using namespace serving;
+
+Results matmul_add_fp32(const Call& call) {
+  call.rank("x", 2, 3);
+  const Tensor x = call.tensor("x", kHalves);
+  const Tensor weight = call.tensor("weight", {x.scalar_type()}, x.dim());
+  c10::SymDimVector sizes(x.sym_sizes());
+  sizes.back() = weight.sym_size(-1);
+  call.checks().shape("weight", weight, {sizes});
+  sizes[x.dim() - 2] = x.sym_size(-1);
+  const Tensor sums = call.shaped("C", {at::kFloat}, {sizes});
+  check_atb_output(call, "C");
+  if (call.has_values()) sums.add_(wide_product(x.mT(), weight));
+  return {};
+}
+
+Results quantize_per_tensor(const Call& call) {
+  for (const char* name : {"x", "scale", "zero_point", "y"}) {
+    const std::int64_t rank = call.given(name) ? call[name].toTensor().dim() : 0;
+    TORCH_CHECK(rank <= 8, call.op(), ": ", name,
+                ": an ATB tensor supports at most 8 dimensions, but got ", rank);
+  }
+  const Tensor x = call.tensor("x", kHalves);
+  const Tensor scale = call.tensor("scale", {x.scalar_type()});
+  const Tensor zero = call.tensor("zero_point", {at::kChar});
+  const Tensor y = call.shaped("y", {at::kChar}, {x.sym_sizes()});
+  check_atb_output(call, "y");
+  const auto broadcast = [&](const char* name, const Tensor& factor) {
+    if (factor.sym_numel() == 1) return factor.reshape({}).to(at::kFloat);
+    const std::int64_t extra = x.dim() - factor.dim();
+    TORCH_CHECK(extra >= 0 && factor.sym_sizes() == x.sym_sizes().slice(extra), call.op(), ": ",
+                name, " must hold one value or have the last dimensions of x, ", x.sym_sizes(),
+                ", but got shape ", factor.sym_sizes());
+    return factor.to(at::kFloat);
+  };
+  const Tensor codes = x.to(at::kFloat).div_(broadcast("scale", scale)).round_();
+  if (zero.sym_numel() != 0) codes.add_(broadcast("zero_point", zero));
+  y.copy_(to_int8(codes));
+  return {};
+}
+
+/// Zeroes the scores of all but the best `k` groups. A group is as good as its best `n` scores.
+Results group_topk(const Call& call) {
+  const Tensor scores = call.tensor("self", kHalves, 2);
+  const std::int64_t experts = scores.sym_size(1).guard_int(__FILE__, __LINE__);
+  const std::int64_t groups = call.integer("group_num", 1);
+  TORCH_CHECK(experts >= 1 && experts <= 1024 && experts % groups == 0, call.op(), ": self must ",
+              "have 1 to 1024 columns, a multiple of group_num, ", groups, ", but got ", experts);
+  const std::int64_t kept = call.integer("k", 1, groups);
+  const std::int64_t summed = call.integer("n", 1, experts / groups);
+  check_atb_output(call, "self");
+  if (!call.has_values()) return {};
+  const Tensor grouped = scores.unflatten(1, {groups, experts / groups});
+  const Tensor merit = std::get<0>(grouped.to(at::kFloat).topk(summed)).sum(-1);
+  const Tensor order = std::get<1>(merit.sort(/*stable=*/true, -1, /*descending=*/true));
+  const Tensor dropped = merit.new_ones(merit.sizes(), at::kBool);
+  grouped.masked_fill_(dropped.scatter_(1, order.narrow(1, 0, kept), false).unsqueeze(-1), 0);
+  return {};
+}
+
+const ComposedOperators kArithmetic{
+    {.schema = "atb::_npu_matmul_add_fp32(Tensor x, Tensor weight, Tensor(a!) C) -> ()",
+     .run = matmul_add_fp32,
+     .tuned = true},
+    {.schema = "atb::_npu_quantize_per_tensor(Tensor x, Tensor scale, Tensor zero_point, "
+               "Tensor(a!) y) -> ()",
+     .run = quantize_per_tensor},
+    // Upstream's schema does not say that self is written.
+    {.schema = "atb::_npu_group_topk(Tensor(a!) self, int k=0, int group_num=1, int n=1) -> ()",
+     .run = group_topk},
+};
+
+}  // namespace
+}  // namespace foothill::npu::atb_arithmetic

@@ -1,0 +1,97 @@
+// Operators that join the results of attention over parts of the keys.
+
+#include <ATen/ops/stack.h>
+
+#include "torch/ops/core/operator.h"
+#include "torch/ops/core/steps.h"
+
+namespace foothill::npu::attention_merges {
+namespace {
+
+using at::Tensor;
+using namespace serving;
+
+Results attention_update(const Call& call) {
+  const Tensors lse = call.tensors("lse", {at::kFloat});
+  const Tensors outs = call.tensors("local_out", kFloats);
+  TORCH_CHECK(!lse.empty() && lse.size() <= 16 && lse.size() == outs.size(), call.op(),
+              ": lse and local_out must both hold 1 to 16 tensors, and as many, but got ",
+              lse.size(), " and ", outs.size());
+  const Tensor& first = outs[0];
+  call.checks().rank("local_out", first, 2, 2);
+  const c10::SymInt width = first.sym_size(1);
+  TORCH_CHECK(width >= 8 && width <= 512 && width % 8 == 0, call.op(), ": the last dimension of ",
+              "local_out must be a multiple of 8 from 8 to 512, but got ", width);
+  for (std::size_t i = 0; i < outs.size(); ++i) {
+    call.checks().tensor("local_out", outs[i], {first.scalar_type()});
+    call.checks().shape("local_out", outs[i], {first.sym_sizes()});
+    call.checks().shape("lse", lse[i], {{first.sym_size(0)}});
+  }
+  const bool returns_lse = call.mode("update_type", {0, 1}) == 1;
+  const auto [out, total] = merged(at::stack(lse), at::stack(outs));
+  return {out.to(first.scalar_type()).contiguous(), returns_lse ? total : Tensor()};
+}
+
+/// npu_fusion_attention keeps the statistics of each packed sequence head by head.
+Tensor token_by_token(const Call& call, const Tensor& statistics) {
+  Tensor reordered = statistics.new_empty(statistics.sizes());
+  for (const auto [first, count] :
+       attention::packed_spans(call.checks(), "actual_seq_qlen", call.integers("actual_seq_qlen"),
+                               statistics.size(0), false)) {
+    const Tensor by_head = statistics.narrow(0, first, count).reshape({statistics.size(1), count});
+    reordered.narrow(0, first, count).copy_(by_head.t());
+  }
+  return reordered;
+}
+
+Results ring_attention_update(const Call& call) {
+  const bool packed = call.word("input_layout", {"SBH", "TND"}) == "TND";
+  const bool by_token = call.word("input_softmax_layout", {"", "SBH", "TND"}) == "TND";
+  const Tensor before = call.tensor("prev_attn_out", kFloats, 3);
+  const Tensor now = call.shaped("cur_attn_out", {before.scalar_type()}, {before.sym_sizes()});
+  const c10::SymInt heads = call.tensor("prev_softmax_max", {}, packed ? 3 : 4).sym_size(1);
+  TORCH_CHECK(packed || (heads > 0 && before.sym_size(2) % heads == 0), call.op(), ": the last ",
+              "dimension of prev_attn_out must divide into the ", heads,
+              " heads of prev_softmax_max, but got shape ", before.sym_sizes());
+  TORCH_CHECK(packed || !by_token, call.op(),
+              ": input_softmax_layout 'TND' needs input_layout 'TND', but got 'SBH'");
+  const c10::SymDimVector sizes =
+      packed ? c10::SymDimVector{before.sym_size(0), before.sym_size(1), kRepeats}
+             : c10::SymDimVector{before.sym_size(1), heads, before.sym_size(0), kRepeats};
+  const auto both = [&](const char* one, const char* other) {
+    return at::stack(
+        {call.shaped(one, {at::kFloat}, {sizes}), call.shaped(other, {at::kFloat}, {sizes})});
+  };
+  const Tensor maxima = both("prev_softmax_max", "cur_softmax_max");
+  const Tensor sums = both("prev_softmax_sum", "cur_softmax_sum");
+  if (packed) call.needed("actual_seq_qlen", {at::kLong});
+  const Tensor out = call.empty(before.sym_sizes(), before.scalar_type());
+  if (!call.has_values())
+    return {out, call.empty(sizes, at::kFloat), call.empty(sizes, at::kFloat)};
+
+  const Tensor max = maxima.amax(0);
+  const Tensor sum = maxima.sub(max).exp_().mul_(sums).masked_fill_(sums.eq(0), 0).sum(0);
+  Tensor lse = maxima.select(-1, 0).add(sums.select(-1, 0).log());
+  Tensor outs = at::stack({before, now});
+  if (!packed) {
+    lse = lse.permute({0, 3, 1, 2});
+    outs = outs.unflatten(3, {lse.size(3), outs.size(3) / lse.size(3)});
+  } else if (!by_token) {
+    lse = at::stack({token_by_token(call, lse[0]), token_by_token(call, lse[1])});
+  }
+  return {out.copy_(merged(lse, outs).first.reshape(out.sizes())), max, sum};
+}
+
+const ComposedOperators kMerges{
+    {.schema = "npu_attention_update(Tensor[] lse, Tensor[] local_out, int update_type) -> "
+               "(Tensor, Tensor)",
+     .run = attention_update},
+    {.schema = "npu_ring_attention_update(Tensor prev_attn_out, Tensor prev_softmax_max, Tensor "
+               "prev_softmax_sum, Tensor cur_attn_out, Tensor cur_softmax_max, Tensor "
+               "cur_softmax_sum, *, Tensor? actual_seq_qlen=None, str input_layout=\"SBH\", str "
+               "input_softmax_layout=\"\") -> (Tensor, Tensor, Tensor)",
+     .run = ring_attention_update},
+};
+
+}  // namespace
+}  // namespace foothill::npu::attention_merges

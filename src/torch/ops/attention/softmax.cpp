@@ -1,0 +1,130 @@
+// Softmax over attention scores, fused with a scale, a mask or a bias.
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/_softmax_backward_data.h>
+
+#include "torch/ops/core/operator.h"
+
+namespace foothill::npu::score_softmaxes {
+namespace {
+
+using at::Tensor;
+
+/// What a hidden score becomes, so a row that is all hidden is uniform.
+constexpr double kHiddenScore = -10000;
+
+void check_broadcasts(const Call& call, const char* name, const Tensor& tensor, const Tensor& x) {
+  TORCH_CHECK(at::is_expandable_to(tensor.sym_sizes(), x.sym_sizes()), call.op(), ": ", name,
+              " must broadcast to shape ", x.sym_sizes(), ", but got ", tensor.sym_sizes());
+}
+
+Tensor checked_mask(const Call& call, const char* scores) {
+  const Tensor x = call.tensor(scores, kFloats, 4);
+  for (const std::int64_t axis : {2, 3}) {
+    const c10::SymInt size = x.sym_size(axis);
+    TORCH_CHECK(size >= 32 && size <= 4096 && size % 32 == 0, call.op(), ": the last two ",
+                "dimensions of ", scores,
+                " must be multiples of 32 from 32 to 4096, but got shape ", x.sym_sizes());
+  }
+  TORCH_CHECK(!call.flag("fixed_triu_mask"), call.op(),
+              ": fixed_triu_mask must be False, but got True");
+  Tensor mask = call.tensor("mask", {at::kBool});
+  check_broadcasts(call, "mask", mask, x);
+  return mask;
+}
+
+Tensor softmax_gradient(const Tensor& dy, const Tensor& y) {
+  return at::_softmax_backward_data(dy.to(at::kFloat), y.to(at::kFloat), -1, at::kFloat);
+}
+
+Results scaled_masked_softmax(const Call& call) {
+  const Tensor mask = checked_mask(call, "x");
+  const Tensor x = call.tensor("x");
+  return {x.to(at::kFloat)
+              .mul(call.real("scale"))
+              .masked_fill(mask, kHiddenScore)
+              .softmax(-1)
+              .to(x.scalar_type())};
+}
+
+Results scaled_masked_softmax_backward(const Call& call) {
+  const Tensor mask = checked_mask(call, "y");
+  const Tensor y = call.tensor("y");
+  const Tensor dy = call.shaped("y_grad", {y.scalar_type()}, {y.sym_sizes()});
+  return {softmax_gradient(dy, y)
+              .mul_(call.real("scale"))
+              .masked_fill_(mask, 0)
+              .to(y.scalar_type())
+              .contiguous()};
+}
+
+/// Swin's windows: x is (batch, windows, heads, S, S), or has its first two dimensions joined. The
+/// mask varies by window and the bias by head.
+Results masked_softmax_with_rel_pos_bias(const Call& call) {
+  call.rank("x", 4, 5);
+  const Tensor x = call.tensor("x", kFloats);
+  const c10::SymInt heads = x.sym_size(-3);
+  const c10::SymInt rows = x.sym_size(-2);
+  const c10::SymInt columns = x.sym_size(-1);
+  const Tensor bias = call.shaped(
+      "relative_pos_bias", {x.scalar_type()},
+      {{heads, rows, columns}, {1, heads, rows, columns}, {1, 1, heads, rows, columns}});
+  Tensor scores = x.to(at::kFloat).mul(call.real("scale_value")).add_(bias.flatten(0, -3));
+  if (call.given("atten_mask")) {
+    call.rank("atten_mask", 3, 5);
+    const Tensor mask = call.tensor("atten_mask", {x.scalar_type()});
+    const c10::SymInt windows = mask.sym_size(mask.dim() == 5 ? 1 : 0);
+    call.shaped(
+        "atten_mask", {},
+        {{windows, rows, columns}, {windows, 1, rows, columns}, {1, windows, 1, rows, columns}});
+    const c10::SymInt given = x.sym_size(-4);
+    TORCH_CHECK(windows > 0 && (x.dim() == 5 ? given == windows : given % windows == 0), call.op(),
+                ": x must hold the ", windows, " windows of atten_mask, but got shape ",
+                x.sym_sizes());
+    scores = scores.unflatten_symint(-4, {given / windows, windows})
+                 .add(mask.reshape_symint({windows, 1, rows, columns}))
+                 .flatten(-5, -4);
+  }
+  return {scores.softmax(-1).to(x.scalar_type())};
+}
+
+Results attn_softmax(const Call& call) {
+  const Tensor scores = call.tensor("self", kFloats);
+  scores.copy_(scores.softmax(-1));
+  return {};
+}
+
+/// Turns the weights of `out = weights @ values` into the gradient of their scores.
+Results attn_softmax_backward(const Call& call) {
+  call.rank("self", 2, 8);
+  const Tensor weights = call.tensor("self", kFloats);
+  const Tensor values = call.tensor("values", {weights.scalar_type()}, weights.dim());
+  c10::SymDimVector sizes(weights.sym_sizes());
+  sizes.back() = values.sym_size(-1);
+  const Tensor dy = call.shaped("grad_output", {weights.scalar_type()}, {sizes});
+  sizes[sizes.size() - 2] = weights.sym_size(-1);
+  call.shaped("values", {}, {sizes});
+  weights.copy_(softmax_gradient(dy.to(at::kFloat).matmul(values.to(at::kFloat).mT()), weights));
+  return {};
+}
+
+const ComposedOperators kSoftmaxes{
+    {.schema = "npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, bool "
+               "fixed_triu_mask=False) -> Tensor",
+     .run = scaled_masked_softmax,
+     .autograd = true},
+    {.schema = "npu_scaled_masked_softmax_backward(Tensor y_grad, Tensor y, Tensor mask, Scalar "
+               "scale, bool fixed_triu_mask) -> Tensor",
+     .run = scaled_masked_softmax_backward},
+    {.schema = "npu_masked_softmax_with_rel_pos_bias(Tensor x, Tensor? atten_mask, Tensor "
+               "relative_pos_bias, float scale_value=1.0, int inner_precision_mode=0) -> Tensor",
+     .run = masked_softmax_with_rel_pos_bias,
+     .lacks = "inner_precision_mode"},
+    {.schema = "npu_attn_softmax_(Tensor(a!) self) -> Tensor(a!)", .run = attn_softmax},
+    {.schema = "npu_attn_softmax_backward_(Tensor(a!) self, Tensor grad_output, Tensor values) -> "
+               "Tensor(a!)",
+     .run = attn_softmax_backward},
+};
+
+}  // namespace
+}  // namespace foothill::npu::score_softmaxes

@@ -1,0 +1,127 @@
+#include "torch/ops/collective/ranks.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "torch/device/runtime/ivalues.h"
+#include "torch/ops/core/argument_hazards.h"
+
+namespace foothill::npu {
+
+Ranks::Turns::~Turns() {
+  if (group && left > 0) group->withdraw();
+}
+
+Ranks::Ranks(const Call& call, const char* group, const char* size) : call_(call) {
+  constexpr std::int64_t kMostRanks = 768;
+  if (call.has_values()) {
+    const std::string& name = call[group].toStringRef();
+    turns_.group = find_communicator(call.op(), name);
+    TORCH_CHECK(turns_.group, call.op(), ": ", group,
+                " must be what get_hccl_comm_name gives for a ", "live hccl group, but got '", name,
+                "'");
+  }
+  if (size == nullptr) return;
+  size_ = call.integer(size, 1, kMostRanks);
+  TORCH_CHECK(!turns_.group || size_ == turns_.group->size(), call.op(), ": ", size,
+              " must be the size of the group, ", turns_.group->size(), ", but got ", size_);
+}
+
+std::int64_t Ranks::own_rank(const char* argument) const {
+  const std::int64_t rank = call_.integer(argument, 0, size_ - 1);
+  TORCH_CHECK(!turns_.group || rank == turns_.group->rank(), call_.op(), ": ", argument,
+              " must be the caller's rank in the group, ", turns_.group->rank(), ", but got ",
+              rank);
+  return rank;
+}
+
+void Ranks::chip_takes(c10::IntArrayRef sizes) const {
+  if (!turns_.group || std::ranges::count(sizes, turns_.group->size()) > 0) return;
+  report_argument(
+      call_.op(),
+      c10::str("the group's size is ", turns_.group->size(), ", and a chip takes only ", sizes),
+      "Use a group of such a size on a chip.");
+}
+
+void Ranks::chip_needs_buffer(std::int64_t bytes) const {
+  const std::int64_t megabytes = (bytes + (1 << 20) - 1) >> 20;
+  if (!turns_.group || megabytes <= turns_.group->buffer_megabytes()) return;
+  report_argument(
+      call_.op(),
+      c10::str("a chip needs a buffer of ", megabytes, " MB for these sizes, and the group has ",
+               turns_.group->buffer_megabytes()),
+      "Raise HCCL_BUFFSIZE.");
+}
+
+void Ranks::plan(int collectives, c10::ScalarType dtype) {
+  turns_.left = collectives;
+  plan_ = c10::str(" for ", dtype_name(dtype));
+  if (collectives > 1) plan_ += c10::str(" in ", collectives, " steps");
+}
+
+void Ranks::sum(const at::Tensor& values) {
+  if (!turns_.group) return;
+  communicate(values, [&](const std::string& remark) { turns_.group->sum(remark, values); });
+}
+
+at::Tensor Ranks::gathered(const at::Tensor& own) {
+  c10::SymDimVector shape(own.sym_sizes());
+  shape.front() *= size_;
+  at::Tensor all = call_.empty(shape, own.scalar_type());
+  if (turns_.group) exchange(all.tensor_split(size_), Tensors(size_, own.contiguous()));
+  return all;
+}
+
+at::Tensor Ranks::swapped(const at::Tensor& parts) {
+  const Integers equal(size_, turns_.group ? parts.size(0) / size_ : 0);
+  return swapped(parts, equal, equal, parts.sym_size(0));
+}
+
+at::Tensor Ranks::swapped(const at::Tensor& parts, const Integers& sent, const Integers& received,
+                          const c10::SymInt& rows) {
+  c10::SymDimVector shape(parts.sym_sizes());
+  shape.front() = rows;
+  at::Tensor out = call_.empty(shape, parts.scalar_type());
+  const auto cut = [](const at::Tensor& tensor, const Integers& sizes) {
+    return tensor.narrow(0, 0, std::reduce(sizes.begin(), sizes.end())).split_with_sizes(sizes);
+  };
+  if (turns_.group) exchange(cut(out, received), cut(parts.contiguous(), sent));
+  return out;
+}
+
+void Ranks::exchange(const Tensors& outputs, const Tensors& inputs) {
+  communicate(inputs[0],
+              [&](const std::string& remark) { turns_.group->exchange(remark, outputs, inputs); });
+}
+
+void Ranks::communicate(const at::Tensor& rows,
+                        c10::function_ref<void(const std::string&)> collective) {
+  --turns_.left;
+  try {
+    collective(rows.dim() < 2 ? plan_ : c10::str(plan_, " with rows of ", rows.size(-1)));
+  } catch (const c10::DistBackendError&) {
+    turns_.left = 0;  // Every rank stops here.
+    throw;
+  }
+  if (turns_.left == 0) turns_.group->report_untold();
+}
+
+void withdraw_from_group(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
+  bool is_traced = false;
+  for (const c10::IValue& value : arguments) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      is_traced |= tensor.is_meta() || tensor.key_set().has(c10::DispatchKey::Python);
+    });
+  }
+  if (is_traced) return;
+  const std::string op = schema.name().substr(schema.name().find("::") + 2);
+  for (const char* name : {"hcom", "group_ep", "group"}) {
+    const std::optional<int> position = schema.argumentIndexWithName(name);
+    if (!position || !arguments[*position].isString()) continue;
+    if (const auto group = find_communicator(op, arguments[*position].toStringRef())) {
+      group->withdraw();
+    }
+  }
+}
+
+}  // namespace foothill::npu

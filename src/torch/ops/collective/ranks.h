@@ -1,0 +1,68 @@
+// The ranks with which a fused operator communicates.
+
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "torch/distributed/communicator.h"
+#include "torch/ops/core/call.h"
+#include "torch/ops/moe/expert_rows.h"
+
+namespace foothill::npu {
+
+/// An operator makes this before it checks anything else. If it then throws before its last
+/// collective, the ranks that wait for it throw too, and the group stays usable.
+///
+/// While the call is traced there is no group, and the collectives give only shapes.
+class Ranks {
+ public:
+  /// `group` is the argument that names the group. `size`, if any, is the one that repeats its
+  /// size.
+  Ranks(const Call& call, const char* group, const char* size = nullptr);
+
+  std::int64_t size() const { return size_; }
+  /// The value of an argument that must be the caller's rank in the group.
+  std::int64_t own_rank(const char* argument) const;
+
+  /// These two report a hazard unless a chip takes a group of this size, or has such a buffer.
+  void chip_takes(c10::IntArrayRef sizes) const;
+  void chip_needs_buffer(std::int64_t bytes) const;
+
+  /// For a call with more than one collective, or whose dtype its messages do not show. Ranks that
+  /// differ in either throw at the first.
+  void plan(int collectives, c10::ScalarType dtype);
+
+  /// Replaces a contiguous tensor by its sum over the ranks.
+  void sum(const at::Tensor& values);
+  /// Every rank's tensor, one under another.
+  at::Tensor gathered(const at::Tensor& own);
+  /// Part r of the first dimension, which the ranks divide, goes to rank r and is replaced by its.
+  at::Tensor swapped(const at::Tensor& parts);
+  /// The next `sent[r]` rows go to rank r. The result has `rows` rows, which begin with the
+  /// `received[r]` from each rank r. Any others are uninitialised.
+  at::Tensor swapped(const at::Tensor& parts, const Integers& sent, const Integers& received,
+                     const c10::SymInt& rows);
+
+ private:
+  void exchange(const Tensors& outputs, const Tensors& inputs);
+  void communicate(const at::Tensor& rows, c10::function_ref<void(const std::string&)> collective);
+
+  /// A member, so that it also serves when the constructor throws.
+  struct Turns {
+    ~Turns();
+    std::unique_ptr<Communicator> group;
+    int left = 1;
+  };
+
+  const Call& call_;
+  Turns turns_;
+  std::int64_t size_ = 0;
+  std::string plan_;
+};
+
+/// For a call of any operator that is refused before it runs. If it names a group, the ranks that
+/// wait for it throw too.
+void withdraw_from_group(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments);
+
+}  // namespace foothill::npu

@@ -1,0 +1,68 @@
+#include "torch/ops/core/kernel_call.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+
+#include "torch/device/memory/empty.h"
+#include "torch/device/runtime/streams.h"
+#include "torch/ops/core/checks.h"
+#include "torch/ops/core/tier.h"
+
+namespace foothill::npu {
+namespace kernel_call {
+namespace {
+
+void run_on_torch_threads(int count, const std::function<void(int)>& body) {
+  at::parallel_for(0, count, 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) body(static_cast<int>(i));
+  });
+}
+
+}  // namespace
+}  // namespace kernel_call
+
+Context kernel_context() {
+  return {current_isa(), at::in_parallel_region() ? 1 : at::get_num_threads(),
+          kernel_call::run_on_torch_threads};
+}
+
+DType kernel_dtype(c10::ScalarType dtype) {
+  switch (dtype) {
+    case at::kQUInt4x2:
+      return DType::kInt4;
+    case at::kChar:
+      return DType::kInt8;
+    case at::kInt:
+      return DType::kInt32;
+    case at::kHalf:
+      return DType::kFloat16;
+    case at::kBFloat16:
+      return DType::kBFloat16;
+    case at::kFloat:
+      return DType::kFloat32;
+    default:
+      TORCH_CHECK(false, "No kernel reads ", dtype_name(dtype));
+  }
+}
+
+Vector vector_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  const bool shared = tensor.dim() == 0 || tensor.size(-1) == 1;
+  return {tensor.const_data_ptr(), kernel_dtype(tensor.scalar_type()),
+          shared ? 0 : tensor.stride(-1)};
+}
+
+Vector advanced(Vector vector, std::int64_t elements) {
+  if (vector)
+    vector.data = static_cast<const std::byte*>(vector.data) + bytes(vector.dtype, elements);
+  return vector;
+}
+
+at::Tensor new_output(c10::SymIntArrayRef sizes, c10::ScalarType dtype, const at::Tensor& like) {
+  if (like.is_meta()) return at::empty_symint(sizes, at::device(at::kMeta).dtype(dtype));
+  at::Tensor output = empty(C10_AS_INTARRAYREF_SLOW(sizes), dtype, like.device());
+  note_write(output.storage());
+  return output;
+}
+
+}  // namespace foothill::npu

@@ -1,0 +1,155 @@
+#include "torch/ops/core/recomputed_gradient.h"
+
+#include <c10/core/AutogradState.h>
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <algorithm>
+
+#include "torch/device/hazards/hazards.h"
+#include "torch/device/runtime/ivalues.h"
+#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/kernel_call.h"
+
+namespace foothill::npu {
+namespace recomputed_gradient {
+namespace {
+
+using torch::jit::Stack;
+
+/// Lets autograd work inside a kernel, on this thread.
+class AutogradInKernel {
+ public:
+  AutogradInKernel() { c10::AutogradState::get_tls_state().set_multithreading_enabled(false); }
+
+ private:
+  // It turns autograd on, and at its end puts back all that this class changes.
+  c10::InferenceMode inference_{false};
+  c10::impl::ForceDispatchKeyGuard views_{
+      c10::impl::tls_local_dispatch_key_set().included_,
+      c10::impl::tls_local_dispatch_key_set().excluded_.remove(c10::DispatchKey::ADInplaceOrView)};
+};
+
+/// Undefined for an input on which no result with a gradient depends.
+Tensors differentiate(const Stack& results, const std::vector<std::int64_t>& positions,
+                      const Tensors& gradients, const Tensors& inputs) {
+  Tensors outputs;
+  Tensors of_outputs;
+  for (std::size_t i = 0; i < positions.size(); ++i) {
+    const at::Tensor& output = results.at(positions[i]).toTensor();
+    if (!output.requires_grad()) continue;
+    outputs.push_back(output);
+    of_outputs.push_back(gradients.at(i));
+  }
+  if (outputs.empty()) return Tensors(inputs.size());
+  return torch::autograd::grad(outputs, inputs, of_outputs, /*retain_graph=*/false,
+                               /*create_graph=*/false, /*allow_unused=*/true);
+}
+
+/// Holds the place of a tensor among arguments.
+at::Tensor placeholder() {
+  return at::detail::make_tensor<c10::TensorImpl>(c10::DispatchKeySet(c10::DispatchKey::Meta),
+                                                  caffe2::TypeMeta::Make<float>(), at::kMeta);
+}
+
+/// `arguments` with each of its tensors replaced, in order.
+template <class Replace>
+Stack with_tensors(c10::ArrayRef<c10::IValue> arguments, const Replace& replace) {
+  Stack replaced;
+  std::size_t next = 0;
+  for (const c10::IValue& argument : arguments) {
+    replaced.push_back(
+        map_tensors(argument, [&](const at::Tensor& tensor) { return replace(next++, tensor); }));
+  }
+  return replaced;
+}
+
+}  // namespace
+}  // namespace recomputed_gradient
+
+c10::FunctionSchema recomputing_schema(const c10::FunctionSchema& forward) {
+  std::vector<c10::Argument> arguments{
+      c10::Argument("result_positions", c10::ListType::ofInts()),
+      c10::Argument("result_gradients", c10::ListType::ofTensors()),
+      c10::Argument("wanted", c10::ListType::ofBools())};
+  arguments.insert(arguments.end(), forward.arguments().begin(), forward.arguments().end());
+  return {"foothill::" + forward.name().substr(forward.name().rfind(':') + 1) + "_vjp",
+          forward.overload_name(),
+          std::move(arguments),
+          {c10::Argument("", c10::ListType::ofTensors())}};
+}
+
+void recompute_gradients(const char* op, const c10::FunctionSchema& schema,
+                         const std::function<void(torch::jit::Stack&)>& forward,
+                         torch::jit::Stack& stack) {
+  using namespace recomputed_gradient;
+  const Stack given = torch::jit::pop(stack, schema.arguments().size());
+  const c10::List<bool> wanted = given[2].toBoolList();
+  const AutogradInKernel autograd;
+  Tensors inputs;
+  Stack results = with_tensors(c10::ArrayRef(given).slice(3), [&](std::size_t i, at::Tensor x) {
+    if (!x.is_meta()) x = x.is_inference() ? x.clone() : x.detach();
+    if (wanted.get(i)) inputs.push_back(x.is_meta() ? x : x.requires_grad_());
+    return x;
+  });
+  Tensors gradients(inputs.size());
+  const bool has_values = !inputs.empty() && !inputs.front().is_meta();
+  if (has_values) {
+    const OwnWork own_work(op);
+    forward(results);
+    gradients = differentiate(results, given[0].toIntVector(), given[1].toTensorVector(), inputs);
+  }
+  const at::AutoDispatchBelowADInplaceOrView below;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    // Autograd may give one tensor twice, or a view, and a result must be neither.
+    const at::Tensor own = new_output(inputs[i].sym_sizes(), inputs[i].scalar_type(), inputs[i]);
+    if (has_values) gradients[i].defined() ? own.copy_(gradients[i]) : own.zero_();
+    gradients[i] = own;
+  }
+  stack.emplace_back(std::move(gradients));
+}
+
+void call_with_recomputed_gradient(const char* op, const c10::OperatorHandle& forward,
+                                   const c10::OperatorHandle& backward,
+                                   const std::vector<int>& statistics, torch::jit::Stack& stack) {
+  using namespace recomputed_gradient;
+  Tensors inputs;
+  Tensors saved;
+  c10::List<bool> wanted;
+  // Autograd keeps the tensors, and this the rest.
+  const Stack arguments = with_tensors(torch::jit::last(stack, forward.schema().arguments().size()),
+                                       [&](std::size_t /*position*/, const at::Tensor& tensor) {
+                                         wanted.push_back(tensor.requires_grad());
+                                         if (tensor.requires_grad()) inputs.push_back(tensor);
+                                         // A copy, since the program may overwrite an input that
+                                         // the parts would not have saved.
+                                         saved.push_back(tensor.detach().clone());
+                                         return placeholder();
+                                       });
+  {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    forward.callBoxed(stack);
+  }
+  Tensors outputs;
+  for (const c10::IValue& result : torch::jit::last(stack, forward.schema().returns().size())) {
+    const bool is_statistic = std::ranges::count(statistics, std::ssize(outputs)) > 0;
+    outputs.push_back(result.isTensor() && !is_statistic ? result.toTensor() : at::Tensor());
+  }
+  const auto gradients = [backward, wanted, arguments](const Tensors& of_outputs,
+                                                       const Tensors& tensors) {
+    std::vector<std::int64_t> positions;
+    Tensors given;
+    for (std::int64_t i = 0; i < std::ssize(of_outputs); ++i) {
+      if (!of_outputs[i].defined()) continue;
+      positions.push_back(i);
+      given.push_back(of_outputs[i]);
+    }
+    Stack call = with_tensors(arguments, [&](std::size_t i, const auto&) { return tensors[i]; });
+    call.insert(call.begin(), {positions, given, wanted});
+    backward.callBoxed(call);
+    return call.back().toTensorVector();
+  };
+  attach_joint_gradient(op, outputs, inputs, saved, gradients);
+}
+
+}  // namespace foothill::npu

@@ -1,0 +1,240 @@
+// Permutes tokens by a map that has a flag for each token and expert.
+//
+// Without drop_and_pad every token has the same number of experts, and sorted_indices holds the
+// permuted row of each choice. With it every expert has the same number of rows, and
+// sorted_indices holds the token of each row.
+
+#include <c10/core/GradMode.h>
+
+#include "torch/ops/core/integers.h"
+#include "torch/ops/core/operator.h"
+
+namespace foothill::npu::moe_routing_map {
+namespace {
+
+using at::Tensor;
+
+Tensor checked_map(const Call& call, const c10::SymInt& tokens) {
+  call.needed("routing_map");
+  Tensor map = call.tensor("routing_map", {at::kBool, at::kChar}, 2);
+  call.shaped("routing_map", {}, {{tokens, map.sym_size(1)}});
+  call.checks().not_empty("routing_map", map);
+  return map;
+}
+
+/// The choices of each token, for `rows` permuted rows of `groups` tokens or experts.
+c10::SymInt share_of(const Call& call, const c10::SymInt& rows, const c10::SymInt& groups) {
+  TORCH_CHECK(groups > 0 && rows % groups == 0, call.op(), ": the ", rows, " permuted rows must ",
+              "be shared equally among ", groups,
+              call.flag("drop_and_pad") ? " experts" : " tokens");
+  return rows / groups;
+}
+
+/// The flat positions of the flags that are set, token by token or expert by expert.
+Tensor chosen(const Call& call, const Tensor& map, const c10::SymInt& top_k, bool by_expert) {
+  const Tensor flags = map.ne(0);
+  const Tensor flat = (by_expert ? flags.t() : flags).flatten();
+  const c10::SymInt count = map.sym_size(0) * top_k;
+  if (!call.has_values()) {
+    // In a traced graph, the faster nonzero_static would be reported as one that a chip lacks.
+    return flat.argsort(/*stable=*/true, 0, /*descending=*/true).narrow_symint(0, 0, count);
+  }
+  check_range(call.op(), "the number of each token's experts in routing_map",
+              integers_of(flags.sum(1)), top_k.expect_int(), top_k.expect_int());
+  return flat.nonzero_static_symint(count).squeeze(1);
+}
+
+/// For each padded row, its flat position in a table of experts by tokens.
+Tensor padded_positions(const Call& call, const Tensor& token_of_row, const c10::SymInt& tokens,
+                        const c10::SymInt& experts) {
+  const c10::SymInt capacity = share_of(call, token_of_row.sym_size(0), experts);
+  return token_of_row.reshape_symint({experts, capacity})
+      .add(call.arange(experts).mul(tokens).unsqueeze(1))
+      .flatten();
+}
+
+/// A table of tokens by experts, with these values at flat positions of its transpose.
+Tensor scattered(const Call& call, const Tensor& positions, const Tensor& values,
+                 const c10::SymInt& tokens, const c10::SymInt& experts) {
+  const Tensor table = call.zeros({experts * tokens}, values.scalar_type());
+  return table.index_add_(0, positions, values).view_symint({experts, tokens}).t().contiguous();
+}
+
+/// Adds up each token's rows in float32.
+Tensor summed(const Call& call, const Tensor& rows, const Tensor& token_of_row,
+              const c10::SymInt& tokens) {
+  return call.zeros({tokens, rows.sym_size(1)}, at::kFloat)
+      .index_add(0, token_of_row, rows.to(at::kFloat));
+}
+
+Results permute(const Call& call) {
+  const Tensor tokens = call.tensor("tokens", kFloats, 2);
+  const c10::SymInt count = tokens.sym_size(0);
+  const Tensor map = checked_map(call, count);
+  const c10::SymInt experts = map.sym_size(1);
+  const Tensor probs = call.shaped("probs", kFloats, {map.sym_sizes()});
+  const c10::SymInt wanted =
+      call.given("num_out_tokens") ? call.integer("num_out_tokens", 0) : count;
+  TORCH_CHECK(wanted <= map.sym_numel(), call.op(), ": num_out_tokens must be at most the ",
+              map.sym_numel(), " flags of routing_map, but got ", wanted);
+  const bool padded = call.flag("drop_and_pad");
+  Tensor token_of_row, positions;
+  if (padded) {
+    // An expert takes its own tokens first, and then others' as padding.
+    const Tensor order = map.ne(0).t().argsort(/*stable=*/true, 1, /*descending=*/true);
+    token_of_row = order.narrow_symint(1, 0, wanted / experts).flatten();
+    positions = padded_positions(call, token_of_row, count, experts);
+  } else {
+    positions = chosen(call, map, wanted / count, /*by_expert=*/true);
+    token_of_row = positions.remainder(count);
+  }
+  // Through float32, a token's gradient is rounded once.
+  const Tensor source =
+      tokens.requires_grad() && c10::GradMode::is_enabled() ? tokens.to(at::kFloat) : tokens;
+  return {source.index_select(0, token_of_row).to(tokens.scalar_type()),
+          probs.defined() ? probs.t().flatten().index_select(0, positions) : Tensor(),
+          (padded ? token_of_row : token_of_row.argsort(/*stable=*/true)).to(at::kInt)};
+}
+
+Results permute_grad(const Call& call) {
+  const Tensor grad = call.tensor("permuted_token_out_grad", kFloats, 2);
+  const c10::SymInt rows = grad.sym_size(0);
+  const c10::SymInt tokens = call["tokens_num"].toSymInt();
+  const c10::SymInt experts = call["experts_num"].toSymInt();
+  const Tensor map = checked_map(call, tokens);
+  call.shaped("routing_map", {}, {{tokens, experts}});
+  const Tensor indices = call.shaped("sorted_indices", {at::kInt}, {{rows}});
+  const Tensor probs_grad = call.shaped("probs_grad", kFloats, {{rows}});
+  Tensor tokens_grad, positions;
+  if (call.flag("drop_and_pad")) {
+    const Tensor token_of_row = call.indices("sorted_indices", 0, tokens - 1);
+    tokens_grad = summed(call, grad, token_of_row, tokens).to(grad.scalar_type());
+    positions = padded_positions(call, token_of_row, tokens, experts);
+  } else {
+    const c10::SymInt top_k = share_of(call, rows, tokens);
+    tokens_grad = invoke("npu::npu_moe_token_permute_grad_v2",
+                         {grad, indices, tokens, grad.scalar_type(), top_k})[0]
+                      .toTensor();
+    if (probs_grad.defined()) positions = chosen(call, map, top_k, /*by_expert=*/true);
+  }
+  return {tokens_grad, probs_grad.defined()
+                           ? scattered(call, positions, probs_grad, tokens, experts)
+                           : Tensor()};
+}
+
+/// Checks restore_shape, and gives its number of tokens.
+std::int64_t restored_tokens(const Call& call, const Tensor& rows) {
+  const std::vector<std::int64_t> shape = call.integers("restore_shape", 1, /*most=*/1 << 24);
+  TORCH_CHECK(shape.size() == 2 && rows.sym_size(1) == shape[1], call.op(), ": restore_shape must ",
+              "be the number of tokens and ", rows.sym_size(1), ", but got ",
+              c10::IntArrayRef(shape));
+  return shape[0];
+}
+
+Tensor checked_probs(const Call& call, std::int64_t tokens) {
+  const Tensor probs = call.tensor("probs", kFloats, 2);
+  if (call.given("routing_map"))
+    return call.shaped("probs", {}, {checked_map(call, tokens).sym_sizes()});
+  return probs.defined() ? call.shaped("probs", {}, {{tokens, probs.sym_size(1)}}) : probs;
+}
+
+/// Also gives what the gradient needs, and the weight of each row or choice.
+Results unpermute_in_full(const Call& call) {
+  const Tensor rows = call.tensor("permuted_tokens", kFloats, 2);
+  const std::int64_t tokens = restored_tokens(call, rows);
+  const Tensor indices = call.shaped("sorted_indices", {at::kInt}, {{rows.sym_size(0)}});
+  const Tensor probs = checked_probs(call, tokens);
+  Tensor weights;
+  if (call.flag("drop_and_pad")) {
+    const Tensor token_of_row = call.indices("sorted_indices", 0, tokens - 1);
+    if (probs.defined()) {
+      weights = probs.t().flatten().index_select(
+          0, padded_positions(call, token_of_row, tokens, probs.sym_size(1)));
+    }
+    const Tensor terms = probs.defined() ? rows.to(at::kFloat).mul(weights.unsqueeze(1)) : rows;
+    const auto [sorted, order] = indices.sort(/*stable=*/std::optional(true), 0);
+    return {summed(call, terms, token_of_row, tokens).to(rows.scalar_type()), order.to(at::kInt),
+            sorted, weights};
+  }
+  const c10::SymInt top_k = share_of(call, rows.sym_size(0), tokens);
+  if (probs.defined()) {
+    weights = probs.flatten().index_select(
+        0, chosen(call, checked_map(call, tokens), top_k, /*by_expert=*/false));
+  }
+  const Tensor factors =
+      probs.defined() ? weights : call.empty({rows.sym_size(0)}, at::kFloat).fill_(1);
+  const auto copy = [&] { return indices.clone(at::MemoryFormat::Contiguous); };
+  return {invoke("npu::npu_moe_token_unpermute",
+                 {rows, indices, factors.view_symint({tokens, top_k})})[0],
+          copy(), copy(), weights};
+}
+
+Results unpermute(const Call& call) { return {unpermute_in_full(call)[0]}; }
+
+Results unpermute_grad(const Call& call) {
+  const Tensor grad = call.tensor("unpermuted_tokens_grad", kFloats, 2);
+  const c10::ScalarType dtype = grad.scalar_type();
+  const std::int64_t tokens = restored_tokens(call, grad);
+  call.shaped("unpermuted_tokens_grad", {}, {{tokens, grad.sym_size(1)}});
+  const c10::SymInt rows = call.tensor("out_index", {at::kInt}, 1).sym_size(0);
+  call.shaped("permuted_token_id", {at::kInt}, {{rows}});
+  const Tensor permuted = call.shaped("permuted_tokens", {dtype}, {{rows, grad.sym_size(1)}});
+  const Tensor probs = checked_probs(call, tokens);
+  const bool padded = call.flag("drop_and_pad");
+  // Either way, out_index lists the rows token by token.
+  const Tensor owners = padded
+                            ? call.indices("permuted_token_id", 0, tokens - 1)
+                            : call.arange(rows).floor_divide(share_of(call, rows, tokens).max(1));
+  const Tensor order = call.indices("out_index", 0, rows - 1);
+  const Tensor token_of_row = call.zeros({rows}, at::kLong).index_copy_(0, order, owners);
+  const Tensor spread = grad.index_select(0, token_of_row);
+  if (!probs.defined()) return {spread, Tensor()};
+
+  call.needed("permuted_tokens");
+  const c10::SymInt experts = probs.sym_size(1);
+  Tensor positions;
+  if (padded) {
+    positions = padded_positions(call, token_of_row, tokens, experts);
+  } else {
+    const Tensor flags =
+        chosen(call, checked_map(call, tokens), rows / tokens, /*by_expert=*/false);
+    positions = call.zeros({rows}, at::kLong)
+                    .index_copy_(0, order, flags.remainder(experts).mul_(tokens).add_(owners));
+  }
+  const Tensor wide = spread.to(at::kFloat);
+  const Tensor weights = probs.t().flatten().index_select(0, positions);
+  return {wide.mul(weights.unsqueeze(1)).to(dtype),
+          scattered(call, positions, wide.mul(permuted).sum(1), tokens, experts).to(dtype)};
+}
+
+const ComposedOperators kRoutingMaps{
+    {.schema = "npu_moe_token_permute_with_routing_map(Tensor tokens, Tensor routing_map, *, "
+               "Tensor? probs=None, int? num_out_tokens=None, bool drop_and_pad=False) -> "
+               "(Tensor, Tensor, Tensor)",
+     .run = permute,
+     .autograd = true},
+    {.schema = "npu_moe_token_permute_with_routing_map_grad(Tensor permuted_token_out_grad, "
+               "Tensor? probs_grad, Tensor sorted_indices, Tensor routing_map, "
+               "SymInt experts_num, SymInt tokens_num, bool drop_and_pad) -> (Tensor, Tensor)",
+     .run = permute_grad},
+    {.schema = "npu_moe_token_unpermute_with_routing_map(Tensor permuted_tokens, "
+               "Tensor sorted_indices, int[] restore_shape, *, Tensor? probs=None, "
+               "Tensor? routing_map=None, bool drop_and_pad=False) -> Tensor",
+     .run = unpermute,
+     .autograd = true},
+    {.schema = "_npu_moe_token_unpermute_with_routing_map(Tensor permuted_tokens, "
+               "Tensor sorted_indices, int[] restore_shape, *, Tensor? probs=None, "
+               "Tensor? routing_map=None, bool drop_and_pad=False) -> (Tensor, Tensor, Tensor, "
+               "Tensor)",
+     .run = unpermute_in_full,
+     .autograd = true,
+     .statistics = {3}},
+    {.schema = "npu_moe_token_unpermute_with_routing_map_grad(Tensor unpermuted_tokens_grad, "
+               "Tensor out_index, Tensor permuted_token_id, Tensor? routing_map, "
+               "Tensor? permuted_tokens, Tensor? probs, bool drop_and_pad, "
+               "int[] restore_shape) -> (Tensor, Tensor)",
+     .run = unpermute_grad},
+};
+
+}  // namespace
+}  // namespace foothill::npu::moe_routing_map

@@ -1,0 +1,69 @@
+// Tensors of codes, and the integers with which upstream's operators name their types.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "foothill/matrix.h"
+#include "kernels/quantize/codes.h"
+#include "torch/ops/core/checks.h"
+
+namespace foothill::npu {
+
+/// What a dtype argument names.
+struct ElementType {
+  std::string_view name;
+  c10::ScalarType carrier;  ///< The dtype of a tensor that holds it.
+  std::optional<Code> code;
+};
+
+/// Reads PyTorch's number for a dtype, or 256 plus the ACL code. Nothing for any other integer.
+std::optional<ElementType> element_type(std::int64_t dtype);
+ElementType element_type(c10::ScalarType dtype);
+ElementType element_type(Code code);
+
+/// The code that a dtype argument names, which must be `allowed` and exist on this chip.
+Code checked_code(const Checks& check, const char* argument, std::int64_t dtype,
+                  std::initializer_list<Code> allowed);
+
+/// The dtype that an argument names, which must be `allowed`.
+c10::ScalarType checked_dtype(const Checks& check, const char* argument, std::int64_t dtype,
+                              std::initializer_list<c10::ScalarType> allowed);
+
+/// What the largest magnitude is scaled to: the code's largest value, or for HiFloat8 a
+/// `dst_type_max` that is not 0.
+float checked_largest(const Checks& check, Code code, double dst_type_max);
+
+/// An uninitialised tensor for the codes of `x`. Along the last dimension, which must divide, int4
+/// codes are eight to an int32 and four-bit floats two to a uint8.
+at::Tensor new_codes(const Checks& check, const at::Tensor& x, Code code);
+
+/// Rounds to even and saturates. NaN becomes 0.
+at::Tensor to_int8(const at::Tensor& x);
+
+/// A contiguous tensor as rows of `columns` elements.
+Matrix rows_of(const at::Tensor& tensor, std::int64_t columns);
+MutableMatrix mutable_rows_of(const at::Tensor& tensor, std::int64_t columns);
+
+/// The elements of a tensor of any float or integer code, in their logical order. None for an
+/// undefined tensor.
+std::vector<float> floats_of(const at::Tensor& tensor);
+
+/// The elements that share an MX scale.
+inline constexpr std::int64_t kMxBlock = 32;
+
+/// The shape of the MX scales for blocks along `axis`: that dimension counts pairs of blocks, and a
+/// new last one the two of a pair.
+c10::SymDimVector mx_scale_shape(c10::SymIntArrayRef shape, std::int64_t axis,
+                                 std::int64_t block = kMxBlock);
+
+/// Such scales as float8_e8m0fnu, with one block after another along `axis`, which is not negative.
+at::Tensor unpaired_scales(const at::Tensor& scales, std::int64_t axis);
+
+}  // namespace foothill::npu

@@ -1,0 +1,33 @@
+// Random numbers that upstream draws outside PyTorch's own operators.
+
+#include <ATen/core/Generator.h>
+
+#include <cmath>
+
+#include "torch/ops/core/operator.h"
+
+namespace foothill::npu::noise {
+namespace {
+
+Results sim_exponential(const Call& call) {
+  const at::Tensor self = call.tensor("self", kFloats);
+  call.rank("self", 0, 8);
+  const double rate = call.real("lambd");
+  TORCH_CHECK(rate > 0, call.op(), " expects lambd > 0.0, but found lambd=", rate);
+  if (std::isinf(rate)) {
+    self.zero_();
+  } else if (call.has_values()) {
+    self.exponential_(rate, call["generator"].toOptional<at::Generator>());
+  }
+  return {};
+}
+
+const ComposedOperators kOperators{
+    {.schema = "npu_sim_exponential_(Tensor(a!) self, float lambd=1, *, Generator? generator=None) "
+               "-> Tensor(a!)",
+     .run = sim_exponential,
+     .seeded = true},
+};
+
+}  // namespace
+}  // namespace foothill::npu::noise

@@ -1,0 +1,185 @@
+// The gated delta rule, a linear attention whose state S is a matrix for each head:
+//
+//   S = exp(g) S;   S += beta (v - S k) k';   out = S (scale q)
+
+#include <ATen/ops/linalg_solve_triangular.h>
+
+#include <cmath>
+
+#include "support/integers.h"
+#include "torch/ops/core/argument_hazards.h"
+#include "torch/ops/core/chip_checks.h"
+#include "torch/ops/core/operator.h"
+#include "torch/ops/core/steps.h"
+#include "torch/ops/kv_cache/pages.h"
+
+namespace foothill::npu::delta_rules {
+namespace {
+
+using at::Tensor;
+using attention::Span;
+using namespace serving;
+
+/// Float32 tensors (value heads, tokens, width). Those with one value for a token are 1 wide.
+struct Tokens {
+  Tensor q, k, v, beta, g;
+};
+
+/// The arguments that both operators share.
+class Operands {
+ public:
+  Operands(const Call& call, std::int64_t most_heads, std::int64_t most_width)
+      : query_(call.tensor("query", {at::kBFloat16}, 3)),
+        key_(call.shaped("key", {at::kBFloat16}, {query_.sym_sizes()})),
+        value_(call.tensor("value", {at::kBFloat16}, 3)),
+        beta_(call.shaped("beta", {at::kBFloat16}, {{query_.sym_size(0), value_.sym_size(1)}})),
+        g_(call.shaped("g", {at::kFloat}, {{query_.sym_size(0), value_.sym_size(1)}})) {
+    call.checks().not_empty("query", query_);
+    call.checks().not_empty("value", value_);
+    const c10::SymInt heads = value_.sym_size(1);
+    call.shaped("value", {}, {{query_.sym_size(0), heads, value_.sym_size(2)}});
+    TORCH_CHECK(heads <= most_heads && heads % query_.sym_size(1) == 0, call.op(), ": value must ",
+                "have at most ", most_heads, " heads, a multiple of the ", query_.sym_size(1),
+                " of query, but got ", heads);
+    TORCH_CHECK(query_.sym_size(2) <= most_width && value_.sym_size(2) <= most_width, call.op(),
+                ": the heads of query and value must be at most ", most_width, " wide, but got ",
+                query_.sym_size(2), " and ", value_.sym_size(2));
+    call.needed("actual_seq_lengths");
+    call.tensor("actual_seq_lengths", {at::kInt}, 1);
+    out = mark_unwritten(call.empty(value_.sym_sizes(), at::kBFloat16));
+  }
+
+  c10::SymDimVector state_sizes(const c10::SymInt& count) const {
+    return {count, value_.sym_size(1), value_.sym_size(2), query_.sym_size(2)};
+  }
+
+  Tokens tokens(Span span, double scale) const {
+    const std::int64_t heads = value_.size(1);
+    const auto part = [&](const Tensor& tensor) {
+      const Tensor rows = tensor.narrow(0, span.first, span.count).transpose(0, 1).to(at::kFloat);
+      return rows.repeat_interleave(heads / rows.size(0), 0);
+    };
+    const auto column = [&](const Tensor& tensor, double otherwise) {
+      return tensor.defined() ? part(tensor.unsqueeze(2))
+                              : out.new_full({heads, span.count, 1}, otherwise, at::kFloat);
+    };
+    return {part(query_).mul_(scale), part(key_), part(value_), column(beta_, 1), column(g_, 0)};
+  }
+
+  void write(Span span, const Tensor& by_head) const {
+    out.narrow(0, span.first, span.count).copy_(by_head.transpose(0, 1));
+  }
+
+  Tensor out;
+
+ private:
+  Tensor query_, key_, value_, beta_, g_;
+};
+
+/// Moves the state over several tokens at once, and returns their outputs. Each token's correction
+/// `beta (v - S k)` depends on those before it, which makes a triangular system.
+Tensor advance_chunk(const Tensor& state, const Tokens& in) {
+  const Tensor total = in.g.cumsum(1);
+  const Tensor growth = total.exp();
+  const Tensor decay = total.sub(total.mT()).tril_().exp_().tril_();
+  const Tensor corrections =
+      at::linalg_solve_triangular(in.k.bmm(in.k.mT()).mul_(decay).mul_(in.beta),
+                                  in.v.sub(in.k.bmm(state.mT()).mul_(growth)).mul_(in.beta),
+                                  /*upper=*/false, /*left=*/true, /*unitriangular=*/true);
+  Tensor out =
+      in.q.bmm(state.mT()).mul_(growth).add_(in.q.bmm(in.k.mT()).mul_(decay).bmm(corrections));
+  state.mul_(growth.narrow(1, -1, 1)).add_(corrections.mT().mul(decay.narrow(1, -1, 1)).bmm(in.k));
+  return out;
+}
+
+Results chunk_gated_delta_rule(const Call& call) {
+  constexpr std::int64_t kChunk = 64;
+  const Operands in(call, 64, 128);
+  call.needed("beta");
+  call.needed("initial_state");
+  const double scale = call.real("scale");
+  const Tensor initial =
+      call.shaped("initial_state", {at::kBFloat16, at::kFloat},
+                  {in.state_sizes(call.tensor("actual_seq_lengths").sym_size(0))});
+  if (initial.scalar_type() == at::kFloat) require_950(call.checks(), "a float32 initial_state");
+  const Tensor states = call.empty(initial.sym_sizes(), initial.scalar_type());
+  if (!call.has_values()) return {in.out, states};
+
+  const std::vector<Span> sequences =
+      spans_of(call, "actual_seq_lengths", call.integers("actual_seq_lengths"), in.out.size(0));
+  for (std::int64_t i = 0; i < std::ssize(sequences); ++i) {
+    const Tensor state = initial[i].to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+    for (std::int64_t done = 0; done < sequences[i].count; done += kChunk) {
+      const Span chunk{sequences[i].first + done, smaller(kChunk, sequences[i].count - done)};
+      in.write(chunk, advance_chunk(state, in.tokens(chunk, scale)));
+    }
+    states[i].copy_(state);
+  }
+  return {in.out, states};
+}
+
+/// Keeps the state after each token, so that the next call can start from the last one accepted.
+Results recurrent_gated_delta_rule(const Call& call) {
+  constexpr std::int64_t kMostTokens = 8;
+  const Operands in(call, 256, 512);
+  const Tensor given = call.tensor("state", {at::kBFloat16, at::kFloat}, 4);
+  call.shaped("state", {}, {in.state_sizes(given.sym_size(0))});
+  call.needed("ssm_state_indices");
+  call.shaped("ssm_state_indices", {at::kInt}, {{in.out.sym_size(0)}});
+  call.shaped("num_accepted_tokens", {at::kInt}, {call.tensor("actual_seq_lengths").sym_sizes()});
+  const Tensor gk =
+      call.shaped("gk", {at::kFloat}, {{in.out.sym_size(0), given.sym_size(1), given.sym_size(3)}});
+  const double scale = call.real("scale");
+  const Tensor states = writable(call, given);
+  Results results = is_functional(call) ? Results{in.out, states} : Results{in.out};
+  if (!call.has_values()) return results;
+
+  if (given.scalar_type() == at::kFloat) {
+    report_argument(call.op(), "upstream documents only a bfloat16 state, but got float32",
+                    "Keep the state in bfloat16.");
+  }
+  const std::vector<Span> sequences =
+      spans_of(call, "actual_seq_lengths", call.integers("actual_seq_lengths", 1, kMostTokens),
+               in.out.size(0));
+  const Integers places = call.integers("ssm_state_indices", 0, states.size(0) - 1);
+  Integers accepted = call.integers("num_accepted_tokens", 1);
+  accepted.resize(sequences.size(), 1);
+  for (std::size_t i = 0; i < sequences.size(); ++i) {
+    TORCH_CHECK(accepted[i] <= sequences[i].count, call.op(), ": num_accepted_tokens[", i,
+                "] must be at most the sequence's length, ", sequences[i].count, ", but got ",
+                accepted[i]);
+  }
+  for (std::size_t i = 0; i < sequences.size(); ++i) {
+    const auto [first, count] = sequences[i];
+    const Tensor state = states[places[first + accepted[i] - 1]].to(
+        at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+    for (std::int64_t token = first; token < first + count; ++token) {
+      const auto [q, k, v, beta, g] = in.tokens({token, 1}, scale);
+      state.mul_((gk.defined() ? g.add(gk[token].unsqueeze(1)) : g).exp());
+      state.addcmul_(v.sub(k.bmm(state.mT())).mul_(beta).mT(), k);
+      in.write({token, 1}, q.bmm(state.mT()));
+      states[places[token]].copy_(state);
+    }
+  }
+  return results;
+}
+
+const ComposedOperators kDeltaRules{
+    {.schema = "npu_chunk_gated_delta_rule(Tensor query, Tensor key, Tensor value, *, Tensor? "
+               "beta=None, Tensor? initial_state=None, Tensor? actual_seq_lengths=None, float? "
+               "scale=None, Tensor? g=None) -> (Tensor, Tensor)",
+     .run = chunk_gated_delta_rule},
+    {.schema = "npu_recurrent_gated_delta_rule(Tensor query, Tensor key, Tensor value, Tensor(a!) "
+               "state, *, Tensor? beta=None, float? scale=None, Tensor? actual_seq_lengths=None, "
+               "Tensor? ssm_state_indices=None, Tensor? num_accepted_tokens=None, Tensor? g=None, "
+               "Tensor? gk=None) -> Tensor",
+     .run = recurrent_gated_delta_rule},
+    {.schema = "npu_recurrent_gated_delta_rule_functional(Tensor query, Tensor key, Tensor value, "
+               "Tensor state, *, Tensor? beta=None, float? scale=None, Tensor? "
+               "actual_seq_lengths=None, Tensor? ssm_state_indices=None, Tensor? "
+               "num_accepted_tokens=None, Tensor? g=None, Tensor? gk=None) -> (Tensor, Tensor)",
+     .run = recurrent_gated_delta_rule},
+};
+
+}  // namespace
+}  // namespace foothill::npu::delta_rules

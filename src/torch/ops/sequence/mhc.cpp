@@ -1,0 +1,317 @@
+// Manifold-constrained hyper-connections (mHC), which carry n residual streams for each token.
+
+#include <ATen/ops/cat.h>
+
+#include <optional>
+
+#include "torch/ops/core/argument_hazards.h"
+#include "torch/ops/core/chip_checks.h"
+#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/operator.h"
+
+namespace foothill::npu::hyper_connections {
+namespace {
+
+using at::Tensor;
+
+/// An argument of shape `(T, n, D)` or `(B, S, n, D)`, and the shapes that follow from it.
+class Streams {
+ public:
+  Streams(const Call& call, const char* name, Dtypes dtypes) : call_(call) {
+    require_950(call.checks());
+    call.rank(name, 3, 4);
+    x_ = call.tensor(name, dtypes);
+    for (const c10::SymInt& size : leading()) tokens *= size;
+    n = x_.sym_size(-2);
+    width = x_.sym_size(-1);
+    dtype = x_.scalar_type();
+    values = x_.to(at::kFloat).contiguous().view_symint({tokens, n, width});
+  }
+
+  /// Only npu_mhc_post takes any number of streams, or no elements.
+  void check_sizes(const char* name) const {
+    call_.checks().not_empty(name, x_);
+    TORCH_CHECK(n == 4 || n == 6 || n == 8, call_.op(), ": the second last dimension of ", name,
+                " must be 4, 6 or 8, but got shape ", x_.sym_sizes());
+  }
+
+  /// An argument with `tail` for each token, as float32 with one dimension of tokens.
+  Tensor read(const char* name, c10::ScalarType type, c10::SymIntArrayRef tail) const {
+    const Tensor given = call_.shaped(name, {type}, {joined(leading(), tail)});
+    return given.defined() ? given.to(at::kFloat).contiguous().view_symint(joined({tokens}, tail))
+                           : given;
+  }
+
+  /// The reverse.
+  Tensor result(const Tensor& by_token, c10::ScalarType type = at::kFloat) const {
+    return by_token.to(type).contiguous().view_symint(
+        joined(leading(), by_token.sym_sizes().slice(1)));
+  }
+
+  c10::SymInt tokens = 1;
+  c10::SymInt n;
+  c10::SymInt width;
+  c10::ScalarType dtype;
+  Tensor values;  ///< Float32, with one dimension of tokens.
+
+ private:
+  c10::SymIntArrayRef leading() const { return x_.sym_sizes().slice(0, x_.dim() - 2); }
+
+  static c10::SymDimVector joined(c10::SymIntArrayRef head, c10::SymIntArrayRef tail) {
+    c10::SymDimVector shape(head);
+    shape.append(tail.begin(), tail.end());
+    return shape;
+  }
+
+  const Call& call_;
+  Tensor x_;
+};
+
+/// The parameters that map streams to their mixing weights: pre, post, and perhaps res.
+struct Mixing {
+  Mixing(const Call& call, const Streams& x)
+      : alpha(call.shaped("alpha", {at::kFloat}, {{3}, {2}})),
+        has_res(alpha.sym_size(0) == 3),
+        gamma(call.shaped("gamma", {at::kFloat}, {{x.n, x.width}})) {
+    x.check_sizes("x");
+    TORCH_CHECK(x.width <= 16384 && x.width % 16 == 0, call.op(),
+                ": the last dimension of x must be a multiple of 16 up to 16384, but got ",
+                x.width);
+    sizes = {x.n, x.n};
+    if (has_res) sizes.push_back(x.n * x.n);
+    count = has_res ? x.n * (x.n + 2) : x.n * 2;
+    phi = call.shaped("phi", {at::kFloat}, {{count, x.n * x.width}});
+    Tensors parts;
+    for (std::int64_t i = 0; i < std::ssize(sizes); ++i)
+      parts.push_back(alpha[i].expand_symint(sizes[i]));
+    alphas = at::cat(parts);
+    weighted = (gamma.defined() ? x.values.mul(gamma) : x.values).flatten(1);
+  }
+
+  Tensors split(const Tensor& all) const { return all.split_with_sizes_symint(sizes, -1); }
+
+  Tensor alpha;
+  bool has_res;
+  Tensor gamma;
+  std::vector<c10::SymInt> sizes;
+  c10::SymInt count;
+  Tensor phi;
+  Tensor alphas;    ///< One for each row of phi.
+  Tensor weighted;  ///< Each token's streams times gamma, in one row.
+};
+
+/// Keeps 10 bits of each fraction, with ties away from zero. Gradients pass straight through.
+Tensor as_hf32(const Tensor& x) {
+  const Tensor plain = x.detach();
+  const Tensor rounded = plain.view(at::kInt).add(0x1000).bitwise_and(~0x1FFF).view(at::kFloat);
+  return x.add(rounded.sub(plain).nan_to_num());
+}
+
+void report_unsaved_in_backward(const Call& call, const Tensor& tensor) {
+  report_in_backward(call.op(), tensor,
+                     "the chip's gradient needs the results that only out_flag makes it keep",
+                     "Pass out_flag=1.");
+}
+
+Results mhc_pre(const Call& call) {
+  const Streams x(call, "x", kHalves);
+  const Mixing mixing(call, x);
+  const Tensor bias = call.shaped("bias", {at::kFloat}, {{mixing.count}});
+  const bool all_outputs = call.mode("out_flag", {0, 1}) == 1;
+  const Tensor mix = call.mode("inner_precise", {0, 1}) == 0
+                         ? mixing.weighted.mm(mixing.phi.t())
+                         : as_hf32(mixing.weighted).mm(as_hf32(mixing.phi).t());
+  const Tensor inv_rms = x.values.flatten(1).square().mean(1).add(call.real("norm_eps")).rsqrt();
+  const Tensor logits = mix.mul(inv_rms.unsqueeze(1)).mul(mixing.alphas).add(bias);
+  if (!all_outputs) report_unsaved_in_backward(call, logits);
+  const Tensors parts = mixing.split(logits);
+  const Tensor pre = parts[0].sigmoid().add(call.real("hc_eps"));
+  const auto extra = [&](const Tensor& t) { return all_outputs ? x.result(t) : Tensor(); };
+  return {x.result(pre.unsqueeze(1).bmm(x.values).squeeze(1), x.dtype),
+          x.result(parts[1].sigmoid().mul(2)),
+          mixing.has_res ? x.result(parts[2].unflatten_symint(1, {x.n, x.n}).clone())
+                         : mark_unwritten(call.empty({1}, at::kFloat)),
+          extra(inv_rms),
+          extra(mix),
+          extra(pre)};
+}
+
+Results mhc_pre_backward(const Call& call) {
+  const Streams x(call, "x", kHalves);
+  call.shaped("alpha", {}, {{3}});
+  const Mixing mixing(call, x);
+  const Tensor din = x.read("grad_h_in", x.dtype, {x.width});
+  const Tensor inv_rms = x.read("inv_rms", at::kFloat, {}).unsqueeze(1);
+  const Tensor mix = x.read("h_mix", at::kFloat, {mixing.count});
+  const Tensor pre = x.read("h_pre", at::kFloat, {x.n});
+  const Tensor post = x.read("h_post", at::kFloat, {x.n});
+  const auto slope = [](const Tensor& sigmoid) { return sigmoid.neg().add_(1).mul_(sigmoid); };
+
+  // The gradients of the three parts before their sigmoids, and then before alpha.
+  const Tensor dparts =
+      at::cat({x.values.bmm(din.unsqueeze(2)).squeeze(2).mul_(slope(pre.sub(call.real("hc_eps")))),
+               slope(post.div(2)).mul_(2).mul_(x.read("grad_h_post", at::kFloat, {x.n})),
+               x.read("grad_h_res", at::kFloat, {x.n, x.n}).flatten(1)},
+              1);
+  const Tensor dnormalized = dparts.mul(mixing.alphas);
+  Tensors dalpha = mixing.split(dparts.mul(mix).mul_(inv_rms).sum(0));
+  for (Tensor& part : dalpha) part = part.sum(0, true);
+
+  const Tensor dmix = dnormalized.mul(inv_rms);
+  const Tensor dweighted = dmix.mm(mixing.phi).view_as(x.values);
+  const bool has_gamma = mixing.gamma.defined();
+  const Tensor dgamma =
+      has_gamma ? dweighted.mul(x.values).sum(0) : call.zeros({x.n, x.width}, at::kFloat);
+  const Tensor of_rms = dnormalized.mul(mix).sum(1, true).mul_(inv_rms.pow(3)).div_(x.n * x.width);
+  const Tensor dx = has_gamma ? dweighted.mul_(mixing.gamma) : dweighted;
+  dx.addcmul_(of_rms.unsqueeze(2), x.values, -1).addcmul_(pre.unsqueeze(2), din.unsqueeze(1));
+  if (call.given("grad_x_post")) dx.add_(x.read("grad_x_post", x.dtype, {x.n, x.width}));
+  return {x.result(dx, x.dtype), dmix.t().mm(mixing.weighted), at::cat(dalpha), dparts.sum(0),
+          dgamma};
+}
+
+Results mhc_post(const Call& call) {
+  const Streams x(call, "x", kHalves);
+  const Tensor res = x.read("h_res", at::kFloat, {x.n, x.n});
+  const Tensor carried = res.defined() ? res.mT().bmm(x.values) : x.values;
+  const Tensor y = carried.addcmul(x.read("h_post", at::kFloat, {x.n}).unsqueeze(2),
+                                   x.read("h_out", x.dtype, {x.width}).unsqueeze(1));
+  return {x.result(y, x.dtype)};
+}
+
+/// The refusals that programs may look for, in upstream's words.
+void check_post_backward(const Call& call) {
+  const Tensor x = call.tensor("x");
+  const c10::ScalarType post = call.tensor("h_post").scalar_type();
+  TORCH_CHECK(x.scalar_type() == at::kHalf || x.scalar_type() == at::kBFloat16, call.op(),
+              ": x dtype must be FLOAT16 or BFLOAT16, but got ", dtype_name(x.scalar_type()));
+  TORCH_CHECK(post == at::kFloat, call.op(), ": h_post dtype must be FLOAT32, but got ",
+              dtype_name(post));
+  TORCH_CHECK(x.dim() == 3 || x.dim() == 4, call.op(), ": x dim must be 3 or 4, but got ", x.dim());
+  const Tensor dy = call.tensor("grad_y");
+  TORCH_CHECK(dy.sym_sizes() == x.sym_sizes(), call.op(), ": grad_y shape must be the same as x ",
+              "shape, but got ", dy.sym_sizes(), " and ", x.sym_sizes());
+  call.checks().not_empty("x", x);
+  c10::SymDimVector square(x.sym_sizes());
+  square.back() = x.sym_size(-2);
+  const Tensor res = call.tensor("h_res");
+  TORCH_CHECK(!res.defined() || res.sym_sizes().equals(square), call.op(), ": h_res shape must be ",
+              c10::SymIntArrayRef(square), ", but got ", res.sym_sizes());
+}
+
+Results mhc_post_backward(const Call& call) {
+  check_post_backward(call);
+  const Streams x(call, "x", kHalves);
+  const Tensor dy = x.read("grad_y", x.dtype, {x.n, x.width});
+  const Tensor res = x.read("h_res", at::kFloat, {x.n, x.n});
+  const Tensor post = x.read("h_post", at::kFloat, {x.n});
+  const Tensor out = x.read("h_out", x.dtype, {x.width});
+  return {x.result(res.defined() ? res.bmm(dy) : dy, x.dtype),
+          x.result(res.defined() ? x.values.bmm(dy.mT())
+                                 : call.zeros({x.tokens, x.n, x.n}, at::kFloat)),
+          x.result(post.unsqueeze(1).bmm(dy).squeeze(1), x.dtype),
+          x.result(dy.bmm(out.unsqueeze(2)).squeeze(2))};
+}
+
+/// Rows of the saved steps are padded to this length.
+constexpr std::int64_t kPaddedRow = 8;
+
+Streams square_matrices(const Call& call, const char* name) {
+  Streams x(call, name, {at::kFloat});
+  x.check_sizes(name);
+  TORCH_CHECK(x.n == x.width, call.op(), ": ", name, " must hold square matrices, but got shape ",
+              call.tensor(name).sym_sizes());
+  return x;
+}
+
+/// Even steps of Sinkhorn's iteration normalise rows, and odd steps columns.
+std::int64_t summed_dim(std::int64_t step) { return step % 2 == 0 ? 2 : 1; }
+
+/// The results and the divisors of each step, as views of the flat tensors that keep them.
+struct Steps {
+  Steps(const Streams& x, const Tensor& flat_results, const Tensor& flat_sums)
+      : results(flat_results.view_symint({x.tokens, -1, x.n, kPaddedRow}).narrow_symint(3, 0, x.n)),
+        sums(flat_sums.view_symint({x.tokens, -1, kPaddedRow}).narrow_symint(2, 0, x.n)) {}
+
+  Tensor result(std::int64_t step) const { return results.select(1, step); }
+  Tensor sum(std::int64_t step) const { return sums.select(1, step).unsqueeze(summed_dim(step)); }
+
+  Tensor results;
+  Tensor sums;
+};
+
+Results mhc_sinkhorn(const Call& call) {
+  const Streams x = square_matrices(call, "x");
+  const std::int64_t count = 2 * call.integer("num_iters", 1, 100);
+  const double eps = call.real("eps");
+  Tensor results;
+  Tensor sums;
+  std::optional<Steps> steps;
+  if (call.mode("out_flag", {0, 1}) == 1) {
+    results = call.zeros({x.tokens * x.n * (count * kPaddedRow)}, at::kFloat);
+    sums = call.zeros({x.tokens * (count * kPaddedRow)}, at::kFloat);
+    steps.emplace(x, results, sums);
+  }
+  Tensor y = x.values.softmax(2);
+  if (steps) steps->result(0).copy_(y.detach());
+  y = y.add(eps);
+  for (std::int64_t step = 1; step < count; ++step) {
+    const Tensor sum = y.sum(summed_dim(step), true).add(eps);
+    y = y.div(sum);
+    if (!steps) continue;
+    steps->result(step).copy_(y.detach());
+    steps->sum(step).copy_(sum.detach());
+  }
+  if (!steps) report_unsaved_in_backward(call, y);
+  return {x.result(y), results, sums};
+}
+
+Results mhc_sinkhorn_backward(const Call& call) {
+  const Streams dy = square_matrices(call, "grad_y");
+  const Tensor results = call.tensor("norm", {at::kFloat});
+  const Tensor sums = call.tensor("sum", {at::kFloat});
+  const c10::SymInt per_step = dy.tokens * kPaddedRow;
+  const std::int64_t count = (sums.sym_numel() / per_step).guard_int(__FILE__, __LINE__);
+  TORCH_CHECK(count > 0 && count % 2 == 0 && sums.sym_numel() == per_step * count &&
+                  results.sym_numel() == sums.sym_numel() * dy.n,
+              call.op(),
+              ": norm and sum must be those that npu_mhc_sinkhorn gives with out_flag=1, ",
+              "but got shapes ", results.sym_sizes(), " and ", sums.sym_sizes());
+  const Steps steps(dy, results.contiguous(), sums.contiguous());
+  Tensor gradient = dy.values;
+  for (std::int64_t step = count - 1; step >= 0; --step) {
+    gradient = gradient.sub(gradient.mul(steps.result(step)).sum(summed_dim(step), true));
+    gradient = step == 0 ? gradient.mul(steps.result(0)) : gradient.div(steps.sum(step));
+  }
+  return {dy.result(gradient)};
+}
+
+const ComposedOperators kOperators{
+    {.schema = "npu_mhc_pre(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? "
+               "gamma=None, float norm_eps=1e-6, float hc_eps=1e-6, int out_flag=0, int "
+               "inner_precise=0) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+     .run = mhc_pre,
+     .autograd = true,
+     .statistics = {3, 4, 5}},
+    {.schema = "npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in, Tensor "
+               "grad_h_post, Tensor grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre, Tensor "
+               "h_post, Tensor? gamma=None, float hc_eps=1e-6, Tensor? grad_x_post=None) -> "
+               "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+     .run = mhc_pre_backward},
+    {.schema = "npu_mhc_post(Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post) -> Tensor",
+     .run = mhc_post,
+     .autograd = true},
+    {.schema = "npu_mhc_post_backward(Tensor grad_y, Tensor x, Tensor? h_res, Tensor h_out, Tensor "
+               "h_post) -> (Tensor, Tensor, Tensor, Tensor)",
+     .run = mhc_post_backward},
+    {.schema = "npu_mhc_sinkhorn(Tensor x, *, float eps=1e-6, SymInt num_iters=20, int out_flag=0) "
+               "-> (Tensor, Tensor, Tensor)",
+     .run = mhc_sinkhorn,
+     .autograd = true,
+     .statistics = {1, 2}},
+    {.schema = "npu_mhc_sinkhorn_backward(Tensor grad_y, Tensor norm, Tensor sum) -> Tensor",
+     .run = mhc_sinkhorn_backward},
+};
+
+}  // namespace
+}  // namespace foothill::npu::hyper_connections

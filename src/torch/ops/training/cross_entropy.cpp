@@ -1,0 +1,110 @@
+// The fused cross-entropy loss.
+
+#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/operator.h"
+
+namespace foothill::npu::losses {
+namespace {
+
+using at::Tensor;
+
+/// The loss of a row is `-(of_target * log_prob[target] + sum(of_classes * log_prob))`.
+struct Labels {
+  Labels(const Call& call, const char* scores_name)
+      : scores(call.tensor(scores_name, kFloats, 2)),
+        reduction(call.word("reduction", {"mean", "sum", "none"})),
+        smoothing(call.real("label_smoothing")) {
+    const c10::SymInt rows = scores.sym_size(0);
+    const c10::SymInt classes = scores.sym_size(1);
+    call.checks().not_empty(scores_name, scores);
+    TORCH_CHECK(rows <= 200000, call.op(), ": ", scores_name,
+                " must have at most 200000 rows, but got shape ", scores.sym_sizes());
+    TORCH_CHECK(smoothing >= 0 && smoothing < 1, call.op(),
+                ": label_smoothing must be at least 0 and below 1, but got ", smoothing);
+    const std::int64_t ignore_index = call.integer("ignore_index");
+    TORCH_CHECK(classes > ignore_index, call.op(), ": ignore_index must be below the ", classes,
+                " classes, but got ", ignore_index);
+    call.shaped("target", {at::kLong}, {{rows}});
+    target = call.indices("target", 0, classes - 1).unsqueeze(1);
+    ignored = target.eq(ignore_index);
+
+    const Tensor given = call.shaped("weight", {at::kFloat}, {{classes}});
+    const Tensor weight =
+        given.defined() ? given.detach() : call.zeros({classes}, at::kFloat).add(1);
+    const Tensor counted =
+        weight.index_select(0, target.flatten()).unsqueeze(1).masked_fill(ignored, 0);
+    of_target = counted.mul(1 - smoothing);
+    of_classes = weight.mul(smoothing).div(classes);
+    total_weight = counted.sum();
+  }
+
+  Tensor scores;
+  std::string_view reduction;
+  double smoothing;
+  Tensor target;   ///< A column.
+  Tensor ignored;  ///< A column.
+  Tensor of_target;
+  Tensor of_classes;
+  Tensor total_weight;
+};
+
+void check_differentiable(const Call& call, const Labels& labels) {
+  TORCH_CHECK(labels.smoothing == 0, call.op(),
+              ": a gradient needs a label_smoothing of 0, but got ", labels.smoothing);
+  TORCH_CHECK(
+      labels.reduction != "mean" || (!call.given("weight") && call.integer("ignore_index") < 0),
+      call.op(), ": with reduction 'mean', a gradient needs the default weight and ignore_index");
+}
+
+Results cross_entropy_loss(const Call& call) {
+  check_no_gradient(call.op(), "weight", call.tensor("weight"));
+  const Labels labels(call, "input");
+  const c10::ScalarType dtype = labels.scores.scalar_type();
+  const Tensor log_prob = labels.scores.to(at::kFloat).contiguous().log_softmax(1);
+  if (log_prob.requires_grad()) check_differentiable(call, labels);
+  Tensor gain = log_prob.gather(1, labels.target).mul(labels.of_target);
+  if (labels.smoothing > 0) gain = gain.add(log_prob.mul(labels.of_classes).sum(1, true));
+  Tensor loss = gain.neg().masked_fill(labels.ignored, 0).flatten();
+  if (labels.reduction != "none") loss = loss.sum(0, true);
+  if (labels.reduction == "mean") loss = loss.div(labels.total_weight);
+  return {loss.to(dtype), log_prob.detach().to(dtype), call.empty({0}, dtype),
+          call.empty({0}, dtype)};
+}
+
+Results cross_entropy_loss_backward(const Call& call) {
+  const Labels labels(call, "log_prob");
+  check_differentiable(call, labels);
+  for (const char* name : {"grad_zloss", "lse_for_zloss"}) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!call.given(name) || call.tensor(name).sym_numel() == 0, call.op(),
+                                ": ", name, " is not implemented");
+  }
+  const c10::ScalarType dtype = labels.scores.scalar_type();
+  const Tensor dloss = labels.reduction == "none"
+                           ? call.shaped("grad_loss", {dtype}, {{labels.scores.sym_size(0)}})
+                           : call.shaped("grad_loss", {dtype}, {{1}, {}});
+  const Tensor factors = labels.of_target.mul(dloss.reshape({-1, 1}));
+  if (labels.reduction == "mean") factors.div_(labels.total_weight);
+  const Tensor dx = labels.scores.to(at::kFloat).contiguous().exp().mul_(factors);
+  return {dx.scatter_add_(1, labels.target, factors.neg()).to(dtype)};
+}
+
+const ComposedOperators kOperators{
+    {.schema = "npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, str "
+               "reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float "
+               "lse_square_scale_for_zloss=0.0, bool return_zloss=False) -> (Tensor, Tensor, "
+               "Tensor, Tensor)",
+     .run = cross_entropy_loss,
+     .autograd = true,
+     .lacks = "lse_square_scale_for_zloss, return_zloss",
+     .statistics = {1, 2, 3}},
+    {.schema = "npu_cross_entropy_loss_backward(Tensor grad_loss, Tensor log_prob, Tensor target, "
+               "Tensor? weight=None, Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, str "
+               "reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float "
+               "lse_square_scale_for_zloss=0.0) -> Tensor",
+     .run = cross_entropy_loss_backward,
+     .lacks = "lse_square_scale_for_zloss",
+     .limits = "grad_zloss and lse_for_zloss that are not empty"},
+};
+
+}  // namespace
+}  // namespace foothill::npu::losses

@@ -1,0 +1,203 @@
+// A language model's last layer and its cross entropy, with the vocabulary cut among ranks. Unless
+// the caller asks for the logits, only one tile of them exists at a time.
+
+#include <ATen/ops/maximum.h>
+
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "torch/ops/core/bits.h"
+#include "torch/ops/core/integers.h"
+#include "torch/ops/core/operator.h"
+#include "torch/ops/quant/row_groups.h"
+
+namespace foothill::npu::linear_cross_entropy {
+namespace {
+
+using at::Tensor;
+
+/// A tile's float32 logits take 1 MiB.
+constexpr std::int64_t kTileTokens = 512;
+constexpr std::int64_t kTileWords = 512;
+
+/// Cuts `count` rows into bands, of which the last may be shorter.
+std::vector<Band> tiles_of(std::int64_t count, std::int64_t height) {
+  std::vector<Band> bands = equal_bands(count, height);
+  if (!bands.empty()) bands.back().count = count - bands.back().first;
+  return bands;
+}
+
+/// `input` is [tokens, hidden], and `weight` this rank's part of the vocabulary, [words, hidden].
+struct Linear {
+  explicit Linear(const Call& call)
+      : input(call.tensor("input", kHalves, 2)),
+        weight(call.tensor("weight", {input.scalar_type()}, 2)) {
+    call.shaped("weight", {}, {{weight.sym_size(0), input.sym_size(1)}});
+    call.checks().not_empty("weight", weight);
+  }
+
+  /// Rounded to the dtype of the input, as those that the caller can ask for are.
+  Tensor logits(Band tokens, Band words) const {
+    return rows_in(input, tokens).mm(rows_in(weight, words).t());
+  }
+
+  Tensor input;
+  Tensor weight;
+};
+
+/// Where the tokens' targets lie in a tile.
+struct TileTargets {
+  TileTargets(const Tensor& targets, Band tokens, Band words) {
+    const Tensor shifted = rows_in(targets, tokens).sub(words.first).unsqueeze(1);
+    columns = shifted.clamp(0, words.count - 1);
+    outside = columns.ne(shifted);
+  }
+
+  Tensor columns;  ///< Some column, where the target is outside.
+  Tensor outside;
+};
+
+Results online_max_sum(const Call& call) {
+  const Linear in(call);
+  const c10::SymInt count = in.input.sym_size(0);
+  const Tensor target = call.shaped("target", kIndices, {{count}});
+  const std::int64_t first = call.integer("vocab_start_index", 0);
+  const Tensor wide = target.to(at::kLong);
+  const Tensor elsewhere =
+      wide.lt(first).logical_or(wide.gt(call.integer("vocab_end_index", first)));
+  const Tensor local = wide.sub(first).masked_fill(elsewhere, 0);
+  const Tensor max = call.empty({count}, at::kFloat);
+  const Tensor sum = call.zeros({count}, at::kFloat);
+  const Tensor predicted = call.zeros({count}, at::kFloat);
+  const Tensor kept = call.flag("return_logits")
+                          ? call.empty({count, in.weight.sym_size(0)}, in.input.scalar_type())
+                          : Tensor();
+  Results results{
+      max, sum, predicted, pack_bits(elsewhere, /*filler=*/true), local.to(target.scalar_type()),
+      kept};
+  if (!call.has_values()) return results;
+
+  check_range(call.op(), "target - vocab_start_index", integers_of(local), 0,
+              in.weight.size(0) - 1);
+  // Finite, so that a tile of -inf adds nothing and makes no NaN.
+  max.fill_(std::numeric_limits<float>::lowest());
+  for (const Band words : tiles_of(in.weight.size(0), kTileWords)) {
+    for (const Band tokens : tiles_of(in.input.size(0), kTileTokens)) {
+      const Tensor logits = in.logits(tokens, words).to(at::kFloat);
+      if (kept.defined()) rows_in(kept, tokens).narrow(1, words.first, words.count).copy_(logits);
+      const TileTargets targets(local, tokens, words);
+      rows_in(predicted, tokens)
+          .add_(logits.gather(1, targets.columns).masked_fill_(targets.outside, 0).squeeze(1));
+      const Tensor old_max = rows_in(max, tokens);
+      const Tensor new_max = at::maximum(old_max, logits.amax(1));
+      rows_in(sum, tokens)
+          .mul_(old_max.sub(new_max).exp_())
+          .add_(logits.sub_(new_max.unsqueeze(1)).exp_().sum(1));
+      old_max.copy_(new_max);
+    }
+  }
+  predicted.sub_(max).masked_fill_(elsewhere, 0);
+  return results;
+}
+
+/// The statistics of the softmax over the whole vocabulary, as columns.
+struct Softmax {
+  Softmax(const Call& call, const c10::SymInt& tokens) {
+    const auto column = [&](const char* name) {
+      call.needed(name);
+      return call.shaped(name, {at::kFloat}, {{tokens}}).unsqueeze(1);
+    };
+    max = column("logits_max");
+    sum = column("sum_exp_logits");
+  }
+
+  Tensor max;
+  Tensor sum;
+};
+
+Tensor float_copy(const Tensor& tensor) {
+  return tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
+}
+
+Results loss_with_max_sum(const Call& call) {
+  const Tensor max = call.tensor("logits_max", {at::kFloat}, 1);
+  const Tensor sum = call.shaped("sum_exp_logits", {at::kFloat}, {max.sym_sizes()});
+  const Tensor predicted = call.shaped("predicted_logits", {at::kFloat}, {max.sym_sizes()});
+  const Tensor logits = call.tensor("vocab_parallel_logits", kFloats, 2);
+  const Tensor loss = sum.log().sub(predicted);
+  if (!logits.defined()) return {loss, Tensor()};
+  const Softmax softmax(call, logits.sym_size(0));
+  return {loss, float_copy(logits).sub_(softmax.max).exp_().div_(softmax.sum)};
+}
+
+Results loss_with_max_sum_backward(const Call& call) {
+  const Linear in(call);
+  const c10::SymInt count = in.input.sym_size(0);
+  const c10::SymInt vocabulary = in.weight.sym_size(0);
+  const c10::ScalarType dtype = in.input.scalar_type();
+  TORCH_CHECK(vocabulary >= 128, call.op(), ": weight must have at least 128 rows, but got ",
+              vocabulary);
+  const Tensor grad = call.shaped("grad", {at::kFloat}, {{count}}).unsqueeze(1);
+  const Tensor mask = call.tensor("target_mask", {at::kByte}, 1);
+  TORCH_CHECK(mask.sym_numel() * 8 >= count, call.op(), ": target_mask must have a bit for each ",
+              "of ", count, " tokens, but got ", mask.sym_numel(), " bytes");
+  call.shaped("masked_target", kIndices, {{count}});
+  const Tensor target = call.indices("masked_target", 0, vocabulary - 1);
+  const Tensor kept = call.shaped("softmax", {at::kFloat}, {{count, vocabulary}});
+  std::optional<Softmax> softmax;
+  if (!kept.defined()) softmax.emplace(call, count);
+  const Tensor of_weight = call.empty(in.weight.sym_sizes(), dtype);
+  if (!call.has_values()) return {call.empty(in.input.sym_sizes(), dtype), of_weight};
+
+  const auto probabilities = [&](Band tokens, Band words) {
+    if (!softmax) return float_copy(rows_in(kept, tokens).narrow(1, words.first, words.count));
+    return in.logits(tokens, words)
+        .to(at::kFloat)
+        .sub_(rows_in(softmax->max, tokens))
+        .exp_()
+        .div_(rows_in(softmax->sum, tokens));
+  };
+  const Tensor at_target = unpack_bits(mask, count).to(at::kFloat).sub(1).unsqueeze(1);
+  const Tensor of_input = call.zeros(in.input.sym_sizes(), at::kFloat);
+  for (const Band words : tiles_of(in.weight.size(0), kTileWords)) {
+    const Tensor weight = rows_in(in.weight, words).to(at::kFloat);
+    const Tensor sums = call.zeros(weight.sym_sizes(), at::kFloat);
+    for (const Band tokens : tiles_of(in.input.size(0), kTileTokens)) {
+      const TileTargets targets(target, tokens, words);
+      const Tensor of_logits =
+          probabilities(tokens, words)
+              .scatter_add_(1, targets.columns,
+                            rows_in(at_target, tokens).masked_fill(targets.outside, 0))
+              .mul_(rows_in(grad, tokens));
+      rows_in(of_input, tokens).add_(of_logits.mm(weight));
+      sums.add_(of_logits.t().mm(rows_in(in.input, tokens).to(at::kFloat)));
+    }
+    rows_in(of_weight, words).copy_(sums);
+  }
+  return {of_input.to(dtype), of_weight};
+}
+
+const ComposedOperators kOperators{
+    {.schema = "npu_fused_linear_online_max_sum(Tensor input, Tensor weight, Tensor target, "
+               "int vocab_start_index, int vocab_end_index, bool return_logits=False) -> "
+               "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+     .run = online_max_sum,
+     .tuned = true},
+    {.schema = "npu_fused_cross_entropy_loss_with_max_sum(Tensor logits_max, "
+               "Tensor sum_exp_logits, Tensor predicted_logits, *, float? label_smoothing=0.0, "
+               "Tensor? input=None, Tensor? weight=None, Tensor? vocab_parallel_logits=None) -> "
+               "(Tensor, Tensor)",
+     .run = loss_with_max_sum,
+     .lacks = "label_smoothing, input, weight"},
+    {.schema = "npu_fused_linear_cross_entropy_loss_with_max_sum_backward(Tensor grad, "
+               "Tensor input, Tensor weight, Tensor target_mask, Tensor masked_target, "
+               "float label_smoothing=0.0, Tensor? logits_max=None, Tensor? sum_exp_logits=None, "
+               "Tensor? softmax=None) -> (Tensor, Tensor)",
+     .run = loss_with_max_sum_backward,
+     .tuned = true,
+     .lacks = "label_smoothing"},
+};
+
+}  // namespace
+}  // namespace foothill::npu::linear_cross_entropy
