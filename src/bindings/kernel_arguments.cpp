@@ -5,7 +5,7 @@
 #include <bit>
 #include <string>
 
-#include "torch/device/fallback/loan.h"
+#include "torch/device/fallback/host_aliases.h"
 #include "torch/device/memory/storage.h"
 #include "torch/device/runtime/streams.h"
 

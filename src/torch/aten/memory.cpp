@@ -16,8 +16,8 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
-#include "torch/device/fallback/loan.h"
-#include "torch/device/fallback/twin.h"
+#include "torch/device/fallback/host_aliases.h"
+#include "torch/device/fallback/tensor_metadata.h"
 #include "torch/device/hazards/hazards.h"
 #include "torch/device/memory/empty.h"
 #include "torch/device/memory/memory_format.h"

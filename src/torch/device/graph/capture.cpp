@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "chip/machine.h"
-#include "torch/device/fallback/twin.h"
+#include "torch/device/fallback/tensor_metadata.h"
 #include "torch/device/graph/backlog.h"
 #include "torch/device/graph/lengths.h"
 #include "torch/device/graph/recorder.h"

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "foothill/error.h"
-#include "torch/device/fallback/twin.h"
+#include "torch/device/fallback/tensor_metadata.h"
 #include "torch/device/graph/step.h"
 #include "torch/device/hazards/hazards.h"
 #include "torch/device/memory/empty.h"

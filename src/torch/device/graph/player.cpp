@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <mutex>
 
-#include "torch/device/fallback/twin.h"
+#include "torch/device/fallback/tensor_metadata.h"
 #include "torch/device/hazards/hazards.h"
 #include "torch/device/memory/empty.h"
 #include "torch/device/runtime/event.h"

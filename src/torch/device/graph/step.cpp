@@ -1,6 +1,6 @@
 #include "torch/device/graph/step.h"
 
-#include "torch/device/fallback/twin.h"
+#include "torch/device/fallback/tensor_metadata.h"
 #include "torch/device/memory/storage.h"
 #include "torch/device/runtime/ivalues.h"
 

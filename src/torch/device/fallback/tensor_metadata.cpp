@@ -1,4 +1,4 @@
-#include "torch/device/fallback/twin.h"
+#include "torch/device/fallback/tensor_metadata.h"
 
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>

@@ -1,8 +1,8 @@
-#include "torch/device/fallback/loan.h"
+#include "torch/device/fallback/host_aliases.h"
 
 #include <utility>
 
-#include "torch/device/fallback/twin.h"
+#include "torch/device/fallback/tensor_metadata.h"
 #include "torch/device/memory/storage.h"
 #include "torch/device/runtime/runtime.h"
 #include "torch/device/runtime/streams.h"
