@@ -26,7 +26,7 @@ void bind_hazards(pybind11::module_& module) {
   set_reporter(report_hazard_in_python);
   module.def("current_checks", [] { return name(current_checks()); });
   module.def("use_checks", use_checks);
-  module.def("own_work_made_node", OwnWork::made_node);
+  module.def("own_work_made_node", CompositeScope::made_node);
   module.def("order_all_streams", synchronize_all_devices);
 }
 

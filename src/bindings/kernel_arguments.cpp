@@ -15,7 +15,7 @@ void bind_kernel_arguments(pybind11::module_& module) {
   module.def("host_alias", [](const std::string& kernel, const at::Tensor& tensor) {
     begin_call();
     check_order(kernel, tensor);
-    return Loan(tensor.device()).lend(tensor);
+    return HostAliases(tensor.device()).to_host(tensor);
   });
   // Unlike data_ptr, it leaves a weight that is only read its packed copy.
   module.def("storage_address", [](const at::Tensor& tensor) {

@@ -13,7 +13,7 @@ namespace foothill {
 
 inline constexpr std::size_t kIsaCount = 5;
 
-/// Everything that one tier does differently from another. Code outside the `target` folders is
+/// Everything that one tier does differently from another. Code outside the `isa` folders is
 /// compiled once, and reaches vector instructions only through this table.
 struct KernelTable {
   /// Converts `count` elements through float32. Integer outputs round to even and saturate.

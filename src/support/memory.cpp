@@ -16,9 +16,9 @@ namespace {
 constexpr std::int64_t kCacheLine = 64;
 constexpr std::int64_t kHugePage = std::int64_t{2} << 20;
 #if defined(__SANITIZE_ADDRESS__)
-constexpr std::int64_t kMostCachedBytes = 0;  // A reused block may be larger, and hide an overrun.
+constexpr std::int64_t kMaxCachedBytes = 0;  // A reused block may be larger, and hide an overrun.
 #else
-constexpr std::int64_t kMostCachedBytes = std::int64_t{32} << 20;
+constexpr std::int64_t kMaxCachedBytes = std::int64_t{32} << 20;
 #endif
 
 /// A stack, so that a kernel that is called again gets the same blocks for the same purposes.
@@ -75,7 +75,7 @@ Scratch::Scratch(std::int64_t size) {
 Scratch::~Scratch() {
   if (!memory_) return;
   ScratchCache& mine = cache;
-  if (mine.count == mine.blocks.size() || mine.total + capacity_ > kMostCachedBytes) return;
+  if (mine.count == mine.blocks.size() || mine.total + capacity_ > kMaxCachedBytes) return;
   mine.blocks[mine.count++] = {std::move(memory_), capacity_};
   mine.total += capacity_;
 }

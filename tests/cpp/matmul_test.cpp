@@ -256,7 +256,7 @@ TEST_P(Matmul, ScaledWeightsFollowTheirFormula) {
     const Buffer values = random_operand(random, round % 2 == 0 ? kInt8 : kInt4, shape.k, shape.n);
     const Buffer scales = random_operand(random, dtype, groups, shape.n);
     const Buffer offsets = random_operand(random, dtype, groups, shape.n);
-    Buffer weights(shape.m > kMostUnroundedRows ? dtype : kFloat32, shape.k, shape.n);
+    Buffer weights(shape.m > kMaxUnroundedRows ? dtype : kFloat32, shape.k, shape.n);
     for (std::int64_t i = 0; i < shape.k; ++i) {
       for (std::int64_t j = 0; j < shape.n; ++j) {
         const double sum = values.get(i, j) + (has_offsets ? offsets.get(i / group, j) : 0);

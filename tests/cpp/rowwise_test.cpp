@@ -15,7 +15,7 @@
 namespace foothill::test {
 namespace {
 
-using enum Curve;
+using enum ActivationKind;
 using enum DType;
 
 struct Case {
@@ -59,16 +59,16 @@ testing::AssertionResult rounds(const Buffer& out, const Function& function,
   return near(out, tabulate(view.rows, view.columns, function), unit + 5e-6, absolute);
 }
 
-double value_at(Curve curve, double x) {
-  if (curve == kRelu) return x < 0 ? 0 : x;
-  if (curve == kGeluErf) return x * std::erfc(-x / std::numbers::sqrt2) / 2;
+double value_at(ActivationKind kind, double x) {
+  if (kind == kRelu) return x < 0 ? 0 : x;
+  if (kind == kGeluErf) return x * std::erfc(-x / std::numbers::sqrt2) / 2;
   const double tanh_gain = 2 * std::sqrt(2 / std::numbers::pi) * (1 + 0.044715 * x * x);
-  return x / (1 + std::exp(-x * (curve == kSilu ? 1 : curve == kFastGelu ? 1.702 : tanh_gain)));
+  return x / (1 + std::exp(-x * (kind == kSilu ? 1 : kind == kFastGelu ? 1.702 : tanh_gain)));
 }
 
-double slope_at(Curve curve, double x) {
+double slope_at(ActivationKind kind, double x) {
   constexpr double kStep = 1e-5;
-  return (value_at(curve, x + kStep) - value_at(curve, x - kStep)) / (2 * kStep);
+  return (value_at(kind, x + kStep) - value_at(kind, x - kStep)) / (2 * kStep);
 }
 
 /// `1 / sqrt(mean(s^2) + epsilon)` for each row, where `s` is a function of a row and a column.
@@ -86,15 +86,15 @@ FOOTHILL_TEST_ON_EVERY_TIER(Rowwise);
 TEST_P(Rowwise, ActivationsAndTheirSlopes) {
   for (const Case& c : ragged_cases()) {
     const Buffer x = c.uniform(random, 9), dy = c.uniform(random, 1);
-    for (const Curve curve : {kRelu, kSilu, kFastGelu, kGeluErf, kGeluTanh}) {
-      SCOPED_TRACE(testing::Message() << c << ", curve " << static_cast<int>(curve));
+    for (const ActivationKind kind : {kRelu, kSilu, kFastGelu, kGeluErf, kGeluTanh}) {
+      SCOPED_TRACE(testing::Message() << c << ", kind " << static_cast<int>(kind));
       const Buffer y = c.empty(), dx = c.empty();
-      activate(curve, x.view(), y.data(), context());
-      EXPECT_TRUE(rounds(y, [&](auto i, auto j) { return value_at(curve, x.get(i, j)); }));
-      if (curve == kRelu || curve == kSilu) continue;
-      activate_backward(curve, x.view(), dy.data(), dx.data(), context());
+      activate(kind, x.view(), y.data(), context());
+      EXPECT_TRUE(rounds(y, [&](auto i, auto j) { return value_at(kind, x.get(i, j)); }));
+      if (kind == kRelu || kind == kSilu) continue;
+      activate_backward(kind, x.view(), dy.data(), dx.data(), context());
       EXPECT_TRUE(
-          rounds(dx, [&](auto i, auto j) { return dy.get(i, j) * slope_at(curve, x.get(i, j)); }));
+          rounds(dx, [&](auto i, auto j) { return dy.get(i, j) * slope_at(kind, x.get(i, j)); }));
     }
   }
 }
@@ -102,13 +102,13 @@ TEST_P(Rowwise, ActivationsAndTheirSlopes) {
 TEST_P(Rowwise, ActivationsKeepNanAndSurviveHugeInputsInPlace) {
   const std::array inputs{0.0, 1e-30, 100.0, -100.0, 6e4, -6e4, double{INFINITY}, double{NAN}};
   for (const DType dtype : {kFloat16, kBFloat16, kFloat32}) {
-    for (const Curve curve : {kRelu, kSilu, kFastGelu, kGeluErf, kGeluTanh}) {
+    for (const ActivationKind kind : {kRelu, kSilu, kFastGelu, kGeluErf, kGeluTanh}) {
       Buffer x(dtype, 1, 43);
       const auto input = [&](auto j) { return rounded(dtype, inputs[j % inputs.size()]); };
       for (int j = 0; j < 43; ++j) x.set(0, j, input(j));
-      activate(curve, x.view(), x.data(), context());
-      EXPECT_TRUE(rounds(x, [&](auto, auto j) { return value_at(curve, input(j)); }))
-          << name(dtype) << ", curve " << static_cast<int>(curve);
+      activate(kind, x.view(), x.data(), context());
+      EXPECT_TRUE(rounds(x, [&](auto, auto j) { return value_at(kind, input(j)); }))
+          << name(dtype) << ", kind " << static_cast<int>(kind);
     }
   }
 }
@@ -236,8 +236,8 @@ TEST_P(Rowwise, RotationOfNeighboursHalvesAndQuarters) {
         EXPECT_TRUE(rounds(
             y,
             [&](auto i, auto j) {
-              const double turned = j / span % 2 == 0 ? -x.get(i, j + span) : x.get(i, j - span);
-              return x.get(i, j) * cos.get(i / 2 % 3, j) + turned * sin.get(i / 2 % 3, j);
+              const double rotated = j / span % 2 == 0 ? -x.get(i, j + span) : x.get(i, j - span);
+              return x.get(i, j) * cos.get(i / 2 % 3, j) + rotated * sin.get(i / 2 % 3, j);
             }))
             << c << ", span " << span;
         rotate_rows(x, cos, sin, span, x, context());

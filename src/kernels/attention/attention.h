@@ -67,7 +67,7 @@ struct Sequence {
 };
 
 struct Dropout {
-  float keep = 1;  ///< The chance that a weight is kept, and then divided by this.
+  float keep = 1;  ///< The probability that a weight is kept, and then divided by this.
   std::uint64_t seed = 0;
   std::uint64_t offset = 0;  ///< Another offset gives unrelated bits.
   /// In place of the seed and offset: one bit for each score, the lowest first, 1 to keep.

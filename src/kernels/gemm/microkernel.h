@@ -27,7 +27,7 @@ inline constexpr std::int64_t kSquareBytes = kPanelColumns * kLineBytes;
 /// Packed right operands are padded to a multiple of this many columns, the widest tile.
 inline constexpr std::int64_t kColumnPadding = 32;
 /// Of a block of a matrix product whose right operand is packed.
-inline constexpr std::int64_t kMostBlockColumns = 1024;
+inline constexpr std::int64_t kMaxBlockColumns = 1024;
 
 struct Panels {
   std::byte* data = nullptr;
@@ -91,10 +91,10 @@ struct Microkernel {
   std::int64_t columns = 0;     ///< Of a tile.
   std::int64_t line_depth = 0;  ///< Steps along the depth in one line.
   std::int64_t planes = 1;
-  std::int64_t most_depth = 0;  ///< Of a block.
-  std::int64_t most_rows = 0;   ///< Past this, the family's tiled kernel is faster.
+  std::int64_t max_depth = 0;  ///< Of a block.
+  std::int64_t max_rows = 0;   ///< Past this, the family's tiled kernel is faster.
   /// The same for a direct kernel on long, contiguous columns.
-  std::int64_t most_dot_rows = 0;
+  std::int64_t max_dot_rows = 0;
   /// Of a block, if the kernel blocks for the cache itself.
   std::int64_t block_columns = 0;
   bool keeps_sums = false;  ///< Needs room for all the sums of a block, even with an output.

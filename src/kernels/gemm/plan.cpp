@@ -14,9 +14,9 @@ constexpr std::int64_t kSumsBytes = std::int64_t{2} << 20;
 /// Up to this size, each thread packs its own left operand sooner than wait for the others.
 constexpr std::int64_t kPrivateLeftBytes = std::int64_t{128} << 10;
 /// With more rows, copying the right operand is too small a part of the time to be worth hiding.
-constexpr std::int64_t kMostFetchingRows = 192;
+constexpr std::int64_t kMaxFetchingRows = 192;
 
-std::int64_t most_columns(const Microkernel& kernel, const Plan& plan) {
+std::int64_t max_columns(const Microkernel& kernel, const Plan& plan) {
   // A view is read in runs as long as its sums allow, which must stay in L1.
   if (kernel.pack_right == nullptr) return 6144 / std::min<std::int64_t>(plan.rows, 4);
   if (kernel.block_columns > 0) return kernel.block_columns;
@@ -24,7 +24,7 @@ std::int64_t most_columns(const Microkernel& kernel, const Plan& plan) {
   const std::int64_t budget =
       std::min(this_cpu().l2_bytes / (plan.fetches_right ? 4 : 2), std::int64_t{768} << 10);
   return std::min<std::int64_t>(budget / right_stride(kernel, plan.depth) * kPanelColumns,
-                                kMostBlockColumns);
+                                kMaxBlockColumns);
 }
 
 /// Of `least` to `most` blocks of rows, the number that should finish first. Threads take tasks in
@@ -64,7 +64,7 @@ std::int64_t column_unit(const Microkernel& kernel) {
 /// The fewest blocks of columns that each fit the cache.
 std::int64_t fitting_blocks(const Microkernel& kernel, const Plan& plan) {
   const std::int64_t unit = column_unit(kernel);
-  return ceil_div(plan.columns, std::max(round_down(most_columns(kernel, plan), unit), unit));
+  return ceil_div(plan.columns, std::max(round_down(max_columns(kernel, plan), unit), unit));
 }
 
 /// The rows whose packed copy stays in or near a core's cache.
@@ -130,21 +130,21 @@ const Microkernel& choose_kernel(const GemmFamily& family, const Product& produc
     return family.large;
   }
   if (product.packed_right.data != nullptr) {
-    return m <= family.streaming.most_rows ? family.streaming : family.tiled;
+    return m <= family.streaming.max_rows ? family.streaming : family.tiled;
   }
   // Packing contiguous columns means transposing them. Long dot products do without.
   if (right.column_stride != 1 && right.rows >= 512) {
     const Microkernel& dots = family.dots.multiply != nullptr ? family.dots : family.direct;
-    return m <= dots.most_dot_rows ? dots : family.tiled;
+    return m <= dots.max_dot_rows ? dots : family.tiled;
   }
-  return m <= family.direct.most_rows ? family.direct : family.tiled;
+  return m <= family.direct.max_rows ? family.direct : family.tiled;
 }
 
 Plan make_plan(const Microkernel& kernel, const Product& product, const Context& context) {
   const std::int64_t m = product.left.rows;
   const std::int64_t k = product.right.rows;
   const std::int64_t n = product.right.columns;
-  const std::int64_t depth = piece_size(k, ceil_div(k, kernel.most_depth), kernel.line_depth);
+  const std::int64_t depth = piece_size(k, ceil_div(k, kernel.max_depth), kernel.line_depth);
   const bool copies_right = product.packed_right.data != nullptr ? kernel.expand_right != nullptr
                                                                  : kernel.pack_right != nullptr;
   Plan plan{.rows = m,
@@ -153,7 +153,7 @@ Plan make_plan(const Microkernel& kernel, const Product& product, const Context&
             .threads = useful_threads(context, product_cycles(kernel, m, k, n)),
             .copies_right = copies_right,
             .keeps_sums = depth < k || kernel.keeps_sums,
-            .fetches_right = kernel.fetches && (!copies_right || m <= kMostFetchingRows)};
+            .fetches_right = kernel.fetches && (!copies_right || m <= kMaxFetchingRows)};
 
   if (!split_rows(kernel, k, plan)) split_columns(kernel, k, plan);
   return plan;

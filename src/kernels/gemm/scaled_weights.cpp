@@ -14,10 +14,10 @@ namespace {
 /// One group's scales and offsets for a run of columns, as floats, padded to whole lines.
 class GroupFactors {
  public:
-  GroupFactors(const KernelTable& table, const ScaledWeights& weights, std::int64_t most_columns)
+  GroupFactors(const KernelTable& table, const ScaledWeights& weights, std::int64_t max_columns)
       : table_(table),
         weights_(weights),
-        room_(round_up(most_columns, kLineWords)),
+        room_(round_up(max_columns, kLineWords)),
         memory_(2 * room_ * kWordBytes) {
     std::fill_n(memory_.data<float>(), 2 * room_, 0.0F);
   }
@@ -142,7 +142,7 @@ void matmul_scaled(const Matrix& left_view, const ScaledWeights& right, const Mu
   ScaledWeights weights = right;
   weights.values = checked_view("matmul_scaled", "right", right.values);
   const PreparedOutput output(table, false, out, epilogue);
-  if (left.rows <= kMostUnroundedRows) {
+  if (left.rows <= kMaxUnroundedRows) {
     return multiply_few_rows(table, left, weights, output.get(), context);
   }
   run_product(table.gemm.family(left.dtype, left.dtype),

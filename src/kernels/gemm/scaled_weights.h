@@ -15,7 +15,7 @@ struct ScaledWeights {
 
 /// With more rows than this, weights are rounded to the left's type a block at a time. With up to
 /// this many they are unpacked in registers, and the scales apply to each group's float32 sum.
-inline constexpr std::int64_t kMostUnroundedRows = 4;
+inline constexpr std::int64_t kMaxUnroundedRows = 4;
 
 /// matmul() for a float16 or bfloat16 left operand. The caller has checked the arguments, and none
 /// is empty.

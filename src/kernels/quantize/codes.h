@@ -28,8 +28,8 @@ struct CodeTraits {
   float largest;
   // These describe the floats that have a fixed number of fraction bits.
   int fraction_bits = 0;
-  int least_exponent = 0;  ///< Of a normal value.
-  int top_exponent = 0;    ///< Of the largest value.
+  int min_exponent = 0;  ///< Of a normal value.
+  int top_exponent = 0;  ///< Of the largest value.
 };
 
 constexpr CodeTraits traits(Code code) {

@@ -9,7 +9,7 @@ namespace foothill {
 
 /// Rows are worked on in pieces of this many elements, which stay in the L1 cache as float32.
 inline constexpr std::int64_t kPiece = 4096;
-using PieceBuffer = std::array<float, kPiece + kSpreadPadding>;
+using PieceBuffer = std::array<float, kPiece + kBroadcastPadding>;
 
 /// The blocks at the bottom and right edges of a matrix may be smaller.
 struct BlockShape {
@@ -46,7 +46,7 @@ struct Grid {
     const std::int64_t in_first_block = block.columns - column % block.columns;
     if (column_stride == 0 || count <= in_first_block) return {first, true};
     if (block.columns == 1 && column_stride == 1) return {first};
-    steps.spread(first, column_stride, in_first_block, block.columns, count, buffer.data());
+    steps.broadcast(first, column_stride, in_first_block, block.columns, count, buffer.data());
     return {buffer.data()};
   }
 };

@@ -45,7 +45,7 @@ class Reader {
   }
 
   /// The same columns of the next row.
-  Ahead below(const Piece& piece) const {
+  Prefetch below(const Piece& piece) const {
     const Matrix& matrix = source_.values;
     return {matrix.at(smaller(piece.row + 1, matrix.rows - 1), piece.column),
             bytes(matrix.dtype, 1)};

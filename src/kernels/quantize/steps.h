@@ -18,7 +18,7 @@ struct Factors {
 enum class Extreme : std::uint8_t { kMagnitude, kHighest, kLowest };
 
 /// The piece that will be read next. Fetching it overlaps with the arithmetic of this one.
-struct Ahead {
+struct Prefetch {
   const void* data = nullptr;
   std::int64_t element_bytes = 0;
 };
@@ -29,7 +29,7 @@ struct Encoding {
   Factors offset = {};
   bool divide = false;
   Rounding rounding = Rounding::kNearestEven;
-  Ahead ahead = {};
+  Prefetch ahead = {};
 };
 
 /// How a row of one group's integer sums enters the totals:
@@ -42,16 +42,16 @@ struct GroupTerm {
   float row_scale = 1;
 };
 
-/// Floats that `spread` may write past its count.
-inline constexpr std::int64_t kSpreadPadding = 16;
+/// Floats that `broadcast` may write past its count.
+inline constexpr std::int64_t kBroadcastPadding = 16;
 
 struct QuantizeTable {
   /// Folds each run of `block` elements into its entry of `extremes`.
   void (*measure)(const float* in, std::int64_t count, std::int64_t block, Extreme extreme,
                   float* extremes);
   /// Repeats strided values, the first `first` times and the others `block` times each.
-  void (*spread)(const float* values, std::int64_t stride, std::int64_t first, std::int64_t block,
-                 std::int64_t count, float* out);
+  void (*broadcast)(const float* values, std::int64_t stride, std::int64_t first,
+                    std::int64_t block, std::int64_t count, float* out);
   /// `(in + offset) * scale`. `out` may be `in`, and must be if there is neither.
   void (*rescale)(const float* in, std::int64_t count, Factors offset, Factors scale, float* out);
   /// The unused half of a last byte becomes 0.

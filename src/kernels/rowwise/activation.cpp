@@ -25,21 +25,21 @@ void for_each_piece(const Context& context, std::int64_t rows, std::int64_t colu
 
 }  // namespace
 
-void activate(Curve curve, const Matrix& x, void* out, const Context& context) {
+void activate(ActivationKind kind, const Matrix& x, void* out, const Context& context) {
   const ElementTable& steps = kernel_table(context.isa).element;
   const MutableMatrix y{out, x.dtype, x.rows, x.columns};
   for_each_piece(context, x.rows, x.columns, [&](auto row, auto column, auto count) {
-    steps.activate(curve, x.dtype, x.at(row, column), y.at(row, column), count);
+    steps.activate(kind, x.dtype, x.at(row, column), y.at(row, column), count);
   });
 }
 
-void activate_backward(Curve curve, const Matrix& x, const void* dy, void* dx,
+void activate_backward(ActivationKind kind, const Matrix& x, const void* dy, void* dx,
                        const Context& context) {
   const ElementTable& steps = kernel_table(context.isa).element;
   const Matrix in{dy, x.dtype, x.rows, x.columns};
   const MutableMatrix out{dx, x.dtype, x.rows, x.columns};
   for_each_piece(context, x.rows, x.columns, [&](auto row, auto column, auto count) {
-    steps.differentiate(curve, x.dtype, x.at(row, column), in.at(row, column), out.at(row, column),
+    steps.differentiate(kind, x.dtype, x.at(row, column), in.at(row, column), out.at(row, column),
                         count);
   });
 }

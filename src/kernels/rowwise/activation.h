@@ -11,10 +11,10 @@
 namespace foothill {
 
 /// `out` is like `x`, and may be `x`.
-void activate(Curve curve, const Matrix& x, void* out, const Context& context);
+void activate(ActivationKind kind, const Matrix& x, void* out, const Context& context);
 
 /// The gradient of a GELU. `dy` and `dx` are like `x`.
-void activate_backward(Curve curve, const Matrix& x, const void* dy, void* dx,
+void activate_backward(ActivationKind kind, const Matrix& x, const void* dy, void* dx,
                        const Context& context);
 
 /// SiLU of the first half of each row, times the second half. `out` is half as wide as `x`.

@@ -9,9 +9,9 @@
 
 namespace foothill {
 
-enum class Curve : std::uint8_t { kRelu, kSilu, kFastGelu, kGeluErf, kGeluTanh };
+enum class ActivationKind : std::uint8_t { kRelu, kSilu, kFastGelu, kGeluErf, kGeluTanh };
 
-/// `x * cos + turned(x) * sin`, where turning makes `(-b, a)` of each pair `(a, b)`.
+/// `x * cos + rotated(x) * sin`, where rotating makes `(-b, a)` of each pair `(a, b)`.
 struct RotaryRow {
   const void* x;
   const void* cos;
@@ -25,9 +25,9 @@ struct WeightedRow {
 };
 
 struct ElementTable {
-  void (*activate)(Curve curve, DType dtype, const void* x, void* out, std::int64_t count);
+  void (*activate)(ActivationKind kind, DType dtype, const void* x, void* out, std::int64_t count);
   /// `dy` times the slope at `x`, for the three GELUs.
-  void (*differentiate)(Curve curve, DType dtype, const void* x, const void* dy, void* dx,
+  void (*differentiate)(ActivationKind kind, DType dtype, const void* x, const void* dy, void* dx,
                         std::int64_t count);
   /// `silu(gate) * up`.
   void (*swiglu)(DType dtype, const void* gate, const void* up, void* out, std::int64_t count);

@@ -9,14 +9,14 @@
 namespace foothill {
 
 /// Neighbouring floats of some type.
-struct Run {
+struct FloatRow {
   const void* data;
   DType dtype;
 };
 
 /// One row of the backward pass. `dy` and `dx` have the type of `x`.
 struct NormGradientRow {
-  Run x;
+  FloatRow x;
   const void* dy;
   const float* gamma;
   float rstd;
@@ -25,12 +25,13 @@ struct NormGradientRow {
 };
 
 struct NormTable {
-  double (*sum_of_squares)(Run x, std::int64_t count);
+  double (*sum_of_squares)(FloatRow x, std::int64_t count);
   /// Writes `x + residual` to `sum`, all of one type, and unrounded to `wide` unless that is null.
-  void (*add)(Run x, const void* residual, std::int64_t count, void* sum, float* wide);
+  void (*add)(FloatRow x, const void* residual, std::int64_t count, void* sum, float* wide);
   /// `x * rstd * gamma`, in the type of `x`. Gamma has that type or is float32. `out` may be `x`.
   /// Meanwhile `next`, a row as long, is fetched into the cache.
-  void (*scale)(Run x, float rstd, Run gamma, std::int64_t count, void* out, const void* next);
+  void (*scale)(FloatRow x, float rstd, FloatRow gamma, std::int64_t count, void* out,
+                const void* next);
   void (*differentiate)(const NormGradientRow& row, std::int64_t count);
 };
 

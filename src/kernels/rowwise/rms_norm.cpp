@@ -24,7 +24,7 @@ auto* row_of(Void* data, const Matrix& x, std::int64_t row) {
 }
 
 /// Computes a row's rstd, and records it.
-float measure_row(const NormTable& steps, const RmsNorm& norm, std::int64_t row, Run values) {
+float measure_row(const NormTable& steps, const RmsNorm& norm, std::int64_t row, FloatRow values) {
   const std::int64_t width = norm.x.columns;
   const double mean = steps.sum_of_squares(values, width) / static_cast<double>(width);
   const auto rstd = static_cast<float>(1 / std::sqrt(mean + norm.epsilon));
@@ -40,7 +40,7 @@ void rms_norm(const RmsNorm& norm, void* out, const Context& context) {
   const double cycles = row_cycles(x, norm.residual != nullptr ? 0.6 : 0.3);
   for_each_range(context, x.rows, cycles, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t row = begin; row < end; ++row) {
-      Run values{x.at(row, 0), x.dtype};
+      FloatRow values{x.at(row, 0), x.dtype};
       if (norm.residual != nullptr) {
         void* sum = row_of(norm.sum, x, row);
         steps.add(values, row_of(norm.residual, x, row), x.columns, sum, nullptr);
@@ -64,7 +64,7 @@ void rms_norm_bands(const RmsNorm& norm, const NormBands& how, const Context& co
     table.norm.add({x.at(row, 0), x.dtype}, row_of(norm.residual, x, row), x.columns, sum,
                    how.round_sum ? nullptr : wide);
     if (how.round_sum) table.convert(sum, x.dtype, wide, kFloat32, x.columns);
-    const Run values{wide, kFloat32};
+    const FloatRow values{wide, kFloat32};
     table.norm.scale(values, measure_row(table.norm, norm, row, values), {gamma.data(), kFloat32},
                      x.columns, wide, wide);
     if (how.beta != nullptr) table.norm.add(values, how.beta, x.columns, wide, nullptr);
@@ -91,8 +91,8 @@ void rms_norm_backward(const RmsNormGradient& gradient, const Context& context) 
 
   // Each group of rows has its own dgamma. The shape alone decides the groups, so the order of the
   // additions does not depend on the threads.
-  constexpr std::int64_t kMostGroups = 64;
-  const std::int64_t height = larger(16, ceil_div(x.rows, kMostGroups));
+  constexpr std::int64_t kMaxGroups = 64;
+  const std::int64_t height = larger(16, ceil_div(x.rows, kMaxGroups));
   const std::int64_t groups = ceil_div(x.rows, height);
   const Scratch partial(bytes(kFloat32, groups * x.columns));
   const double cycles = static_cast<double>(height) * row_cycles(x, 1);

@@ -15,7 +15,7 @@ namespace foothill {
 /// `s * rstd * gamma`, where `s = x + residual` and `rstd = 1 / sqrt(mean(s^2) + epsilon)`.
 struct RmsNorm {
   Matrix x;
-  Run gamma;  ///< Of the type of `x`, or float32.
+  FloatRow gamma;  ///< Of the type of `x`, or float32.
   double epsilon = 0;
   const void* residual = nullptr;  ///< Like `x`. Optional.
   void* sum = nullptr;             ///< Receives `s`, in the type of `x`, if there is a residual.

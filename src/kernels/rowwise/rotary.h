@@ -17,7 +17,7 @@ struct RowGrid {
   std::array<std::int64_t, 3> strides;
 };
 
-/// `x * cos + turned(x) * sin`, where turning makes `(-b, a)` of each pair `(a, b)`.
+/// `x * cos + rotated(x) * sin`, where rotating makes `(-b, a)` of each pair `(a, b)`.
 struct Rotation {
   DType dtype;
   std::array<std::int64_t, 3> sizes;

@@ -54,7 +54,7 @@ FOOTHILL_INLINE ByteLanes low_bytes(Ints x) {
 }
 
 /// Gives each lane the 32 bits that hold its nibble.
-FOOTHILL_INLINE Words spread_nibbles(const void* address) {
+FOOTHILL_INLINE Words broadcast_nibbles(const void* address) {
 #if FOOTHILL_VECTOR_BYTES == 64
   const auto* words = static_cast<const std::uint32_t*>(address);
   return lane_indices() < 8 ? splat(load<std::uint32_t>(words))
@@ -66,7 +66,7 @@ FOOTHILL_INLINE Words spread_nibbles(const void* address) {
 }
 
 FOOTHILL_INLINE Ints load_int4(const void* address) {
-  return as<Ints>(spread_nibbles(address) << as<Words>(28 - 4 * (lane_indices() & 7))) >> 28;
+  return as<Ints>(broadcast_nibbles(address) << as<Words>(28 - 4 * (lane_indices() & 7))) >> 28;
 }
 
 #if FOOTHILL_VECTOR_BYTES == 64
@@ -137,7 +137,7 @@ FOOTHILL_INLINE Floats load_floats(const void* address) {
   } else {
     static_assert(kType == DType::kInt4);
 #if FOOTHILL_VECTOR_BYTES == 64
-    return low_nibbles_to_floats(spread_nibbles(address) >> as<Words>(4 * (lane_indices() & 7)));
+    return low_nibbles_to_floats(broadcast_nibbles(address) >> as<Words>(4 * (lane_indices() & 7)));
 #else
     return to_floats(load_int4(address));
 #endif

@@ -55,7 +55,8 @@ void gelu(const c10::OperatorHandle& op, Stack* stack) {
   const Tensor x = self.is_non_overlapping_and_dense() ? self : self.clone();
   Tensor out = empty_strided(x.sizes(), x.strides(), x.scalar_type(), x.device());
   const Tensor in_memory_order = x.is_contiguous() ? x : x.as_strided({x.numel()}, {1});
-  activate(Curve::kGeluTanh, elements_of(in_memory_order), output_data(out), kernel_context());
+  activate(ActivationKind::kGeluTanh, elements_of(in_memory_order), output_data(out),
+           kernel_context());
   finish(op, stack, std::move(out));
 }
 
@@ -68,8 +69,8 @@ void gelu_backward(const c10::OperatorHandle& op, Stack* stack) {
   if (!ours) return run_on_host(op, stack);
   check_call(op, torch::jit::last(*stack, arguments.size()));
   Tensor dx = empty(x.sizes(), x.scalar_type(), x.device());
-  activate_backward(Curve::kGeluTanh, elements_of(x.contiguous()), dy.contiguous().const_data_ptr(),
-                    output_data(dx), kernel_context());
+  activate_backward(ActivationKind::kGeluTanh, elements_of(x.contiguous()),
+                    dy.contiguous().const_data_ptr(), output_data(dx), kernel_context());
   finish(op, stack, std::move(dx));
 }
 

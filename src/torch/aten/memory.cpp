@@ -67,11 +67,11 @@ at::Tensor aten_empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
 template <class Reshape>
 void reshape_or_restore(const at::Tensor& self, const Reshape& reshape) {
   const c10::DeviceGuard guard(self.device());  // A storage grows on the current device.
-  const at::Tensor before = twin(self, self.storage());
+  const at::Tensor before = with_storage(self, self.storage());
   try {
     reshape();
   } catch (...) {
-    follow(self, before, before.storage());
+    copy_metadata(self, before, before.storage());
     throw;
   }
 }
@@ -114,9 +114,9 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
     check_order("aten::copy_", self);
   }
   const c10::Device device = self.is_privateuseone() ? self.device() : source.device();
-  Loan loan(device);
-  at::Tensor host = loan.lend(self);
-  at::native::copy_(host, loan.lend(source), non_blocking);
+  HostAliases aliases(device);
+  at::Tensor host = aliases.to_host(self);
+  at::native::copy_(host, aliases.to_host(source), non_blocking);
   drop_packed_copies(self.storage());
   note_write(self);
   if (is_transfer && !non_blocking) synchronize_stream(current_stream(device));

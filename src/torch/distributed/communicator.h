@@ -29,7 +29,7 @@ class Communicator {
   /// Takes the place of a collective, so that the ranks that wait in it throw. It does not wait.
   virtual void withdraw() = 0;
   /// Throws if earlier work of the group has failed, and the program has not heard of it.
-  virtual void report_untold() = 0;
+  virtual void report_pending_failures() = 0;
 };
 
 /// The group that `get_hccl_comm_name` calls `name`, or null. Errors name `op`.

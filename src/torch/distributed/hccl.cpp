@@ -45,7 +45,7 @@ const Tensors& only(const char* call, const HcclBackend::TensorLists& lists) {
 }
 
 /// A plain CPU tensor over the same bytes, which any thread may write in any autograd mode.
-at::Tensor lend(const char* call, const at::Tensor& tensor) {
+at::Tensor host_tensor(const char* call, const at::Tensor& tensor) {
   TORCH_CHECK(tensor.is_privateuseone() && tensor.layout() == c10::kStrided, "hccl ", call,
               ": Tensors must be NPU and dense, but one is ", tensor.layout(), " on ",
               tensor.device());
@@ -64,12 +64,12 @@ at::Tensor lend(const char* call, const at::Tensor& tensor) {
             tensor.strides());
 }
 
-at::Tensor lend_contiguous(const char* call, const at::Tensor& tensor) {
+at::Tensor contiguous_host_tensor(const char* call, const at::Tensor& tensor) {
   TORCH_CHECK(
       tensor.layout() != c10::kStrided || tensor.is_contiguous(tensor.suggest_memory_format()),
       "hccl ", call, ": Tensors must be contiguous, but one has sizes ", tensor.sizes(),
       " and strides ", tensor.strides());
-  return lend(call, tensor);
+  return host_tensor(call, tensor);
 }
 
 void check_alike(const char* call, const at::Tensor& a, const at::Tensor& b) {
@@ -155,7 +155,7 @@ WorkPtr HcclBackend::barrier(const c10d::BarrierOptions& options) {
 WorkPtr HcclBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   const char* call = "broadcast";
   return collective(call, options.timeout, [&]() -> Plan {
-    const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
+    const at::Tensor tensor = contiguous_host_tensor(call, only(call, tensors));
     const int root = checked_rank(call, options.rootRank);
     return {tensors, [=](Collectives& group) { group.broadcast(tensor, root); }};
   });
@@ -164,7 +164,7 @@ WorkPtr HcclBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& o
 WorkPtr HcclBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   const char* call = "reduce";
   return collective(call, options.timeout, [&]() -> Plan {
-    const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
+    const at::Tensor tensor = contiguous_host_tensor(call, only(call, tensors));
     const Reduction reduction = checked_reduction(call, options.reduceOp, tensor);
     const int root = checked_rank(call, options.rootRank);
     return {tensors, [=](Collectives& group) { group.reduce(tensor, reduction, root); }};
@@ -174,7 +174,7 @@ WorkPtr HcclBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& options
 WorkPtr HcclBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   const char* call = "allreduce";
   return collective(call, options.timeout, [&]() -> Plan {
-    const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
+    const at::Tensor tensor = contiguous_host_tensor(call, only(call, tensors));
     const Reduction reduction = checked_reduction(call, options.reduceOp, tensor);
     return {tensors, [=](Collectives& group) { group.all_reduce(tensor, reduction); }};
   });
@@ -187,7 +187,7 @@ WorkPtr HcclBackend::allreduce_coalesced(Tensors& tensors,
     std::vector<Collective> steps;
     for (const at::Tensor& original : tensors) {
       check_alike(call, tensors[0], original);
-      const at::Tensor tensor = lend(call, original);
+      const at::Tensor tensor = host_tensor(call, original);
       const Reduction reduction = checked_reduction(call, options.reduceOp, tensor);
       steps.emplace_back([=](Collectives& group) { group.all_reduce(tensor, reduction); });
     }
@@ -200,10 +200,10 @@ WorkPtr HcclBackend::gather(TensorLists& outputs, Tensors& inputs,
   const char* call = "gather";
   return collective(call, options.timeout, [&]() -> Plan {
     const int root = checked_rank(call, options.rootRank);
-    const Tensors sent = for_one_of(size_, root, lend_contiguous(call, only(call, inputs)));
+    const Tensors sent = for_one_of(size_, root, contiguous_host_tensor(call, only(call, inputs)));
     const Tensors results = rank_ == root ? only(call, outputs) : Tensors();
     const Tensors received =
-        rank_ == root ? lend_per_rank(call, results, inputs[0]) : Tensors(size_);
+        rank_ == root ? host_tensors_per_rank(call, results, inputs[0]) : Tensors(size_);
     return {results, [=](Collectives& group) {
               group.exchange(c10::str("gather to rank ", root), received, sent);
             }};
@@ -215,9 +215,10 @@ WorkPtr HcclBackend::scatter(Tensors& outputs, TensorLists& inputs,
   const char* call = "scatter";
   return collective(call, options.timeout, [&]() -> Plan {
     const int root = checked_rank(call, options.rootRank);
-    const Tensors received = for_one_of(size_, root, lend_contiguous(call, only(call, outputs)));
-    const Tensors sent =
-        rank_ == root ? lend_per_rank(call, only(call, inputs), outputs[0]) : Tensors(size_);
+    const Tensors received =
+        for_one_of(size_, root, contiguous_host_tensor(call, only(call, outputs)));
+    const Tensors sent = rank_ == root ? host_tensors_per_rank(call, only(call, inputs), outputs[0])
+                                       : Tensors(size_);
     return {outputs, [=](Collectives& group) {
               group.exchange(c10::str("scatter from rank ", root), received, sent);
             }};
@@ -228,8 +229,8 @@ WorkPtr HcclBackend::allgather(TensorLists& outputs, Tensors& inputs,
                                const c10d::AllgatherOptions& options) {
   const char* call = "all_gather";
   return collective(call, options.timeout, [&]() -> Plan {
-    const Tensors sent(size_, lend_contiguous(call, only(call, inputs)));
-    const Tensors received = lend_per_rank(call, only(call, outputs), inputs[0]);
+    const Tensors sent(size_, contiguous_host_tensor(call, only(call, inputs)));
+    const Tensors received = host_tensors_per_rank(call, only(call, outputs), inputs[0]);
     return {outputs[0], [=](Collectives& group) { group.exchange(call, received, sent); }};
   });
 }
@@ -248,8 +249,8 @@ WorkPtr HcclBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& 
     check_pairs(call, outputs, inputs);
     std::vector<Collective> steps;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      const Tensors sent(size_, lend_contiguous(call, inputs[i]));
-      const Tensors received = lend_parts(call, outputs[i], inputs[i]);
+      const Tensors sent(size_, contiguous_host_tensor(call, inputs[i]));
+      const Tensors received = host_parts(call, outputs[i], inputs[i]);
       steps.emplace_back([=](Collectives& group) { group.exchange(call, received, sent); });
     }
     return {outputs, in_turn(std::move(steps))};
@@ -260,8 +261,8 @@ WorkPtr HcclBackend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                     const c10d::ReduceScatterOptions& options) {
   const char* call = "reduce_scatter";
   return collective(call, options.timeout, [&]() -> Plan {
-    const at::Tensor output = lend_contiguous(call, only(call, outputs));
-    const Tensors parts = lend_per_rank(call, only(call, inputs), outputs[0]);
+    const at::Tensor output = contiguous_host_tensor(call, only(call, outputs));
+    const Tensors parts = host_tensors_per_rank(call, only(call, inputs), outputs[0]);
     const Reduction reduction = checked_reduction(call, options.reduceOp, output);
     return {outputs, [=](Collectives& group) { group.reduce_scatter(output, parts, reduction); }};
   });
@@ -281,8 +282,8 @@ WorkPtr HcclBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& 
     check_pairs(call, outputs, inputs);
     std::vector<Collective> steps;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      const at::Tensor output = lend_contiguous(call, outputs[i]);
-      const Tensors parts = lend_parts(call, inputs[i], outputs[i]);
+      const at::Tensor output = contiguous_host_tensor(call, outputs[i]);
+      const Tensors parts = host_parts(call, inputs[i], outputs[i]);
       const Reduction reduction = checked_reduction(call, options.reduceOp, output);
       steps.emplace_back(
           [=](Collectives& group) { group.reduce_scatter(output, parts, reduction); });
@@ -296,8 +297,8 @@ WorkPtr HcclBackend::alltoall(Tensors& outputs, Tensors& inputs,
   const char* call = "all_to_all";
   return collective(call, options.timeout, [&]() -> Plan {
     TORCH_CHECK(!inputs.empty(), "hccl ", call, ": expected ", size_, " tensors, but got none");
-    Tensors received = lend_per_rank(call, outputs, inputs[0]);
-    Tensors sent = lend_per_rank(call, inputs, inputs[0]);
+    Tensors received = host_tensors_per_rank(call, outputs, inputs[0]);
+    Tensors sent = host_tensors_per_rank(call, inputs, inputs[0]);
     const bool may_overlap =
         std::ranges::find_first_of(outputs, inputs, &at::Tensor::is_alias_of) != outputs.end();
     return {outputs, all_to_all(std::move(received), std::move(sent), may_overlap)};
@@ -309,8 +310,8 @@ WorkPtr HcclBackend::alltoall_base(at::Tensor& output, at::Tensor& input, Splits
   const char* call = "all_to_all";
   return collective(call, options.timeout, [&]() -> Plan {
     check_alike(call, output, input);
-    Tensors received = split_rows(lend_contiguous(call, output), output_splits);
-    Tensors sent = split_rows(lend_contiguous(call, input), input_splits);
+    Tensors received = split_rows(contiguous_host_tensor(call, output), output_splits);
+    Tensors sent = split_rows(contiguous_host_tensor(call, input), input_splits);
     return {{output}, all_to_all(std::move(received), std::move(sent), output.is_alias_of(input))};
   });
 }
@@ -319,7 +320,7 @@ WorkPtr HcclBackend::send(Tensors& tensors, int to, int tag) {
   const char* call = "send";
   check_peer(call, to);
   const auto planner = [&]() -> Plan {
-    const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
+    const at::Tensor tensor = contiguous_host_tensor(call, only(call, tensors));
     return {tensors, [=](Collectives& group) { group.send(tensor, to, tag); }};
   };
   return start(call, sends_[to], c10d::kUnsetTimeout, planner, [&] { withdraw_send(to); });
@@ -329,7 +330,7 @@ WorkPtr HcclBackend::recv(Tensors& tensors, int from, int tag) {
   const char* call = "recv";
   check_peer(call, from);
   const auto planner = [&]() -> Plan {
-    const at::Tensor tensor = lend_contiguous(call, only(call, tensors));
+    const at::Tensor tensor = contiguous_host_tensor(call, only(call, tensors));
     return {tensors, [=](Collectives& group) { group.receive(tensor, from, tag); }};
   };
   return start(call, receives_[from], c10d::kUnsetTimeout, planner, [&] { withdraw_recv(from); });
@@ -357,13 +358,13 @@ WorkPtr HcclBackend::endCoalescing() {
   auto batch = std::exchange(batch_, std::nullopt);
   TORCH_CHECK(batch, "hccl: coalescing has not been started");
   if (!batch->refusal) return work_of(group_, std::move(batch->jobs), {});
-  batch->jobs.mark_told();
+  batch->jobs.mark_reported();
   std::rethrow_exception(batch->refusal);
 }
 
 void HcclBackend::waitForPendingWorks() {
   Jobs::running(group_).wait();
-  report_untold(group_);
+  report_pending_failures(group_);
 }
 
 void HcclBackend::shutdown() {
@@ -424,7 +425,7 @@ Jobs HcclBackend::submit(std::string call, JobQueue& queue, Transport::Timeout t
 void HcclBackend::submit_withdrawal(JobQueue& queue, std::function<void(const Agreement&)> tell) {
   const auto run = [tell = std::move(tell)](Collectives& group) { tell(group.agreement()); };
   // The caller has an error to show already.
-  submit("withdrawal", queue, c10d::kUnsetTimeout, -1, run).mark_told();
+  submit("withdrawal", queue, c10d::kUnsetTimeout, -1, run).mark_reported();
 }
 
 void HcclBackend::check_peer(const char* call, int rank) const {
@@ -438,25 +439,25 @@ int HcclBackend::checked_rank(const char* call, std::int64_t rank) const {
   return static_cast<int>(rank);
 }
 
-Tensors HcclBackend::lend_per_rank(const char* call, const Tensors& tensors,
-                                   const at::Tensor& like) const {
+Tensors HcclBackend::host_tensors_per_rank(const char* call, const Tensors& tensors,
+                                           const at::Tensor& like) const {
   TORCH_CHECK(std::ssize(tensors) == size_, "hccl ", call, ": expected a list of ", size_,
               " tensors, one for each rank, but got ", tensors.size());
   Tensors aliases;
   for (const at::Tensor& tensor : tensors) {
     check_alike(call, like, tensor);
-    aliases.push_back(lend(call, tensor));
+    aliases.push_back(host_tensor(call, tensor));
   }
   return aliases;
 }
 
-Tensors HcclBackend::lend_parts(const char* call, const at::Tensor& whole,
+Tensors HcclBackend::host_parts(const char* call, const at::Tensor& whole,
                                 const at::Tensor& part) const {
   check_alike(call, whole, part);
   TORCH_CHECK(whole.numel() == size_ * part.numel(), "hccl ", call, ": one tensor must hold ",
               size_, " times the elements of the other, but they have sizes ", whole.sizes(),
               " and ", part.sizes());
-  const at::Tensor alias = lend_contiguous(call, whole);
+  const at::Tensor alias = contiguous_host_tensor(call, whole);
   return split_rows(alias.is_contiguous() ? alias.view(-1) : alias, {});
 }
 
@@ -485,24 +486,23 @@ class HcclCommunicator final : public Communicator {
 
   void sum(const std::string& remark, const at::Tensor& values) override {
     run(values, [remark = c10::str(" in ", op_, remark),
-                 alias = lend(op_.c_str(), values)](Collectives& group) {
+                 alias = host_tensor(op_.c_str(), values)](Collectives& group) {
       group.set_remark(remark);
       group.all_reduce(alias, {ReduceOp::SUM});
     });
   }
 
   void exchange(const std::string& remark, const Tensors& outputs, const Tensors& inputs) override {
-    run(inputs[0],
-        [name = op_ + remark, received = backend_->lend_per_rank(op_.c_str(), outputs, inputs[0]),
-         sent = backend_->lend_per_rank(op_.c_str(), inputs, inputs[0])](Collectives& group) {
-          group.exchange(name, received, sent);
-        });
+    run(inputs[0], [name = op_ + remark,
+                    received = backend_->host_tensors_per_rank(op_.c_str(), outputs, inputs[0]),
+                    sent = backend_->host_tensors_per_rank(op_.c_str(), inputs, inputs[0])](
+                       Collectives& group) { group.exchange(name, received, sent); });
   }
 
   void withdraw() override { backend_->withdraw(op_); }
 
-  void report_untold() override {
-    if (!is_capturing()) npu::report_untold(backend_->group_);
+  void report_pending_failures() override {
+    if (!is_capturing()) npu::report_pending_failures(backend_->group_);
   }
 
  private:

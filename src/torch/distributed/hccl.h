@@ -107,9 +107,10 @@ class HcclBackend final : public c10d::Backend {
   void check_peer(const char* call, int rank) const;
   int checked_rank(const char* call, std::int64_t rank) const;
   /// CPU aliases of a list that has a tensor for each rank, all like `like`.
-  Tensors lend_per_rank(const char* call, const Tensors& tensors, const at::Tensor& like) const;
+  Tensors host_tensors_per_rank(const char* call, const Tensors& tensors,
+                                const at::Tensor& like) const;
   /// CPU aliases of the equal parts of `whole`, which holds a `part` for each rank.
-  Tensors lend_parts(const char* call, const at::Tensor& whole, const at::Tensor& part) const;
+  Tensors host_parts(const char* call, const at::Tensor& whole, const at::Tensor& part) const;
   Tensors split_rows(const at::Tensor& tensor, const Splits& splits) const;
 
   c10::intrusive_ptr<c10d::Backend> gloo_;

@@ -17,11 +17,11 @@ class HandedError final : public c10::DistBackendError {
       : DistBackendError({__func__, __FILE__, __LINE__}, message), jobs_(std::move(jobs)) {}
 
   const char* what() const noexcept override {
-    jobs_.mark_told();
+    jobs_.mark_reported();
     return DistBackendError::what();
   }
   const char* what_without_backtrace() const noexcept override {
-    jobs_.mark_told();
+    jobs_.mark_reported();
     return DistBackendError::what_without_backtrace();
   }
 
@@ -80,7 +80,7 @@ class JobWork final : public c10d::Work {
 
  private:
   void report_others() const {
-    if (!is_capturing()) report_untold(group_);
+    if (!is_capturing()) report_pending_failures(group_);
   }
 
   JobGroup group_;

@@ -172,12 +172,12 @@ void hold_registers(void (*work)(const void*), const void* argument) {
 template <class Encoding>
 constexpr Microkernel tile_kernel() {
   constexpr std::int64_t kLineDepth = kLineWords * Encoding::kDepth;
-  constexpr std::int64_t kMostSteps = 64;
+  constexpr std::int64_t kMaxSteps = 64;
   return {.rows = kSide,
           .columns = kSide,
           .line_depth = kLineDepth,
           .planes = Encoding::kPlanes,
-          .most_depth = kMostSteps / Encoding::kPlanes * kLineDepth,
+          .max_depth = kMaxSteps / Encoding::kPlanes * kLineDepth,
           .speed = 160.0 * Encoding::kDepth / Encoding::kPlanes,
           .pack_left = pack_left<Encoding, kSide>,
           .pack_right = pack_right<Encoding>,
@@ -192,13 +192,13 @@ void install_amx_gemm(KernelTable& table) {
   GemmTable& gemm = table.gemm;
   gemm.by_int8.tiled = gemm.int8_by_int4.tiled = gemm.int4_by_int4.tiled =
       tile_kernel<ByteWords<1>>();
-  gemm.by_int8.streaming.most_rows = 4;
+  gemm.by_int8.streaming.max_rows = 4;
   gemm.bfloat16.tiled = tile_kernel<PairWords<1>>();
   gemm.float16.tiled = tile_kernel<PairWords<3>>();
   // Tiles are so much faster than vectors that they repay packing sooner.
   for (GemmFamily* family :
        {&gemm.by_int8, &gemm.int8_by_int4, &gemm.int4_by_int4, &gemm.bfloat16, &gemm.float16}) {
-    family->direct.most_dot_rows = family->direct.most_rows;
+    family->direct.max_dot_rows = family->direct.max_rows;
   }
 }
 

@@ -19,8 +19,7 @@ class Fetcher {
     run_bytes_ = bytes(matrix.dtype, by_rows ? matrix.columns : matrix.rows);
     stride_ = bytes(matrix.dtype, by_rows ? matrix.row_stride : matrix.column_stride);
     runs_ = by_rows ? matrix.rows : matrix.columns;
-    lines_per_step_ =
-        smaller(ceil_div(runs_ * ceil_div(run_bytes_, kLineBytes), steps), kMostLines);
+    lines_per_step_ = smaller(ceil_div(runs_ * ceil_div(run_bytes_, kLineBytes), steps), kMaxLines);
   }
 
   FOOTHILL_INLINE void step() {
@@ -36,7 +35,7 @@ class Fetcher {
 
  private:
   /// More would wait for the core's few buffers of missing lines, and hold up the other work.
-  static constexpr std::int64_t kMostLines = 16;
+  static constexpr std::int64_t kMaxLines = 16;
 
   const std::byte* run_ = nullptr;
   std::int64_t offset_ = 0;

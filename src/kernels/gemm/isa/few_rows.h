@@ -283,7 +283,7 @@ template <class Arithmetic, DType... kTypes>
 void multiply_few_rows(const Block& block) {
   const Matrix& view = block.right_view;
   const bool across = view.column_stride == 1;
-  const std::int64_t most_rows = across ? kFewRows : kDotRows;
+  const std::int64_t max_rows = across ? kFewRows : kDotRows;
   FewRows job{
       block.left.data,
       block.left.stride,
@@ -292,17 +292,17 @@ void multiply_few_rows(const Block& block) {
       block.sums,
       block.accumulate,
       block.scales};
-  for (std::int64_t row = 0; row < block.sums.rows; row += most_rows) {
-    job.sums.rows = smaller(block.sums.rows - row, most_rows);
+  for (std::int64_t row = 0; row < block.sums.rows; row += max_rows) {
+    job.sums.rows = smaller(block.sums.rows - row, max_rows);
     with_constant<kTypes...>(view.dtype, [&]<DType kType> {
       if (!across) return multiply_along<Arithmetic, kType>(job);
       with_rows<kFewRows>(job.sums.rows,
                           [&]<int kRows> { multiply_across<Arithmetic, kType, kRows>(job); });
     });
     if (block.output != nullptr) block.output->finish(*block.output, job.sums);
-    job.left += most_rows * job.left_stride;
-    job.sums.row += most_rows;
-    job.sums.data += most_rows * job.sums.stride;
+    job.left += max_rows * job.left_stride;
+    job.sums.row += max_rows;
+    job.sums.data += max_rows * job.sums.stride;
   }
 }
 
@@ -314,9 +314,9 @@ constexpr Microkernel few_rows_kernel(double speed) {
           .columns = (kLanes * ... * Encoding::template kGroup<kTypes>),
           .line_depth = kLineWords * Encoding::kDepth,
           .planes = Encoding::kPlanes,
-          .most_depth = INT64_MAX / 2,
-          .most_rows = kFewRows,
-          .most_dot_rows = kDotRows,
+          .max_depth = INT64_MAX / 2,
+          .max_rows = kFewRows,
+          .max_dot_rows = kDotRows,
           .keeps_sums = true,
           .speed = speed * kLanes,
           .pack_left = pack_left<Encoding, 1>,

@@ -46,7 +46,7 @@ void install_families(GemmTable& gemm) {
   gemm.by_int8.large = {};
   gemm.by_int8.direct = few_rows_kernel<QuadArithmetic, DType::kInt8>(4);
   gemm.by_int8.streaming = register_tile_kernel<QuadArithmetic, true>(4096, 8);
-  gemm.by_int8.streaming.most_rows = 4 * kTileRows;
+  gemm.by_int8.streaming.max_rows = 4 * kTileRows;
   for (Microkernel* kernel : {&gemm.by_int8.tiled, &gemm.by_int8.direct, &gemm.by_int8.streaming}) {
     kernel->int8_offset = kOffsetsInt8 ? 128 : 0;
   }
@@ -78,8 +78,8 @@ struct HalfNibbleArithmetic {
 
 /// With nibbles on both sides, even the sums fit 16 bits for a while.
 struct NibbleArithmetic {
-  static constexpr int kMostWords = 128;
-  static_assert(kMostWords * 2 * 15 * 8 <= INT16_MAX);
+  static constexpr int kMaxWords = 128;
+  static_assert(kMaxWords * 2 * 15 * 8 <= INT16_MAX);
 
   using Encoding = Bytes;
   using Sum = Shorts;
@@ -108,7 +108,7 @@ void install_families(GemmTable& gemm) {
   gemm.by_int8.tiled = register_tile_kernel<WideArithmetic>(128, 2.5);
   gemm.by_int8.tiled.expand_right = widen_right;
   gemm.by_int8.large = gemm.by_int8.tiled;
-  gemm.by_int8.large.most_depth = 2048;
+  gemm.by_int8.large.max_depth = 2048;
   gemm.by_int8.large.block_columns = 512;
   gemm.by_int8.large.keeps_sums = true;
   gemm.by_int8.large.fetches = false;
@@ -116,10 +116,10 @@ void install_families(GemmTable& gemm) {
   gemm.by_int8.direct = few_rows_kernel<WideArithmetic, DType::kInt8>(2);
   gemm.by_int8.streaming = register_tile_kernel<WideArithmetic, true>(1024, 2.5);
   gemm.by_int8.streaming.pack_right = pack_right<Bytes>;
-  gemm.by_int8.streaming.most_rows = 48;
+  gemm.by_int8.streaming.max_rows = 48;
   gemm.int8_by_int4.tiled = register_tile_kernel<HalfNibbleArithmetic>(256, 3);
   gemm.int8_by_int4.direct = few_rows_kernel<HalfNibbleArithmetic, DType::kInt4>(2);
-  gemm.int4_by_int4.tiled = register_tile_kernel<NibbleArithmetic>(NibbleArithmetic::kMostWords, 5);
+  gemm.int4_by_int4.tiled = register_tile_kernel<NibbleArithmetic>(NibbleArithmetic::kMaxWords, 5);
   gemm.int4_by_int4.direct = gemm.int8_by_int4.direct;
 }
 

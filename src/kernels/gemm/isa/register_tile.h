@@ -20,12 +20,12 @@ inline constexpr int kTileVectors = 2;
 #endif
 inline constexpr int kTileColumns = kTileVectors * kLanes;
 
-/// Calls `function.operator()<rows>()`, for 1 to kMost rows.
-template <int kMost, class Function>
+/// Calls `function.operator()<rows>()`, for 1 to kMaxRows rows.
+template <int kMaxRows, class Function>
 FOOTHILL_INLINE void with_rows(std::int64_t rows, Function&& function) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    with_constant<(kMost - kIndex)...>(rows, function);
-  }(std::make_integer_sequence<int, kMost>{});
+    with_constant<(kMaxRows - kIndex)...>(rows, function);
+  }(std::make_integer_sequence<int, kMaxRows>{});
 }
 
 template <class Arithmetic, bool kCompact, int kRows, int kVectors>
@@ -219,13 +219,13 @@ std::int64_t spin_registers(std::int64_t rounds) {
 
 /// `speed` is in multiply-adds per lane and cycle.
 template <class Arithmetic, bool kCompact = false>
-constexpr Microkernel register_tile_kernel(std::int64_t most_words, double speed) {
+constexpr Microkernel register_tile_kernel(std::int64_t max_words, double speed) {
   using Encoding = typename Arithmetic::Encoding;
   return {.rows = kTileRows,
           .columns = kTileColumns,
           .line_depth = kLineWords * Encoding::kDepth,
           .planes = Encoding::kPlanes,
-          .most_depth = most_words * Encoding::kDepth,
+          .max_depth = max_words * Encoding::kDepth,
           .fetches = !kCompact && !MultipliesSquares<Arithmetic>,
           .speed = speed * kLanes,
           .pack_left = pack_left<Encoding, kTileRows>,

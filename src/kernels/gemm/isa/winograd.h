@@ -120,7 +120,7 @@ template <int kRows>
 }
 
 inline void multiply_by_winograd(const Block& block) {
-  Words of_columns[kMostBlockColumns / kLanes];
+  Words of_columns[kMaxBlockColumns / kLanes];
   for (std::int64_t i = 0; i < round_up(block.sums.columns, kTileColumns) / kLanes; ++i) {
     of_columns[i] = column_terms(right_column(block.right, i * kLanes),
                                  ceil_div(block.depth, kNibbleLineDepth));

@@ -32,7 +32,7 @@ template <Code kCode>
 FOOTHILL_INLINE Ints encode_small_float(Floats x, Rounding rounding) {
   constexpr CodeTraits kTraits = traits(kCode);
   const Floats size = min(abs(x), splat(kTraits.largest));
-  const Ints exponent = exponent_of(max(size, power_of_two(splat(kTraits.least_exponent))));
+  const Ints exponent = exponent_of(max(size, power_of_two(splat(kTraits.min_exponent))));
   const Floats steps = size * power_of_two(kTraits.fraction_bits - exponent);
   Ints whole = round_to_ints(steps);
   if (rounding == Rounding::kNearestAway) {
@@ -42,7 +42,7 @@ FOOTHILL_INLINE Ints encode_small_float(Floats x, Rounding rounding) {
     const Ints above = to_floats(whole) < steps ? whole + 1 : whole;
     whole = x < 0.0F ? above : below;
   }
-  const Ints magnitude = ((exponent - kTraits.least_exponent) << kTraits.fraction_bits) + whole;
+  const Ints magnitude = ((exponent - kTraits.min_exponent) << kTraits.fraction_bits) + whole;
   const Ints code = magnitude | sign_bit(x) << (kTraits.bits - 1);
   return is_nan(x) ? splat(kTraits.bits == 8 ? 0x7F : 0) : code;
 }
@@ -51,9 +51,9 @@ template <Code kCode>
 FOOTHILL_INLINE Floats decode_small_float(Ints code) {
   constexpr CodeTraits kTraits = traits(kCode);
   const Ints magnitude = code & ((1 << (kTraits.bits - 1)) - 1);
-  const Floats step = power_of_two(splat(kTraits.least_exponent - kTraits.fraction_bits));
+  const Floats step = power_of_two(splat(kTraits.min_exponent - kTraits.fraction_bits));
   const Ints normal = (magnitude << (kFractionBits - kTraits.fraction_bits)) +
-                      ((kTraits.least_exponent - 1 + kExponentBias) << kFractionBits);
+                      ((kTraits.min_exponent - 1 + kExponentBias) << kFractionBits);
   Ints size =
       magnitude < (1 << kTraits.fraction_bits) ? as<Ints>(to_floats(magnitude) * step) : normal;
   if constexpr (kCode == Code::kE4M3) size = magnitude == 0x7F ? splat(kNanBits) : size;

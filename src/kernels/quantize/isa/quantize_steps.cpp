@@ -50,9 +50,9 @@ void measure(const float* in, std::int64_t count, std::int64_t block, Extreme ex
       extreme, [&]<Extreme kExtreme> { measure_as<kExtreme>(in, count, block, extremes); });
 }
 
-void spread(const float* values, std::int64_t stride, std::int64_t first, std::int64_t block,
-            std::int64_t count, float* out) {
-  static_assert(kLanes <= kSpreadPadding);
+void broadcast(const float* values, std::int64_t stride, std::int64_t first, std::int64_t block,
+               std::int64_t count, float* out) {
+  static_assert(kLanes <= kBroadcastPadding);
   for (std::int64_t begin = 0, end = first; begin < count; begin = end, end += block) {
     const Floats value = splat(*values);
     for (std::int64_t i = begin; i < end && i < count; i += kLanes) store(out + i, value);
@@ -76,7 +76,7 @@ void rescale(const float* in, std::int64_t length, Factors offset, Factors scale
 }
 
 /// The commonest encoding, four vectors at a time. Returns how many elements it did.
-std::int64_t divide_into_int8(const float* in, std::int64_t length, float scale, Ahead ahead,
+std::int64_t divide_into_int8(const float* in, std::int64_t length, float scale, Prefetch ahead,
                               void* out) {
   std::int64_t i = 0;
   for (; i + 4 * kLanes <= length; i += 4 * kLanes) {
@@ -154,7 +154,7 @@ void accumulate(const std::int32_t* sums, std::int64_t length, GroupTerm term, f
 }  // namespace
 
 void install_quantize_steps(KernelTable& table) {
-  table.quantize = {measure, spread, rescale, encode, decode, accumulate};
+  table.quantize = {measure, broadcast, rescale, encode, decode, accumulate};
 }
 
 }  // namespace foothill::FOOTHILL_TARGET

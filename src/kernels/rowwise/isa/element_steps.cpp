@@ -74,35 +74,35 @@ FOOTHILL_INLINE Sigmoid sigmoid(Floats z) {
   return {z < 0.0F ? below : above, below * above};
 }
 
-/// All the smooth curves but the exact GELU are `x * sigmoid(x * (linear + cubic * x^2))`.
-template <Curve kCurve>
-constexpr float kLinear = kCurve == Curve::kSilu       ? 1.0F
-                          : kCurve == Curve::kFastGelu ? 1.702F
-                                                       : 1.59576912F;
+/// All the smooth kind but the exact GELU are `x * sigmoid(x * (linear + cubic * x^2))`.
+template <ActivationKind kKind>
+constexpr float kLinear = kKind == ActivationKind::kSilu       ? 1.0F
+                          : kKind == ActivationKind::kFastGelu ? 1.702F
+                                                               : 1.59576912F;
 constexpr float kCubic = 0.0713548163F;
 
-template <Curve kCurve>
+template <ActivationKind kKind>
 FOOTHILL_INLINE Floats gain(Floats x, float cubic) {
-  const Floats linear = splat(kLinear<kCurve>);
-  return kCurve == Curve::kGeluTanh ? multiply_add(x * x, splat(cubic), linear) : linear;
+  const Floats linear = splat(kLinear<kKind>);
+  return kKind == ActivationKind::kGeluTanh ? multiply_add(x * x, splat(cubic), linear) : linear;
 }
 
-template <Curve kCurve>
+template <ActivationKind kKind>
 FOOTHILL_INLINE Floats value_at(Floats x) {
-  if constexpr (kCurve == Curve::kRelu) {
+  if constexpr (kKind == ActivationKind::kRelu) {
     return max(Floats{}, x);
-  } else if constexpr (kCurve == Curve::kGeluErf) {
+  } else if constexpr (kKind == ActivationKind::kGeluErf) {
     Floats one[] = {x};
     gelu(one, kErfTail);
     return one[0];
   } else {
-    return x * sigmoid(x * gain<kCurve>(x, kCubic)).value;
+    return x * sigmoid(x * gain<kKind>(x, kCubic)).value;
   }
 }
 
-template <Curve kCurve>
+template <ActivationKind kKind>
 FOOTHILL_INLINE Floats slope_at(Floats x) {
-  if constexpr (kCurve == Curve::kGeluErf) {
+  if constexpr (kKind == ActivationKind::kGeluErf) {
     constexpr float kPeakDensity = 0.39894228F;
     Floats tail = abs(x) < 6.0F ? polynomial(kErfTail, abs(x)) : Floats{};
     FOOTHILL_UNROLL
@@ -110,42 +110,43 @@ FOOTHILL_INLINE Floats slope_at(Floats x) {
     const Floats density = exp2(x * x * (-0.5F * kLog2E)) * kPeakDensity;
     return multiply_add(x, density, x > 0.0F ? 1.0F - tail : tail);
   } else {
-    const Sigmoid gate = sigmoid(x * gain<kCurve>(x, kCubic));
-    return multiply_add(x * gate.slope, gain<kCurve>(x, 3 * kCubic), gate.value);
+    const Sigmoid gate = sigmoid(x * gain<kKind>(x, kCubic));
+    return multiply_add(x * gate.slope, gain<kKind>(x, 3 * kCubic), gate.value);
   }
 }
 
-template <Curve kCurve, DType kType>
+template <ActivationKind kKind, DType kType>
 void activate_as(const void* x, void* out, std::int64_t count) {
   map<kType>(Inputs<1>{x}, Outputs<1>{out}, count,
-             [](const Floats* v) { return Values<1>{value_at<kCurve>(v[0])}; });
+             [](const Floats* v) { return Values<1>{value_at<kKind>(v[0])}; });
 }
 
-void activate(Curve curve, DType dtype, const void* x, void* out, std::int64_t count) {
-  using enum Curve;
-  with_constant<kRelu, kSilu, kFastGelu, kGeluErf, kGeluTanh>(curve, [&]<Curve kCurve> {
-    with_float_type(dtype, [&]<DType kType> { activate_as<kCurve, kType>(x, out, count); });
+void activate(ActivationKind kind, DType dtype, const void* x, void* out, std::int64_t count) {
+  using enum ActivationKind;
+  with_constant<kRelu, kSilu, kFastGelu, kGeluErf, kGeluTanh>(kind, [&]<ActivationKind kKind> {
+    with_float_type(dtype, [&]<DType kType> { activate_as<kKind, kType>(x, out, count); });
   });
 }
 
-template <Curve kCurve, DType kType>
+template <ActivationKind kKind, DType kType>
 void differentiate_as(const void* x, const void* dy, void* dx, std::int64_t count) {
   map<kType>(Inputs<2>{x, dy}, Outputs<1>{dx}, count,
-             [](const Floats* v) { return Values<1>{slope_at<kCurve>(v[0]) * v[1]}; });
+             [](const Floats* v) { return Values<1>{slope_at<kKind>(v[0]) * v[1]}; });
 }
 
-void differentiate(Curve curve, DType dtype, const void* x, const void* dy, void* dx,
+void differentiate(ActivationKind kind, DType dtype, const void* x, const void* dy, void* dx,
                    std::int64_t count) {
-  using enum Curve;
-  with_constant<kFastGelu, kGeluErf, kGeluTanh>(curve, [&]<Curve kCurve> {
-    with_float_type(dtype, [&]<DType kType> { differentiate_as<kCurve, kType>(x, dy, dx, count); });
+  using enum ActivationKind;
+  with_constant<kFastGelu, kGeluErf, kGeluTanh>(kind, [&]<ActivationKind kKind> {
+    with_float_type(dtype, [&]<DType kType> { differentiate_as<kKind, kType>(x, dy, dx, count); });
   });
 }
 
 void swiglu(DType dtype, const void* gate, const void* up, void* out, std::int64_t count) {
   with_float_type(dtype, [&]<DType kType> {
-    map<kType>(Inputs<2>{gate, up}, Outputs<1>{out}, count,
-               [](const Floats* v) { return Values<1>{value_at<Curve::kSilu>(v[0]) * v[1]}; });
+    map<kType>(Inputs<2>{gate, up}, Outputs<1>{out}, count, [](const Floats* v) {
+      return Values<1>{value_at<ActivationKind::kSilu>(v[0]) * v[1]};
+    });
   });
 }
 
@@ -165,9 +166,10 @@ void rotate_neighbours(RotaryRow row, std::int64_t length) {
   for_each_vector(length, [&](std::int64_t i, auto count) {
     const Floats x = load_floats<kType>(row.x, i, count);
     const auto partners = as<Words>(shuffle<std::uint32_t, SwapRule<1>>(x, x));
-    const Floats turned = as<Floats>(partners ^ even_signs) * load_floats<kType>(row.sin, i, count);
+    const Floats rotated =
+        as<Floats>(partners ^ even_signs) * load_floats<kType>(row.sin, i, count);
     store_floats<kType>(row.out, i, count,
-                        multiply_add(x, load_floats<kType>(row.cos, i, count), turned));
+                        multiply_add(x, load_floats<kType>(row.cos, i, count), rotated));
   });
 }
 

@@ -30,7 +30,7 @@ template <class Step>
   return total;
 }
 
-double sum_of_squares(Run x, std::int64_t length) {
+double sum_of_squares(FloatRow x, std::int64_t length) {
   double total = 0;
   with_float_type(x.dtype, [&]<DType kType> {
     total = accumulate(length, [=](std::int64_t i, auto count, Floats sum) {
@@ -41,7 +41,7 @@ double sum_of_squares(Run x, std::int64_t length) {
   return total;
 }
 
-void add(Run x, const void* residual, std::int64_t length, void* sum, float* wide) {
+void add(FloatRow x, const void* residual, std::int64_t length, void* sum, float* wide) {
   with_float_type(x.dtype, [&]<DType kType> {
     for_each_vector(length, [=](std::int64_t i, auto count) {
       const Floats value =
@@ -93,7 +93,8 @@ void scale_as(const void* x, float rstd, const void* gamma, std::int64_t length,
   });
 }
 
-void scale(Run x, float rstd, Run gamma, std::int64_t length, void* out, const void* next) {
+void scale(FloatRow x, float rstd, FloatRow gamma, std::int64_t length, void* out,
+           const void* next) {
   with_float_type(x.dtype, [&]<DType kType> {
     const auto kernel = gamma.dtype == kType ? scale_as<kType, kType> : scale_as<kType, kFloat32>;
     kernel(x.data, rstd, gamma.data, length, out, next);

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "torch/device/fallback/host_call.h"
 #include "torch/device/fallback/host_aliases.h"
+#include "torch/device/fallback/host_call.h"
 #include "torch/device/fallback/widening.h"
 #include "torch/device/hazards/operator_checks.h"
 #include "torch/device/runtime/generator.h"
@@ -60,12 +60,12 @@ c10::Device common_device(const c10::FunctionSchema& schema, Arguments arguments
 }
 
 c10::IValue host_argument(const c10::Argument& argument, const c10::IValue& value,
-                          c10::Device device, Loan& loan) {
+                          c10::Device device, HostAliases& aliases) {
   if (value.isDevice() && value.toDevice().type() == kNpu) return c10::Device(c10::kCPU);
   if (value.isGenerator() || (value.isNone() && is_generator(argument))) {
     return host_generator(next_stream(value.toOptional<at::Generator>(), device));
   }
-  return map_tensors(value, [&](const at::Tensor& tensor) { return loan.lend(tensor); });
+  return map_tensors(value, [&](const at::Tensor& tensor) { return aliases.to_host(tensor); });
 }
 
 /// The key of the CPU kernels that serve the npu key `key`.
@@ -79,18 +79,18 @@ bool asks_for_cpu(const c10::IValue& value) {
 }
 
 /// Returns the device of the call. Leaves the stack as it was if the kernel throws.
-c10::Device lend_and_call(const c10::OperatorHandle& op, DispatchKey kernel,
-                          torch::jit::Stack* stack) {
+c10::Device call_with_aliases(const c10::OperatorHandle& op, DispatchKey kernel,
+                              torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const std::size_t count = schema.arguments().size();
   const Arguments arguments = torch::jit::last(*stack, count);
   const c10::Device device = common_device(schema, arguments);
 
-  Loan loan(device);
+  HostAliases aliases(device);
   torch::jit::Stack host;
   host.reserve(std::max(count, schema.returns().size()));
   for (std::size_t i = 0; i < count; ++i) {
-    host.push_back(host_argument(schema.arguments()[i], arguments[i], device, loan));
+    host.push_back(host_argument(schema.arguments()[i], arguments[i], device, aliases));
   }
   if (kernel == DispatchKey::CPU) {
     call_on_host(op, host);
@@ -100,19 +100,20 @@ c10::Device lend_and_call(const c10::OperatorHandle& op, DispatchKey kernel,
 
   for (std::size_t i = 0; i < count; ++i) {
     if (!is_written(schema.arguments()[i])) continue;
-    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) { loan.settle(tensor); });
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) { aliases.write_back(tensor); });
   }
   const bool stays_on_cpu = std::ranges::any_of(arguments, asks_for_cpu);
   torch::jit::drop(*stack, count);
   for (const c10::IValue& result : host) {
-    stack->push_back(map_tensors(
-        result, [&](const at::Tensor& made) { return stays_on_cpu ? made : loan.adopt(made); }));
+    stack->push_back(map_tensors(result, [&](const at::Tensor& made) {
+      return stays_on_cpu ? made : aliases.to_device(made);
+    }));
   }
   return device;
 }
 
 template <DispatchKey kKey>
-void lending_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void fallback_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   constexpr DispatchKey kKernel = host_key(kKey);
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(kKernel), op.operator_name(),
                               " is not implemented for npu (", kKey, ")");
@@ -120,7 +121,7 @@ void lending_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
                      check_call(op, torch::jit::last(*stack, op.schema().arguments().size()));
   c10::Device device(kNpu);
   const auto call = [&](torch::jit::Stack* arguments) {
-    device = lend_and_call(op, kKernel, arguments);
+    device = call_with_aliases(op, kKernel, arguments);
   };
   try {
     call(stack);
@@ -159,21 +160,21 @@ void install_for(std::span<const c10::OperatorHandle> aten_operators,
   };
   static auto* const everything = library("_");
   static auto* const aten = library("aten");
-  everything->fallback(CppFunction::makeFromBoxedFunction<&lending_kernel<kKey>>());
+  everything->fallback(CppFunction::makeFromBoxedFunction<&fallback_kernel<kKey>>());
   for (const char* name : direct) {
     aten->impl(name, CppFunction::makeFromBoxedFunction<&direct_kernel<kKey>>());
   }
   for (const c10::OperatorHandle& op : aten_operators) {
     if (!must_be_claimed(op, kKey)) continue;
     aten->impl(c10::toString(op.operator_name()).c_str(),
-               CppFunction::makeFromBoxedFunction<&lending_kernel<kKey>>());
+               CppFunction::makeFromBoxedFunction<&fallback_kernel<kKey>>());
   }
 }
 
 }  // namespace
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  lending_kernel<DispatchKey::PrivateUse1>(op, stack);
+  fallback_kernel<DispatchKey::PrivateUse1>(op, stack);
 }
 
 void run_into_out(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

@@ -16,7 +16,7 @@ const void* address_of(const c10::Storage& storage) { return storage.unsafeGetSt
 }  // namespace
 
 template <class T>
-auto Loan::Twins<T>::find(const void* address) const -> const Pair* {
+auto HostAliases::PairMap<T>::find(const void* address) const -> const Pair* {
   if (index_) {
     const auto found = index_->find(address);
     return found != index_->end() ? &pairs_[found->second] : nullptr;
@@ -28,7 +28,7 @@ auto Loan::Twins<T>::find(const void* address) const -> const Pair* {
 }
 
 template <class T>
-auto Loan::Twins<T>::add(T device, T host) -> const Pair& {
+auto HostAliases::PairMap<T>::add(T device, T host) -> const Pair& {
   pairs_.push_back({std::move(device), std::move(host)});
   if (pairs_.size() > kFew) {
     const std::size_t first = index_ ? pairs_.size() - 1 : 0;
@@ -41,7 +41,7 @@ auto Loan::Twins<T>::add(T device, T host) -> const Pair& {
   return pairs_.back();
 }
 
-Loan::Loan(c10::Device device)
+HostAliases::HostAliases(c10::Device device)
     : device_(resolve(device)),
       workspace_(device_.index()),
       below_autograd_(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
@@ -49,47 +49,48 @@ Loan::Loan(c10::Device device)
   begin_work(device_.index());
 }
 
-at::Tensor Loan::lend(const at::Tensor& tensor) {
+at::Tensor HostAliases::to_host(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_privateuseone()) return tensor;
   if (const auto* known = tensors_.find(address_of(tensor))) return known->host;
-  at::Tensor host = tensor.is_sparse()
-                        ? sparse_twin(tensor, [&](const at::Tensor& part) { return lend(part); })
-                        : twin(tensor, lend(storage_of(tensor)));
+  at::Tensor host =
+      tensor.is_sparse()
+          ? with_sparse_parts(tensor, [&](const at::Tensor& part) { return to_host(part); })
+          : with_storage(tensor, to_host(storage_of(tensor)));
   return tensors_.add(tensor, std::move(host)).host;
 }
 
-c10::Storage Loan::lend(const c10::Storage& storage) {
+c10::Storage HostAliases::to_host(const c10::Storage& storage) {
   if (const auto* known = storages_.find(address_of(storage))) return known->host;
   return storages_.add(storage, host_alias(storage)).host;
 }
 
-void Loan::settle(const at::Tensor& tensor) {
+void HostAliases::write_back(const at::Tensor& tensor) {
   const auto* pair = tensors_.find(address_of(tensor));
   if (pair == nullptr) return;
   const at::Tensor& host = pair->host;
   if (tensor.is_sparse()) {
-    return follow_sparse(tensor, host, [&](const at::Tensor& part) {
-      at::Tensor adopted = adopt(part);
-      settle(adopted);
-      return adopted;
+    return copy_sparse_metadata(tensor, host, [&](const at::Tensor& part) {
+      at::Tensor on_device = to_device(part);
+      write_back(on_device);
+      return on_device;
     });
   }
-  c10::Storage storage = adopt(host.storage(), host.dim());
+  c10::Storage storage = to_device(host.storage(), host.dim());
   drop_packed_copies(storage);
-  follow(tensor, host, std::move(storage));
+  copy_metadata(tensor, host, std::move(storage));
   note_write(tensor);
 }
 
-at::Tensor Loan::adopt(const at::Tensor& host) {
+at::Tensor HostAliases::to_device(const at::Tensor& host) {
   if (!host.defined() || !host.is_cpu()) return host;
   if (const auto* known = tensors_.find(address_of(host))) return known->device;
   if (host.is_sparse()) {
-    return sparse_twin(host, [&](const at::Tensor& part) { return adopt(part); });
+    return with_sparse_parts(host, [&](const at::Tensor& part) { return to_device(part); });
   }
-  return twin(host, adopt(storage_of(host), host.dim()));
+  return with_storage(host, to_device(storage_of(host), host.dim()));
 }
 
-c10::Storage Loan::adopt(const c10::Storage& host, std::int64_t rank) {
+c10::Storage HostAliases::to_device(const c10::Storage& host, std::int64_t rank) {
   const auto* pair = storages_.find(address_of(host));
   if (pair == nullptr) {
     pair = &storages_.add(make_storage({nullptr, device_}, 0, default_format(rank)), host);

@@ -12,28 +12,28 @@
 
 namespace foothill::npu {
 
-/// Lends npu tensors to CPU code for the length of a scope, and takes in what that code makes.
+/// Shows npu tensors to CPU code for the length of a scope, and takes in what that code makes.
 /// Nothing is copied either way. Inside the scope, operators run below autograd and autocast.
-class Loan {
+class HostAliases {
  public:
   /// Results will be on `device`.
-  explicit Loan(c10::Device device);
+  explicit HostAliases(c10::Device device);
 
   /// A CPU tensor over the bytes of an npu tensor; any other tensor is returned as it is. Tensors
   /// that share a storage still do, so PyTorch's overlap checks fire. The alias may outlive the
-  /// loan.
-  at::Tensor lend(const at::Tensor& tensor);
+  /// scope.
+  at::Tensor to_host(const at::Tensor& tensor);
 
-  /// Follows a write to the alias of `tensor`, which may have been reshaped or reallocated.
-  void settle(const at::Tensor& tensor);
+  /// Takes in a write to the alias of `tensor`, which may have been reshaped or reallocated.
+  void write_back(const at::Tensor& tensor);
 
-  /// The npu tensor for a CPU result: the original of an alias, a view of lent bytes, or a new one.
-  at::Tensor adopt(const at::Tensor& host);
+  /// The npu tensor for a CPU result: the original of an alias, a view of its bytes, or a new one.
+  at::Tensor to_device(const at::Tensor& host);
 
  private:
-  /// Things on the device beside their CPU twins, found by the address of either.
+  /// Things on the device beside their CPU aliases, found by the address of either.
   template <class T>
-  class Twins {
+  class PairMap {
    public:
     struct Pair {
       T device;
@@ -45,18 +45,18 @@ class Loan {
    private:
     static constexpr std::size_t kFew = 8;
     c10::SmallVector<Pair, kFew> pairs_;
-    // Only for more than a few: a fused optimiser lends thousands.
+    // Only for more than a few: a fused optimiser passes thousands.
     std::unique_ptr<std::unordered_map<const void*, std::size_t>> index_;
   };
 
-  c10::Storage lend(const c10::Storage& storage);
-  c10::Storage adopt(const c10::Storage& host, std::int64_t rank);
+  c10::Storage to_host(const c10::Storage& storage);
+  c10::Storage to_device(const c10::Storage& host, std::int64_t rank);
 
   c10::Device device_;
   WorkspaceScope workspace_;
   c10::impl::ExcludeDispatchKeyGuard below_autograd_;
-  Twins<at::Tensor> tensors_;
-  Twins<c10::Storage> storages_;
+  PairMap<at::Tensor> tensors_;
+  PairMap<c10::Storage> storages_;
 };
 
 }  // namespace foothill::npu

@@ -51,7 +51,7 @@ const c10::Storage& storage_of(const at::Tensor& tensor) {
   return tensor.storage();
 }
 
-at::Tensor twin(const at::Tensor& like, c10::Storage storage) {
+at::Tensor with_storage(const at::Tensor& like, c10::Storage storage) {
   using at::detail::make_tensor;
   const DispatchKeySet keys = keys_on(storage.device_type(), like);
   if (like.is_nested()) {
@@ -71,7 +71,7 @@ at::Tensor twin(const at::Tensor& like, c10::Storage storage) {
   return made;
 }
 
-void follow(const at::Tensor& tensor, const at::Tensor& changed, c10::Storage storage) {
+void copy_metadata(const at::Tensor& tensor, const at::Tensor& changed, c10::Storage storage) {
   if (!storage.is_alias_of(tensor.storage())) {
     tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
   }
@@ -87,19 +87,19 @@ void follow(const at::Tensor& tensor, const at::Tensor& changed, c10::Storage st
   if (changed.is_conj() != tensor.is_conj()) tensor._set_conj(changed.is_conj());
 }
 
-at::Tensor sparse_twin(const at::Tensor& like, PartTwin part_twin) {
+at::Tensor with_sparse_parts(const at::Tensor& like, MapPart map_part) {
   const auto& sparse = impl_of<at::SparseTensorImpl>(like);
-  const at::Tensor values = part_twin(sparse.values());
+  const at::Tensor values = map_part(sparse.values());
   const c10::DeviceGuard guard(values.device());  // The constructor uses the current device.
   at::Tensor made = at::detail::make_tensor<at::SparseTensorImpl>(
       keys_on(values.device().type(), like), like.dtype());
-  fill_sparse(made, sparse, part_twin(sparse.indices()), values);
+  fill_sparse(made, sparse, map_part(sparse.indices()), values);
   return made;
 }
 
-void follow_sparse(const at::Tensor& tensor, const at::Tensor& changed, PartTwin part_twin) {
+void copy_sparse_metadata(const at::Tensor& tensor, const at::Tensor& changed, MapPart map_part) {
   const auto& sparse = impl_of<at::SparseTensorImpl>(changed);
-  fill_sparse(tensor, sparse, part_twin(sparse.indices()), part_twin(sparse.values()));
+  fill_sparse(tensor, sparse, map_part(sparse.indices()), map_part(sparse.values()));
 }
 
 }  // namespace foothill::npu

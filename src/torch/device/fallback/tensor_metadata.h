@@ -1,10 +1,9 @@
+// Puts the metadata of any kind of tensor over other bytes, which may be on another device.
+
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
-
-// A twin is the same tensor on the other side of a loan: on the CPU for an npu tensor, and the
-// reverse. These functions know the kinds of tensor, so that the loan need not.
 
 namespace foothill::npu {
 
@@ -12,15 +11,15 @@ namespace foothill::npu {
 const c10::Storage& storage_of(const at::Tensor& tensor);
 
 /// A dense, quantised or nested tensor over another storage, on that storage's device.
-at::Tensor twin(const at::Tensor& like, c10::Storage storage);
+at::Tensor with_storage(const at::Tensor& like, c10::Storage storage);
 
-/// Makes `tensor` a twin of `changed` again, over `storage`.
-void follow(const at::Tensor& tensor, const at::Tensor& changed, c10::Storage storage);
+/// Gives `tensor` the metadata of `changed`, over `storage`.
+void copy_metadata(const at::Tensor& tensor, const at::Tensor& changed, c10::Storage storage);
 
-/// Gives the twin of a COO tensor's indices or values.
-using PartTwin = c10::function_ref<at::Tensor(const at::Tensor&)>;
+/// Gives what stands for a COO tensor's indices or values in the other tensor.
+using MapPart = c10::function_ref<at::Tensor(const at::Tensor&)>;
 
-at::Tensor sparse_twin(const at::Tensor& like, PartTwin part_twin);
-void follow_sparse(const at::Tensor& tensor, const at::Tensor& changed, PartTwin part_twin);
+at::Tensor with_sparse_parts(const at::Tensor& like, MapPart map_part);
+void copy_sparse_metadata(const at::Tensor& tensor, const at::Tensor& changed, MapPart map_part);
 
 }  // namespace foothill::npu

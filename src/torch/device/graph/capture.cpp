@@ -78,7 +78,7 @@ Stack detached(Arguments values) {
   Stack copies;
   for (const c10::IValue& value : values) {
     copies.push_back(map_tensors(value, [](const at::Tensor& tensor) {
-      return tensor.is_privateuseone() ? twin(tensor, storage_of(tensor)) : tensor;
+      return tensor.is_privateuseone() ? with_storage(tensor, storage_of(tensor)) : tensor;
     }));
   }
   return copies;

@@ -72,7 +72,7 @@ class Attempt {
     begin_call();
     for (const auto& [address, pair] : pairs_) check_order(op_.operator_name().name, pair.original);
     op_.callBoxed(stack_);
-    for (const at::Tensor& tensor : written_) settle(tensor);
+    for (const at::Tensor& tensor : written_) write_back(tensor);
     for (c10::IValue& result : stack_) {
       result = map_tensors(result, [&](const at::Tensor& made) { return original_of(made); });
     }
@@ -95,7 +95,7 @@ class Attempt {
       made = at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
     } else if (const auto zeros = zeros_.find(tensor.storage().unsafeGetStorageImpl());
                zeros != zeros_.end()) {
-      made = twin(tensor, zeros->second);
+      made = with_storage(tensor, zeros->second);
     } else {
       return tensor;
     }
@@ -105,7 +105,7 @@ class Attempt {
   }
 
   /// The operator may have resized an `out` tensor.
-  void settle(const at::Tensor& tensor) const {
+  void write_back(const at::Tensor& tensor) const {
     const auto found = pairs_.find(tensor.unsafeGetTensorImpl());
     if (found == pairs_.end()) return;
     const at::Tensor& changed = found->second.stand_in;
@@ -161,7 +161,7 @@ Stack results_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argum
   } catch (const foothill::Error&) {
     refusal = std::current_exception();
   }
-  const OwnWork checked_already("NPUGraph.capture");
+  const CompositeScope checked_already("NPUGraph.capture");
   for (const StandIn kind : {StandIn::kZerosForAll, StandIn::kMeta}) {
     try {
       return attempt(kind);

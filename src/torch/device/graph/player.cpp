@@ -42,7 +42,7 @@ at::Tensor laid_out_as(const at::Tensor& result, const at::Tensor& geometry) {
     return result;
   }
   const auto size = static_cast<std::int64_t>(bytes_reached(geometry));
-  return twin(geometry, empty({size}, at::kByte, result.device()).storage()).copy_(result);
+  return with_storage(geometry, empty({size}, at::kByte, result.device()).storage()).copy_(result);
 }
 
 bool is_intermediate(const std::optional<View>& view) { return view && !view->buffer->fixed; }
@@ -65,7 +65,7 @@ Player::Player(const std::vector<RandomRange>& ranges) {
 
 bool Player::play(const Node& node, c10::Stream stream, InFlight& in_flight) {
   if (const auto* wait = std::get_if<EventWait>(&node)) return wait->event->pass(stream);
-  const OwnWork checked_at_capture("NPUGraph.replay");
+  const CompositeScope checked_at_capture("NPUGraph.replay");
   if (const auto* record = std::get_if<EventRecord>(&node)) {
     in_flight.wait_for_all();
     record->event->fire(stream);
@@ -122,7 +122,7 @@ at::Tensor Player::bind(const Step& step, const View& view) {
     if (--found->second.uses_left == 0) intermediates_.erase(found);
   }
   require_room(step, view.geometry, storage);
-  return twin(view.geometry, std::move(storage));
+  return with_storage(view.geometry, std::move(storage));
 }
 
 void Player::store(const Step& step, const at::Tensor& result, const View& view) {

@@ -21,7 +21,7 @@ bool only_allocates(const c10::OperatorHandle& op) {
 at::Tensor geometry_of(const at::Tensor& tensor) {
   TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == c10::kStrided && !tensor.is_nested(),
                               "NPUGraph captures only dense tensors, but got ", tensor.toString());
-  return twin(tensor, make_storage({nullptr, tensor.device()}, 0, Format::kNd));
+  return with_storage(tensor, make_storage({nullptr, tensor.device()}, 0, Format::kNd));
 }
 
 }  // namespace foothill::npu

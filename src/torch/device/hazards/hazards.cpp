@@ -24,7 +24,7 @@ std::deque<Nodes>& own_nodes() {
   thread_local std::deque<Nodes> nodes;
   return nodes;
 }
-constexpr std::size_t kMostRemembered = 1 << 16;
+constexpr std::size_t kMaxRemembered = 1 << 16;
 
 }  // namespace
 
@@ -39,26 +39,26 @@ void report(const Hazard& hazard) {
   }
 }
 
-OwnWork::OwnWork(const char* op)
+CompositeScope::CompositeScope(const char* op)
     : is_outermost_(outermost == nullptr), first_node_(at::sequence_number::peek()) {
   if (!is_outermost_) return;
   begin_call();
   outermost = op;
 }
 
-OwnWork::~OwnWork() {
+CompositeScope::~CompositeScope() {
   if (!is_outermost_) return;
   outermost = nullptr;
   const std::uint64_t end = at::sequence_number::peek();
   if (end == first_node_) return;
   std::deque<Nodes>& nodes = own_nodes();
-  if (nodes.size() == kMostRemembered) nodes.pop_front();
+  if (nodes.size() == kMaxRemembered) nodes.pop_front();
   nodes.push_back({first_node_, end});
 }
 
-const char* OwnWork::current() { return outermost; }
+const char* CompositeScope::current() { return outermost; }
 
-bool OwnWork::made_node(std::uint64_t sequence_number) {
+bool CompositeScope::made_node(std::uint64_t sequence_number) {
   const std::deque<Nodes>& nodes = own_nodes();
   const auto found = std::ranges::upper_bound(nodes, sequence_number, {}, &Nodes::end);
   return found != nodes.end() && found->first <= sequence_number;

@@ -24,16 +24,16 @@ void report(const Hazard& hazard);
 
 /// Marks the operators that this thread calls meanwhile, and their gradients, as parts of `op`. A
 /// chip would not call them, so they have no hazards of their own. A race in one is `op`'s.
-class OwnWork {
+class CompositeScope {
  public:
-  explicit OwnWork(const char* op);
-  ~OwnWork();
-  OwnWork(const OwnWork&) = delete;
-  OwnWork& operator=(const OwnWork&) = delete;
+  explicit CompositeScope(const char* op);
+  ~CompositeScope();
+  CompositeScope(const CompositeScope&) = delete;
+  CompositeScope& operator=(const CompositeScope&) = delete;
 
   /// The outermost operator, or null.
   static const char* current();
-  /// Whether own work made this thread's autograd node of that sequence number.
+  /// Whether such a scope made this thread's autograd node of that sequence number.
   static bool made_node(std::uint64_t sequence_number);
 
  private:

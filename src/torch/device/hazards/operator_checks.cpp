@@ -142,7 +142,7 @@ struct Whole<Op, at::Tensor(const at::Tensor&, Rest...)> {
     if (rule != nullptr && (rule->lacks_now() & lack_of(self.scalar_type())) != 0) {
       report_dtype(op, self.scalar_type());
     }
-    const OwnWork parts(Op::name);
+    const CompositeScope parts(Op::name);
     return kParts(self, std::forward<Rest>(rest)...).contiguous();
   }
 };

@@ -81,25 +81,26 @@ class NpuStorage final : public c10::StorageImpl {
 
   /// Makes `alias` a CPU storage over our bytes. Without a packed copy to lose, it is simply taken
   /// for a writer.
-  void lend_to(StorageImpl& alias) {
+  void share_with(StorageImpl& alias) {
     const bool watched = has_copies_;
     c10::raw::intrusive_ptr::incref(this);
     aliases_ += watched ? kReader : kWriter;
-    alias.set_data_ptr_noswap(
-        {data_ptr().get(), this, watched ? end_loan<kReader> : end_loan<kWriter>, c10::kCPU});
+    alias.set_data_ptr_noswap({data_ptr().get(), this,
+                               watched ? release_alias<kReader> : release_alias<kWriter>,
+                               c10::kCPU});
     if (watched && !alias.has_materializer()) alias.set_materializer(begin_writing);
   }
 
-  void keep_lent_bytes() {
+  void keep_aliased_bytes() {
     if (aliases_ == 0 || data() == nullptr) return;
     using Shared = std::shared_ptr<c10::DataPtr>;
     const Shared bytes = std::make_shared<c10::DataPtr>(std::move(_mutable_data_ptr_no_checks()));
     set_data_ptr_noswap({bytes->get(), new Shared(bytes),
                          [](void* share) { delete static_cast<Shared*>(share); }, bytes->device()});
     const std::scoped_lock lock(mutex_);
-    lent_bytes_.push_back(bytes);
-    has_lent_bytes_ = true;
-    free_lent_bytes();  // The last alias may have gone meanwhile.
+    aliased_bytes_.push_back(bytes);
+    has_aliased_bytes_ = true;
+    free_aliased_bytes();  // The last alias may have gone meanwhile.
   }
 
   void release_resources() override {
@@ -116,30 +117,30 @@ class NpuStorage final : public c10::StorageImpl {
   static constexpr std::uint64_t kWriter = std::uint64_t{1} << 32;
 
   template <std::uint64_t kRole>
-  static void end_loan(void* lender) {
-    auto* storage = static_cast<NpuStorage*>(lender);
+  static void release_alias(void* owner) {
+    auto* storage = static_cast<NpuStorage*>(owner);
     if (kRole == kWriter) storage->drop_copies();
     const bool was_last = storage->aliases_.fetch_sub(kRole) == kRole;
-    if (was_last && storage->has_lent_bytes_) storage->free_lent_bytes();
+    if (was_last && storage->has_aliased_bytes_) storage->free_aliased_bytes();
     c10::raw::intrusive_ptr::decref(storage);
   }
 
   static void begin_writing(StorageImpl* alias) {
     c10::DataPtr& bytes = alias->_mutable_data_ptr_no_checks();
-    auto* lender = bytes.cast_context<NpuStorage>(end_loan<kReader>);
-    if (lender == nullptr) return;
-    const std::scoped_lock lock(lender->mutex_);
-    if (bytes.compare_exchange_deleter(end_loan<kReader>, end_loan<kWriter>)) {
-      lender->aliases_ += kWriter - kReader;
+    auto* owner = bytes.cast_context<NpuStorage>(release_alias<kReader>);
+    if (owner == nullptr) return;
+    const std::scoped_lock lock(owner->mutex_);
+    if (bytes.compare_exchange_deleter(release_alias<kReader>, release_alias<kWriter>)) {
+      owner->aliases_ += kWriter - kReader;
     }
   }
 
-  void free_lent_bytes() {
+  void free_aliased_bytes() {
     std::vector<std::shared_ptr<c10::DataPtr>> freed;  // After the lock: that may need the GIL.
     const std::scoped_lock lock(mutex_);
     if (aliases_ != 0) return;
-    freed.swap(lent_bytes_);
-    has_lent_bytes_ = false;
+    freed.swap(aliased_bytes_);
+    has_aliased_bytes_ = false;
   }
 
   struct Copy {
@@ -170,17 +171,17 @@ class NpuStorage final : public c10::StorageImpl {
 
   std::recursive_mutex mutex_;
   std::vector<Copy> copies_;
-  std::vector<std::shared_ptr<c10::DataPtr>> lent_bytes_;
+  std::vector<std::shared_ptr<c10::DataPtr>> aliased_bytes_;
   std::atomic<std::uint64_t> aliases_ = 0;
   std::atomic<bool> has_copies_ = false;
-  std::atomic<bool> has_lent_bytes_ = false;
+  std::atomic<bool> has_aliased_bytes_ = false;
 };
 
 /// Points `alias` at the bytes of `owner`, and has it keep `owner` alive.
 void point_at(const c10::Storage& alias, const c10::Storage& owner) {
   c10::StorageImpl* storage = owner.unsafeGetStorageImpl();
   if (NpuStorage* ours = NpuStorage::from(storage)) {
-    return ours->lend_to(*alias.unsafeGetStorageImpl());
+    return ours->share_with(*alias.unsafeGetStorageImpl());
   }
   const auto release = [](void* held) {
     c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(held));
@@ -246,7 +247,7 @@ void resize_storage(const c10::Storage& storage, std::size_t bytes) {
 void prepare_to_resize(const c10::Storage& storage) {
   if (NpuStorage* ours = NpuStorage::from(storage.unsafeGetStorageImpl())) {
     ours->drop_copies();
-    ours->keep_lent_bytes();
+    ours->keep_aliased_bytes();
   }
 }
 

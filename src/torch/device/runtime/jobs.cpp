@@ -130,7 +130,7 @@ std::optional<std::string> Jobs::failure() const {
   return std::nullopt;
 }
 
-void Jobs::mark_told() const {
+void Jobs::mark_reported() const {
   const std::scoped_lock lock(job_ledger().mutex);
   for (const JobOutcome& job : jobs_) job->told = true;
 }
@@ -138,7 +138,7 @@ void Jobs::mark_told() const {
 void Jobs::rethrow() const {
   const std::optional<std::string> message = failure();
   if (!message) return;
-  mark_told();
+  mark_reported();
   C10_THROW_ERROR(DistBackendError, *message);
 }
 
@@ -208,13 +208,13 @@ Jobs JobQueue::submit(Job job) {
   return Jobs(outcome);
 }
 
-void report_untold(std::optional<JobGroup> group) {
-  constexpr int kMostShown = 3;
+void report_pending_failures(std::optional<JobGroup> group) {
+  constexpr int kMaxShown = 3;
   const std::vector<JobOutcome> untold = take_untold(group);
   std::string message;
   int failures = 0;
   for (const JobOutcome& job : untold) {
-    if (job->failure && ++failures <= kMostShown) message += *job->failure + "\n";
+    if (job->failure && ++failures <= kMaxShown) message += *job->failure + "\n";
   }
   TORCH_CHECK_WITH(DistBackendError, failures == 0, message, "This is from ", failures,
                    failures == 1 ? " earlier call" : " earlier calls",
@@ -224,7 +224,7 @@ void report_untold(std::optional<JobGroup> group) {
 
 void wait_for_communication() {
   Jobs::running().wait();
-  report_untold();
+  report_pending_failures();
 }
 
 }  // namespace foothill::npu

@@ -44,8 +44,8 @@ class Jobs {
 
   /// The first error among those that have ended.
   std::optional<std::string> failure() const;
-  /// From now on, report_untold passes over these.
-  void mark_told() const;
+  /// From now on, report_pending_failures passes over these.
+  void mark_reported() const;
   /// Throws that error as a DistBackendError, if there is one, and so tells of them all.
   void rethrow() const;
 
@@ -68,9 +68,9 @@ class JobQueue {
 
 /// Throws one DistBackendError for the failures, in one group or in all, that the program has not
 /// been told of, or else reports such hazards. It does not wait.
-void report_untold(std::optional<JobGroup> group = std::nullopt);
+void report_pending_failures(std::optional<JobGroup> group = std::nullopt);
 
-/// Waits for every job so far, and then calls report_untold.
+/// Waits for every job so far, and then calls report_pending_failures.
 void wait_for_communication();
 
 }  // namespace foothill::npu

@@ -24,7 +24,7 @@ using Time = std::uint64_t;
 /// truly apart. A lane is one of them, or the default stream.
 constexpr std::size_t kPool = 32;
 constexpr std::size_t kLanesPerDevice = 1 + kPool;
-constexpr std::size_t kMostLanes = kLanesPerDevice * kMaxDevices;
+constexpr std::size_t kMaxLanes = kLanesPerDevice * kMaxDevices;
 
 std::size_t lane_at(c10::DeviceIndex device, c10::StreamId stream) {
   const std::size_t place = stream == 0 ? 0 : 1 + static_cast<std::size_t>(stream - 1) % kPool;
@@ -42,12 +42,12 @@ bool has_used_streams() { return streams_used.load(std::memory_order_relaxed); }
 /// Moves on at each mark, so that later writes have a later time.
 std::atomic<Time> now = 1;
 /// For each lane, the time up to which the host has waited for it.
-std::array<std::atomic<Time>, kMostLanes> finished{};
+std::array<std::atomic<Time>, kMaxLanes> finished{};
 
 /// For each lane, the time up to which it has waited for each other. Empty if it never has.
 struct Waits {
   std::mutex mutex;
-  std::array<std::vector<Time>, kMostLanes> of_lane;
+  std::array<std::vector<Time>, kMaxLanes> of_lane;
 };
 
 Waits& waits() {
@@ -183,13 +183,13 @@ void WriteLog::begin(c10::StreamId stream) {
 }
 
 void WriteLog::add(c10::Stream stream, const Extent& extent) {
-  constexpr std::size_t kMostWrites = 8;
+  constexpr std::size_t kMaxWrites = 8;
   const auto is_overwritten = [&](const Write& write) {
     return holds(extent, write.extent.first) && holds(extent, write.extent.last);
   };
   const SpinLock lock(busy_);
   writes_.erase(std::ranges::remove_if(writes_, is_overwritten).begin(), writes_.end());
-  if (writes_.size() == kMostWrites) writes_.erase(writes_.begin());
+  if (writes_.size() == kMaxWrites) writes_.erase(writes_.begin());
   writes_.push_back({stream.id(), now.load(std::memory_order_relaxed), extent});
 }
 
@@ -226,7 +226,7 @@ UncheckedOrder::UncheckedOrder() { is_unchecked = true; }
 UncheckedOrder::~UncheckedOrder() { is_unchecked = false; }
 
 void begin_call() {
-  if (has_used_streams() && OwnWork::current() == nullptr) call_has_raced = false;
+  if (has_used_streams() && CompositeScope::current() == nullptr) call_has_raced = false;
 }
 
 void check_order(std::string_view op, const at::Tensor& tensor) {
@@ -238,7 +238,7 @@ void check_order(std::string_view op, const at::Tensor& tensor) {
   const std::optional<c10::StreamId> writer = log->unfinished(user, extent_of(tensor));
   if (!writer) return;
   call_has_raced = true;
-  report({"stream", OwnWork::current() != nullptr ? OwnWork::current() : op,
+  report({"stream", CompositeScope::current() != nullptr ? CompositeScope::current() : op,
           c10::str("a tensor written on ", described(*writer), " is used on ", described(user.id()),
                    " with no wait between, so a chip may not have finished writing it"),
           "Call wait_stream or wait_event on the stream that uses it, or synchronize first."});

@@ -68,7 +68,7 @@ Tensor npu_swiglu_backward(const Tensor& grad_output, const Tensor& self, std::i
   return dx;
 }
 
-Tensor curve_of(const Checks& check, Curve curve, const Tensor& self) {
+Tensor curve_of(const Checks& check, ActivationKind curve, const Tensor& self) {
   check_floats(check, "self", self);
   Tensor out = new_output(self.sym_sizes(), self.scalar_type(), self);
   if (self.is_meta() || self.numel() == 0) return out;
@@ -77,7 +77,7 @@ Tensor curve_of(const Checks& check, Curve curve, const Tensor& self) {
 }
 
 /// The tensors have one shape and dtype.
-Tensor gradient_of(Curve curve, const Tensor& dy, const Tensor& self) {
+Tensor gradient_of(ActivationKind curve, const Tensor& dy, const Tensor& self) {
   Tensor dx = new_output(self.sym_sizes(), self.scalar_type(), self);
   if (self.is_meta() || self.numel() == 0) return dx;
   activate_backward(curve, rows_of(self.contiguous(), self.numel()),
@@ -85,10 +85,10 @@ Tensor gradient_of(Curve curve, const Tensor& dy, const Tensor& self) {
   return dx;
 }
 
-Curve checked_gelu(const Checks& check, std::string_view approximate) {
+ActivationKind checked_gelu(const Checks& check, std::string_view approximate) {
   TORCH_CHECK(approximate == "none" || approximate == "tanh", check.op(),
               ": approximate argument must be either none or tanh, but got '", approximate, "'");
-  return approximate == "none" ? Curve::kGeluErf : Curve::kGeluTanh;
+  return approximate == "none" ? ActivationKind::kGeluErf : ActivationKind::kGeluTanh;
 }
 
 Tensor npu_gelu(const Tensor& self, std::string_view approximate) {
@@ -99,7 +99,7 @@ Tensor npu_gelu(const Tensor& self, std::string_view approximate) {
 Tensor npu_gelu_backward(const Tensor& grad_output, const Tensor& self,
                          std::string_view approximate) {
   const Checks check("npu_gelu_backward", "grad_output", grad_output);
-  const Curve curve = checked_gelu(check, approximate);
+  const ActivationKind curve = checked_gelu(check, approximate);
   check_floats(check, "grad_output", grad_output);
   check_floats(check, "self", self);
   const c10::SymDimVector shape =
@@ -112,7 +112,7 @@ Tensor npu_gelu_backward(const Tensor& grad_output, const Tensor& self,
 }
 
 Tensor npu_fast_gelu(const Tensor& self) {
-  return curve_of(Checks("npu_fast_gelu", "self", self), Curve::kFastGelu, self);
+  return curve_of(Checks("npu_fast_gelu", "self", self), ActivationKind::kFastGelu, self);
 }
 
 Tensor npu_fast_gelu_backward(const Tensor& grad, const Tensor& self) {
@@ -120,7 +120,7 @@ Tensor npu_fast_gelu_backward(const Tensor& grad, const Tensor& self) {
   check_floats(check, "self", self);
   check.tensor("grad, like self,", grad, {self.scalar_type()});
   check.shape("grad, like self,", grad, {self.sym_sizes()});
-  return gradient_of(Curve::kFastGelu, grad, self);
+  return gradient_of(ActivationKind::kFastGelu, grad, self);
 }
 
 Tensor swiglu_with_gradient(const Tensor& self, std::int64_t dim) {

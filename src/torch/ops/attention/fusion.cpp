@@ -209,7 +209,8 @@ class Call {
   void report_hazards() const {
     // npu_fusion_attention_v2 passes its caller's arguments on.
     constexpr const char* kV2 = "npu_fusion_attention_v2";
-    const bool in_v2 = OwnWork::current() != nullptr && std::string_view(OwnWork::current()) == kV2;
+    const bool in_v2 =
+        CompositeScope::current() != nullptr && std::string_view(CompositeScope::current()) == kV2;
     const char* op = in_v2 ? kV2 : in_.check.op();
     const std::int64_t mode = arguments_["sparse_mode"].integer();
     if (!arguments_["atten_mask"]) {

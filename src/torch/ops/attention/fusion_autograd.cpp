@@ -60,7 +60,8 @@ void attach_backward(const Arguments& arguments, const Tensors& inputs,
   };
   attach_gradient(arguments.op(), results[0].toTensor(), inputs, tensors, gradients, others);
   // Upstream lets the statistics require a gradient, and then does not read it.
-  const char* called = OwnWork::current() != nullptr ? OwnWork::current() : arguments.op();
+  const char* called =
+      CompositeScope::current() != nullptr ? CompositeScope::current() : arguments.op();
   refuse_gradient(c10::str(called, " has no derivative through softmax_max or softmax_sum"),
                   {results[1].toTensor(), results[2].toTensor()}, inputs);
 }

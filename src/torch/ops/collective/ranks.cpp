@@ -103,7 +103,7 @@ void Ranks::communicate(const at::Tensor& rows,
     turns_.left = 0;  // Every rank stops here.
     throw;
   }
-  if (turns_.left == 0) turns_.group->report_untold();
+  if (turns_.left == 0) turns_.group->report_pending_failures();
 }
 
 void withdraw_from_group(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {

@@ -31,7 +31,7 @@ class GradientNode : public torch::autograd::Node {
   GradientNode(const char* op, JointBackward backward, Captured captured,
                Differentiable differentiable)
       : op_(op),
-        called_(OwnWork::current() != nullptr ? OwnWork::current() : op),
+        called_(CompositeScope::current() != nullptr ? CompositeScope::current() : op),
         backward_(std::move(backward)),
         captured_(std::move(captured)),
         differentiable_(differentiable) {}

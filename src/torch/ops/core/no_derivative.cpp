@@ -22,7 +22,7 @@ using torch::jit::Stack;
 /// Stands for the missing derivative in a compiled backward pass, and gives a zero. That pass
 /// feeds zeros to the outputs that the loss does not use, and those lose nothing.
 at::Tensor zero_or_refuse(at::TensorList gradients, std::string_view message) {
-  const OwnWork own_work("_no_derivative");
+  const CompositeScope own_work("_no_derivative");
   for (const at::Tensor& gradient : gradients) {
     TORCH_CHECK_NOT_IMPLEMENTED(gradient.is_meta() || !gradient.to(at::kBool).any().item<bool>(),
                                 message);

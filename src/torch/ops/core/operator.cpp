@@ -76,7 +76,7 @@ class Composition {
   void operator()(const c10::FunctionSchema& schema, Stack& stack) const {
     const std::size_t count = schema.arguments().size();
     const auto arguments = torch::jit::last(stack, count);
-    const OwnWork own_work(op());
+    const CompositeScope own_work(op());
     auto refusal = c10::make_scope_exit([&] { withdraw_from_group(schema, arguments); });
     const Call call(schema, arguments);
     refuse_lacking(schema, call);

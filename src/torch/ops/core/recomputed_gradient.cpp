@@ -95,7 +95,7 @@ void recompute_gradients(const char* op, const c10::FunctionSchema& schema,
   Tensors gradients(inputs.size());
   const bool has_values = !inputs.empty() && !inputs.front().is_meta();
   if (has_values) {
-    const OwnWork own_work(op);
+    const CompositeScope own_work(op);
     forward(results);
     gradients = differentiate(results, given[0].toIntVector(), given[1].toTensorVector(), inputs);
   }

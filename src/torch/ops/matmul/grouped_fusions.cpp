@@ -296,13 +296,14 @@ class FeedForward {
   }
 
   Tensor result() const {
-    static const std::map<std::string_view, Curve> kCurves{
-        {"fastgelu", Curve::kFastGelu}, {"gelu", Curve::kGeluErf},  {"relu", Curve::kRelu},
-        {"silu", Curve::kSilu},         {"geglu", Curve::kGeluErf}, {"swiglu", Curve::kSilu},
-        {"reglu", Curve::kRelu}};
+    static const std::map<std::string_view, ActivationKind> kCurves{
+        {"fastgelu", ActivationKind::kFastGelu}, {"gelu", ActivationKind::kGeluErf},
+        {"relu", ActivationKind::kRelu},         {"silu", ActivationKind::kSilu},
+        {"geglu", ActivationKind::kGeluErf},     {"swiglu", ActivationKind::kSilu},
+        {"reglu", ActivationKind::kRelu}};
     const std::string_view name =
         call_.word("activation", {"fastgelu", "gelu", "relu", "silu", "geglu", "swiglu", "reglu"});
-    const Curve curve = kCurves.at(name);
+    const ActivationKind curve = kCurves.at(name);
     const Tensor hidden = name.ends_with("glu") ? gated_layer(curve)
                           : is_quantised()      ? quantised_layer(curve)
                                                 : layer(1, rows(), dtype_, curve);
@@ -323,7 +324,7 @@ class FeedForward {
 
   /// Layer 1 or 2, whose number ends the names of its arguments.
   Tensor layer(int number, const Tensor& in, c10::ScalarType dtype,
-               std::optional<Curve> activation = {}) const {
+               std::optional<ActivationKind> activation = {}) const {
     const std::string name = c10::str("weight", number);
     const Tensor weight = call_.tensor(
         name.c_str(),
@@ -350,12 +351,12 @@ class FeedForward {
     return multiply_groups(call_, product, dtype)[0];
   }
 
-  void apply(Curve curve, const Tensor& values) const {
+  void apply(ActivationKind curve, const Tensor& values) const {
     if (!call_.has_values() || values.numel() == 0) return;
     activate(curve, rows_of(values, values.size(1)), output_data(values), kernel_context());
   }
 
-  Tensor gated_layer(Curve curve) const {
+  Tensor gated_layer(ActivationKind curve) const {
     TORCH_CHECK(!routed_ && fast_ && call_.tensor("weight1").scalar_type() == at::kHalf, call_.op(),
                 ": geglu, swiglu and reglu need float16 operands, no experts and inner_precise 1");
     const Tensor both = layer(1, rows(), at::kFloat);
@@ -369,7 +370,7 @@ class FeedForward {
   }
 
   /// For a float16 result each step is rounded to float16, as in upstream's test.
-  Tensor quantised_layer(Curve curve) const {
+  Tensor quantised_layer(ActivationKind curve) const {
     const c10::ScalarType working = dtype_ == at::kHalf ? at::kHalf : at::kFloat;
     const Tensor hidden = layer(1, rows(), working);
     apply(curve, hidden);

@@ -31,18 +31,18 @@ Tensors checked_list(const Call& call, const char* argument) {
   return list;
 }
 
-std::optional<Curve> checked_activation(std::int64_t act_type) {
+std::optional<ActivationKind> checked_activation(std::int64_t act_type) {
   switch (act_type) {
     case 0:
       return std::nullopt;
     case 1:
-      return Curve::kRelu;
+      return ActivationKind::kRelu;
     case 2:
-      return Curve::kGeluTanh;
+      return ActivationKind::kGeluTanh;
     case 4:
-      return Curve::kFastGelu;
+      return ActivationKind::kFastGelu;
     case 5:
-      return Curve::kSilu;
+      return ActivationKind::kSilu;
     default:
       TORCH_CHECK(false, kOp, ": act_type must be 0, 1, 2, 4 or 5, but got ", act_type);
   }

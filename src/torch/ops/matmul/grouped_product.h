@@ -34,7 +34,7 @@ struct GroupedProduct {
   ProductNames names = {};
   bool joins_outputs = true;
   bool along_k = false;
-  std::optional<Curve> activation = {};
+  std::optional<ActivationKind> activation = {};
   ListForm form = ListForm::kEnds;
   std::optional<c10::SymInt> list_length = {};
   /// The group list's values, unless they are a meta tensor's.

@@ -68,7 +68,7 @@ at::Tensor true_cast(const at::Tensor& self, c10::ScalarType dtype, bool copy) {
 
 at::Tensor dtype_cast(const at::Tensor& self, std::int64_t dtype,
                       std::optional<std::int64_t> input_dtype) {
-  const OwnWork own_work("npu_dtype_cast");
+  const CompositeScope own_work("npu_dtype_cast");
   const Checks check("npu_dtype_cast", "self", self);
   const auto own = static_cast<std::int64_t>(self.scalar_type());
   const ElementType to = checked_type(check, "dtype", dtype);
