@@ -13,10 +13,9 @@ from functools import partial
 import torch
 import torch_npu
 
-from foothill import _timing
-from foothill._bench import report
-from foothill._bench.cases import build
-from foothill._bench.measure import measure
+from foothill._cli.bench import report, timing
+from foothill._cli.bench.cases import build
+from foothill._cli.bench.measure import measure
 
 ROUNDS = 3
 MATMULS = ["quant_matmul nz", "linear fp32"]
@@ -53,10 +52,8 @@ def threads() -> None:
     names = cases(MATMULS, "512x1024x4096")
     for name in names + cases(["attention bf16", "attention train bf16"], "4x1024x1024x128"):
         call = build(name).ours
-        times = _timing.interleaved(
-            {"one": partial(on, 1, call), "all": partial(on, most, call)}, 9
-        )
-        print(f"{name:44}{_timing.speedup(times['all'], times['one']):6.2f}x on {most} threads")
+        times = timing.interleaved({"one": partial(on, 1, call), "all": partial(on, most, call)}, 9)
+        print(f"{name:44}{timing.speedup(times['all'], times['one']):6.2f}x on {most} threads")
 
 
 def peak_growth(call: Callable[[], object]) -> int:
@@ -86,7 +83,7 @@ def growth() -> None:
     for kernel, *sizes in pairs:
         calls = {size: build(f"{kernel} {size}").ours for size in sizes}
         memory = " to ".join(f"{peak_growth(call) / 2**20:.1f}" for call in calls.values())
-        ratio = _timing.speedup(*_timing.interleaved(calls, 5).values())
+        ratio = timing.speedup(*timing.interleaved(calls, 5).values())
         print(f"{kernel:16} {' to '.join(sizes):34}{ratio:5.1f} times as long, {memory} MiB")
 
 
@@ -107,7 +104,7 @@ def tiny() -> None:
         "mm": partial(torch.mm, x, weight.half()),
         "add": partial(torch.add, x, x),
     }
-    for name, seconds in _timing.interleaved(calls, 9).items():
+    for name, seconds in timing.interleaved(calls, 9).items():
         print(f"{name:44}{statistics.median(seconds) * 1e6:6.2f} µs")
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch_npu  # noqa: F401 (it defines the operators)
 
-from foothill import _C, _missing
+from foothill import _C
+from foothill._torch_npu.ops.missing import upstream_operators
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
 MARKER = "<!-- tools/operators_page.py writes what follows. -->\n"
@@ -19,7 +20,7 @@ def rows() -> list[str]:
     tuned: dict[str, bool] = {}
     gaps: dict[str, list[str]] = {}
     for name, is_tuned, lacks, limits, _ in _C.catalogue():
-        if name.startswith("npu::") and name not in _missing.upstream_operators():
+        if name.startswith("npu::") and name not in upstream_operators():
             continue  # A private part of another operator.
         tuned[name] = tuned.get(name, False) or is_tuned
         arguments = ", ".join(f"`{word.strip()}`" for word in lacks.split(",") if word)
@@ -34,7 +35,7 @@ def rows() -> list[str]:
 
 def lists() -> str:
     ours = {name for name, *_ in _C.catalogue()}
-    missing = ", ".join(map(short, sorted(_missing.upstream_operators() - ours)))
+    missing = ", ".join(map(short, sorted(upstream_operators() - ours)))
     table = "\n".join(["| Operator | Kernel | Autograd | Lacks |", "|---|---|---|---|", *rows()])
     return f"\n## Implemented\n\n{table}\n\n## Missing\n\n{textwrap.fill(missing, 100)}\n"
 

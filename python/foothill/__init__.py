@@ -7,9 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from foothill._graph.explain import explain
-    from foothill._hazards import HazardError, HazardWarning, allow_hazards
-    from foothill._quantization import QuantizedTensor, quantize
+    from foothill._api.explain import explain
+    from foothill._api.quantize import QuantizedTensor, quantize
+    from foothill._hazards.checks import HazardError, HazardWarning, allow_hazards
 
 __all__ = [
     "HazardError",
@@ -24,11 +24,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Every `import torch` imports this package, so its contents load at their first use.
     if name == "explain":
-        return importlib.import_module("foothill._graph.explain").explain
+        return importlib.import_module("foothill._api.explain").explain
     if name in ("HazardError", "HazardWarning", "allow_hazards"):
-        return getattr(importlib.import_module("foothill._hazards"), name)
+        return getattr(importlib.import_module("foothill._hazards.checks"), name)
     if name in __all__:
-        return getattr(importlib.import_module("foothill._quantization"), name)
+        return getattr(importlib.import_module("foothill._api.quantize"), name)
     if name == "testing":
         return importlib.import_module("foothill.testing")
     raise AttributeError(f"module 'foothill' has no attribute {name!r}")

@@ -14,8 +14,10 @@ from typing import Any
 
 import pytest
 
-from foothill import _journal, _machine, _startup, _terminal
-from foothill._report import Place, Report, Usage
+from foothill import _startup
+from foothill._hazards import journal
+from foothill._hazards.report import Place, Report, Usage
+from foothill._support import machine, terminal
 
 # An attribute of a test's reports, which pytest-xdist carries from worker to controller.
 _NEWS = "foothill_news"
@@ -53,9 +55,9 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def _apply_options(config: pytest.Config, options: Any) -> None:
     if options.npu_chip is not None:
         try:
-            chip = _machine.describe({"chip": options.npu_chip}, prefix="--npu-").chip
-        except _machine.UsageError as error:
-            raise pytest.UsageError(_terminal.printable(str(error))) from None
+            chip = machine.describe_machine({"chip": options.npu_chip}, prefix="--npu-").chip
+        except machine.UsageError as error:
+            raise pytest.UsageError(terminal.printable(str(error))) from None
         _set_variable(config, "FOOTHILL_CHIP", chip)
         if extension := _extension():
             before = extension.current_chip().name
@@ -126,9 +128,9 @@ class _Reporter:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         options = self._config.option
         if self._dormant and (options.npu_strict or options.npu_chip):
-            reason = _terminal.printable(self._dormant)
+            reason = terminal.printable(self._dormant)
             lines = [f"The --npu options had no effect. Foothill is dormant: {reason}"]
-        elif self._report and not _journal.FOLDER:
+        elif self._report and not journal.FOLDER:
             for _ in range(self._lost_workers):
                 self._report.add_gap(
                     "pytest",
@@ -145,7 +147,7 @@ class _Reporter:
             terminalreporter.line(line)
 
     def _new_findings(self, test: str | None) -> list[dict[str, Any]]:
-        hazards = sys.modules.get("foothill._hazards")
+        hazards = sys.modules.get("foothill._hazards.checks")
         new = []
         for finding in map(vars, hazards.findings() if hazards else ()):
             place = Place.of(finding)

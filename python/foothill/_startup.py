@@ -46,12 +46,12 @@ def _start() -> str | None:
     if reason:
         _withdraw_upstream_names(reason)
     else:
-        from foothill import _distributed, _npu
-        from foothill._graph import hooks
+        from foothill._torch import compile
+        from foothill._torch_npu import distributed, npu
 
-        _npu.register()
-        _distributed.register()
-        hooks.install()
+        npu.register()
+        distributed.register()
+        compile.install()
     return reason
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from foothill import _recipes
+from foothill._api import recipes
 
 __all__ = ["assert_close", "dtype_tols", "make_reference_and_test_tensors", "quantization_tols"]
 
@@ -27,7 +27,7 @@ def dtype_tols(dtype: torch.dtype) -> dict[str, float]:
 
 def quantization_tols(recipe: str) -> dict[str, float]:
     """`rtol` and `atol` for values of about 1 that went through a recipe of `foothill.quantize`."""
-    if _recipes.canonical_recipe("quantization_tols", recipe).endswith("fp4"):
+    if recipes.canonical_recipe("quantization_tols", recipe).endswith("fp4"):
         return {"rtol": 0.25, "atol": 0.125}
     return {"rtol": 0.125, "atol": 0.0675}
 

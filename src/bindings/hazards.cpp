@@ -14,7 +14,7 @@ void report_hazard_in_python(const Hazard& hazard) {
   static pybind11::handle report;
   if (!report) {
     report =
-        pybind11::object(pybind11::module_::import("foothill._operator_hazards").attr("report"))
+        pybind11::object(pybind11::module_::import("foothill._hazards.attribution").attr("report"))
             .release();
   }
   report(hazard.kind, hazard.op, hazard.reason, hazard.remedy);

@@ -16,8 +16,9 @@ from queue import SimpleQueue
 from types import TracebackType
 from typing import Any
 
-from foothill import _C, _hazards
+from foothill import _C
 from foothill._asc.polling import LoopWatch
+from foothill._hazards import checks
 
 FRONT_END = os.path.dirname(__file__) + os.sep
 
@@ -79,12 +80,12 @@ def core(function: str) -> Any:
 
 def _report(kernel: str, message: str, filename: str, line: int, fatal: bool) -> None:
     remedy = _REMEDIES[message.partition(" in kernel ")[0]]
-    finding = _hazards.Finding("kernel", kernel, message, remedy, filename, line, 1)
+    finding = checks.Finding("kernel", kernel, message, remedy, filename, line, 1)
     if fatal:
-        _hazards.record(finding)
+        checks.record(finding)
         wait = current_block("report").early_waits.get((filename, line))
-        raise _hazards.HazardError(message).with_traceback(wait)
-    _hazards.report(finding, message)
+        raise checks.HazardError(message).with_traceback(wait)
+    checks.report(finding, message)
 
 
 class Grid:
@@ -195,7 +196,7 @@ class Grid:
                 self._ended = index
             self._pass_on()
         except BaseException as error:
-            if not isinstance(error, _hazards.HazardError):
+            if not isinstance(error, checks.HazardError):
                 error.add_note(f"In block {index} of kernel {self._kernel}.")
             self._fail(error)
         finally:

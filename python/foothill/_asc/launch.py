@@ -121,7 +121,7 @@ def _users_frames(traceback: TracebackType | None) -> TracebackType | None:
     while traceback is not None:
         module = traceback.tb_frame.f_globals.get("__name__")
         filename = traceback.tb_frame.f_code.co_filename
-        if not filename.startswith(FRONT_END) and module != "foothill._hazards":
+        if not filename.startswith(FRONT_END) and module != "foothill._hazards.checks":
             entries.append(traceback)
         traceback = traceback.tb_next
     for entry in reversed(entries):

@@ -14,7 +14,7 @@ from foothill import _C
 from foothill._asc.dtypes import DataType
 from foothill._asc.integers import Int
 from foothill._asc.tensors import GlobalAddress
-from foothill._npu import Format
+from foothill._torch_npu.npu import Format
 
 _BASE_FORMATS = (Format.ND, Format.NCHW, Format.NHWC, Format.NCDHW)
 _FRACTAL_ROWS = 16

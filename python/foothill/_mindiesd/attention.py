@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foothill._mindiesd.errors import ParametersInvalid
-from foothill._mindiesd.platform import is_a5_device
-from foothill._pickling import defined_in
+from foothill._mindiesd.exception import ParametersInvalid
+from foothill._mindiesd.get_platform import is_a5_device
+from foothill._pickles.upstream_paths import defined_in
 
 _Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
 

@@ -163,7 +163,7 @@ def test_bad_input():
 def test_importing_torch_loads_none_of_it(run_python):
     run_python("""
         import sys, torch, foothill
-        assert not {"foothill._quantization", "foothill.testing"} & set(sys.modules)
+        assert not {"foothill._api.quantize", "foothill.testing"} & set(sys.modules)
         x = torch.ones(2)
         foothill.testing.assert_close(foothill.quantize(x, "fp8").dequantize(), x)
     """)

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 from torch_npu.contrib.function import npu_functional
 from torch_npu.contrib.module import DropoutWithByteMask, NpuDropPath
 
-from foothill import HazardWarning, _contrib
+from foothill import HazardWarning
+from foothill._torch_npu import contrib
 
 
 def flags(mask, like):
@@ -56,7 +57,7 @@ def test_dropout_with_byte_mask(p):
 
 
 def test_drop_path_drops_whole_samples_once_enabled(monkeypatch):
-    monkeypatch.setattr(_contrib, "_masks", _contrib._Masks())
+    monkeypatch.setattr(contrib, "_masks", contrib._Masks())
     layer, x = NpuDropPath(0.5), ones(40, 1, 2)
     with pytest.warns(HazardWarning, match="enable_droppath_ensemble"):
         assert layer(x) is x

@@ -12,8 +12,8 @@ import torchair
 from torch_npu import profiler
 from torch_npu.profiler import dynamic_profile
 
-from foothill import _files
-from foothill._profiler import dynamic
+from foothill._support import files
+from foothill._torch_npu.profiler import dynamic_profile as dynamic
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(using warmup|clears events|deprecated)")
 
@@ -107,9 +107,9 @@ def test_links_modes_and_pipes_stay_what_they_are(tmp_path):
     file, link = tmp_path / "file", tmp_path / "link"
     file.touch(0o600)
     link.symlink_to(file)
-    _files.write_whole(link, "new")
+    files.write_whole(link, "new")
     assert link.is_symlink() and file.read_text() == "new" and file.stat().st_mode & 0o777 == 0o600
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as source, open(writer, "wb"):
-        _files.write_whole(f"/dev/fd/{writer}", "piped")
+        files.write_whole(f"/dev/fd/{writer}", "piped")
         assert source.read(9) == b"piped"

@@ -1,4 +1,4 @@
-from foothill._graph.backend import npugraph_ex as _frontend
+from foothill._torchair.backend import npugraph_ex as _frontend
 
 get_compiler = _frontend.get_compiler
 get_npu_backend = _frontend.get_npu_backend

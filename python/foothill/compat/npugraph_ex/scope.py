@@ -1,1 +1,1 @@
-from foothill._graph.scopes import deterministic, limit_core_num
+from foothill._torchair.scope import deterministic, limit_core_num

@@ -9,9 +9,12 @@ from foothill import _startup
 
 _startup.require(__name__)
 
-from foothill import _aliases, _missing, _mixed_devices, _operators
-from foothill import _npu as npu
-from foothill._npu import Format, _upstream_paths
+from foothill._support import aliases as _aliases
+from foothill._torch_npu import npu
+from foothill._torch_npu.npu import Format, _upstream_paths
+from foothill._torch_npu.ops import fake_kernels as _fake_kernels
+from foothill._torch_npu.ops import missing as _missing
+from foothill._torch_npu.ops import operators as _operators
 
 from . import _C, atb, contrib, distributed, optim, profiler, utils, version
 from ._dtypes import *
@@ -20,7 +23,7 @@ from .version import __version__
 _aliases.alias_package(f"{__name__}.npu", npu)
 _upstream_paths.provide_modules(npu)
 _missing.explain_in_torch_ops()
-_mixed_devices.register_fake_kernels()
+_fake_kernels.register_fake_kernels()
 globals().update(_operators.operators())
 __getattr__ = _aliases.lazy_submodule(f"{__name__}.dynamo", _operators.find_operator)
 __all__ = list(_operators.public_names())

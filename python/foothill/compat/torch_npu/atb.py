@@ -1,3 +1,3 @@
-from foothill import _operators
+from foothill._torch_npu.ops import operators as _operators
 
 globals().update(_operators.atb_operators())

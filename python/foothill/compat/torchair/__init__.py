@@ -6,7 +6,7 @@ _startup.require(__name__)
 
 from torch_npu import npu_format_cast as npu_format_cast_via_cpu
 
-from foothill._graph.extras import (
+from foothill._torchair.graph_engine import (
     dynamo_export,
     patch_for_hcom,
     register_fx_node_ge_converter,

@@ -1,4 +1,4 @@
-from foothill._graph.graph_ops import (
+from foothill._torchair.ops import (
     npu_create_tagged_event,
     npu_print,
     npu_record_tagged_stream,

@@ -1,4 +1,4 @@
-from foothill._graph.scopes import (
+from foothill._torchair.scope import (
     data_dump,
     limit_core_num,
     npu_stream_switch,

@@ -1,1 +1,1 @@
-from foothill._mindiesd.platform import _load_mindie_ops_library
+from foothill._mindiesd.get_platform import _load_mindie_ops_library

@@ -1,1 +1,1 @@
-from foothill._mindiesd.errors import ParametersInvalid
+from foothill._mindiesd.exception import ParametersInvalid

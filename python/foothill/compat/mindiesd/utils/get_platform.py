@@ -1,1 +1,1 @@
-from foothill._mindiesd.platform import NPUDevice, get_npu_device, is_a5_device
+from foothill._mindiesd.get_platform import NPUDevice, get_npu_device, is_a5_device

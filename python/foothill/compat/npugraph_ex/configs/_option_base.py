@@ -1,4 +1,4 @@
-from foothill._graph.options import SavedOption as OptionValue
+from foothill._torchair.configs.options import SavedOption as OptionValue
 
 CallableValue = OptionValue
 DeprecatedValue = OptionValue

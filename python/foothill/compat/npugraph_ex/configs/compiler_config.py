@@ -1,2 +1,2 @@
-from foothill._graph.config import FlatConfig as CompilerConfig
-from foothill._graph.config import process_options as _process_kwargs_options
+from foothill._torchair.configs.compiler_config import FlatConfig as CompilerConfig
+from foothill._torchair.configs.compiler_config import process_options as _process_kwargs_options

@@ -1,1 +1,1 @@
-from foothill._distributed import ProcessGroupHCCL
+from foothill._torch_npu.distributed import ProcessGroupHCCL

@@ -1,1 +1,1 @@
-from foothill._profiler.config import Activity as ProfilerActivity
+from foothill._torch_npu.profiler.config import Activity as ProfilerActivity

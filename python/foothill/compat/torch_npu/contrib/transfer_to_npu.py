@@ -1,3 +1,3 @@
-from foothill._transfer import redirect_cuda
+from foothill._torch.transfer_to_npu import redirect_cuda
 
 redirect_cuda()

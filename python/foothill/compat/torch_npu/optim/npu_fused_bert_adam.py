@@ -1,1 +1,1 @@
-from foothill._optim.rules import NpuFusedBertAdam
+from foothill._torch_npu.optim.rules import NpuFusedBertAdam

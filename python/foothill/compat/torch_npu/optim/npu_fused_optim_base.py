@@ -1,1 +1,1 @@
-from foothill._optim.base import NpuFusedOptimizerBase
+from foothill._torch_npu.optim.base import NpuFusedOptimizerBase

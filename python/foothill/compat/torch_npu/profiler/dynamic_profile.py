@@ -1,1 +1,1 @@
-from foothill._profiler.dynamic import init, set_state, start, step
+from foothill._torch_npu.profiler.dynamic_profile import init, set_state, start, step

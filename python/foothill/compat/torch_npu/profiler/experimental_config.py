@@ -1,4 +1,4 @@
-from foothill._profiler.config import (
+from foothill._torch_npu.profiler.config import (
     AiCMetrics,
     ExportType,
     HostSystem,

@@ -1,2 +1,2 @@
-from foothill._profiler.output import analyse, tensorboard_trace_handler
-from foothill._profiler.session import profile
+from foothill._torch_npu.profiler.output import analyse, tensorboard_trace_handler
+from foothill._torch_npu.profiler.profiler import profile

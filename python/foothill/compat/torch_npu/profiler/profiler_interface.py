@@ -1,1 +1,1 @@
-from foothill._profiler.config import supported_activities
+from foothill._torch_npu.profiler.config import supported_activities

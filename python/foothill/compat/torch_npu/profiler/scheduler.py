@@ -1,3 +1,3 @@
 from torch.profiler import ProfilerAction
 
-from foothill._profiler.session import Schedule
+from foothill._torch_npu.profiler.profiler import Schedule

@@ -1,2 +1,2 @@
-from foothill._testing.distributed import init_pg, with_comms
-from foothill._testing.skips import skipIfUnsupportMultiNPU
+from foothill._torch_npu.testing.distributed import init_pg, with_comms
+from foothill._torch_npu.testing.skips import skipIfUnsupportMultiNPU

@@ -1,4 +1,4 @@
-from foothill._testing.helpers import (
+from foothill._torch_npu.testing.common_utils import (
     check_operators_in_prof,
     freeze_rng_state,
     get_npu_device,
@@ -6,8 +6,12 @@ from foothill._testing.helpers import (
     iter_indices,
     set_npu_device,
 )
-from foothill._testing.skips import SkipIfNoLapack, SkipIfNotGteCANNVersion, SupportedDevices
-from foothill._testing.tensors import (
+from foothill._torch_npu.testing.skips import (
+    SkipIfNoLapack,
+    SkipIfNotGteCANNVersion,
+    SupportedDevices,
+)
+from foothill._torch_npu.testing.tensors import (
     create_common_tensor,
     create_dtype_tensor,
     test_2args_broadcast,

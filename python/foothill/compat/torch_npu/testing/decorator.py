@@ -1,1 +1,1 @@
-from foothill._testing.variants import Dtypes, Formats, instantiate_tests
+from foothill._torch_npu.testing.decorator import Dtypes, Formats, instantiate_tests

@@ -1,1 +1,1 @@
-from foothill._testing.case import TestCase, run_tests
+from foothill._torch_npu.testing.testcase import TestCase, run_tests

@@ -1,1 +1,1 @@
-from foothill._chip_only import NpuExtension
+from foothill._torch_npu.utils.chip_only import NpuExtension

@@ -1,1 +1,1 @@
-from foothill._flops import FlopsCounter
+from foothill._torch_npu.utils.flops_count import FlopsCounter

@@ -1,1 +1,1 @@
-from foothill._npu._serialization import _rebuild_npu_tensor
+from foothill._torch.serialization import _rebuild_npu_tensor

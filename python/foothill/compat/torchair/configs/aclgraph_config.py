@@ -1,1 +1,1 @@
-from foothill._graph.option_groups import AclGraphOptions as _AclGraphConfig
+from foothill._torchair.configs.option_groups import AclGraphOptions as _AclGraphConfig

@@ -1,1 +1,1 @@
-from foothill._graph.option_groups import AoeOptions as _AoeConfig
+from foothill._torchair.configs.option_groups import AoeOptions as _AoeConfig

@@ -1,1 +1,1 @@
-from foothill._graph.config import CompilerConfig
+from foothill._torchair.configs.compiler_config import CompilerConfig

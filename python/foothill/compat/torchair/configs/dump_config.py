@@ -1,1 +1,1 @@
-from foothill._graph.option_groups import DumpOptions as _DataDumpConfig
+from foothill._torchair.configs.option_groups import DumpOptions as _DataDumpConfig

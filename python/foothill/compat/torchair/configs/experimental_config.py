@@ -1,2 +1,4 @@
-from foothill._graph.option_groups import AclGraphExperimentalOptions as _AclGraphExperimentalConfig
-from foothill._graph.option_groups import ExperimentalOptions as _ExperimentalConfig
+from foothill._torchair.configs.option_groups import (
+    AclGraphExperimentalOptions as _AclGraphExperimentalConfig,
+)
+from foothill._torchair.configs.option_groups import ExperimentalOptions as _ExperimentalConfig

@@ -1,2 +1,4 @@
-from foothill._graph.option_groups import ExportExperimentalOptions as _ExperimentalConfig
-from foothill._graph.option_groups import ExportOptions as _ExportConfig
+from foothill._torchair.configs.option_groups import (
+    ExportExperimentalOptions as _ExperimentalConfig,
+)
+from foothill._torchair.configs.option_groups import ExportOptions as _ExportConfig

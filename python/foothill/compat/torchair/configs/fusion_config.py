@@ -1,1 +1,1 @@
-from foothill._graph.option_groups import FusionOptions as _FusionConfig
+from foothill._torchair.configs.option_groups import FusionOptions as _FusionConfig

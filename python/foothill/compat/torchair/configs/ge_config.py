@@ -1,1 +1,1 @@
-from foothill._graph.option_groups import GeOptions as _GEConfig
+from foothill._torchair.configs.option_groups import GeOptions as _GEConfig

@@ -1,1 +1,1 @@
-from foothill._graph.option_groups import InferenceOptions as _InferenceConfig
+from foothill._torchair.configs.option_groups import InferenceOptions as _InferenceConfig

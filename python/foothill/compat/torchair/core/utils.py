@@ -1,1 +1,1 @@
-from foothill._graph.log import logger
+from foothill._torchair.logger import logger

@@ -1,1 +1,1 @@
-from foothill._contrib import DropoutWithByteMask, NpuDropPath
+from foothill._torch_npu.contrib import DropoutWithByteMask, NpuDropPath

@@ -1,1 +1,1 @@
-from foothill._contrib import NpuDropPath
+from foothill._torch_npu.contrib import NpuDropPath

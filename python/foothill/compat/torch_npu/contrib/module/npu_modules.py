@@ -1,1 +1,1 @@
-from foothill._contrib import DropoutWithByteMask
+from foothill._torch_npu.contrib import DropoutWithByteMask

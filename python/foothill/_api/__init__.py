@@ -1,0 +1,1 @@
+"""Foothill's own functions, which `foothill` exports."""

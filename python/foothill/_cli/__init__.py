@@ -1,0 +1,1 @@
+"""The `foothill` command, and `npu-smi`."""

@@ -1,0 +1,172 @@
+"""What is timed. Matmul sizes are m x k x n."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+import torch_npu
+
+from foothill._cli.bench import int8_peers
+from foothill._cli.bench.measure import Call, Case
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+DTYPES = {"bf16": BF16, "fp16": FP16, "fp32": FP32}
+
+
+def _integers(rows: int, columns: int, limit: int) -> torch.Tensor:
+    return torch.randint(-limit, limit, (rows, columns), dtype=torch.int8)
+
+
+def _pack_int4(values: torch.Tensor) -> torch.Tensor:
+    return torch_npu.npu_convert_weight_to_int4pack(values.int().contiguous().to("npu"))
+
+
+def _quant_matmul(gelu: bool, form: str, m: int, k: int, n: int) -> Case:
+    limit = 8 if form == "int4" else 128
+    a, b = _integers(m, k, limit), _integers(k, n, limit)
+    step, scale = 1 / limit, (torch.rand(n) + 0.5) * 3 / (limit * k**0.5)
+    x1, x2 = (_pack_int4(t) if form == "int4" else t.to("npu") for t in (a, b))
+    if form == "nz":
+        x2 = torch_npu.npu_format_cast(x2, torch_npu.Format.FRACTAL_NZ)
+    rows, columns = torch.full((m,), step).to("npu"), scale.to("npu")
+    if gelu:
+        ours = partial(torch_npu.npu_quant_matmul_gelu, x1, x2, rows, columns)
+    else:
+        ours = partial(
+            torch_npu.npu_quant_matmul, x1, x2, columns, pertoken_scale=rows, output_dtype=FP16
+        )
+    find_peers = int8_peers.eager_peers if form == "nd" else int8_peers.packed_peers
+    product = a.float() @ b.float() * (step * scale)
+    return Case(
+        ours,
+        find_peers(a, b, step, scale, gelu),
+        F.gelu(product) if gelu else product,
+        m * k * n,
+        torch.quint4x2 if form == "int4" else torch.int8,
+        x1.nbytes + x2.nbytes + 2 * m * n,
+    )
+
+
+def _weight_only(form: str, m: int, k: int, n: int) -> Case:
+    """Weights lie as a linear layer's do. int4 has a scale for each 128 of them."""
+    group = 128 if form == "int4" else k
+    x, rows = torch.randn(m, k).to(BF16), _integers(n, k, 8 if form == "int4" else 128)
+    scale = (torch.rand(k // group, n) + 0.5).to(BF16)
+    if form == "int4":
+        weight = _pack_int4(rows).T
+        packed = torch._convert_weight_to_int4pack_for_cpu(rows.int() + 8, 1)
+        factors = torch.stack([scale, torch.zeros_like(scale)], -1)
+        peer: Call = partial(torch._weight_int4pack_mm_for_cpu, x, packed, group, factors)
+    else:
+        weight, peer = rows.to("npu").T, partial(torch._weight_int8pack_mm, x, rows, scale[0])
+    ours = partial(
+        torch_npu.npu_weight_quant_batchmatmul,
+        x.to("npu"),
+        weight,
+        scale.to("npu"),
+        antiquant_group_size=group % k,
+    )
+    expected = x.float() @ (rows.T * scale.float().repeat_interleave(group, 0))
+    return Case(ours, {"PyTorch": peer}, expected, m * k * n, FP32, weight.nbytes + scale.nbytes)
+
+
+def _linear(form: str, m: int, k: int, n: int) -> Case:
+    host = [torch.randn(shape).to(DTYPES[form]) for shape in [(m, k), (n, k), (n,)]]
+    ours = partial(F.linear, *(tensor.to("npu") for tensor in host))
+    expected = F.linear(*(tensor.float() for tensor in host))
+    size = (m * k + k * n + m * n) * host[0].itemsize
+    return Case(
+        ours, {"PyTorch": partial(F.linear, *host)}, expected, m * k * n, DTYPES[form], size
+    )
+
+
+def _transpose_batchmatmul(form: str, batch: int, m: int, k: int, n: int) -> Case:
+    a, b = torch.randn(batch, m, k).to(DTYPES[form]), torch.randn(batch, k, n).to(DTYPES[form])
+    return Case(
+        partial(torch_npu.npu_transpose_batchmatmul, a.to("npu"), b.to("npu")),
+        {"PyTorch": lambda: torch.bmm(a, b).transpose(0, 1).contiguous()},
+        torch.bmm(a.float(), b.float()).transpose(0, 1),
+        batch * m * k * n,
+        a.dtype,
+        a.nbytes + b.nbytes + batch * m * n * a.itemsize,
+    )
+
+
+def _attention(mode: str, form: str, heads: int, queries: int, keys: int, width: int) -> Case:
+    """`decode` has four query heads to a key head. `train` is causal, with the backward pass."""
+    causal, train = mode in ("causal", "train"), mode == "train"
+    key_heads = heads // 4 if mode == "decode" else heads
+    shapes = [(1, heads, queries, width), *[(1, key_heads, keys, width)] * 2]
+    host = [torch.randn(shape).to(DTYPES[form]) for shape in shapes]
+    token = torch.ones(2048, 2048, dtype=torch.bool).triu(1).to("npu")
+    mask = {"atten_mask": token, "sparse_mode": 2} if causal else {}
+
+    def fused(*inputs: torch.Tensor) -> torch.Tensor:
+        return torch_npu.npu_fusion_attention(*inputs, heads, "BNSD", scale=width**-0.5, **mask)[0]
+
+    def bind(attend: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> Call:
+        if not train:
+            return partial(attend, *inputs)
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        return lambda: torch.autograd.grad(attend(*leaves), leaves, inputs[0])[0]
+
+    sdpa = partial(F.scaled_dot_product_attention, is_causal=causal, enable_gqa=True)
+    return Case(
+        bind(fused, [tensor.to("npu") for tensor in host]),
+        {"PyTorch": bind(sdpa, host)},
+        bind(sdpa, [tensor.float() for tensor in host])(),
+        heads * queries * keys * width * (1 if causal else 2) * (3.5 if train else 1),
+        host[0].dtype,
+        2 * host[0].nbytes + 2 * host[1].nbytes,
+    )
+
+
+# A kernel's name, how to build a case of it, and each case's form and sizes.
+_KERNELS: list[tuple[str, Callable[..., Case], list[str]]] = [
+    (
+        "quant_matmul_gelu",
+        partial(_quant_matmul, True),
+        [
+            "nz 128x256x512",
+            "nz 128x768x3072",
+            "nz 512x1024x4096",
+            "nz 2048x3072x12288",
+            "nz 1x4096x4096",
+            "nz 16x4096x11008",
+            "nd 512x1024x4096",
+            "int4 512x1024x4096",
+            "int4 1x4096x11008",
+        ],
+    ),
+    ("quant_matmul", partial(_quant_matmul, False), ["nz 512x1024x4096", "nz 1x4096x11008"]),
+    ("weight_quant_batchmatmul", _weight_only, ["int8 1x4096x11008", "int4 1x4096x11008"]),
+    ("linear", _linear, ["fp32 512x768x3072", "bf16 512x768x3072", "bf16 1x4096x11008"]),
+    (
+        "transpose_batchmatmul",
+        _transpose_batchmatmul,
+        ["fp32 16x512x128x512", "bf16 128x32x512x128"],
+    ),
+    (
+        "attention",
+        partial(_attention, "full"),
+        ["fp32 4x2048x2048x128", "fp16 4x2048x2048x128", "bf16 96x512x512x64"],
+    ),
+    ("attention causal", partial(_attention, "causal"), ["bf16 8x2048x2048x128"]),
+    ("attention decode", partial(_attention, "decode"), ["bf16 128x1x4096x128"]),
+    (
+        "attention train",
+        partial(_attention, "train"),
+        ["fp32 8x1024x1024x128", "bf16 2x1024x1024x128"],
+    ),
+]
+
+CASES = [f"{kernel} {row}" for kernel, _, rows in _KERNELS for row in rows]
+
+
+def build(name: str) -> Case:
+    """A case from its name, such as "linear fp32 8x64x64", which need not be among CASES."""
+    kernel, form, sizes = name.rsplit(maxsplit=2)
+    builder = next(builder for known, builder, _ in _KERNELS if known == kernel)
+    torch.manual_seed(0)
+    return builder(form, *map(int, sizes.split("x")))

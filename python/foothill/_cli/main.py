@@ -1,0 +1,106 @@
+"""The `foothill` command."""
+
+import argparse
+import importlib.metadata
+from collections.abc import Sequence
+from pathlib import Path
+
+from foothill import _startup
+from foothill._cli.command import Parser, execute
+from foothill._support.machine import UsageError
+
+
+def _load_device() -> None:
+    """Registers the device. A bad setting, or a dormant Foothill, is the user's to mend."""
+    try:
+        _startup.require("npu")
+    except (ImportError, RuntimeError) as error:
+        # PyTorch wraps whatever an entry point raises.
+        raise UsageError(str(error.__cause__ or error)) from None
+
+
+def _demo(arguments: argparse.Namespace) -> int | None:
+    _load_device()
+    from foothill._cli import demo
+
+    return demo.main()
+
+
+def _bench(arguments: argparse.Namespace) -> int | None:
+    _load_device()
+    from foothill._cli import bench
+
+    try:
+        return bench.main(arguments.words, arguments.rounds, arguments.json, arguments.chart)
+    except OSError as error:
+        raise UsageError(str(error)) from None
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from foothill._cli import run
+
+    program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    given = {"chip": arguments.chip, "devices": arguments.devices}
+    options = {name: value for name, value in given.items() if value is not None}
+    return run.main(program, arguments.is_module, options, arguments.strict, arguments.report)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from foothill._cli import doctor
+
+    return doctor.main()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="foothill",
+        description="Runs programs written for Ascend NPUs, unchanged, on an ordinary CPU.",
+    )
+    version = importlib.metadata.version("foothill")
+    parser.add_argument("--version", action="version", version=f"foothill {version}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    summary = "run a Python program on emulated npus, and report what would fail on the chip"
+    run = commands.add_parser(
+        "run",
+        help=summary,
+        description=summary,
+        usage="%(prog)s [OPTION ...] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        epilog="The program's exit code and signals are passed on. The report goes to stderr.",
+        allow_abbrev=False,  # Otherwise an argument of the program's can be an ambiguous option.
+    )
+    run.add_argument("--chip", help="such as Ascend910B4 (default: FOOTHILL_CHIP, or Ascend910B3)")
+    run.add_argument("--devices", metavar="N", help="1 to 16 (default: FOOTHILL_DEVICES, or 2)")
+    run.add_argument("--strict", action="store_true", help="raise at a hazard, instead of warning")
+    run.add_argument("--report", metavar="FILE", help="also write the report as JSON")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m")
+    run.add_argument(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT ...",
+        help="the program; all that follows it is its own",
+    )
+    run.set_defaults(run=_run)
+
+    summary = "show the versions and settings, and how to mend a broken installation"
+    commands.add_parser("doctor", help=summary, description=summary).set_defaults(run=_doctor)
+
+    summary = "run a quantised feed-forward layer on npu, and print its error and speed"
+    commands.add_parser("demo", help=summary, description=summary).set_defaults(run=_demo)
+
+    summary = "time each kernel beside its fastest peer, and against this machine's ceiling"
+    bench = commands.add_parser("bench", help=summary, description=summary)
+    bench.add_argument(
+        "words", nargs="*", metavar="WORD", help="only cases whose name has all of these"
+    )
+    bench.add_argument(
+        "--rounds", type=int, default=7, metavar="N", help="timings of each (default 7)"
+    )
+    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
+    bench.add_argument("--chart", type=Path, metavar="FILE", help="also draw the speed-ups as SVG")
+    bench.set_defaults(run=_bench)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return execute(_parser(), argv)

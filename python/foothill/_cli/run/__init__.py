@@ -1,0 +1,150 @@
+"""`foothill run`."""
+
+import contextlib
+import errno
+import importlib.metadata
+import json
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from foothill import _startup
+from foothill._cli.run import child
+from foothill._cli.run.report_file import ReportFile
+from foothill._hazards import journal
+from foothill._hazards.report import Report
+from foothill._support import terminal
+from foothill._support.machine import Machine, UsageError, describe_machine
+
+_JSON_VERSION = 1
+
+
+def main(
+    program: Sequence[str],
+    is_module: bool,
+    options: Mapping[str, str],
+    strict: bool,
+    report_path: str | None,
+) -> int:
+    """`program` is a script or a module, and its arguments. `options` may hold chip and devices."""
+    arguments = _python_arguments(program, is_module)
+    script = None if is_module else program[0]
+    report_file = None if report_path is None else ReportFile(report_path, script)
+    if report_file:
+        report_file.remove_stale()
+    machine = describe_machine(options)
+    if reason := _startup.release_mismatch(_torch_version()):
+        raise UsageError(f"Foothill cannot run: {reason}")
+    here = Path.cwd()
+
+    with child.holding_signals() as mask, _new_journal() as folder:
+        environment = _environment(machine, strict, folder)
+        status = child.run([sys.executable, *arguments], environment, mask)
+        report = _collect(folder)
+        failed = not _print(report, status, here) or not report.is_complete
+        if report_file:
+            try:
+                report_file.write(_as_json(report, arguments, status))
+            except UsageError as error:
+                terminal.print_loss(str(error))
+                failed = True
+    # The program's own failure says more than ours.
+    return child.end_likewise(status or (2 if failed else 0))
+
+
+@contextlib.contextmanager
+def _new_journal() -> Iterator[Path]:
+    with contextlib.ExitStack() as stack:
+        try:
+            temporary = tempfile.TemporaryDirectory(prefix="foothill-", ignore_cleanup_errors=True)
+            folder = journal.create(Path(stack.enter_context(temporary)))
+        except OSError as error:
+            raise UsageError(f"cannot make a temporary folder (set TMPDIR): {error}") from None
+        yield folder
+
+
+def _python_arguments(program: Sequence[str], is_module: bool) -> list[str]:
+    if not program:
+        raise UsageError("expected a script, or -m and a module (see foothill run --help)")
+    if is_module:
+        return ["-m", *program]
+    script = program[0]
+    if script == "-":
+        return list(program)
+    if not os.path.exists(script):
+        raise UsageError(f"there is no script '{script}'; for a module, such as pytest, use -m")
+    # Python would take such a name for an option.
+    return ["--", *program] if script.startswith("-") else list(program)
+
+
+def _torch_version() -> str:
+    try:
+        return importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        raise UsageError("PyTorch is not installed (see foothill doctor)") from None
+
+
+def _environment(machine: Machine, strict: bool, folder: Path) -> dict[str, str]:
+    """Settings travel in the environment, so that they reach every process the program starts."""
+    python_path = filter(None, [*_startup.COMPAT_FOLDERS, os.environ.get("PYTHONPATH")])
+    path = [str(Path(__file__).parents[1] / "bin"), os.environ.get("PATH", os.defpath)]
+    return os.environ | {
+        "FOOTHILL": "on",
+        "FOOTHILL_CHIP": machine.chip,
+        "FOOTHILL_DEVICES": str(machine.devices),
+        "FOOTHILL_CHECKS": "strict" if strict else machine.checks,
+        "PYTHONPATH": os.pathsep.join(python_path),
+        "PATH": os.pathsep.join(path),
+        journal.VARIABLE: os.path.abspath(folder),
+        "_FOOTHILL_PYTHON": sys.executable,
+    }
+
+
+def _collect(folder: Path) -> Report:
+    report = Report()
+    for finding in journal.read_findings(folder):
+        report.add_finding(finding)
+    for number, usage in enumerate(journal.read_usages(folder)):
+        report.set_usage(number, usage)
+    if not journal.is_whole(folder):
+        report.add_gap(
+            "foothill run",
+            "a process could not record all that it met, for instance on a full disk",
+            "Make room in the temporary folder, or set TMPDIR, and run again.",
+        )
+    return report
+
+
+def _print(report: Report, status: int, here: Path) -> bool:
+    """To standard error, because standard output is the program's. False if it had no room."""
+    if sys.stderr is None:
+        return True
+    lines = ["", *report.as_lines(here, terminal.painter(sys.stderr))]
+    if status and report:
+        ending = f"exited with code {status}" if status > 0 else f"died of {_signal_name(-status)}"
+        lines += ["", f"The program {ending}. This report covers what ran until then."]
+    # Not through sys.stderr: if its reader has left, Python's last flush changes the exit code.
+    try:
+        with open(os.dup(sys.stderr.fileno()), "wb") as stream:
+            stream.write("\n".join([*lines, ""]).encode(sys.stderr.encoding, "backslashreplace"))
+    except OSError as error:
+        return error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return True
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
+
+
+def _as_json(report: Report, arguments: Sequence[str], status: int) -> str:
+    run = {
+        "version": _JSON_VERSION,
+        "foothill": importlib.metadata.version("foothill"),
+        "arguments": arguments,
+        "exit_code": status if status >= 0 else None,
+        "signal": -status if status < 0 else None,
+    }
+    return json.dumps(run | report.as_data(), indent=2) + "\n"

@@ -1,0 +1,11 @@
+"""Hazards: what runs here, but may fail or go wrong on a chip."""
+
+from foothill._hazards.checks import (
+    HazardError,
+    HazardWarning,
+    allow_hazards,
+    clear_findings,
+    findings,
+)
+
+__all__ = ["HazardError", "HazardWarning", "allow_hazards", "clear_findings", "findings"]

@@ -1,0 +1,137 @@
+"""How a hazard reaches the user: something that runs here, but may fail or go wrong on a chip.
+
+Programs use its public names on a real chip too, so importing it loads neither torch nor _C.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import threading
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterator
+
+from foothill._hazards import journal
+
+KINDS = ("dtype", "host-fallback", "argument", "stream", "kernel")
+
+
+class HazardWarning(RuntimeWarning):
+    """A hazard under FOOTHILL_CHECKS=warn."""
+
+    __module__ = "foothill"
+
+
+class HazardError(RuntimeError):
+    """A hazard under FOOTHILL_CHECKS=strict, or one that the program cannot continue past."""
+
+    __module__ = "foothill"
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One hazard at one line of the user's code."""
+
+    kind: str
+    operator: str
+    reason: str
+    remedy: str
+    filename: str
+    line: int
+    count: int
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        # The autograd nodes made in each recent `allow_hazards` block, and what it allowed.
+        self.allowed_nodes = deque[tuple[range, frozenset[str]]](maxlen=4096)
+
+
+_thread = _ThreadState()
+_allowed = contextvars.ContextVar[frozenset[str]]("allowed_hazards", default=frozenset())
+_lock = threading.RLock()
+_findings: dict[tuple[object, ...], Finding] = {}
+_counts = Counter[tuple[object, ...]]()
+# The warning filters under which each line has warned. Python's own registry forgets a line
+# whenever a library enters `catch_warnings`. This forgets it only under other filters, as in the
+# next test.
+_warned: dict[tuple[object, ...], object] = {}
+
+
+def findings() -> list[Finding]:
+    """All that this process has met, in order of first sight."""
+    with _lock:
+        return [dataclasses.replace(first, count=_counts[key]) for key, first in _findings.items()]
+
+
+def clear_findings() -> None:
+    with _lock:
+        _findings.clear()
+        _counts.clear()
+        _warned.clear()
+
+
+@contextlib.contextmanager
+def allow_hazards(*kinds: str) -> Iterator[None]:
+    """Neither reports nor records hazards of the given kinds, or of any kind if none is given.
+
+    It holds for the calling thread, and for the gradients of what it computes meanwhile. It can
+    decorate a function.
+    """
+    for kind in kinds:
+        if kind not in KINDS:
+            raise ValueError(
+                f"allow_hazards: each kind must be one of {', '.join(KINDS)}, but got {kind!r}"
+            )
+    from torch._C._autograd import _get_sequence_nr
+
+    allowed = _allowed.get().union(kinds or KINDS)
+    token, first_node = _allowed.set(allowed), _get_sequence_nr()
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+        if nodes := range(first_node, _get_sequence_nr()):
+            _thread.allowed_nodes.append((nodes, allowed))
+
+
+def is_allowed_in_gradient(kind: str, node: int) -> bool:
+    """Whether the autograd node of that sequence number was made where `kind` was allowed."""
+    for nodes, kinds in reversed(_thread.allowed_nodes):
+        if nodes.stop <= node:
+            break
+        if node in nodes and kind in kinds:
+            return True
+    return False
+
+
+def _level() -> str:
+    from foothill import _C
+
+    return _C.current_checks()
+
+
+def record(finding: Finding) -> bool:
+    """Counts a finding, unless checks are off or it is allowed. Returns whether it did."""
+    if _level() == "off" or finding.kind in _allowed.get():
+        return False
+    # A reason may name sizes or addresses, which differ from call to call.
+    key = (finding.kind, finding.operator, finding.remedy, finding.filename, finding.line)
+    with _lock:
+        _findings.setdefault(key, finding)
+        _counts[key] += finding.count
+        journal.count(_findings[key], finding.count)
+    return True
+
+
+def report(finding: Finding, message: str) -> None:
+    """Does with a finding what FOOTHILL_CHECKS says."""
+    if not record(finding):
+        return
+    if _level() == "strict":
+        raise HazardError(message)
+    # One line of a kernel can race with several others, and each is a fault of its own.
+    place = (finding.filename, finding.line, message if finding.kind == "kernel" else None)
+    if _warned.get(place) is not warnings.filters:
+        warnings.warn_explicit(message, HazardWarning, finding.filename, finding.line)
+        _warned[place] = warnings.filters

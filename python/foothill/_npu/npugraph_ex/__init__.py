@@ -1,7 +1,0 @@
-"""`torch.npu.npugraph_ex`. Each name imports the compiler at its first use."""
-
-from foothill._aliases import lazy_names
-from foothill._npu.npugraph_ex import inference as inference
-from foothill._npu.npugraph_ex import scope as scope
-
-__getattr__ = lazy_names("npugraph_ex", "compile_fx", "register_replacement")

@@ -1,0 +1,1 @@
+"""The paths by which pickles name our classes and functions."""

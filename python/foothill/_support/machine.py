@@ -1,0 +1,48 @@
+"""The machine that the settings describe, without importing torch."""
+
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+
+import foothill
+
+_VARIABLES = {"chip": "FOOTHILL_CHIP", "devices": "FOOTHILL_DEVICES"}
+
+
+class UsageError(Exception):
+    """An argument, a setting or an installation that is the user's to mend."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    chip: str
+    cube_cores: int
+    chip_memory: int
+    devices: int
+    capacity: int
+    checks: str
+    tier: str
+    best_tier: str
+    cpu_has_amx: bool
+
+
+def describe_machine(options: Mapping[str, str] = {}, prefix: str = "--") -> Machine:
+    """`options`, such as {"chip": ...}, override settings. Errors name them after `prefix`."""
+    program = shutil.which("_describe_machine", path=os.pathsep.join(foothill.__path__))
+    if program is None:
+        raise UsageError("Foothill's compiled parts are missing; install it again")
+    for option, value in options.items():
+        if not value.strip():
+            raise UsageError(f"{prefix}{option} needs a value, but got '{value}'")
+    settings = {_VARIABLES[option]: value for option, value in options.items()}
+    result = subprocess.run(
+        [program], env=os.environ | settings, capture_output=True, errors="backslashreplace"
+    )
+    if result.returncode == 0:
+        return Machine(**json.loads(result.stdout))
+    subject, space, rest = result.stderr.strip().partition(" ")
+    flags = {_VARIABLES[option]: prefix + option for option in options}
+    raise UsageError(flags.get(subject, subject) + space + rest)

@@ -1,0 +1,39 @@
+"""The module that becomes `torch.npu`."""
+
+
+def register() -> None:
+    """Gives PyTorch the `npu` device. A second call does nothing."""
+    from foothill._torch import device
+
+    device.register()
+
+
+# ruff: noqa: E402, F403
+# Importing torch calls `register`, so that comes first and the submodules last.
+import sys
+
+import torch  # noqa: F401
+
+from foothill._torch_npu.npu import _upstream_paths
+from foothill._torch_npu.npu import amp as amp
+from foothill._torch_npu.npu._format import Format as Format
+from foothill._torch_npu.npu._mstx import mstx as mstx
+from foothill._torch_npu.npu._tensor_types import *
+from foothill._torch_npu.npu.autocast_utils import *
+from foothill._torch_npu.npu.graphs import *
+from foothill._torch_npu.npu.memory import *
+from foothill._torch_npu.npu.npu_config import *
+from foothill._torch_npu.npu.random import *
+from foothill._torch_npu.npu.random import _get_rng_state_offset as _get_rng_state_offset
+from foothill._torch_npu.npu.random import _set_rng_state_offset as _set_rng_state_offset
+from foothill._torch_npu.npu.streams import *
+from foothill._torch_npu.npu.utils import *
+from foothill._torch_npu.npu.utils import _get_device_index as _get_device_index
+from foothill._torch_npu.npu.utils import _is_in_bad_fork as _is_in_bad_fork
+from foothill._torch_npu.npu.utils import _lazy_call as _lazy_call
+from foothill._torch_npu.npu.utils import _lazy_init as _lazy_init
+
+_upstream_paths.rename_definitions(sys.modules[__name__])
+
+# Activation checkpointing restores a device's generator only if this is true.
+_initialized = True

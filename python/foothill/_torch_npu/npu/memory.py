@@ -1,0 +1,202 @@
+"""Device memory: statistics, limits and allocators."""
+
+import contextlib
+import ctypes
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from foothill import _C
+from foothill._torch_npu.npu._snapshots import _dump_snapshot as _dump_snapshot
+from foothill._torch_npu.npu._snapshots import _record_memory_history as _record_memory_history
+from foothill._torch_npu.npu._snapshots import _snapshot as _snapshot
+from foothill._torch_npu.npu._snapshots import memory_snapshot
+from foothill._torch_npu.npu.utils import Device, _get_device_index
+
+__all__ = [
+    "MemPool",
+    "NPUPluggableAllocator",
+    "change_current_allocator",
+    "empty_cache",
+    "get_per_process_memory_fraction",
+    "max_memory_allocated",
+    "max_memory_cached",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_cached",
+    "memory_reserved",
+    "memory_snapshot",
+    "memory_stats",
+    "memory_stats_as_nested_dict",
+    "memory_summary",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
+    "reset_peak_memory_stats",
+    "set_per_process_memory_fraction",
+    "use_mem_pool",
+]
+
+
+def empty_cache() -> None:
+    torch.accelerator.empty_cache()
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """The free and the total bytes. Cached blocks are not free."""
+    return torch.accelerator.get_memory_info(_get_device_index(device))
+
+
+def memory_stats(device: Device = None) -> dict[str, Any]:
+    return torch.accelerator.memory_stats(_get_device_index(device))
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    return torch._C._accelerator_getDeviceStats(_get_device_index(device))
+
+
+def _bytes(device: Device, kind: str, figure: str) -> int:
+    return memory_stats_as_nested_dict(device)[f"{kind}_bytes"]["all"][figure]
+
+
+def memory_allocated(device: Device = None) -> int:
+    return _bytes(device, "allocated", "current")
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    return _bytes(device, "allocated", "peak")
+
+
+def memory_reserved(device: Device = None) -> int:
+    return _bytes(device, "reserved", "current")
+
+
+def max_memory_reserved(device: Device = None) -> int:
+    return _bytes(device, "reserved", "peak")
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    torch.accelerator.reset_peak_memory_stats(_get_device_index(device))
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    torch.accelerator.reset_accumulated_memory_stats(_get_device_index(device))
+
+
+def _warn_renamed(old: str, new: str) -> None:
+    warnings.warn(f"torch.npu.{old} now calls torch.npu.{new}", DeprecationWarning, stacklevel=3)
+
+
+def memory_cached(device: Device = None) -> int:
+    _warn_renamed("memory_cached", "memory_reserved")
+    return memory_reserved(device)
+
+
+def max_memory_cached(device: Device = None) -> int:
+    _warn_renamed("max_memory_cached", "max_memory_reserved")
+    return max_memory_reserved(device)
+
+
+def reset_max_memory_allocated(device: Device = None) -> None:
+    _warn_renamed("reset_max_memory_allocated", "reset_peak_memory_stats")
+    reset_peak_memory_stats(device)
+
+
+def reset_max_memory_cached(device: Device = None) -> None:
+    _warn_renamed("reset_max_memory_cached", "reset_peak_memory_stats")
+    reset_peak_memory_stats(device)
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    """`memory_stats` as a table."""
+    stats = memory_stats_as_nested_dict(device)
+    figures = ("current", "peak", "allocated", "freed")
+    lines = [
+        f"PyTorch NPU memory summary, device ID {_get_device_index(device)}",
+        f"NPU OOMs: {stats['num_ooms']}",
+        " " * 20 + "".join(f"{figure:>20}" for figure in figures),
+    ]
+    for title, key in {
+        "Allocated bytes": "allocated_bytes",
+        "Requested bytes": "requested_bytes",
+        "Reserved bytes": "reserved_bytes",
+        "Allocations": "allocation",
+        "Segments": "segment",
+    }.items():
+        pools = {} if abbreviated else {"  large pool": "large_pool", "  small pool": "small_pool"}
+        for label, pool in ({title: "all"} | pools).items():
+            row = stats[key][pool]
+            lines.append(f"{label:20}" + "".join(f"{row[figure]:>20,}" for figure in figures))
+    return "\n".join(lines) + "\n"
+
+
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    return _C.memory_fraction(_get_device_index(device))
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    if not isinstance(fraction, float):
+        raise TypeError(f"Invalid type for fraction argument, must be `float`: got {fraction!r}")
+    _C.set_memory_fraction(_get_device_index(device), fraction)
+
+
+_arena_ids = itertools.count(1)
+
+
+class NPUPluggableAllocator:
+    """Two C functions in a shared library, which must deal in host memory:
+
+    void* alloc(size_t size, int device, void* stream);
+    void free(void* data, size_t size, int device, void* stream);
+    """
+
+    def __init__(self, path_to_so_file: str, alloc_fn_name: str, free_fn_name: str) -> None:
+        library = ctypes.CDLL(path_to_so_file)  # ctypes never unloads it.
+        self._functions = [
+            ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+            for name in (alloc_fn_name, free_fn_name)
+        ]
+
+    def allocator(self) -> "NPUPluggableAllocator":
+        """What `MemPool` takes."""
+        return self
+
+    @property
+    def _allocator(self) -> "NPUPluggableAllocator":
+        return self
+
+
+def change_current_allocator(allocator: NPUPluggableAllocator) -> None:
+    """Must come before the first use of a device."""
+    _C.set_default_arena(_C.Arena(next(_arena_ids), *allocator._functions))
+
+
+class MemPool:
+    """Sets apart the tensors made under `use_mem_pool`. Their blocks are not cached or split."""
+
+    def __init__(
+        self,
+        allocator: NPUPluggableAllocator | None = None,
+        use_on_oom: bool = False,
+        no_split: bool = False,
+    ) -> None:
+        self.allocator = allocator
+        self.id = (0, next(_arena_ids))
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        return memory_snapshot(self.id)
+
+
+@contextlib.contextmanager
+def use_mem_pool(pool: MemPool, device: Device = None) -> Iterator[None]:
+    index = _get_device_index(device)
+    functions = pool.allocator._functions if pool.allocator else [0, 0]
+    previous = _C.exchange_arena(index, _C.Arena(pool.id[1], *functions))
+    try:
+        yield
+    finally:
+        _C.exchange_arena(index, previous)

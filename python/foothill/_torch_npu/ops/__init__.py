@@ -1,0 +1,1 @@
+"""How the operators of `torch.ops` become those of `torch_npu`."""

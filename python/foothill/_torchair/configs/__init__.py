@@ -1,0 +1,1 @@
+"""The graph compiler's options."""
