@@ -11,41 +11,40 @@ std::int64_t Checker::element_at(std::int64_t address) const {
 /// Whether another block ran it, with no barrier since.
 bool Checker::is_concurrent(InstructionId earlier) const {
   const Instruction& other = launch_.logged(earlier);
-  const Instruction& now = core_.instruction();
-  return earlier != 0 && other.block != now.block && other.phase == now.phase;
+  return earlier != 0 && other.block != instruction_.block && other.phase == instruction_.phase;
 }
 
 void Checker::check_wait(InstructionId earlier, const char* verb, const char* earlier_verb) {
   const Instruction& other = launch_.logged(earlier);
-  const Instruction& now = core_.instruction();
-  if (now.tick == 0 || other.block != now.block) return;
-  if (core_.timeline().has_finished(other, now.pipe)) return;
-  if (launch_.has_reported(Fault::kMissingWait, now.site, other.site)) return;
-  core_.report(Fault::kMissingWait,
-               {verb, " ", argument_, " while ", other.described(), " may still be ", earlier_verb,
-                " it. Pass it through a queue, or set and wait for HardEvent.", name(other.pipe),
-                "_", name(now.pipe)},
-               other.site);
+  if (instruction_.tick == 0 || other.block != instruction_.block) return;
+  if (timeline_.has_finished(other, instruction_.pipe)) return;
+  if (launch_.has_reported(Fault::kMissingWait, instruction_.site, other.site)) return;
+  report_(Fault::kMissingWait,
+          {verb, " ", argument_, " while ", other.described(), " may still be ", earlier_verb,
+           " it. Pass it through a queue, or set and wait for HardEvent.", name(other.pipe), "_",
+           name(instruction_.pipe)},
+          other.site);
 }
 
 void Checker::report_race(InstructionId earlier, std::int64_t address, const char* verb,
                           const char* earlier_verb) {
   const Instruction& other = launch_.logged(earlier);
-  if (launch_.has_reported(Fault::kRace, core_.instruction().site, other.site)) return;
-  core_.report(
-      Fault::kRace,
-      {verb, " element ", element_at(address), " of ", argument_, ", which block ", other.block,
-       " ", earlier_verb, " with ", other.described(), ", and no sync_all lies between them"},
-      other.site);
+  if (launch_.has_reported(Fault::kRace, instruction_.site, other.site)) return;
+  report_(Fault::kRace,
+          {verb, " element ", element_at(address), " of ", argument_, ", which block ", other.block,
+           " ", earlier_verb, " with ", other.described(), ", and no sync_all lies between them"},
+          other.site);
 }
 
 void Checker::read(const Footprint& footprint) {
-  const auto pipe = static_cast<std::size_t>(core_.instruction().pipe);
+  const auto pipe = static_cast<std::size_t>(instruction_.pipe);
   const Shadow::Visitor visitor = [&](std::int64_t begin, std::int64_t, History& history) {
     // What lies outside the tensor has been reported as that.
     if (!history.defined && !tensor_.is_global() && begin >= tensor_.begin && begin < tensor_.end) {
-      core_.report(Fault::kUnwritten, {"reads element ", element_at(begin), " of ", argument_,
-                                       ", which holds no value yet"});
+      report_(
+          Fault::kUnwritten,
+          {"reads element ", element_at(begin), " of ", argument_, ", which holds no value yet"},
+          {});
     }
     check_wait(history.write, "reads", "writing");
     if (is_concurrent(history.write)) report_race(history.write, begin, "reads", "writes");
@@ -60,7 +59,7 @@ void Checker::read(const Footprint& footprint) {
 void Checker::check_write_race(const History& history, std::int64_t address, std::int64_t size,
                                const std::byte* data) {
   const std::byte* old = tensor_.memory->data + address;
-  const bool atomic = core_.instruction().atomic;
+  const bool atomic = instruction_.atomic;
   const auto check = [&](InstructionId earlier, bool wrote) {
     if (!is_concurrent(earlier)) return;
     const bool was_atomic = wrote && launch_.logged(earlier).atomic;
@@ -96,8 +95,8 @@ void Checker::write(const Footprint& footprint, const Bytes* data) {
     }
     // A block's own atomic write must not hide its plain one from the other blocks' atomics.
     const Instruction& last = launch_.logged(history.write);
-    const bool changes_kind = history.write != 0 && last.phase == core_.instruction().phase &&
-                              last.atomic != core_.instruction().atomic;
+    const bool changes_kind = history.write != 0 && last.phase == instruction_.phase &&
+                              last.atomic != instruction_.atomic;
     if (changes_kind || is_concurrent(history.write)) history.displaced_write = history.write;
     history.write = id_;
     history.reads = {};

@@ -1,6 +1,11 @@
 #pragma once
 
-#include "aicore/core.h"
+#include <functional>
+#include <utility>
+
+#include "aicore/launch.h"
+#include "aicore/pipes.h"
+#include "aicore/text.h"
 
 namespace foothill::aicore {
 
@@ -8,8 +13,19 @@ namespace foothill::aicore {
 /// It finds reads of unwritten memory, missing waits between pipes, and races between blocks.
 class Checker {
  public:
-  Checker(Core& core, InstructionId id, const char* argument, const Tensor& tensor)
-      : core_(core), launch_(core.launch()), id_(id), argument_(argument), tensor_(tensor) {}
+  /// `other` is the second line that a finding names, if there is one.
+  using Report = std::function<void(Fault fault, Text detail, Site other)>;
+
+  /// `id` is the instruction that makes the access, and `timeline` is that of its block.
+  Checker(const Launch& launch, const Timeline& timeline, InstructionId id, const char* argument,
+          const Tensor& tensor, Report report)
+      : launch_(launch),
+        timeline_(timeline),
+        id_(id),
+        instruction_(launch.logged(id)),
+        argument_(argument),
+        tensor_(tensor),
+        report_(std::move(report)) {}
 
   void read(const Footprint& footprint);
 
@@ -25,11 +41,13 @@ class Checker {
                         const std::byte* data);
   std::int64_t element_at(std::int64_t address) const;
 
-  Core& core_;
   const Launch& launch_;
+  const Timeline& timeline_;
   InstructionId id_;
+  Instruction instruction_;
   const char* argument_;
   const Tensor& tensor_;
+  Report report_;
 };
 
 }  // namespace foothill::aicore

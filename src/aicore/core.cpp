@@ -38,6 +38,15 @@ std::string trespass(const char* argument, const Tensor& tensor, const Footprint
                larger(tensor.end - tensor.begin, 0) / size});
 }
 
+Checker checker_for(Core& core, InstructionId id, const char* argument, const Tensor& tensor) {
+  return {core.launch(),
+          core.timeline(),
+          id,
+          argument,
+          tensor,
+          [&core](Fault fault, Text detail, Site other) { core.report(fault, detail, other); }};
+}
+
 }  // namespace
 
 Atomic atomic_named(std::string_view word) {
@@ -145,7 +154,7 @@ std::size_t Core::digest() const {
 Bytes Core::read(const char* argument, const Tensor& tensor, const Footprint& footprint) {
   check_access("reads", argument, tensor, footprint);
   if (tensor.is_global() && instruction_.tick != 0) watch_for_polling(tensor, footprint);
-  if (launch_->is_checked()) Checker(*this, logged(), argument, tensor).read(footprint);
+  if (launch_->is_checked()) checker_for(*this, logged(), argument, tensor).read(footprint);
   return gather(tensor, footprint);
 }
 
@@ -163,7 +172,7 @@ void Core::write(const char* argument, const Tensor& tensor, const Footprint& fo
     instruction_.atomic = true;
     instruction_id_ = 0;
   }
-  if (launch_->is_checked()) Checker(*this, logged(), argument, tensor).write(footprint, &data);
+  if (launch_->is_checked()) checker_for(*this, logged(), argument, tensor).write(footprint, &data);
   for (const Piece& piece : pieces_inside(tensor, footprint)) {
     std::byte* target = tensor.memory->data + piece.address;
     if (tensor.is_global() && std::memcmp(target, &data[piece.position], piece.size) != 0) {
@@ -177,7 +186,8 @@ void Core::write(const char* argument, const Tensor& tensor, const Footprint& fo
 
 void Core::spoil(const char* argument, const Tensor& tensor, const Footprint& footprint) {
   check_access("writes", argument, tensor, footprint);
-  if (launch_->is_checked()) Checker(*this, logged(), argument, tensor).write(footprint, nullptr);
+  if (launch_->is_checked())
+    checker_for(*this, logged(), argument, tensor).write(footprint, nullptr);
   for (const Piece& piece : pieces_inside(tensor, footprint)) {
     std::memset(tensor.memory->data + piece.address, std::to_integer<int>(kPoison), piece.size);
   }
