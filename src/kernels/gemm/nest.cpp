@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cpu.h"
 #include "kernels/gemm/plan.h"
 #include "kernels/views.h"
 #include "support/integers.h"
@@ -202,7 +203,7 @@ void run_with_shared_left(const Microkernel& kernel, const Product& product, con
 
 void run_product(const GemmFamily& family, const Product& product, const Context& context) {
   const Microkernel& kernel = choose_kernel(family, product);
-  const Plan plan = make_plan(kernel, product, context);
+  const Plan plan = make_plan(kernel, product, context, this_cpu().l2_bytes);
   (plan.shares_left ? run_with_shared_left : run_with_private_left)(kernel, product, plan, context);
 }
 

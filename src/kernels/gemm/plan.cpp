@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/cpu.h"
 #include "support/integers.h"
 #include "support/parallel.h"
 
@@ -16,27 +15,28 @@ constexpr std::int64_t kPrivateLeftBytes = std::int64_t{128} << 10;
 /// With more rows, copying the right operand is too small a part of the time to be worth hiding.
 constexpr std::int64_t kMaxFetchingRows = 192;
 
-std::int64_t max_columns(const Microkernel& kernel, const Plan& plan) {
+std::int64_t max_columns(const Microkernel& kernel, const Plan& plan, std::int64_t l2_bytes) {
   // A view is read in runs as long as its sums allow, which must stay in L1.
   if (kernel.pack_right == nullptr) return 6144 / std::min<std::int64_t>(plan.rows, 4);
   if (kernel.block_columns > 0) return kernel.block_columns;
   // A block that is being fetched takes room too.
   const std::int64_t budget =
-      std::min(this_cpu().l2_bytes / (plan.fetches_right ? 4 : 2), std::int64_t{768} << 10);
+      std::min(l2_bytes / (plan.fetches_right ? 4 : 2), std::int64_t{768} << 10);
   return std::min<std::int64_t>(budget / right_stride(kernel, plan.depth) * kPanelColumns,
                                 kMaxBlockColumns);
 }
 
-/// Of `least` to `most` blocks of rows, the number that should finish first. Threads take tasks in
-/// rounds, and each task prepares its right operand anew, which costs as much as a few rows.
+/// Of `min_blocks` to `max_blocks` blocks of rows, the number that should finish first. Threads
+/// take tasks in rounds, and each task prepares its right operand anew, which costs as much as a
+/// few rows.
 std::int64_t best_row_blocks(const Microkernel& kernel, std::int64_t rows, std::int64_t across,
-                             int threads, std::int64_t least, std::int64_t most) {
+                             int threads, std::int64_t min_blocks, std::int64_t max_blocks) {
   const auto time = [&](std::int64_t blocks) {
     const std::int64_t height = piece_size(rows, blocks, kernel.rows);
     return ceil_div(ceil_div(rows, height) * across, threads) * (height + 2 * kernel.rows);
   };
-  std::int64_t best = least;
-  for (std::int64_t blocks = least + 1; blocks <= most; ++blocks) {
+  std::int64_t best = min_blocks;
+  for (std::int64_t blocks = min_blocks + 1; blocks <= max_blocks; ++blocks) {
     if (time(blocks) < time(best)) best = blocks;
   }
   return best;
@@ -62,23 +62,24 @@ std::int64_t column_unit(const Microkernel& kernel) {
 }
 
 /// The fewest blocks of columns that each fit the cache.
-std::int64_t fitting_blocks(const Microkernel& kernel, const Plan& plan) {
+std::int64_t fitting_blocks(const Microkernel& kernel, const Plan& plan, std::int64_t l2_bytes) {
   const std::int64_t unit = column_unit(kernel);
-  return ceil_div(plan.columns, std::max(round_down(max_columns(kernel, plan), unit), unit));
+  return ceil_div(plan.columns,
+                  std::max(round_down(max_columns(kernel, plan, l2_bytes), unit), unit));
 }
 
 /// The rows whose packed copy stays in or near a core's cache.
-std::int64_t cached_rows(const Microkernel& kernel, std::int64_t depth) {
-  return std::max<std::int64_t>(2 * this_cpu().l2_bytes / left_stride(kernel, depth), 4) *
-         kernel.rows;
+std::int64_t cached_rows(const Microkernel& kernel, std::int64_t depth, std::int64_t l2_bytes) {
+  return std::max<std::int64_t>(2 * l2_bytes / left_stride(kernel, depth), 4) * kernel.rows;
 }
 
 /// Gives each thread rows of its own, so that no core reads what another has packed or writes
 /// beside it. Each block of rows reads the whole right operand, and may pack it again, so this
 /// declines where the blocks would be too short for that, or would not go round.
-bool split_rows(const Microkernel& kernel, std::int64_t depth, Plan& plan) {
+bool split_rows(const Microkernel& kernel, std::int64_t depth, std::int64_t l2_bytes, Plan& plan) {
   if (kernel.rows == 1 || kernel.block_columns > 0) return false;
-  const std::int64_t best = smaller(plan.copies_right ? 256 : 128, cached_rows(kernel, depth));
+  const std::int64_t best =
+      smaller(plan.copies_right ? 256 : 128, cached_rows(kernel, depth, l2_bytes));
   const std::int64_t rounds = larger((plan.rows / plan.threads + best / 2) / best, 1);
   const std::int64_t rows = piece_size(plan.rows, rounds * plan.threads, kernel.rows);
   const double right_bytes_per_cycle = kernel.speed *
@@ -86,20 +87,23 @@ bool split_rows(const Microkernel& kernel, std::int64_t depth, Plan& plan) {
                                        static_cast<double>(kernel.line_depth * rows);
   const bool goes_round = 9 * rows * rounds * plan.threads <= 10 * plan.rows;
   if (right_bytes_per_cycle > (plan.copies_right ? 0.75 : 1.5) || !goes_round) return false;
-  plan.columns = piece_size(plan.columns, fitting_blocks(kernel, plan), column_unit(kernel));
+  plan.columns =
+      piece_size(plan.columns, fitting_blocks(kernel, plan, l2_bytes), column_unit(kernel));
   plan.rows = rows;
   return true;
 }
 
 /// Splits the columns first, which repeats no packing. A few tasks a thread absorb a stall.
-void split_columns(const Microkernel& kernel, std::int64_t depth, Plan& plan) {
+void split_columns(const Microkernel& kernel, std::int64_t depth, std::int64_t l2_bytes,
+                   Plan& plan) {
   const std::int64_t m = plan.rows;
   const std::int64_t n = plan.columns;
   const std::int64_t unit = column_unit(kernel);
   const std::int64_t wanted = plan.threads == 1 ? 1 : plan.threads * (kernel.rows > 1 ? 4 : 1);
   const std::int64_t narrowest =
       std::max(kernel.block_columns / 2, m >= 16 * kernel.rows ? 128 : unit);
-  std::int64_t blocks = std::max(fitting_blocks(kernel, plan), std::min(wanted, n / narrowest));
+  std::int64_t blocks =
+      std::max(fitting_blocks(kernel, plan, l2_bytes), std::min(wanted, n / narrowest));
   if (blocks >= plan.threads) blocks = round_up(blocks, plan.threads);
   plan.columns = piece_size(n, blocks, unit);
   if (blocks >= plan.threads) {
@@ -110,12 +114,14 @@ void split_columns(const Microkernel& kernel, std::int64_t depth, Plan& plan) {
   }
 
   const std::int64_t across = ceil_div(n, plan.columns);
-  std::int64_t least = plan.keeps_sums ? ceil_div(m * plan.columns * kWordBytes, kSumsBytes) : 1;
+  std::int64_t min_blocks =
+      plan.keeps_sums ? ceil_div(m * plan.columns * kWordBytes, kSumsBytes) : 1;
   // A row that is used once is best packed just before that, into the cache.
-  if (across == 1) least = std::max(least, ceil_div(m, cached_rows(kernel, depth)));
-  const std::int64_t most = std::min(least + plan.threads - 1, m / (4 * kernel.rows));
-  plan.rows =
-      piece_size(m, best_row_blocks(kernel, m, across, plan.threads, least, most), kernel.rows);
+  if (across == 1)
+    min_blocks = std::max(min_blocks, ceil_div(m, cached_rows(kernel, depth, l2_bytes)));
+  const std::int64_t max_blocks = std::min(min_blocks + plan.threads - 1, m / (4 * kernel.rows));
+  plan.rows = piece_size(
+      m, best_row_blocks(kernel, m, across, plan.threads, min_blocks, max_blocks), kernel.rows);
   plan.shares_left =
       across > 1 && kernel.rows > 1 && left_bytes(kernel, m, depth) > kPrivateLeftBytes;
 }
@@ -140,7 +146,8 @@ const Microkernel& choose_kernel(const GemmFamily& family, const Product& produc
   return m <= family.direct.max_rows ? family.direct : family.tiled;
 }
 
-Plan make_plan(const Microkernel& kernel, const Product& product, const Context& context) {
+Plan make_plan(const Microkernel& kernel, const Product& product, const Context& context,
+               std::int64_t l2_bytes) {
   const std::int64_t m = product.left.rows;
   const std::int64_t k = product.right.rows;
   const std::int64_t n = product.right.columns;
@@ -155,7 +162,7 @@ Plan make_plan(const Microkernel& kernel, const Product& product, const Context&
             .keeps_sums = depth < k || kernel.keeps_sums,
             .fetches_right = kernel.fetches && (!copies_right || m <= kMaxFetchingRows)};
 
-  if (!split_rows(kernel, k, plan)) split_columns(kernel, k, plan);
+  if (!split_rows(kernel, k, l2_bytes, plan)) split_columns(kernel, k, l2_bytes, plan);
   return plan;
 }
 

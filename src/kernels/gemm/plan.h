@@ -2,7 +2,8 @@
 
 #pragma once
 
-#include "kernels/gemm/nest.h"
+#include "foothill/context.h"
+#include "kernels/gemm/product.h"
 
 namespace foothill {
 
@@ -20,6 +21,8 @@ struct Plan {
   bool shares_left = false;  ///< The threads pack one left operand together.
 };
 
-Plan make_plan(const Microkernel& kernel, const Product& product, const Context& context);
+/// `l2_bytes` is the cache of one core.
+Plan make_plan(const Microkernel& kernel, const Product& product, const Context& context,
+               std::int64_t l2_bytes);
 
 }  // namespace foothill
