@@ -1,7 +1,8 @@
 """Looks for cliffs away from the usual sizes: `sweep.py [GROUP ...]`.
 
-The groups of sizes print the rows of `foothill bench`. `threads` compares all threads with one,
-`growth` a size with ten times its work, and `tiny` times calls that are all overhead.
+The groups of sizes print the rows of `foothill bench`. `mx` compares MX with float32, `threads` all
+threads with one, and `growth` a size with ten times its work. `tiny` times calls that are
+all overhead.
 """
 
 import statistics
@@ -30,6 +31,11 @@ SIZES = {
     "rows": cases(MATMULS, *(f"{rows}x2048x2048" for rows in (2, 3, 4, 5, 7, 8, 13, 17, 31, 49))),
     "deep": cases(MATMULS, "1x16384x1024", "8x16384x1024", "128x16411x512"),
     "uncached": cases(MATMULS, "1x4096x24576", "8x4096x24576", "64x4096x24576"),
+    "int4": cases(["quant_matmul_gelu int4"], *(f"{rows}x2048x2048" for rows in (4, 8, 16, 32))),
+    "weight-only": cases(
+        ["weight_quant_batchmatmul int8", "weight_quant_batchmatmul int4"],
+        *(f"{rows}x4096x4096" for rows in (4, 5, 8)),
+    ),
     "widths": cases(["attention fp32"], *(f"4x512x512x{width}" for width in (40, 64, 80, 256))),
     "short": cases(
         ["attention fp32"], "256x16x16x64", "256x64x64x32", "96x77x77x64", "8x4096x77x40"
@@ -54,6 +60,33 @@ def threads() -> None:
         call = build(name).ours
         times = timing.interleaved({"one": partial(on, 1, call), "all": partial(on, most, call)}, 9)
         print(f"{name:44}{timing.speedup(times['all'], times['one']):6.2f}x on {most} threads")
+
+
+def mx() -> None:
+    """MX matmul of one row, against the same weights in float32."""
+    k = n = 4096
+    x, weight = torch.randn(1, k), torch.randn(n, k)
+    (x1, row_scale), (x2, scale) = (
+        torch_npu.npu_dynamic_mx_quant(t.bfloat16().npu(), dst_type=torch.float8_e4m3fn)
+        for t in (x, weight)
+    )
+    calls = {
+        "mx": partial(
+            torch_npu.npu_quant_matmul,
+            x1,
+            x2.T,
+            scale.transpose(0, 1),
+            pertoken_scale=row_scale,
+            scale_dtype=torch_npu.float8_e8m0fnu,
+            pertoken_scale_dtype=torch_npu.float8_e8m0fnu,
+            output_dtype=torch.bfloat16,
+            group_sizes=[1, 1, 32],
+        ),
+        "linear": partial(torch.nn.functional.linear, x.npu(), weight.npu()),
+    }
+    times = timing.interleaved(calls, 9)
+    ratio = timing.speedup(times["mx"], times["linear"])
+    print(f"{f'quant_matmul mx 1x{k}x{n}':44}{ratio:6.2f}x float32 linear")
 
 
 def peak_growth(call: Callable[[], object]) -> int:
@@ -109,7 +142,7 @@ def tiny() -> None:
 
 
 GROUPS = {name: partial(sweep, names) for name, names in SIZES.items()}
-GROUPS |= {"threads": threads, "growth": growth, "tiny": tiny}
+GROUPS |= {"mx": mx, "threads": threads, "growth": growth, "tiny": tiny}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(GROUPS):
