@@ -16,7 +16,7 @@ build() {
 # Instrumented code is slow to compile, so what cannot run here is left out.
 idle=aicore
 grep -qw avx512f /proc/cpuinfo || idle="$idle|avx512"
-grep -qw amx_tile /proc/cpuinfo || idle="$idle|amx"
+grep -qw amx_tile /proc/cpuinfo || idle="$idle|^amx$"
 grep -qw avx_vnni /proc/cpuinfo || idle="$idle|avx_vnni"
 # On unrolled kernels, UBSan's checks of every pointer and ASan's inline checks take many times
 # as long to compile. ASan still checks each access, by a call.
@@ -29,6 +29,8 @@ build thread -fsanitize=thread "aicore|avx|amx|neon" "$@"
 export UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1
 build/address/tests/cpp/foothill_tests --gtest_brief=1 &
 address=$!
+build/address/tests/cpp/amx_model/amx_model_tests --gtest_brief=1 \
+  --gtest_filter='*/amx-*.Threads*' || { wait; exit 1; }
 # GCC 12's ThreadSanitizer cannot start where addresses are randomised widely.
 setarch "$(uname -m)" --addr-no-randomize build/thread/tests/cpp/foothill_tests --gtest_brief=1 \
   --gtest_filter='*.Threads*/portable' || { wait; exit 1; }

@@ -21,8 +21,9 @@ KernelTable assemble([[maybe_unused]] Isa isa) {
   if (isa >= Isa::kAvx512 && cpu.avx512) {
     avx512::install(table);
     if (cpu.avx512_vnni) avx512_vnni::install(table);
-    // On Intel's cores, the dot product of pairs is no faster than two multiply-adds.
-    if (cpu.avx512_bf16 && cpu.amd) avx512_bf16::install(table);
+    // Intel's cores add on the ports that multiply, and their dot product of bfloat16 pairs is no
+    // faster than two multiply-adds.
+    if (cpu.avx512_bf16 && cpu.amd) avx512_amd::install(table);
     if (isa == Isa::kAmx && cpu.amx) amx::install(table);
   }
 #elif defined(__aarch64__)

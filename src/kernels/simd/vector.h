@@ -1,6 +1,6 @@
 // The vector types of one target, and what the compiler's vector extensions lack.
 //
-// Everything in this folder and in the `target` folders is compiled once for each instruction set,
+// Everything in this folder and in the `isa` folders is compiled once for each instruction set,
 // into a namespace of its own. Such code must leave no shared inline function out of line, or the
 // linker may hand its copy to an older CPU; a test checks the symbols.
 

@@ -8,16 +8,16 @@
 // The last two terms belong to the row and to the column alone, and are taken away. Sums of nibbles
 // fit bytes, and the 8 keeps the first factor unsigned, so all of it is exact.
 
-#pragma once
-
 #include "kernels/gemm/isa/register_tile.h"
+#include "kernels/table.h"
 
 namespace foothill::FOOTHILL_TARGET {
+namespace {
 
 static_assert(kLanes == kPanelColumns);
 
-inline constexpr std::uint32_t kEights = 0x08080808;
-inline constexpr std::int64_t kNibbleLineDepth = kLineWords * ByteWords<1>::kDepth;
+constexpr std::uint32_t kEights = 0x08080808;
+constexpr std::int64_t kNibbleLineDepth = kLineWords * ByteWords<1>::kDepth;
 
 FOOTHILL_INLINE Words add_bytes(Words a, Words b) {
   return as<Words>(as<Vec<std::uint8_t>>(a) + as<Vec<std::uint8_t>>(b));
@@ -119,7 +119,7 @@ template <int kRows>
   shared_fetcher = fetcher;
 }
 
-inline void multiply_by_winograd(const Block& block) {
+void multiply_by_winograd(const Block& block) {
   Words of_columns[kMaxBlockColumns / kLanes];
   for (std::int64_t i = 0; i < round_up(block.sums.columns, kTileColumns) / kLanes; ++i) {
     of_columns[i] = column_terms(right_column(block.right, i * kLanes),
@@ -129,6 +129,13 @@ inline void multiply_by_winograd(const Block& block) {
                  [&]<int kRows>(const std::byte* left, std::byte* out, Fetcher& fetcher) {
                    multiply_paired_strip<kRows>(block, of_columns, left, out, fetcher);
                  });
+}
+
+}  // namespace
+
+/// Keeps the packing of the VNNI kernel, which must be in the table.
+void install_amd_winograd(KernelTable& table) {
+  table.gemm.int4_by_int4.tiled.multiply = multiply_by_winograd;
 }
 
 }  // namespace foothill::FOOTHILL_TARGET

@@ -1,6 +1,7 @@
 // The microkernel for AMX: two by two tiles of sums, in registers 0 to 3. Every operand tile is one
 // contiguous kilobyte. The left ones stay in L1 while the right ones stream past from L2.
 
+#include "kernels/gemm/isa/fetcher.h"
 #include "kernels/gemm/isa/pack.h"
 #include "kernels/gemm/isa/pair_encodings.h"
 #include "kernels/simd/tiles.h"
@@ -21,20 +22,14 @@ class Background {
 
   /// Spreads the loading of `size` bytes into L2 over the next `steps` steps.
   void fetch(const std::byte* address, std::int64_t size, std::int64_t steps) {
-    fetch_next_ = address;
-    fetch_left_ = size;
-    fetch_per_step_ = smaller(piece_size(size, steps, kLineBytes), 8 * kLineBytes);
+    fetcher_ = {address, size, steps, /*max_lines=*/8};
   }
 
   /// Takes a tile whose sums are complete.
   void finish_later(const Sums& tile) { pending_ = tile; }
 
   FOOTHILL_INLINE void step() {
-    if (fetch_left_ > 0) {
-      for (std::int64_t i = 0; i < fetch_per_step_; i += kLineBytes) prefetch<2>(fetch_next_, i);
-      fetch_next_ += fetch_per_step_;
-      fetch_left_ -= fetch_per_step_;
-    }
+    fetcher_.step();
     if (pending_.rows > 0) finish(smaller(pending_.rows, rows_per_step_));
   }
 
@@ -60,9 +55,7 @@ class Background {
   const Output* output_;
   std::int64_t rows_per_step_;
   Sums pending_;
-  const std::byte* fetch_next_ = nullptr;
-  std::int64_t fetch_left_ = 0;
-  std::int64_t fetch_per_step_ = 0;
+  RunFetcher fetcher_;
 };
 
 template <bool kIsInteger, int kSums, int kLeft, int kRight>

@@ -28,7 +28,8 @@ struct PairArithmetic {
 void install_bf16_gemm(KernelTable& table) {
   table.gemm.bfloat16.tiled = register_tile_kernel<PairArithmetic>(256, 2);
 #if !defined(FOOTHILL_NEON)
-  table.gemm.bfloat16.dots = few_rows_kernel<PairArithmetic, DType::kBFloat16>(2);
+  table.gemm.bfloat16.dots =
+      few_rows_kernel<PairArithmetic, Reads::kContiguousColumns, DType::kBFloat16>(2);
 #endif
 }
 

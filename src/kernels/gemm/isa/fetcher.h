@@ -1,3 +1,5 @@
+// Loading into L2 a few lines at a time, between the steps of other work.
+
 #pragma once
 
 #include "kernels/gemm/microkernel.h"
@@ -6,7 +8,32 @@
 
 namespace foothill::FOOTHILL_TARGET {
 
-/// Loads a matrix into L2 a few lines at a time, between the steps of other work.
+/// For contiguous bytes, which need no test at each line.
+class RunFetcher {
+ public:
+  RunFetcher() = default;
+
+  /// Will have fetched `size` bytes after `steps` steps, if `max_lines` a step are enough.
+  FOOTHILL_INLINE RunFetcher(const std::byte* address, std::int64_t size, std::int64_t steps,
+                             std::int64_t max_lines = INT32_MAX)
+      : next_(address),
+        left_(size),
+        per_step_(smaller(piece_size(size, steps, kLineBytes), max_lines * kLineBytes)) {}
+
+  FOOTHILL_INLINE void step() {
+    if (left_ <= 0) return;
+    for (std::int64_t i = 0; i < per_step_; i += kLineBytes) prefetch<2>(next_, i);
+    next_ += per_step_;
+    left_ -= per_step_;
+  }
+
+ private:
+  const std::byte* next_ = nullptr;
+  std::int64_t left_ = 0;
+  std::int64_t per_step_ = 0;
+};
+
+/// For a matrix with any stride.
 class Fetcher {
  public:
   Fetcher() = default;

@@ -279,10 +279,13 @@ void multiply_along(const FewRows& job) {
   }
 }
 
-template <class Arithmetic, DType... kTypes>
+/// The right operands that a kernel is compiled for.
+enum class Reads : std::uint8_t { kEitherOrder, kContiguousColumns };
+
+template <class Arithmetic, Reads kReads, DType... kTypes>
 void multiply_few_rows(const Block& block) {
   const Matrix& view = block.right_view;
-  const bool across = view.column_stride == 1;
+  const bool across = kReads == Reads::kEitherOrder && view.column_stride == 1;
   const std::int64_t max_rows = across ? kFewRows : kDotRows;
   FewRows job{
       block.left.data,
@@ -296,8 +299,10 @@ void multiply_few_rows(const Block& block) {
     job.sums.rows = smaller(block.sums.rows - row, max_rows);
     with_constant<kTypes...>(view.dtype, [&]<DType kType> {
       if (!across) return multiply_along<Arithmetic, kType>(job);
-      with_rows<kFewRows>(job.sums.rows,
-                          [&]<int kRows> { multiply_across<Arithmetic, kType, kRows>(job); });
+      if constexpr (kReads == Reads::kEitherOrder) {
+        with_rows<kFewRows>(job.sums.rows,
+                            [&]<int kRows> { multiply_across<Arithmetic, kType, kRows>(job); });
+      }
     });
     if (block.output != nullptr) block.output->finish(*block.output, job.sums);
     job.left += max_rows * job.left_stride;
@@ -307,7 +312,7 @@ void multiply_few_rows(const Block& block) {
 }
 
 /// Reads right operands of the types kTypes. `speed` is in multiply-adds per lane and cycle.
-template <class Arithmetic, DType... kTypes>
+template <class Arithmetic, Reads kReads, DType... kTypes>
 constexpr Microkernel few_rows_kernel(double speed) {
   using Encoding = typename Arithmetic::Encoding;
   return {.rows = 1,
@@ -320,7 +325,12 @@ constexpr Microkernel few_rows_kernel(double speed) {
           .keeps_sums = true,
           .speed = speed * kLanes,
           .pack_left = pack_left<Encoding, 1>,
-          .multiply = multiply_few_rows<Arithmetic, kTypes...>};
+          .multiply = multiply_few_rows<Arithmetic, kReads, kTypes...>};
+}
+
+template <class Arithmetic, DType... kTypes>
+constexpr Microkernel direct_kernel(double speed) {
+  return few_rows_kernel<Arithmetic, Reads::kEitherOrder, kTypes...>(speed);
 }
 
 }  // namespace foothill::FOOTHILL_TARGET

@@ -21,9 +21,9 @@ void install_float_gemm(KernelTable& table) {
   const GemmFamily family{
       .tiled = register_tile_kernel<FloatArithmetic>(256, 2),
       .direct =
-          few_rows_kernel<FloatArithmetic, DType::kFloat16, DType::kBFloat16, DType::kFloat32>(1)};
+          direct_kernel<FloatArithmetic, DType::kFloat16, DType::kBFloat16, DType::kFloat32>(1)};
   table.gemm.float16 = table.gemm.bfloat16 = table.gemm.float32 = family;
-  table.gemm.float_by_integers = few_rows_kernel<FloatArithmetic, DType::kInt8, DType::kInt4>(1);
+  table.gemm.float_by_integers = direct_kernel<FloatArithmetic, DType::kInt8, DType::kInt4>(1);
 }
 
 }  // namespace foothill::FOOTHILL_TARGET

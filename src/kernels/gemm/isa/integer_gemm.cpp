@@ -4,11 +4,6 @@
 #include "kernels/gemm/isa/strassen.h"
 #include "kernels/table.h"
 
-#if defined(FOOTHILL_VNNI) && FOOTHILL_VECTOR_BYTES == 64
-#include "kernels/cpu.h"
-#include "kernels/gemm/isa/winograd.h"
-#endif
-
 namespace foothill::FOOTHILL_TARGET {
 namespace {
 
@@ -44,19 +39,15 @@ using TiledArithmetic = QuadArithmetic;
 void install_families(GemmTable& gemm) {
   gemm.by_int8.tiled = register_tile_kernel<TiledArithmetic>(256, 8);
   gemm.by_int8.large = {};
-  gemm.by_int8.direct = few_rows_kernel<QuadArithmetic, DType::kInt8>(4);
+  gemm.by_int8.direct = direct_kernel<QuadArithmetic, DType::kInt8>(4);
   gemm.by_int8.streaming = register_tile_kernel<QuadArithmetic, true>(4096, 8);
   gemm.by_int8.streaming.max_rows = 4 * kTileRows;
   for (Microkernel* kernel : {&gemm.by_int8.tiled, &gemm.by_int8.direct, &gemm.by_int8.streaming}) {
     kernel->int8_offset = kOffsetsInt8 ? 128 : 0;
   }
   gemm.int8_by_int4.tiled = gemm.by_int8.tiled;
-  gemm.int8_by_int4.direct = few_rows_kernel<QuadArithmetic, DType::kInt4>(4);
+  gemm.int8_by_int4.direct = direct_kernel<QuadArithmetic, DType::kInt4>(4);
   gemm.int4_by_int4 = gemm.int8_by_int4;
-#if defined(FOOTHILL_VNNI) && FOOTHILL_VECTOR_BYTES == 64
-  // Intel's cores add on the ports that multiply.
-  if (this_cpu().amd) gemm.int4_by_int4.tiled.multiply = multiply_by_winograd;
-#endif
 }
 
 #else
@@ -113,12 +104,12 @@ void install_families(GemmTable& gemm) {
   gemm.by_int8.large.keeps_sums = true;
   gemm.by_int8.large.fetches = false;
   gemm.by_int8.large.multiply = multiply_by_strassen;
-  gemm.by_int8.direct = few_rows_kernel<WideArithmetic, DType::kInt8>(2);
+  gemm.by_int8.direct = direct_kernel<WideArithmetic, DType::kInt8>(2);
   gemm.by_int8.streaming = register_tile_kernel<WideArithmetic, true>(1024, 2.5);
   gemm.by_int8.streaming.pack_right = pack_right<Bytes>;
   gemm.by_int8.streaming.max_rows = 48;
   gemm.int8_by_int4.tiled = register_tile_kernel<HalfNibbleArithmetic>(256, 3);
-  gemm.int8_by_int4.direct = few_rows_kernel<HalfNibbleArithmetic, DType::kInt4>(2);
+  gemm.int8_by_int4.direct = direct_kernel<HalfNibbleArithmetic, DType::kInt4>(2);
   gemm.int4_by_int4.tiled = register_tile_kernel<NibbleArithmetic>(NibbleArithmetic::kMaxWords, 5);
   gemm.int4_by_int4.direct = gemm.int8_by_int4.direct;
 }

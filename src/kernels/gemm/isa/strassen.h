@@ -151,15 +151,14 @@ class StrassenBlock {
     const std::int64_t stride = block_.sums.stride;
     const Combination out = product.out;
     // The next panel's terms come from beyond L2, a share of them during each tile.
-    const std::byte* next_left[2];
+    RunFetcher next_left[2];
     for (int i = 0; i < product.left.count; ++i) {
       const auto [part, depth, sign] = product.left.terms[i];
-      next_left[i] = block_.left.data +
-                     (part * rows_ + row + 2 * kTileRows - 1) / kTileRows * block_.left.stride +
-                     depth * lines_ * kTileRows * kLineBytes;
+      const std::int64_t panel = (part * rows_ + row + 2 * kTileRows - 1) / kTileRows;
+      const std::int64_t size = lines_ * kTileRows * kLineBytes;
+      next_left[i] = {block_.left.data + panel * block_.left.stride + depth * size, size,
+                      columns_ / kTileColumns};
     }
-    const std::int64_t share =
-        piece_size(lines_ * kTileRows * kLineBytes, columns_ / kTileColumns, kLineBytes);
 
     for (std::int64_t column = 0; column < columns_; column += kTileColumns) {
       std::byte* places[2];
@@ -171,10 +170,7 @@ class StrassenBlock {
           prefetch(places[i], line / kTileBytes * stride + line % kTileBytes);
         }
       }
-      for (int i = 0; i < product.left.count; ++i) {
-        for (std::int64_t at = 0; at < share; at += kLineBytes) prefetch<2>(next_left[i], at);
-        next_left[i] += share;
-      }
+      for (RunFetcher& fetcher : next_left) fetcher.step();
       Words tile[kRows][kTileVectors];
       Fetcher idle;
       multiply_tile<ShortArithmetic, kRows, false>(
