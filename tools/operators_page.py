@@ -1,6 +1,8 @@
-"""Rewrites the lists in docs/operators.md from the operators themselves."""
+"""Writes docs/operators.md from the operators' own definitions."""
 
+import itertools
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch_npu  # noqa: F401 (it defines the operators)
@@ -9,39 +11,107 @@ from foothill import _C
 from foothill._torch_npu.ops.missing import upstream_operators
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
-MARKER = "<!-- tools/operators_page.py writes what follows. -->\n"
+SOURCES = "src/torch/ops/"
+CHIPS = {
+    _C.Chips.ALL: "All",
+    _C.Chips.FROM_A3: "910_93, 950",
+    _C.Chips.ONLY_950: "950",
+    _C.Chips.BEFORE_950: "910B, 910_93",
+}
+SUBJECTS = {
+    "activation": "Activations",
+    "atb": "The ATB library",
+    "attention": "Attention",
+    "collective": "Fused with a collective",
+    "kv_cache": "KV caches",
+    "matmul": "Matrix products",
+    "moe": "Mixtures of experts",
+    "nn": "Layers",
+    "norm": "Norms",
+    "quant": "Quantisation",
+    "rope": "Rotary embedding",
+    "sampling": "Sampling",
+    "sequence": "Sequence mixers",
+    "sparse_attention": "Sparse attention",
+    "tensor": "Tensors and formats",
+    "training": "Training",
+    "vision": "Vision",
+}
+INTRODUCTION = """\
+# Operator reference
+
+<!-- tools/operators_page.py writes this page from the operators' definitions. -->
+
+This page lists the operators of `torch_npu`, and those of `torch.ops.atb` and `torch.ops.mindiesd`
+with their prefix. Each takes the arguments that upstream documents. Its name links to its source.
+
+| Column | Meaning |
+|---|---|
+| Chips | The chips that have it. On another it raises, and says which to select. |
+| Kernel | A *tuned* operator has a kernel of its own. A *composed* one is made \
+of other operators. |
+| Gradient | Without one, a backward pass through the operator raises. |
+| Notes | *Lacks* lists arguments and values that raise `NotImplementedError`. *Ignores* lists \
+arguments that change no result. The rest says what Foothill infers where upstream is silent. |
+"""
 
 
 def short(name: str) -> str:
     return f"`{name.removeprefix('npu::').replace('::', '.')}`"
 
 
-def rows() -> list[str]:
-    tuned: dict[str, bool] = {}
-    gaps: dict[str, list[str]] = {}
-    for name, is_tuned, lacks, limits, _ in _C.catalogue():
-        if name.startswith("npu::") and name not in upstream_operators():
-            continue  # A private part of another operator.
-        tuned[name] = tuned.get(name, False) or is_tuned
-        arguments = ", ".join(f"`{word.strip()}`" for word in lacks.split(",") if word)
-        gaps.setdefault(name, []).extend(filter(None, (arguments, limits)))
-    differentiable = {name for name, *_, autograd in _C.catalogue() if autograd}
-    return [
-        f"| {short(name)} | {'Tuned' if tuned[name] else 'Composed'} "
-        f"| {'Yes' if name in differentiable else 'No'} | {'; '.join(dict.fromkeys(gaps[name]))} |"
-        for name in sorted(tuned, key=lambda name: short(name).strip("`_").lower())
+def packet(operator: _C.OperatorInfo) -> str:
+    return operator.name.partition(".")[0]
+
+
+def source(operator: _C.OperatorInfo) -> str:
+    return operator.source.rpartition(SOURCES)[2]
+
+
+def distinct(items: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, items)))
+
+
+def row(name: str, forms: list[_C.OperatorInfo]) -> str:
+    lacked = ", ".join(distinct(f"`{word}`" for form in forms for word in form.lacks))
+    lacks = "; ".join(distinct([lacked, *(form.limits for form in forms)]))
+    ignores = ", ".join(distinct(f"`{word}`" for form in forms for word in form.ignores))
+    notes = [lacks and f"*Lacks* {lacks}.", ignores and f"*Ignores* {ignores}."]
+    cells = [
+        f"[{short(name)}](../{SOURCES}{source(forms[0])})",
+        CHIPS[forms[0].chips],
+        "Tuned" if any(form.tuned for form in forms) else "Composed",
+        "Yes" if any(form.differentiable for form in forms) else "No",
+        " ".join(distinct([*notes, *(form.notes for form in forms)])).replace("|", "\\|"),
     ]
+    return f"| {' | '.join(cells)} |"
 
 
-def lists() -> str:
-    ours = {name for name, *_ in _C.catalogue()}
-    missing = ", ".join(map(short, sorted(upstream_operators() - ours)))
-    table = "\n".join(["| Operator | Kernel | Autograd | Lacks |", "|---|---|---|---|", *rows()])
-    return f"\n## Implemented\n\n{table}\n\n## Missing\n\n{textwrap.fill(missing, 100)}\n"
+def section(folder: str, title: str) -> str:
+    operators = sorted(
+        (op for op in _C.catalogue() if source(op).startswith(f"{folder}/") and is_public(op)),
+        key=lambda op: short(packet(op)).strip("`_").lower() + packet(op),
+    )
+    rows = [row(name, list(forms)) for name, forms in itertools.groupby(operators, packet)]
+    header = ["| Operator | Chips | Kernel | Gradient | Notes |", "|---|---|---|---|---|"]
+    return "\n".join([f"## {title}\n", *header, *rows, ""])
+
+
+def is_public(operator: _C.OperatorInfo) -> bool:
+    return not operator.name.startswith("foothill::")
 
 
 def page() -> str:
-    return PAGE.read_text().partition(MARKER)[0] + MARKER + lists()
+    ours = {packet(operator) for operator in _C.catalogue()}
+    missing = ", ".join(map(short, sorted(upstream_operators() - ours)))
+    return "\n".join(
+        [
+            INTRODUCTION,
+            *itertools.starmap(section, SUBJECTS.items()),
+            "## Missing\n\nUpstream also has these. Each raises `NotImplementedError`.\n",
+            textwrap.fill(missing, 100) + "\n",
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -69,17 +69,56 @@ void bind_operator_rules(py::module_& module) {
   module.def("gives_float32_for_integers", gives_float32_for_integers);
 }
 
+void bind_catalogue(py::module_& module) {
+  const auto declared = [](auto Operator::* field) {
+    return [field](const Definition& self) { return self.declared.*field; };
+  };
+  const auto names = [](const char* Operator::* field) {
+    return [field](const Definition& self) { return split_names(self.declared.*field); };
+  };
+  py::enum_<Chips>(module, "Chips")
+      .value("ALL", Chips::kAll)
+      .value("FROM_A3", Chips::kFromA3)
+      .value("ONLY_950", Chips::kOnly950)
+      .value("BEFORE_950", Chips::kBefore950);
+  py::class_<Definition>(module, "OperatorInfo")
+      .def_readonly("name", &Definition::qualified_name)
+      .def_readonly("source", &Definition::source)
+      .def_property_readonly(
+          "differentiable",
+          [](const Definition& self) { return self.declared.gradient.index() > 0; })
+      .def_property_readonly("chips", declared(&Operator::chips))
+      .def_property_readonly("tuned", declared(&Operator::tuned))
+      .def_property_readonly("limits", declared(&Operator::limits))
+      .def_property_readonly("notes", declared(&Operator::notes))
+      .def_property_readonly("lacks", names(&Operator::lacks))
+      .def_property_readonly("ignores", names(&Operator::ignores))
+      .def_property_readonly("on_host", names(&Operator::on_host))
+      .def_property_readonly("kernel",
+                             [](const Definition& self) {
+                               return c10::toString(self.signature.schema().operator_name());
+                             })
+      .def("unread", &Definition::unread)
+      .def("forget_reads", [](const Definition& self) { self.signature.read = 0; });
+  module.def("catalogue", [] {
+    py::list all;
+    for (const Definition& definition : definitions()) {
+      all.append(py::cast(definition, py::return_value_policy::reference));
+    }
+    return all;
+  });
+  module.def("legacy_differentiable", [] {
+    std::vector<std::string> names;
+    for (const Entry& entry : catalogue()) {
+      if (entry.autograd || has_own_derivative(entry.name)) names.push_back(entry.name);
+    }
+    return names;
+  });
+}
+
 void bind_runtime(py::module_& module) {
   refuse_gradients_by_default();
   module.def("install", install);
-  module.def("catalogue", [] {
-    py::list rows;
-    for (const Entry& entry : catalogue()) {
-      rows.append(py::make_tuple(entry.name, entry.tuned, entry.lacks, entry.limits,
-                                 entry.autograd || has_own_derivative(entry.name)));
-    }
-    return rows;
-  });
   module.def("initialize", initialize);
   module.def("is_initialized", is_initialized);
   module.def("is_in_bad_fork", is_in_bad_fork);
@@ -144,6 +183,7 @@ PYBIND11_MODULE(_C, module) {
       [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
   foothill::npu::bind_machine(module);
   foothill::npu::bind_operator_rules(module);
+  foothill::npu::bind_catalogue(module);
   foothill::npu::bind_runtime(module);
   foothill::npu::bind_graph(module);
   foothill::npu::bind_memory(module);

@@ -45,12 +45,21 @@ def call(*args, **kwargs):
 
 
 def find(name):
+    """The operator "npu.npu_gelu", "npu.npu_max.dim", or just "npu_gelu"."""
+    name = name if "." in name else f"npu.{name}"
     namespace, packet, overload = f"{name}.default".split(".")[:3]
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
 
 
 def qkv(tokens=5):
     return half(2, 2, tokens, 16), half(2, 2, 7, 16), half(2, 2, 7, 16)
+
+
+def arguments_of(name, sample):
+    """A sample's arguments, by name."""
+    args, kwargs = sample()
+    names = (argument.name for argument in find(name)._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def into_out(name, sample):
@@ -75,6 +84,12 @@ def on_950(sample):
     return sample
 
 
+def with_variants(sample, *variants):
+    """Each variant gives a dictionary of changes that make the operator read further arguments."""
+    sample.variants = variants
+    return sample
+
+
 def hiding(what, sample):
     """Marks the sample of an operator whose schema hides `what` from opcheck."""
     sample.hides = what
@@ -83,8 +98,9 @@ def hiding(what, sample):
 
 def samples_of_families():
     found = {}
+    sys.path.append(str(Path(__file__).with_name("ops")))
     for path in sorted(Path(__file__).parent.rglob("test_*.py")):
-        if path.parent.name != "graph" and "\nSAMPLES = " in path.read_text():
+        if path.parent.name != "core" and "\nSAMPLES = " in path.read_text():
             sys.path.append(str(path.parent))
             found |= importlib.import_module(path.stem).SAMPLES
     return found

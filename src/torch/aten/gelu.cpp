@@ -19,7 +19,6 @@
 namespace foothill::npu::aten_gelu {
 namespace {
 
-using at::Tensor;
 using torch::jit::Stack;
 
 /// Puts the chip's form in place of the caller's. Returns whether that is the tanh form.

@@ -121,7 +121,7 @@ at::Tensor full_rows(at::Tensor mask, std::int64_t keys) {
   return mask.expand({-1, -1, -1, keys});
 }
 
-Problem problem_of(const Checks& check, const Arguments& arguments) {
+Problem problem_of(const Call& check, const Arguments& arguments) {
   const at::Tensor& query = arguments["query"].tensor();
   const at::Tensor& key = arguments.required("key");
   const at::Tensor& value = arguments.required("value");
@@ -129,10 +129,10 @@ Problem problem_of(const Checks& check, const Arguments& arguments) {
   const double dropout = arguments["dropout_p"].real();
   check_order(check.op(), key);
   check_order(check.op(), value);
-  TORCH_CHECK(
-      is_supported(query, key, value, bias, dropout, true), check.op(),
-      ": these arguments need another backend. Call scaled_dot_product_attention, which picks one");
-  check.tensor("attn_bias", bias, {at::kHalf, at::kBFloat16, at::kFloat});
+  check.require(
+      is_supported(query, key, value, bias, dropout, true),
+      "these arguments need another backend. Call scaled_dot_product_attention, which picks one");
+  check.check_tensor("attn_bias", bias, {at::kHalf, at::kBFloat16, at::kFloat});
   const Argument scale = arguments["scale"];
   Problem problem(extents_of(check, "query", query, "BNSD", query.size(1)),
                   extents_of(check, "value", value, "BNSD", value.size(1)), query.scalar_type(),
@@ -188,9 +188,8 @@ at::Tensor scalar_on_device(std::uint64_t value, const at::Tensor& like) {
 
 Results forward(const Arguments& arguments) {
   const at::Tensor& query = arguments["query"].tensor();
-  const Checks check(arguments.op(), "query", query);
-  TORCH_CHECK_NOT_IMPLEMENTED(!arguments["return_debug_mask"].flag(), check.op(),
-                              ": return_debug_mask is not implemented");
+  const Call check(arguments.op(), "query", query);
+  check.implemented(!arguments["return_debug_mask"].flag(), "return_debug_mask");
   Problem problem = problem_of(check, arguments);
   Dropout& dropout = problem.attention.dropout;
   if (dropout.keep < 1) {
@@ -219,7 +218,7 @@ Results forward(const Arguments& arguments) {
 
 Results backward(const Arguments& arguments) {
   const at::Tensor& query = arguments["query"].tensor();
-  const Checks check(arguments.op(), "query", query);
+  const Call check(arguments.op(), "query", query);
   Problem problem = problem_of(check, arguments);
   Dropout& dropout = problem.attention.dropout;
   if (dropout.keep < 1) {

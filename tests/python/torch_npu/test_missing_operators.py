@@ -28,11 +28,9 @@ def test_operators_keep_the_module_that_fx_prints():
         assert torch_npu.defined_later.__module__ == "torch._ops.npu"
 
 
-def test_every_operator_is_listed_and_the_page_is_current():
-    listed = {name for name, *_ in _C.catalogue()}
-    defined = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
-    public = {name for name in defined if name.startswith(("npu::", "atb::", "mindiesd::"))}
-    assert {name for name in public - listed if "::_" not in name} == set()
-    assert listed <= defined
+def test_the_reference_is_current_and_lists_every_operator():
     tool = runpy.run_path(str(Path(__file__).parents[3] / "tools" / "operators_page.py"))
-    assert tool["PAGE"].read_text() == tool["page"](), "run tools/operators_page.py"
+    page = tool["page"]()
+    assert tool["PAGE"].read_text() == page, "run tools/operators_page.py"
+    public = filter(tool["is_public"], _C.catalogue())
+    assert [op.name for op in public if f"[{tool['short'](tool['packet'](op))}]" not in page] == []

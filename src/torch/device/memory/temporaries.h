@@ -2,8 +2,6 @@
 
 #include <ATen/core/ivalue.h>
 
-#include <vector>
-
 #include "torch/device/memory/memory_pool.h"
 #include "torch/device/runtime/ivalues.h"
 
@@ -12,9 +10,9 @@ namespace foothill::npu {
 /// Runs the body of one of our operators. Of the tensors that it makes, only its results count as
 /// the program's memory, with any argument that it has grown.
 template <class Body>
-std::vector<c10::IValue> with_temporaries(const c10::FunctionSchema& schema,
-                                          c10::ArrayRef<c10::IValue> arguments, const Body& body) {
-  std::vector<c10::IValue> results = [&] {
+auto with_temporaries(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments,
+                      const Body& body) {
+  auto results = [&] {
     const MemoryPool::Temporaries temporaries;
     return body();
   }();

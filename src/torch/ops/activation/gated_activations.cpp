@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "torch/ops/core/argument_hazards.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/composed_quant.h"
 #include "torch/ops/quant/row_groups.h"
@@ -11,7 +9,6 @@
 namespace foothill::npu::gated_activations {
 namespace {
 
-using at::Tensor;
 using enum Code;
 
 /// What passes through the activation, and what multiplies it.
@@ -51,7 +48,7 @@ struct Clipping {
 };
 
 Tensor plain_swiglu(const Tensor& x, std::int64_t dim, bool gate_first) {
-  if (gate_first && x.sym_numel() > 0) return invoke("npu::npu_swiglu", {x, dim})[0].toTensor();
+  if (gate_first && x.sym_numel() > 0) return invoke("npu_swiglu", {x, dim})[0].toTensor();
   const auto [gate, linear] = halves_of(x, dim, gate_first);
   return invoke("aten::silu", {gate})[0].toTensor().mul_(linear).contiguous();
 }
@@ -60,11 +57,11 @@ Tensor plain_swiglu(const Tensor& x, std::int64_t dim, bool gate_first) {
 Tensor swiglu_by_mode(const Call& call, const Tensor& x, std::int64_t dim, std::int64_t mode) {
   const c10::SymDimVector halved = halved_shape(call, "x", dim);
   const Clipping clipped{call.real("clamp_limit"), call.real("glu_alpha"), call.real("glu_bias")};
-  TORCH_CHECK(std::isfinite(clipped.limit) && clipped.limit > 0, call.op(),
-              ": clamp_limit should be positive finite, but got ", clipped.limit);
-  TORCH_CHECK(std::isfinite(clipped.alpha) && std::isfinite(clipped.bias), call.op(),
-              ": glu_alpha and glu_bias should be finite, but got ", clipped.alpha, " and ",
-              clipped.bias);
+  call.require(std::isfinite(clipped.limit) && clipped.limit > 0,
+               "clamp_limit should be positive finite, but got ", clipped.limit);
+  call.require(std::isfinite(clipped.alpha) && std::isfinite(clipped.bias),
+               "glu_alpha and glu_bias should be finite, but got ", clipped.alpha, " and ",
+               clipped.bias);
   const bool gate_first = call.flag("activate_left");
   if (mode == 0) return plain_swiglu(x, dim, gate_first);
   return clipped(mode == 1 ? alternate_of(x, dim, halved) : halves_of(x, dim, gate_first));
@@ -79,7 +76,7 @@ void mark_ungrouped(const Tensor& rows, const std::vector<Band>& groups) {
 
 c10::SymInt group_count(const Call& call, Dtypes dtypes) {
   const Tensor list = call.tensor("group_index", dtypes, 1);
-  call.checks().not_empty("group_index", list);
+  call.check_not_empty("group_index", list);
   return list.defined() ? list.sym_size(0) : 1;
 }
 
@@ -110,7 +107,7 @@ c10::SymIntArrayRef rows_shape(const Tensor& x) { return x.sym_sizes().slice(0, 
 
 Results clipped_swiglu(const Call& call) {
   const Tensor x = call.tensor("x", kFloats);
-  call.rank("x", 2, 8);
+  call.tensor("x", {}, 2, 8);
   const std::int64_t dim = call.axis("dim", x.dim());
   const c10::SymDimVector halved = halved_shape(call, "x", dim);
   group_count(call, {at::kLong});
@@ -128,21 +125,21 @@ Results clipped_swiglu(const Call& call) {
 
 Results swiglu_quant(const Call& call) {
   const Tensor x = call.tensor("x", kFloats);
-  call.rank("x", 2, 8);
+  call.tensor("x", {}, 2, 8);
   c10::SymDimVector shape = halved_shape(call, "x", x.dim() - 1);
   const bool dynamic = call.mode("quant_mode", {0, 1}) == 1;
   const Grouping grouping =
       call.mode("group_list_type", {0, 1}) == 0 ? Grouping::kEnds : Grouping::kSizes;
   const Code code = code_argument(call, "dst_type", {kInt8, kInt4});
-  TORCH_CHECK(x.sym_size(-1) <= 8192 && (code == kInt8 || x.sym_size(-1) % 4 == 0), call.op(),
-              ": the last dimension of x must be at most 8192, and for int4 a multiple of 4, but ",
-              "got shape ", x.sym_sizes());
+  call.require(x.sym_size(-1) <= 8192 && (code == kInt8 || x.sym_size(-1) % 4 == 0),
+               "the last dimension of x must be at most 8192, and for int4 a multiple of 4, but ",
+               "got shape ", x.sym_sizes());
   const c10::SymInt count = group_count(call, {at::kInt});
   const Tensor smooth = by_group(call, "smooth_scales", {at::kFloat}, count, shape.back());
   const Tensor offsets = by_group(call, "offsets", {at::kFloat}, count, shape.back());
   if (!dynamic && (smooth.defined() || offsets.defined())) {
-    call.checks().shape("offsets, like smooth_scales,", call.needed("offsets"),
-                        {call.needed("smooth_scales").sym_sizes()});
+    call.check_shape("offsets, like smooth_scales,", call.needed("offsets"),
+                     {call.needed("smooth_scales").sym_sizes()});
   }
 
   const Tensor y = plain_swiglu(x.to(at::kFloat), -1, call.flag("activate_left"));
@@ -172,14 +169,14 @@ Tensor dequantized(const Call& call, const c10::SymInt& count, const std::vector
   const Tensor x = call.tensor("x");
   const Tensor weight_scale = by_group(call, "weight_scale", {at::kFloat}, count, x.sym_size(-1));
   if (x.scalar_type() != at::kInt) {
-    TORCH_CHECK(!call.given("activation_scale") && !call.given("bias"), call.op(),
-                ": activation_scale and bias must be None unless x is int32");
-    TORCH_CHECK_NOT_IMPLEMENTED(!weight_scale.defined(), call.op(),
-                                ": weight_scale is not implemented unless x is int32");
+    call.require(!call.given("activation_scale") && !call.given("bias"),
+                 "activation_scale and bias must be None unless x is int32");
+    call.require<c10::NotImplementedError>(!weight_scale.defined(),
+                                           "weight_scale is not implemented unless x is int32");
     return x.to(at::kFloat);
   }
-  TORCH_CHECK(!call.given("bias") || !call.given("group_index"), call.op(),
-              ": bias must be None when group_index is given");
+  call.require(!call.given("bias") || !call.given("group_index"),
+               "bias must be None when group_index is given");
   if (!on_950) call.tensor("bias", {at::kInt});
   const Tensor bias =
       by_group(call, "bias", {at::kInt, at::kFloat, at::kHalf, at::kBFloat16}, 1, x.sym_size(-1));
@@ -220,7 +217,7 @@ void report_950_options(const Call& call, std::int64_t rank) {
 
 Results dequant_swiglu_quant(const Call& call) {
   const Tensor x = call.tensor("x", {at::kInt, at::kHalf, at::kBFloat16});
-  call.rank("x", 2, 8);
+  call.tensor("x", {}, 2, 8);
   const bool dynamic = call.mode("quant_mode", {0, 1}) == 1;
   const std::int64_t mode = call.mode("swiglu_mode", {0, 1, 2});
   const bool on_950 = is_chip(Generation::k950);
@@ -235,11 +232,12 @@ Results dequant_swiglu_quant(const Call& call) {
   const c10::SymInt width = halved_shape(call, "x", dim).back();
   const c10::SymInt count = group_count(call, {at::kLong});
   if (call.given("group_index")) {
-    TORCH_CHECK(dim == x.dim() - 1, call.op(),
-                ": group_index must be None unless activate_dim is the last dimension");
-    TORCH_CHECK(on_950 || (width <= 10496 && width % 64 == 0), call.op(), ": with group_index, ",
-                "half the last dimension of x must be a multiple of 64 up to 10496, but got shape ",
-                x.sym_sizes());
+    call.require(dim == x.dim() - 1,
+                 "group_index must be None unless activate_dim is the last dimension");
+    call.require(
+        on_950 || (width <= 10496 && width % 64 == 0), "with group_index, ",
+        "half the last dimension of x must be a multiple of 64 up to 10496, but got shape ",
+        x.sym_sizes());
   }
   if (!dynamic) call.tensor("quant_scale", {at::kFloat});
   const Tensor quant_scale = by_group(call, "quant_scale", kFloats, count, width);
@@ -255,12 +253,12 @@ Results dequant_swiglu_quant(const Call& call) {
   if (dynamic) {
     report_ignored(call, "quant_offset", "in the dynamic mode");
     apply(&Tensor::mul_, rows, groups, quant_scale);
-    std::tie(codes, scale) = encoded_by_row(call.checks(), y, code, traits(code).largest, rounding);
+    std::tie(codes, scale) = encoded_by_row(call, y, code, traits(code).largest, rounding);
     mark_ungrouped(scale.flatten(), groups);
   } else {
     apply(&Tensor::div_, rows, groups, quant_scale);
     shift(rows, groups, quant_offset);
-    codes = encoded(call.checks(), y, code, rounding);
+    codes = encoded(call, y, code, rounding);
     scale = mark_unwritten(call.empty(rows_shape(y), at::kFloat));
   }
   mark_ungrouped(codes.flatten(0, -2), groups);
@@ -269,7 +267,7 @@ Results dequant_swiglu_quant(const Call& call) {
 
 Tensor checked_mx_input(const Call& call) {
   code_argument(call, "dst_type", {kE4M3, kE5M2, kE2M1, kE1M2});
-  call.rank("x", 2, 7);
+  call.tensor("x", {}, 2, 7);
   return call.tensor("x", kHalves).to(at::kFloat);
 }
 
@@ -277,7 +275,7 @@ Results swiglu_mx_quant(const Call& call) {
   const Tensor x = checked_mx_input(call);
   const Tensor y =
       swiglu_by_mode(call, x, call.axis("activate_dim", x.dim()), call.mode("swiglu_mode", {0, 1}));
-  return invoke("npu::npu_dynamic_mx_quant", {y},
+  return invoke("npu_dynamic_mx_quant", {y},
                 {{"axis", call.axis("axis", x.dim())},
                  {"round_mode", call["round_mode"]},
                  {"dst_type", call["dst_type"]},
@@ -296,7 +294,7 @@ Results along_both_axes(const Call& call, const Tensor& y) {
   };
   if (!call.given("group_index")) return quantize("npu::npu_dynamic_mx_quant_with_dual_axis", {y});
   group_count(call, {at::kLong});
-  call.rank("x", 2, 2);
+  call.tensor("x", {}, 2, 2);
   const std::vector<Band> groups = row_groups(call, "group_index", Grouping::kEnds, y.sym_size(0));
   // Rows of zeros change no scale, so they can join the last group.
   if (!groups.empty()) y.slice(0, groups.back().first + groups.back().count).zero_();
@@ -323,12 +321,12 @@ Results swiglu_backward_mx_quant_with_dual_axis(const Call& call) {
   const auto gate_first = [&](const Tensor& tensor) {
     return call.flag("activate_left") ? tensor : tensor.roll_symint(dy.sym_size(-1), -1);
   };
-  const Results dx = invoke("npu::npu_swiglu_backward", {dy.to(at::kFloat), gate_first(x)});
+  const Results dx = invoke("npu_swiglu_backward", {dy.to(at::kFloat), gate_first(x)});
   return along_both_axes(call, gate_first(dx[0].toTensor()));
 }
 
 Tensor gelu_of(const Tensor& x, std::string_view form) {
-  return invoke("npu::npu_gelu", {x}, {{"approximate", form}})[0].toTensor();
+  return invoke("npu_gelu", {x}, {{"approximate", form}})[0].toTensor();
 }
 
 std::string_view numbered_gelu(const Call& call) {
@@ -336,7 +334,7 @@ std::string_view numbered_gelu(const Call& call) {
 }
 
 std::int64_t checked_geglu_dim(const Call& call) {
-  call.rank("self", 1, 8);
+  call.tensor("self", {}, 1, 8);
   const std::int64_t dim = call.axis("dim", call.tensor("self", kFloats).dim());
   halved_shape(call, "self", dim);
   return dim;
@@ -363,7 +361,7 @@ Results geglu_grad(const Call& call) {
   const Tensor dx = call.empty(self.sym_sizes(), self.scalar_type());
   const Halves gradients = halves_of(dx, dim, call.flag("activate_left"));
   gradients.linear.copy_(dy.mul(half_sized("gelu")));
-  gradients.gate.copy_(invoke("npu::npu_gelu_backward", {dy.mul(x.linear), x.gate},
+  gradients.gate.copy_(invoke("npu_gelu_backward", {dy.mul(x.linear), x.gate},
                               {{"approximate", numbered_gelu(call)}})[0]
                            .toTensor());
   return {dx};
@@ -371,11 +369,11 @@ Results geglu_grad(const Call& call) {
 
 Results gelu_mul(const Call& call) {
   const Tensor input = call.tensor("input", kFloats);
-  call.rank("input", 2, 8);
+  call.tensor("input", {}, 2, 8);
   halved_shape(call, "input", input.dim() - 1);
-  TORCH_CHECK(input.sym_size(-1) <= 1024 && input.sym_numel() <= input.sym_size(-1) * 200000,
-              call.op(), ": input must have at most 200000 rows of at most 1024 elements, but got ",
-              "shape ", input.sym_sizes());
+  call.require(input.sym_size(-1) <= 1024 && input.sym_numel() <= input.sym_size(-1) * 200000,
+               "input must have at most 200000 rows of at most 1024 elements, but got ", "shape ",
+               input.sym_sizes());
   const auto [gate, linear] = halves_of(input.to(at::kFloat), -1, /*gate_first=*/true);
   return {gelu_of(gate, call.word("approximate", {"none", "tanh"}))
               .mul_(linear)
@@ -383,12 +381,12 @@ Results gelu_mul(const Call& call) {
 }
 
 Results gelu_quant(const Call& call) {
-  require_950(call.checks());
+  call.require_chip(Chips::kOnly950, "this operator");
   const Tensor self = call.tensor("self", kFloats);
-  call.rank("self", 1, 8);
+  call.tensor("self", {}, 1, 8);
   const bool dynamic = call.word("quant_mode", {"dynamic", "static"}) == "dynamic";
   const Code code = code_argument(call, "dst_type", {kInt8, kE4M3, kE5M2, kHiFloat8});
-  check_round_mode(call.checks(), call["round_mode"].toStringView(), code);
+  check_round_mode(call, call["round_mode"].toStringView(), code);
   const Tensor scale = call.shaped("input_scale", kFloats, {{self.sym_size(-1)}, {1}});
   const Tensor offset = call.shaped("input_offset", kFloats, {{self.sym_size(-1)}, {1}});
   if (!dynamic) call.needed("input_scale");
@@ -397,14 +395,14 @@ Results gelu_quant(const Call& call) {
   if (scale.defined()) y.mul_(scale);
   if (dynamic) {
     report_ignored(call, "input_offset", "in the dynamic mode");
-    const auto [codes, scales] = encoded_by_row(call.checks(), y, code, traits(code).largest);
+    const auto [codes, scales] = encoded_by_row(call, y, code, traits(code).largest);
     return {codes, scales};
   }
   if (offset.defined()) y.add_(offset);
-  return {encoded(call.checks(), y, code), Tensor()};
+  return {encoded(call, y, code), Tensor()};
 }
 
-const ComposedOperators kOperators{
+const Operators kOperators{
     {.schema = "npu_clipped_swiglu(Tensor x, *, Tensor? group_index=None, int dim=-1, float "
                "alpha=1.702, float limit=7.0, float bias=1.0, bool interleaved=True) -> Tensor",
      .run = clipped_swiglu},
@@ -438,8 +436,7 @@ const ComposedOperators kOperators{
     {.schema = "npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False) -> "
                "(Tensor, Tensor)",
      .run = geglu,
-     .autograd = true,
-     .statistics = {1}},
+     .gradient = Autodiff{.statistics = {1}}},
     {.schema = "npu_geglu_grad(Tensor grad_output, Tensor self, Tensor gelu, int dim=-1, int "
                "approximate=1, bool activate_left=False) -> Tensor",
      .run = geglu_grad},

@@ -8,16 +8,15 @@
 namespace foothill::npu::atb_arithmetic {
 namespace {
 
-using at::Tensor;
 using namespace serving;
 
 Results matmul_add_fp32(const Call& call) {
-  call.rank("x", 2, 3);
+  call.tensor("x", {}, 2, 3);
   const Tensor x = call.tensor("x", kHalves);
   const Tensor weight = call.tensor("weight", {x.scalar_type()}, x.dim());
   c10::SymDimVector sizes(x.sym_sizes());
   sizes.back() = weight.sym_size(-1);
-  call.checks().shape("weight", weight, {sizes});
+  call.check_shape("weight", weight, {sizes});
   sizes[x.dim() - 2] = x.sym_size(-1);
   const Tensor sums = call.shaped("C", {at::kFloat}, {sizes});
   check_atb_output(call, "C");
@@ -28,8 +27,7 @@ Results matmul_add_fp32(const Call& call) {
 Results quantize_per_tensor(const Call& call) {
   for (const char* name : {"x", "scale", "zero_point", "y"}) {
     const std::int64_t rank = call.given(name) ? call[name].toTensor().dim() : 0;
-    TORCH_CHECK(rank <= 8, call.op(), ": ", name,
-                ": an ATB tensor supports at most 8 dimensions, but got ", rank);
+    call.require(rank <= 8, name, ": an ATB tensor supports at most 8 dimensions, but got ", rank);
   }
   const Tensor x = call.tensor("x", kHalves);
   const Tensor scale = call.tensor("scale", {x.scalar_type()});
@@ -39,9 +37,9 @@ Results quantize_per_tensor(const Call& call) {
   const auto broadcast = [&](const char* name, const Tensor& factor) {
     if (factor.sym_numel() == 1) return factor.reshape({}).to(at::kFloat);
     const std::int64_t extra = x.dim() - factor.dim();
-    TORCH_CHECK(extra >= 0 && factor.sym_sizes() == x.sym_sizes().slice(extra), call.op(), ": ",
-                name, " must hold one value or have the last dimensions of x, ", x.sym_sizes(),
-                ", but got shape ", factor.sym_sizes());
+    call.require(extra >= 0 && factor.sym_sizes() == x.sym_sizes().slice(extra), name,
+                 " must hold one value or have the last dimensions of x, ", x.sym_sizes(),
+                 ", but got shape ", factor.sym_sizes());
     return factor.to(at::kFloat);
   };
   const Tensor codes = x.to(at::kFloat).div_(broadcast("scale", scale)).round_();
@@ -55,8 +53,8 @@ Results group_topk(const Call& call) {
   const Tensor scores = call.tensor("self", kHalves, 2);
   const std::int64_t experts = scores.sym_size(1).guard_int(__FILE__, __LINE__);
   const std::int64_t groups = call.integer("group_num", 1);
-  TORCH_CHECK(experts >= 1 && experts <= 1024 && experts % groups == 0, call.op(), ": self must ",
-              "have 1 to 1024 columns, a multiple of group_num, ", groups, ", but got ", experts);
+  call.require(experts >= 1 && experts <= 1024 && experts % groups == 0, "self must ",
+               "have 1 to 1024 columns, a multiple of group_num, ", groups, ", but got ", experts);
   const std::int64_t kept = call.integer("k", 1, groups);
   const std::int64_t summed = call.integer("n", 1, experts / groups);
   check_atb_output(call, "self");
@@ -69,7 +67,7 @@ Results group_topk(const Call& call) {
   return {};
 }
 
-const ComposedOperators kArithmetic{
+const Operators kArithmetic{
     {.schema = "atb::_npu_matmul_add_fp32(Tensor x, Tensor weight, Tensor(a!) C) -> ()",
      .run = matmul_add_fp32,
      .tuned = true},

@@ -16,7 +16,6 @@
 namespace foothill::npu::atb_attention {
 namespace {
 
-using at::Tensor;
 using attention::Grid;
 using attention::Item;
 using attention::Problem;
@@ -33,12 +32,11 @@ struct Operands {
 
 /// The rows of all heads may also lie side by side.
 Tensor by_head(const Call& call, const char* name, Dtypes dtypes, std::int64_t heads) {
-  call.rank(name, 2, 3);
+  call.tensor(name, {}, 2, 3);
   Tensor tensor = call.tensor(name, dtypes);
   const bool fits =
       tensor.dim() == 3 ? tensor.sym_size(1) == heads : tensor.sym_size(1) % heads == 0;
-  TORCH_CHECK(fits, call.op(), ": ", name, " must have ", heads, " heads, but got shape ",
-              tensor.sym_sizes());
+  call.require(fits, name, " must have ", heads, " heads, but got shape ", tensor.sym_sizes());
   if (tensor.dim() == 3) return tensor;
   return tensor.unflatten_symint(1, {heads, tensor.sym_size(1) / heads});
 }
@@ -48,16 +46,16 @@ std::pair<std::int64_t, std::int64_t> heads_of(const Call& call, const char* of_
                                                const char* of_key = "num_kv_heads") {
   const std::int64_t heads = call.integer(of_query, 1, kMostHeads);
   const std::int64_t given = call.integer(of_key, 0, heads);
-  TORCH_CHECK(given == 0 || heads % given == 0, call.op(), ": ", of_key, " must divide ", of_query,
-              ", ", heads, ", but got ", given);
+  call.require(given == 0 || heads % given == 0, of_key, " must divide ", of_query, ", ", heads,
+               ", but got ", given);
   return {heads, given == 0 ? heads : given};
 }
 
 Tensor cache_of(const Call& call, const char* name, c10::ScalarType dtype, std::int64_t heads) {
   Tensor cache = call.tensor(name, {dtype}, 4);
-  TORCH_CHECK(cache.sym_size(2) == heads && cache.sym_size(1) > 0 && cache.sym_size(1) % 16 == 0,
-              call.op(), ": ", name, " must have shape [blocks, a multiple of 16, ", heads,
-              ", width], but got ", cache.sym_sizes());
+  call.require(cache.sym_size(2) == heads && cache.sym_size(1) > 0 && cache.sym_size(1) % 16 == 0,
+               name, " must have shape [blocks, a multiple of 16, ", heads, ", width], but got ",
+               cache.sym_sizes());
   return cache;
 }
 
@@ -66,15 +64,15 @@ void check_rows(const Call& call, const char* name, const Tensor& tensor, const 
                 const c10::SymInt& width) {
   c10::SymDimVector sizes(other.sym_sizes());
   sizes.back() = width;
-  call.checks().shape(name, tensor, {sizes});
+  call.check_shape(name, tensor, {sizes});
 }
 
 Operands checked(const Call& call, const char* key, Operands in) {
   const c10::SymInt width = in.query.sym_size(-1);
   const c10::SymInt value_width = in.value.sym_size(-1);
-  TORCH_CHECK(value_width >= 1 && value_width <= width && width <= kMostWidth, call.op(),
-              ": a head of the query must be at most ", kMostWidth, " wide, and one of the value ",
-              "1 to as wide as that, but got ", width, " and ", value_width);
+  call.require(value_width >= 1 && value_width <= width && width <= kMostWidth,
+               "a head of the query must be at most ", kMostWidth, " wide, and one of the value ",
+               "1 to as wide as that, but got ", width, " and ", value_width);
   check_rows(call, key, in.key, in.value, width);
   return in;
 }
@@ -111,8 +109,7 @@ Tensor checked_out(const Call& call, const char* name, const Operands& in, Dtype
 }
 
 Integers lengths_of(const Call& call, const char* name) {
-  TORCH_CHECK(call.given(name) || call[name].isList(), call.op(), ": ", name,
-              " must be a tensor, but got None");
+  call.require(call.given(name) || call[name].isList(), name, " must be a tensor, but got None");
   return call.integers(name, 0, std::numeric_limits<std::int32_t>::max());
 }
 
@@ -304,7 +301,7 @@ Results flash_attention_v3(const Call& call) {
 /// A float16 mask is added to the scores. A bfloat16 one hides a key wherever it is not 0.
 Results flash_attention(const Call& call) {
   const Tensor given = call.tensor("mask", {call.tensor("query").scalar_type()});
-  call.rank("mask", 2, 4);
+  call.tensor("mask", {}, 2, 4);
   return attend_to_self(call, [&](Attend& it) {
     Problem& problem = it.problem;
     Tensor mask = given.dim() == 2 ? given.unsqueeze(0) : given;
@@ -335,15 +332,15 @@ Operands with_rope(const Call& call, const char* key, Operands in) {
 Results latent_attention(const Call& call) {
   const auto [heads, key_heads] = heads_of(call, "q_headnum", "kv_headnum");
   const Tensor query = call.tensor("q_nope", kHalves, 3);
-  call.checks().shape("q_nope", query, {{query.sym_size(0), heads, kLatentWidth}});
+  call.check_shape("q_nope", query, {{query.sym_size(0), heads, kLatentWidth}});
   const Tensor cache = cache_of(call, "ctkv", query.scalar_type(), key_heads);
   const Operands in = with_rope(call, "ctkv", {query, cache, cache});
   call.tensor("block_tables", {at::kInt}, 2);
   for (const auto& [name, usual] : {std::pair{"mask_type", "undefined"},
                                     {"calc_type", "calc_type_undefined"},
                                     {"cache_mode", "krope_ctkv"}}) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!call.given(name) || call[name].toStringView() == usual, call.op(),
-                                ": a ", name, " other than '", usual, "' is not implemented");
+    call.implemented(!call.given(name) || call[name].toStringView() == usual, "a ", name,
+                     " other than '", usual, "'");
   }
   const Tensor out = call.has("output") ? checked_out(call, "output", in, {query.scalar_type()})
                                         : call.empty(query.sym_sizes(), query.scalar_type());
@@ -361,9 +358,9 @@ Results ring_mla(const Call& call) {
   const Tensor query = call.tensor("q_nope", kHalves, 3);
   const c10::ScalarType dtype = query.scalar_type();
   const c10::SymInt tokens = query.sym_size(0);
-  call.checks().shape("q_nope", query, {{tokens, heads, kWidth}});
+  call.check_shape("q_nope", query, {{tokens, heads, kWidth}});
   const Tensor value = call.tensor("value", {dtype}, 3);
-  call.checks().shape("value", value, {{value.sym_size(0), key_heads, kWidth}});
+  call.check_shape("value", value, {{value.sym_size(0), key_heads, kWidth}});
   const Operands in = with_rope(call, "k_nope", {query, call.tensor("k_nope", {dtype}), value});
   call.word("kernel_type", {"kernel_type_high_precision", "kernel_type_default"});
   call.word("input_layout", {"type_bsnd"});
@@ -412,7 +409,7 @@ Results ring_mla(const Call& call) {
 constexpr const char* kLatentLacks = "mask, qseqlen, qk_descale, pv_descale";
 constexpr const char* kLatentLimits = "mask_type, calc_type and cache_mode other than the defaults";
 
-const ComposedOperators kAttention{
+const Operators kAttention{
     {.schema = "atb::_npu_paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, int "
                "num_kv_heads, int num_heads, float scale_value, Tensor block_table, Tensor "
                "context_lens, Tensor(a!) out, *, Tensor? workspace=None) -> ()",

@@ -11,11 +11,11 @@ namespace foothill::npu::attention {
 Arguments::Arguments(const c10::OperatorHandle& op, const torch::jit::Stack& stack)
     : NamedArguments(op.schema(), torch::jit::last(stack, op.schema().arguments().size())) {}
 
-const at::Tensor& Arguments::required(const char* name, const Checks& check, c10::ScalarType dtype,
+const at::Tensor& Arguments::required(const char* name, const Call& check, c10::ScalarType dtype,
                                       c10::SymIntArrayRef sizes) const {
   const at::Tensor& tensor = required(name);
-  check.tensor(name, tensor, {dtype});
-  check.shape(name, tensor, {sizes});
+  check.check_tensor(name, tensor, {dtype});
+  check.check_shape(name, tensor, {sizes});
   return tensor;
 }
 
@@ -49,26 +49,26 @@ void run_boxed(Kernel kernel, const c10::OperatorHandle& op, torch::jit::Stack* 
 }
 
 Results store_in_out(const Arguments& arguments, const Results& results) {
-  const Checks check(arguments.op(), "query", arguments["query"].tensor());
+  const Call check(arguments.op(), "query", arguments["query"].tensor());
   const c10::ArrayRef<c10::IValue> out = arguments["out"].value.toListRef();
-  TORCH_CHECK(out.size() == results.size(), check.op(), ": out must hold ", results.size(),
-              " tensors, but got ", out.size());
+  check.require(out.size() == results.size(), "out must hold ", results.size(),
+                " tensors, but got ", out.size());
   std::vector<std::size_t> wanted;
   for (std::size_t i = 0; i < out.size(); ++i) {
     const at::Tensor& result = results[i].toTensor();
     if (!result.defined() || (result.dim() == 1 && result.sym_size(0) == 0)) continue;
     const std::string name = c10::str("out[", i, "]");
-    check.tensor(name.c_str(), out[i].toTensor(), {result.scalar_type()});
-    check.shape(name.c_str(), out[i].toTensor(), {result.sym_sizes()});
+    check.check_tensor(name.c_str(), out[i].toTensor(), {result.scalar_type()});
+    check.check_shape(name.c_str(), out[i].toTensor(), {result.sym_sizes()});
     wanted.push_back(i);
   }
   for (const std::size_t i : wanted) out[i].toTensor().copy_(results[i].toTensor());
-  return out.vec();
+  return {out.begin(), out.end()};
 }
 
 Results empty_workspace(const Arguments& arguments) {
   const at::Tensor& query = arguments["query"].tensor();
-  const Checks check(arguments.op(), "query", query);
+  const Call check(arguments.op(), "query", query);
   return {new_output({0}, query.scalar_type(), query)};
 }
 

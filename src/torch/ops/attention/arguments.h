@@ -10,7 +10,7 @@
 #include <initializer_list>
 #include <vector>
 
-#include "torch/ops/core/checks.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/named_arguments.h"
 
 namespace foothill::npu::attention {
@@ -20,7 +20,7 @@ class Arguments : public NamedArguments {
   Arguments(const c10::OperatorHandle& op, const torch::jit::Stack& stack);
 
   using NamedArguments::required;
-  const at::Tensor& required(const char* name, const Checks& check, c10::ScalarType dtype,
+  const at::Tensor& required(const char* name, const Call& check, c10::ScalarType dtype,
                              c10::SymIntArrayRef sizes) const;
 
   /// The values of a list, or of a CPU vector. None has none.

@@ -8,24 +8,23 @@
 namespace foothill::npu::attention_merges {
 namespace {
 
-using at::Tensor;
 using namespace serving;
 
 Results attention_update(const Call& call) {
   const Tensors lse = call.tensors("lse", {at::kFloat});
   const Tensors outs = call.tensors("local_out", kFloats);
-  TORCH_CHECK(!lse.empty() && lse.size() <= 16 && lse.size() == outs.size(), call.op(),
-              ": lse and local_out must both hold 1 to 16 tensors, and as many, but got ",
-              lse.size(), " and ", outs.size());
+  call.require(!lse.empty() && lse.size() <= 16 && lse.size() == outs.size(),
+               "lse and local_out must both hold 1 to 16 tensors, and as many, but got ",
+               lse.size(), " and ", outs.size());
   const Tensor& first = outs[0];
-  call.checks().rank("local_out", first, 2, 2);
+  call.check_rank("local_out", first, 2, 2);
   const c10::SymInt width = first.sym_size(1);
-  TORCH_CHECK(width >= 8 && width <= 512 && width % 8 == 0, call.op(), ": the last dimension of ",
-              "local_out must be a multiple of 8 from 8 to 512, but got ", width);
+  call.require(width >= 8 && width <= 512 && width % 8 == 0, "the last dimension of ",
+               "local_out must be a multiple of 8 from 8 to 512, but got ", width);
   for (std::size_t i = 0; i < outs.size(); ++i) {
-    call.checks().tensor("local_out", outs[i], {first.scalar_type()});
-    call.checks().shape("local_out", outs[i], {first.sym_sizes()});
-    call.checks().shape("lse", lse[i], {{first.sym_size(0)}});
+    call.check_tensor("local_out", outs[i], {first.scalar_type()});
+    call.check_shape("local_out", outs[i], {first.sym_sizes()});
+    call.check_shape("lse", lse[i], {{first.sym_size(0)}});
   }
   const bool returns_lse = call.mode("update_type", {0, 1}) == 1;
   const auto [out, total] = merged(at::stack(lse), at::stack(outs));
@@ -35,9 +34,8 @@ Results attention_update(const Call& call) {
 /// npu_fusion_attention keeps the statistics of each packed sequence head by head.
 Tensor token_by_token(const Call& call, const Tensor& statistics) {
   Tensor reordered = statistics.new_empty(statistics.sizes());
-  for (const auto [first, count] :
-       attention::packed_spans(call.checks(), "actual_seq_qlen", call.integers("actual_seq_qlen"),
-                               statistics.size(0), false)) {
+  for (const auto [first, count] : attention::packed_spans(
+           call, "actual_seq_qlen", call.integers("actual_seq_qlen"), statistics.size(0), false)) {
     const Tensor by_head = statistics.narrow(0, first, count).reshape({statistics.size(1), count});
     reordered.narrow(0, first, count).copy_(by_head.t());
   }
@@ -50,11 +48,11 @@ Results ring_attention_update(const Call& call) {
   const Tensor before = call.tensor("prev_attn_out", kFloats, 3);
   const Tensor now = call.shaped("cur_attn_out", {before.scalar_type()}, {before.sym_sizes()});
   const c10::SymInt heads = call.tensor("prev_softmax_max", {}, packed ? 3 : 4).sym_size(1);
-  TORCH_CHECK(packed || (heads > 0 && before.sym_size(2) % heads == 0), call.op(), ": the last ",
-              "dimension of prev_attn_out must divide into the ", heads,
-              " heads of prev_softmax_max, but got shape ", before.sym_sizes());
-  TORCH_CHECK(packed || !by_token, call.op(),
-              ": input_softmax_layout 'TND' needs input_layout 'TND', but got 'SBH'");
+  call.require(packed || (heads > 0 && before.sym_size(2) % heads == 0), "the last ",
+               "dimension of prev_attn_out must divide into the ", heads,
+               " heads of prev_softmax_max, but got shape ", before.sym_sizes());
+  call.require(packed || !by_token,
+               "input_softmax_layout 'TND' needs input_layout 'TND', but got 'SBH'");
   const c10::SymDimVector sizes =
       packed ? c10::SymDimVector{before.sym_size(0), before.sym_size(1), kRepeats}
              : c10::SymDimVector{before.sym_size(1), heads, before.sym_size(0), kRepeats};
@@ -82,7 +80,7 @@ Results ring_attention_update(const Call& call) {
   return {out.copy_(merged(lse, outs).first.reshape(out.sizes())), max, sum};
 }
 
-const ComposedOperators kMerges{
+const Operators kMerges{
     {.schema = "npu_attention_update(Tensor[] lse, Tensor[] local_out, int update_type) -> "
                "(Tensor, Tensor)",
      .run = attention_update},

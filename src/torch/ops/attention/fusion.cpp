@@ -13,8 +13,8 @@
 #include "torch/ops/attention/masks.h"
 #include "torch/ops/attention/problem.h"
 #include "torch/ops/core/argument_hazards.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu::attention::fusion {
@@ -41,7 +41,7 @@ struct Operands {
   const at::Tensor& query;
   const at::Tensor& key;
   const at::Tensor& value;
-  Checks check;
+  Call check;
   std::string layout;
   Extents queries;
   Extents values;
@@ -58,12 +58,12 @@ Operands::Operands(const Arguments& arguments)
   TORCH_CHECK(heads > 0, op, ": head_num must > 0, but got ", heads);
   TORCH_CHECK(heads <= kMostHeads, op, ": head_num must be at most ", kMostHeads, ", but got ",
               heads);
-  check.tensor("query", query, {at::kHalf, at::kBFloat16, at::kFloat});
+  check.check_tensor("query", query, {at::kHalf, at::kBFloat16, at::kFloat});
   for (const char* name : {"query", "key", "value"}) {
     const at::Tensor& tensor = arguments[name].tensor();
     TORCH_CHECK(tensor.dim() == 3 || tensor.dim() == 4, op, ": The shapes of the input ", name,
                 " should be 3 or 4 dimensional, but got ", tensor.dim(), "-dimensional");
-    check.tensor(name, tensor, {query.scalar_type()});
+    check.check_tensor(name, tensor, {query.scalar_type()});
   }
   for (char& c : layout) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
   TORCH_CHECK(
@@ -74,7 +74,7 @@ Operands::Operands(const Arguments& arguments)
   queries = extents_of(check, "query", query, layout, heads);
   TORCH_CHECK(queries.width >= 1 && queries.width <= kMostWidth, op,
               ": a head of query must be 1 to ", kMostWidth, " wide, but got ", queries.width);
-  check.rank("key", key, query.dim(), query.dim());
+  check.check_rank("key", key, query.dim(), query.dim());
   const c10::SymInt key_heads = layout.ends_with('H')
                                     ? key.sym_size(-1) / queries.width
                                     : key.sym_size(static_cast<std::int64_t>(layout.find('N')));
@@ -84,8 +84,8 @@ Operands::Operands(const Arguments& arguments)
   values = extents_of(check, "value", value, layout, key_heads.guard_int(__FILE__, __LINE__));
   TORCH_CHECK(values.batch == queries.batch, op, ": query and value must have one batch size, but ",
               "got shapes ", query.sym_sizes(), " and ", value.sym_sizes());
-  check.shape("key", key,
-              {sizes_of({values.batch, values.heads, values.tokens, queries.width}, layout)});
+  check.check_shape("key", key,
+                    {sizes_of({values.batch, values.heads, values.tokens, queries.width}, layout)});
   TORCH_CHECK(values.width >= 1 && values.width <= queries.width, op, ": a head of value must be ",
               "1 to ", queries.width, " wide, as one of key is, but got ", values.width);
 }
@@ -101,32 +101,33 @@ bool is_compressed(const Operands& in, const at::Tensor& pse) {
 }
 
 void check_mask(const Operands& in, const at::Tensor& mask, std::int64_t mode) {
-  in.check.tensor("atten_mask", mask, {at::kBool, at::kByte});
+  in.check.check_tensor("atten_mask", mask, {at::kBool, at::kByte});
   if (!mask.defined()) return;
   if (!reads_mask(mode)) return check_compressed_mask(in.check, mask, mode);
-  if (in.packed()) return in.check.rank("atten_mask", mask, 2, 2);
+  if (in.packed()) return in.check.check_rank("atten_mask", mask, 2, 2);
   const auto& [batch, heads, rows, width] = in.queries;
   const c10::SymInt& keys = in.values.tokens;
   if (mode == kPrefix) {
-    return in.check.shape("atten_mask", mask, {{batch, 1, rows, keys}, {batch, heads, rows, keys}});
+    return in.check.check_shape("atten_mask", mask,
+                                {{batch, 1, rows, keys}, {batch, heads, rows, keys}});
   }
-  in.check.shape(
+  in.check.check_shape(
       "atten_mask", mask,
       {{rows, keys}, {1, 1, rows, keys}, {batch, 1, rows, keys}, {batch, heads, rows, keys}});
 }
 
 void check_pse(const Operands& in, const at::Tensor& pse, std::int64_t mode) {
-  in.check.tensor("pse", pse, {in.query.scalar_type()});
+  in.check.check_tensor("pse", pse, {in.query.scalar_type()});
   if (!pse.defined()) return;
-  TORCH_CHECK(mode != kLastIsBand && mode != kFirstIsBand, in.check.op(),
-              ": pse cannot be used with sparse_mode ", mode);
+  in.check.require(mode != kLastIsBand && mode != kFirstIsBand,
+                   "pse cannot be used with sparse_mode ", mode);
   if (is_compressed(in, pse)) return;
-  TORCH_CHECK(!in.packed(), in.check.op(), ": in the layout TND, pse must be the last ", kAlibiRows,
-              " rows of an ALiBi bias, but got shape ", pse.sym_sizes());
+  in.check.require(!in.packed(), "in the layout TND, pse must be the last ", kAlibiRows,
+                   " rows of an ALiBi bias, but got shape ", pse.sym_sizes());
   const auto& [batch, heads, rows, width] = in.queries;
   const c10::SymInt& keys = in.values.tokens;
-  in.check.shape("pse", pse,
-                 {{batch, heads, rows, keys}, {batch, heads, 1, keys}, {1, heads, rows, keys}});
+  in.check.check_shape(
+      "pse", pse, {{batch, heads, rows, keys}, {batch, heads, 1, keys}, {1, heads, rows, keys}});
 }
 
 /// All that can be checked without reading a tensor or a list of lengths.
@@ -153,15 +154,15 @@ void check_options(const Operands& in, const Arguments& arguments) {
   }
   check_mask(in, arguments["atten_mask"].tensor(), mode);
   check_pse(in, arguments["pse"].tensor(), mode);
-  in.check.tensor("sink", arguments["sink"].tensor(), {at::kFloat});
-  in.check.shape("sink", arguments["sink"].tensor(), {{in.queries.heads}});
-  in.check.tensor("dropout_mask", arguments["dropout_mask"].tensor(), {at::kByte});
+  in.check.check_tensor("sink", arguments["sink"].tensor(), {at::kFloat});
+  in.check.check_shape("sink", arguments["sink"].tensor(), {{in.queries.heads}});
+  in.check.check_tensor("dropout_mask", arguments["dropout_mask"].tensor(), {at::kByte});
 }
 
 /// One call on real tensors, as far as the forward and backward passes agree.
-class Call {
+class FusionCall {
  public:
-  Call(const Operands& in, const Arguments& arguments)
+  FusionCall(const Operands& in, const Arguments& arguments)
       : problem(in.queries, in.values, in.query.scalar_type(),
                 arguments.any_of({"scale", "scale_value"}).real()),
         in_(in),
@@ -271,8 +272,8 @@ class Call {
     const std::int64_t mode = arguments_["sparse_mode"].integer();
     if (reads_mask(mode)) {
       if (in_.packed()) {
-        in_.check.shape("atten_mask", mask,
-                        {{problem.longest(&Item::queries), problem.longest(&Item::keys)}});
+        in_.check.check_shape("atten_mask", mask,
+                              {{problem.longest(&Item::queries), problem.longest(&Item::keys)}});
       }
       problem.mask = Grid(mask, mask.dim() == 2 ? "SD" : "BNSD");
     }
@@ -312,7 +313,7 @@ class Call {
     if (pse.defined() && is_compressed(in_, pse)) {
       const std::int64_t heads = in_.queries.heads;
       const std::int64_t keys = problem.longest(&Item::keys);
-      in_.check.shape(
+      in_.check.check_shape(
           "a compressed pse", pse,
           {{std::ssize(problem.items), heads, kAlibiRows, keys}, {1, heads, kAlibiRows, keys}});
       // Its last row says nothing of the keys after a query.
@@ -320,9 +321,10 @@ class Call {
         const bool sees_ahead = item.band.end > 1 && item.keys.count > 1;
         return item.queries.count == item.keys.count && !sees_ahead && item.band.prefix == 0;
       };
-      TORCH_CHECK(std::ranges::all_of(problem.items, is_causal), in_.check.op(),
-                  ": a compressed pse needs as many queries as keys and a causal atten_mask, with ",
-                  "sparse_mode 2 or 3, or 0 and next_tockens=0");
+      in_.check.require(
+          std::ranges::all_of(problem.items, is_causal),
+          "a compressed pse needs as many queries as keys and a causal atten_mask, with ",
+          "sparse_mode 2 or 3, or 0 and next_tockens=0");
     }
     problem.bias = pse_grid(pse);
     problem.attention.bias_scale = problem.attention.scale;
@@ -369,7 +371,7 @@ Results forward(const Arguments& arguments) {
   std::int64_t offset = arguments["offset"].integer();
   std::int64_t scores = 0;  // Upstream too leaves it 0 on meta tensors.
   if (!in.query.is_meta()) {
-    Call call(in, arguments);
+    FusionCall call(in, arguments);
     call.report_hazards();
     Dropout& dropout = call.problem.attention.dropout;
     if (dropout.keep < 1 && !arguments["dropout_mask"]) {
@@ -404,14 +406,14 @@ Results forward_v3(const Arguments& arguments) {
 }
 
 /// A seed or an offset: an integer, or a tensor of one on the CPU or an npu.
-std::uint64_t random_state(const Checks& check, const Argument& argument) {
+std::uint64_t random_state(const Call& check, const Argument& argument) {
   if (argument.value.isInt()) return argument.integer();
   const at::Tensor& tensor = argument.tensor();
-  TORCH_CHECK(tensor.defined() && tensor.numel() == 1 && tensor.layout() == at::kStrided &&
-                  (tensor.is_cpu() || tensor.is_privateuseone()) &&
-                  (tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kInt),
-              check.op(), ": with dropout, ", argument.name,
-              " must be the tensor of one integer that the forward pass returned");
+  check.require(tensor.defined() && tensor.numel() == 1 && tensor.layout() == at::kStrided &&
+                    (tensor.is_cpu() || tensor.is_privateuseone()) &&
+                    (tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kInt),
+                "with dropout, ", argument.name,
+                " must be the tensor of one integer that the forward pass returned");
   // item() would be refused while a graph is captured.
   return tensor.scalar_type() == at::kLong ? *tensor.const_data_ptr<std::int64_t>()
                                            : *tensor.const_data_ptr<std::int32_t>();
@@ -447,7 +449,7 @@ void write_sink_gradient(const Operands& in, const Problem& problem, const at::T
 
 Results new_gradients(const Arguments& arguments) {
   const at::Tensor& query = arguments["query"].tensor();
-  const Checks check(arguments.op(), "query", query);
+  const Call check(arguments.op(), "query", query);
   const auto like = [&](const char* name) {
     const at::Tensor& tensor = arguments[name].tensor();
     if (tensor.defined()) return new_output(tensor.sym_sizes(), tensor.scalar_type(), query);
@@ -473,7 +475,7 @@ Results backward(const Arguments& arguments) {
   if (!arguments["pse"]) results[3] = at::Tensor();
   if (in.query.is_meta()) return results;
 
-  Call call(in, arguments);
+  FusionCall call(in, arguments);
   Dropout& dropout = call.problem.attention.dropout;
   if (dropout.keep < 1) {
     dropout.seed = random_state(in.check, arguments["seed"]);
@@ -497,10 +499,9 @@ Results backward(const Arguments& arguments) {
 
 Results dropout_gen_mask(const Arguments& arguments) {
   const at::Tensor& self = arguments["self"].tensor();
-  const Checks check(arguments.op(), "self", self);
+  const Call check(arguments.op(), "self", self);
   const double p = arguments["p"].real();
-  TORCH_CHECK(p >= 0 && p <= 1, check.op(),
-              ": dropout probability has to be between 0 and 1, but got ", p);
+  check.require(p >= 0 && p <= 1, "dropout probability has to be between 0 and 1, but got ", p);
   const std::vector<std::int64_t> sizes = arguments.integers(arguments["size"]);
   std::int64_t bits = 1;
   for (const std::int64_t size : sizes) {

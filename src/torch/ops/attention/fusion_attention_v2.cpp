@@ -7,23 +7,19 @@
 namespace foothill::npu::fusion_with_rope {
 namespace {
 
-using at::Tensor;
-
 /// Checks what only the second version has. Returns the query and the key, joined to their rope.
 std::pair<Tensor, Tensor> joined_operands(const Call& call) {
   const bool adds_before_scaling = call.mode("pse_type", {0, 1, 2, 3}) == 1;
-  TORCH_CHECK_NOT_IMPLEMENTED(adds_before_scaling || !call.given("pse"), call.op(),
-                              ": pse with a pse_type other than 1 is not implemented");
-  TORCH_CHECK(call.given("query_rope") == call.given("key_rope"), call.op(),
-              ": query_rope and key_rope must be given together, but got only one");
+  call.implemented(adds_before_scaling || !call.given("pse"), "pse with a pse_type other than 1");
+  call.require(call.given("query_rope") == call.given("key_rope"),
+               "query_rope and key_rope must be given together, but got only one");
   const auto joined = [&](const char* name, const char* rope_name) {
     Tensor front = call.tensor(name);
     if (!call.given(rope_name)) return front;
-    TORCH_CHECK_NOT_IMPLEMENTED(!call["input_layout"].toStringView().ends_with('H') &&
-                                    !call["input_layout"].toStringView().ends_with('h'),
-                                call.op(), ": ", rope_name,
-                                " in the layouts BSH and SBH is not implemented");
-    call.rank(name, 3, 4);
+    call.implemented(!call["input_layout"].toStringView().ends_with('H') &&
+                         !call["input_layout"].toStringView().ends_with('h'),
+                     rope_name, " in the layouts BSH and SBH");
+    call.tensor(name, {}, 3, 4);
     c10::SymDimVector sizes(front.sym_sizes());
     sizes.back() = call.tensor("query_rope", {}, front.dim()).sym_size(-1);
     return at::cat({front, call.shaped(rope_name, {front.scalar_type()}, {sizes})}, -1);
@@ -33,37 +29,37 @@ std::pair<Tensor, Tensor> joined_operands(const Call& call) {
 
 Results forward(const Call& call) {
   const auto [query, key] = joined_operands(call);
-  return invoke("npu::npu_fusion_attention", {query,
-                                              key,
-                                              call["value"],
-                                              call["head_num"],
-                                              call["input_layout"],
-                                              call["pse"],
-                                              call["padding_mask"],
-                                              call["atten_mask"],
-                                              call["scale"],
-                                              call["keep_prob"],
-                                              call["pre_tokens"],
-                                              call["next_tokens"],
-                                              call["inner_precise"],
-                                              call["prefix"],
-                                              call["actual_seq_qlen"],
-                                              call["actual_seq_kvlen"],
-                                              call["sparse_mode"],
-                                              call["gen_mask_parallel"],
-                                              call["sync"],
-                                              call["softmax_layout"],
-                                              call["sink"],
-                                              call["dropout_mask"],
-                                              call["seed"],
-                                              call["offset"]});
+  return invoke("npu_fusion_attention", {query,
+                                         key,
+                                         call["value"],
+                                         call["head_num"],
+                                         call["input_layout"],
+                                         call["pse"],
+                                         call["padding_mask"],
+                                         call["atten_mask"],
+                                         call["scale"],
+                                         call["keep_prob"],
+                                         call["pre_tokens"],
+                                         call["next_tokens"],
+                                         call["inner_precise"],
+                                         call["prefix"],
+                                         call["actual_seq_qlen"],
+                                         call["actual_seq_kvlen"],
+                                         call["sparse_mode"],
+                                         call["gen_mask_parallel"],
+                                         call["sync"],
+                                         call["softmax_layout"],
+                                         call["sink"],
+                                         call["dropout_mask"],
+                                         call["seed"],
+                                         call["offset"]});
 }
 
 Results backward(const Call& call) {
   const auto [query, key] = joined_operands(call);
   const auto same = [&](const char* name) { return std::pair{name, call[name]}; };
   const Results of_joined =
-      invoke("npu::npu_fusion_attention_grad",
+      invoke("npu_fusion_attention_grad",
              {query, key, call["value"], call["dy"], call["head_num"], call["input_layout"]},
              {same("pse"),
               same("atten_mask"),
@@ -101,7 +97,7 @@ Results backward(const Call& call) {
 constexpr const char* kLacks = "padding_mask, q_start_idx, kv_start_idx";
 constexpr const char* kLimits = "pse with a pse_type other than 1, rope in the layouts BSH and SBH";
 
-const ComposedOperators kFusion{
+const Operators kFusion{
     {.schema = "npu_fusion_attention_v2(Tensor query, Tensor key, Tensor value, int head_num, str "
                "input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? "
                "atten_mask=None, Tensor? query_rope=None, Tensor? key_rope=None, float scale=1., "
@@ -112,11 +108,11 @@ const ComposedOperators kFusion{
                "softmax_layout=\"\", Tensor? sink=None, Tensor? dropout_mask=None, int seed=0, int "
                "offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
      .run = forward,
-     .autograd = true,
+     .gradient = Autodiff{},
      .tuned = true,
+     .seeded = true,
      .lacks = kLacks,
-     .limits = kLimits,
-     .seeded = true},
+     .limits = kLimits},
     {.schema =
          "npu_fusion_attention_grad_v2(Tensor query, Tensor key, Tensor value, Tensor dy, int "
          "head_num, str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? "

@@ -3,8 +3,8 @@
 
 #include "torch/ops/attention/inference_call.h"
 #include "torch/ops/attention/problem.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/chip_checks.h"
 
 namespace foothill::npu::attention::inference {
 namespace {
@@ -13,9 +13,8 @@ namespace {
 constexpr std::size_t kIncreLayouts = 3;
 constexpr std::size_t kPromptLayouts = 6;
 
-std::int64_t checked_mode(const Checks& check, std::int64_t mode) {
-  TORCH_CHECK(mode >= 0 && mode <= kBandFromEnd, check.op(),
-              ": sparse_mode must be 0 to 4, but got ", mode);
+std::int64_t checked_mode(const Call& check, std::int64_t mode) {
+  check.require(mode >= 0 && mode <= kBandFromEnd, "sparse_mode must be 0 to 4, but got ", mode);
   return mode;
 }
 
@@ -37,9 +36,9 @@ Results infer_output(const Arguments& arguments) {
 Results infer_as_before(const Operands& in, const Arguments& arguments, std::int64_t mode) {
   TORCH_CHECK(!is_chip(Generation::k950), "Interface ", in.check.op(),
               " is no longer supported on Ascend950.");
-  TORCH_CHECK(in.packed() || in.values.width == in.queries.width, in.check.op(), ": the heads of ",
-              "query and value must have one width, but got ", in.queries.width, " and ",
-              in.values.width);
+  in.check.require(in.packed() || in.values.width == in.queries.width, "the heads of ",
+                   "query and value must have one width, but got ", in.queries.width, " and ",
+                   in.values.width);
   return {infer(in, arguments, mode).front()};
 }
 
@@ -53,8 +52,8 @@ Results prompt(const Arguments& arguments) {
 
 Results incre(const Arguments& arguments) {
   const Operands in(arguments, kIncreLayouts);
-  TORCH_CHECK(in.queries.tokens == 1, in.check.op(), ": query must have one token, but got ",
-              in.queries.tokens);
+  in.check.require(in.queries.tokens == 1, "query must have one token, but got ",
+                   in.queries.tokens);
   return infer_as_before(in, arguments, kMaskInBand);
 }
 

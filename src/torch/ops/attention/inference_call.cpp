@@ -30,9 +30,9 @@ enum ScaleMode : std::int64_t {
 };
 
 /// One call on real tensors.
-class Call {
+class InferenceCall {
  public:
-  Call(const Operands& in, const Arguments& arguments, std::int64_t mode)
+  InferenceCall(const Operands& in, const Arguments& arguments, std::int64_t mode)
       : problem(in.queries, in.values, in.query.scalar_type(),
                 arguments.any_of({"scale", "scale_value", "softmax_scale"}).real()),
         in_(in),
@@ -97,7 +97,7 @@ class Call {
   /// Moves spans to the right, so that they end `padding` tokens before the tensor does.
   void align_right(std::vector<Span>& spans, const Argument& padding, std::int64_t tokens) {
     if (!padding) return;
-    in_.check.tensor(padding.name, padding.tensor(), {at::kLong});
+    in_.check.check_tensor(padding.name, padding.tensor(), {at::kLong});
     TORCH_CHECK(padding.tensor().numel() == 1, op_, ": ", padding.name,
                 " must hold one value, but got shape ", padding.tensor().sizes());
     const std::int64_t size = larger(*padding.tensor().const_data_ptr<std::int64_t>(), 0);
@@ -182,8 +182,8 @@ class Call {
       c10::SymDimVector sizes(arguments_[cache].tensor().sym_sizes());
       if (in_.layout.starts_with('B')) sizes[0] = 1;
       sizes[in_.layout.find('S')] = tokens;
-      in_.check.tensor(name, arguments_[name].tensor(), {in_.value.scalar_type()});
-      in_.check.shape(name, arguments_[name].tensor(), {sizes});
+      in_.check.check_tensor(name, arguments_[name].tensor(), {in_.value.scalar_type()});
+      in_.check.check_shape(name, arguments_[name].tensor(), {sizes});
     }
     return separate_spans(arguments_["actual_shared_prefix_len"], 1, tokens.expect_int(),
                           "key_shared_prefix")[0]
@@ -257,7 +257,7 @@ class Call {
   Grid scale_grid(const char* name, const at::Tensor& given, const Argument& mode,
                   std::int64_t width) const {
     if (!given.defined()) return {};
-    in_.check.tensor(name, given, {at::kHalf, at::kBFloat16, at::kFloat});
+    in_.check.check_tensor(name, given, {at::kHalf, at::kBFloat16, at::kFloat});
     const at::Tensor values = given.to(at::kFloat);
     const std::int64_t heads = in_.values.heads;
     const std::int64_t items = std::ssize(problem.items);
@@ -269,7 +269,7 @@ class Call {
                     given.sizes());
         return {values.reshape({heads, width}), "ND"};
       case kPerHead:
-        in_.check.shape(name, values, {{heads}});
+        in_.check.check_shape(name, values, {{heads}});
         return {values, "N"};
       case kPerToken:
       case kPerHeadAndToken: {
@@ -277,17 +277,17 @@ class Call {
                     " cannot be used in the layout ", in_.layout, " without a block_table");
         const std::int64_t keys = larger(key_tokens_, values.dim() > 0 ? values.size(-1) : 0);
         if (mode.integer() == kPerHeadAndToken) {
-          in_.check.shape(name, values, {{items, heads, keys}});
+          in_.check.check_shape(name, values, {{items, heads, keys}});
           return {values, "BNS"};
         }
-        in_.check.shape(name, values, {{items, keys}, {1, items, keys}});
+        in_.check.check_shape(name, values, {{items, keys}, {1, items, keys}});
         return {values.reshape({items, keys}), "BS"};
       }
       case kPerPagedToken:
       case kPerHeadAndPagedToken: {
         TORCH_CHECK(in_.paged, op_, ": ", mode.name, " ", mode.integer(), " needs a block_table");
         const std::string_view layout = mode.integer() == kPerPagedToken ? "PS" : "PNS";
-        in_.check.shape(name, values, {sizes_of(in_.values, layout)});
+        in_.check.check_shape(name, values, {sizes_of(in_.values, layout)});
         return {pages_in_use(values), layout};
       }
       default:
@@ -300,7 +300,7 @@ class Call {
   /// `half` picks the key's or the value's part of arguments that hold both.
   CacheGrids cache_scales(const Argument& scale, const Argument& offset, const Argument& mode,
                           std::int64_t width, std::optional<std::int64_t> half = {}) const {
-    if (offset) in_.check.shape(offset.name, offset.tensor(), {scale.tensor().sym_sizes()});
+    if (offset) in_.check.check_shape(offset.name, offset.tensor(), {scale.tensor().sym_sizes()});
     const auto part = [&](const Argument& argument) {
       return argument && half ? argument.tensor()[*half] : argument.tensor();
     };
@@ -386,7 +386,7 @@ class Call {
     if (mode >= kCausalFromStart && (!ignores_mode || looks_compressed)) {
       check_compressed_mask(in_.check, mask, mode);
     } else {
-      in_.check.rank("atten_mask", mask, 2, 4);
+      in_.check.check_rank("atten_mask", mask, 2, 4);
       const std::string_view layout = mask.dim() == 4   ? "BNSD"
                                       : mask.dim() == 3 ? "BSD"
                                       : decodes_        ? "BD"
@@ -419,9 +419,9 @@ class Call {
                   item.keys.count, " and ", item.queries.count);
       total += item.queries.count * item.queries.count;
     }
-    in_.check.shape("atten_mask", mask,
-                    {in_.packed() ? c10::SymDimVector{total}
-                                  : c10::SymDimVector{items, query_tokens_, query_tokens_}});
+    in_.check.check_shape("atten_mask", mask,
+                          {in_.packed() ? c10::SymDimVector{total}
+                                        : c10::SymDimVector{items, query_tokens_, query_tokens_}});
     const at::Tensor whole =
         new_output({items, query_tokens_, key_tokens_}, mask.scalar_type(), mask).zero_();
     std::int64_t first = 0;
@@ -471,13 +471,13 @@ void quantize(const Operands& in, const Arguments& arguments, const at::Tensor& 
 }
 
 /// What upstream's documents allow or leave unenforced, and yet has failed on a chip.
-void report_hazards(const Call& call, const Arguments& arguments) {
+void report_hazards(const InferenceCall& call, const Arguments& arguments) {
   const std::string_view op = arguments.op();
   if (!op.starts_with("npu_fused_infer") || !finds_hazards()) return;
   for (const char* name : {"key", "value", "key_rope"}) {
     if (!arguments[name] || arguments[name].tensor().is_contiguous()) continue;
     report_argument(op, c10::str(name, " is not contiguous, which CANN refuses from 9.1 on"),
-                    "Call contiguous() on key, value and key_rope.");
+                    "InferenceCall contiguous() on key, value and key_rope.");
     break;
   }
   constexpr std::int64_t kMaskedKeys = 512;
@@ -497,7 +497,7 @@ Results infer(const Operands& in, const Arguments& arguments, std::int64_t mode)
   Results results = in.new_results();
   if (in.query.is_meta() || in.query.numel() == 0) return results;
 
-  Call call(in, arguments, mode);
+  InferenceCall call(in, arguments, mode);
   report_hazards(call, arguments);
   Problem& problem = call.problem;
   const at::Tensor& lse = results[1].toTensor();

@@ -17,14 +17,15 @@ constexpr std::int64_t kMostPageSize = 1024;
 void check_like_value(const Operands& in, const Argument& cache, c10::ScalarType dtype,
                       std::int64_t width) {
   const at::Tensor& tensor = cache.tensor();
-  in.check.needed(cache.name, tensor);
-  in.check.tensor(cache.name, tensor, {dtype});
+  in.check.check_needed(cache.name, tensor);
+  in.check.check_tensor(cache.name, tensor, {dtype});
   const Extents extents = extents_of(in.check, cache.name, tensor,
                                      in.cache_layout(cache.name, tensor), in.values.heads);
-  TORCH_CHECK(extents.batch == in.values.batch && extents.tokens == in.values.tokens &&
-                  extents.width == width,
-              in.check.op(), ": ", cache.name, " must have a row of ", width, " elements for each ",
-              "row of value, but got shapes ", tensor.sym_sizes(), " and ", in.value.sym_sizes());
+  in.check.require(extents.batch == in.values.batch && extents.tokens == in.values.tokens &&
+                       extents.width == width,
+                   cache.name, " must have a row of ", width, " elements for each ",
+                   "row of value, but got shapes ", tensor.sym_sizes(), " and ",
+                   in.value.sym_sizes());
 }
 
 void check_cache(const Operands& in, const Arguments& arguments) {
@@ -42,8 +43,8 @@ void check_cache(const Operands& in, const Arguments& arguments) {
                 "size, but got shapes ", in.query.sym_sizes(), " and ", in.value.sym_sizes());
     return;
   }
-  in.check.tensor("block_table", arguments["block_table"].tensor(), {at::kInt});
-  in.check.rank("block_table", arguments["block_table"].tensor(), 2, 2);
+  in.check.check_tensor("block_table", arguments["block_table"].tensor(), {at::kInt});
+  in.check.check_rank("block_table", arguments["block_table"].tensor(), 2, 2);
   const std::int64_t size = arguments["block_size"].integer();
   const std::int64_t step = in.value.scalar_type() == at::kChar ? 32 : 16;
   TORCH_CHECK(size > 0 && size <= kMostPageSize && size % step == 0, op, ": with a block_table, ",
@@ -69,8 +70,8 @@ void check_rope(const Operands& in, const Arguments& arguments) {
   TORCH_CHECK(in.queries.width == 128 || in.queries.width == 512, op,
               ": beside query_rope, a head ", "of query must be 128 or 512 wide, but got ",
               in.queries.width);
-  in.check.tensor(rope.name, rope.tensor(), {in.query.scalar_type()});
-  in.check.shape(
+  in.check.check_tensor(rope.name, rope.tensor(), {in.query.scalar_type()});
+  in.check.check_shape(
       rope.name, rope.tensor(),
       {sizes_of({in.queries.batch, in.queries.heads, in.queries.tokens, kRopeWidth}, in.layout)});
   check_like_value(in, arguments["key_rope"], in.query.scalar_type(), kRopeWidth);
@@ -112,8 +113,8 @@ Operands::Operands(const Arguments& arguments, std::size_t layouts)
                               ": an int8 query is not implemented");
   TORCH_CHECK_NOT_IMPLEMENTED(arguments["query_quant_mode"].integer() == 0, op,
                               ": query_quant_mode is not implemented");
-  check.tensor("query", query, {at::kHalf, at::kBFloat16});
-  check.tensor("value", value, {query.scalar_type(), at::kChar, at::kInt});
+  check.check_tensor("query", query, {at::kHalf, at::kBFloat16});
+  check.check_tensor("value", value, {query.scalar_type(), at::kChar, at::kInt});
 
   const std::string_view name = arguments["input_layout"].text();
   const c10::ArrayRef<std::string_view> known(kLayouts.data(), layouts);
@@ -136,7 +137,7 @@ Operands::Operands(const Arguments& arguments, std::size_t layouts)
 
 std::string_view Operands::cache_layout(const char* argument, const at::Tensor& cache) const {
   if (!paged) return layout;
-  check.rank(argument, cache, 3, 5);
+  check.check_rank(argument, cache, 3, 5);
   return cache.dim() == 3 ? "PSH" : cache.dim() == 4 ? "PNSD" : "PNCSD";
 }
 
@@ -146,41 +147,41 @@ Results Operands::new_results() const {
       wants_lse ? new_output(lse_sizes(), at::kFloat, query) : new_output({0}, at::kFloat, query)};
 }
 
-void check_both_or_neither(const Checks& check, const Argument& one, const Argument& other) {
-  TORCH_CHECK(bool(one) == bool(other), check.op(), ": ", one.name, " and ", other.name,
-              " must be given together, but got only ", one ? one.name : other.name);
+void check_both_or_neither(const Call& check, const Argument& one, const Argument& other) {
+  check.require(bool(one) == bool(other), one.name, " and ", other.name,
+                " must be given together, but got only ", one ? one.name : other.name);
 }
 
 void check_options(const Operands& in, const Arguments& arguments) {
-  const Checks& check = in.check;
+  const Call& check = in.check;
   check_cache(in, arguments);
   check_rope(in, arguments);
   const std::int64_t precision = arguments["inner_precise"].integer();
-  TORCH_CHECK(precision >= 0 && precision <= 3, check.op(),
-              ": inner_precise must be 0 to 3, but got ", precision);
-  check.tensor("atten_mask", arguments["atten_mask"].tensor(), {at::kBool, at::kChar, at::kByte});
-  check.tensor("pse_shift", arguments["pse_shift"].tensor(), {in.query.scalar_type()});
-  check.rank("pse_shift", arguments["pse_shift"].tensor(), 4, 4);
+  check.require(precision >= 0 && precision <= 3, "inner_precise must be 0 to 3, but got ",
+                precision);
+  check.check_tensor("atten_mask", arguments["atten_mask"].tensor(),
+                     {at::kBool, at::kChar, at::kByte});
+  check.check_tensor("pse_shift", arguments["pse_shift"].tensor(), {in.query.scalar_type()});
+  check.check_rank("pse_shift", arguments["pse_shift"].tensor(), 4, 4);
   const at::Tensor& sink = arguments["learnable_sink"].tensor();
-  check.tensor("learnable_sink", sink, {at::kBFloat16, at::kHalf});
-  check.shape("learnable_sink", sink, {{in.queries.heads}});
+  check.check_tensor("learnable_sink", sink, {at::kBFloat16, at::kHalf});
+  check.check_shape("learnable_sink", sink, {{in.queries.heads}});
   check_both_or_neither(check, arguments["key_shared_prefix"], arguments["value_shared_prefix"]);
   for (const char* name : {"query_padding_size", "kv_padding_size", "key_shared_prefix"}) {
-    TORCH_CHECK(!arguments[name] || (!in.packed() && !arguments["query_rope"]), check.op(), ": ",
-                name, " cannot be used with query_rope or a layout that has a T");
+    check.require(!arguments[name] || (!in.packed() && !arguments["query_rope"]), name,
+                  " cannot be used with query_rope or a layout that has a T");
   }
 
   const Argument offset = arguments.any_of({"quant_offset2", "quant_offset_out"});
   if (offset) check_both_or_neither(check, offset, in.out_scale);
   if (!in.out_scale) return;
   const at::Tensor& scale = in.out_scale.tensor();
-  check.tensor(in.out_scale.name, scale, {at::kFloat, at::kBFloat16});
+  check.check_tensor(in.out_scale.name, scale, {at::kFloat, at::kBFloat16});
   const std::int64_t channels = in.queries.heads * in.values.width;
-  TORCH_CHECK(scale.sym_numel() == 1 || scale.sym_numel() == channels, check.op(), ": ",
-              in.out_scale.name, " must hold 1 or ", channels, " values, but got shape ",
-              scale.sym_sizes());
-  check.tensor(offset.name, offset.tensor(), {scale.scalar_type()});
-  check.shape(offset.name, offset.tensor(), {scale.sym_sizes()});
+  check.require(scale.sym_numel() == 1 || scale.sym_numel() == channels, in.out_scale.name,
+                " must hold 1 or ", channels, " values, but got shape ", scale.sym_sizes());
+  check.check_tensor(offset.name, offset.tensor(), {scale.scalar_type()});
+  check.check_shape(offset.name, offset.tensor(), {scale.sym_sizes()});
 }
 
 }  // namespace foothill::npu::attention::inference

@@ -34,7 +34,7 @@ struct Operands {
 
   const at::Tensor& query;
   const at::Tensor& value;
-  Checks check;
+  Call check;
   Argument out_scale;
   bool paged;
   bool wants_lse;
@@ -44,7 +44,7 @@ struct Operands {
   Extents values;
 };
 
-void check_both_or_neither(const Checks& check, const Argument& one, const Argument& other);
+void check_both_or_neither(const Call& check, const Argument& one, const Argument& other);
 
 /// All that can be checked without reading a tensor or a list of lengths.
 void check_options(const Operands& in, const Arguments& arguments);

@@ -20,11 +20,10 @@ at::Tensor with_dense_rows(const at::Tensor& tensor) {
 }  // namespace
 }  // namespace layout
 
-Extents extents_of(const Checks& check, const char* argument, const at::Tensor& tensor,
+Extents extents_of(const Call& check, const char* argument, const at::Tensor& tensor,
                    std::string_view layout, std::int64_t heads) {
-  TORCH_CHECK(tensor.dim() == std::ssize(layout), check.op(), ": in the layout ", layout, ", ",
-              argument, " must have ", layout.size(), " dimensions, but got shape ",
-              tensor.sym_sizes());
+  check.require(tensor.dim() == std::ssize(layout), "in the layout ", layout, ", ", argument,
+                " must have ", layout.size(), " dimensions, but got shape ", tensor.sym_sizes());
   Extents extents{.heads = heads, .width = layout::elements_per_word(tensor)};
   for (std::int64_t axis = 0; axis < tensor.dim(); ++axis) {
     const c10::SymInt size = tensor.sym_size(axis);
@@ -34,15 +33,15 @@ Extents extents_of(const Checks& check, const char* argument, const at::Tensor& 
     } else if (letter == 'S' || letter == 'T') {
       extents.tokens = size;
     } else if (letter == 'N') {
-      TORCH_CHECK(size == heads, check.op(), ": in the layout ", layout, ", ", argument,
-                  " must have ", heads, " heads, but got shape ", tensor.sym_sizes());
+      check.require(size == heads, "in the layout ", layout, ", ", argument, " must have ", heads,
+                    " heads, but got shape ", tensor.sym_sizes());
     } else {
       extents.width *= size.guard_int(__FILE__, __LINE__);
     }
   }
   if (layout.ends_with('H')) {
-    TORCH_CHECK(extents.width % heads == 0, check.op(), ": the last dimension of ", argument,
-                " must divide into ", heads, " heads, but got shape ", tensor.sym_sizes());
+    check.require(extents.width % heads == 0, "the last dimension of ", argument,
+                  " must divide into ", heads, " heads, but got shape ", tensor.sym_sizes());
     extents.width /= heads;
   }
   return extents;

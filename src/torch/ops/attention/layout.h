@@ -15,7 +15,7 @@
 #include <string_view>
 
 #include "kernels/attention/attention.h"
-#include "torch/ops/core/checks.h"
+#include "torch/ops/core/call.h"
 
 namespace foothill::npu::attention {
 
@@ -27,7 +27,7 @@ struct Extents {
 };
 
 /// Checks a tensor's rank, and that it has `heads` heads.
-Extents extents_of(const Checks& check, const char* argument, const at::Tensor& tensor,
+Extents extents_of(const Call& check, const char* argument, const at::Tensor& tensor,
                    std::string_view layout, std::int64_t heads);
 
 c10::SymDimVector sizes_of(const Extents& extents, std::string_view layout);

@@ -85,18 +85,18 @@ bool is_causal_triangle(const at::Tensor& mask) {
   return mask.size(-2) == mask.size(-1) && masks::is_fixed_mask(mask);
 }
 
-void check_compressed_mask(const Checks& check, const at::Tensor& mask, std::int64_t mode) {
+void check_compressed_mask(const Call& check, const at::Tensor& mask, std::int64_t mode) {
   const std::int64_t side = kCompressedSide;
   const std::int64_t rows = mode == kCompressedPrefix ? side + side / 2 : side;
-  TORCH_CHECK(mask.dim() >= 2 && mask.dim() <= 4 && mask.sym_size(-2) == rows &&
-                  mask.sym_size(-1) == side && mask.sym_numel() == rows * side,
-              check.op(), ": sparse_mode ", mode, " needs the compressed atten_mask of shape [",
-              rows, ", ", side, "], whatever the lengths, but got ", mask.sym_sizes());
-  TORCH_CHECK(mask.is_meta() || masks::is_fixed_mask(mask), check.op(), ": sparse_mode ", mode,
-              " needs an atten_mask that is set above its diagonal and nowhere else, as ",
-              "torch.ones(2048, 2048).triu(1) is, ",
-              rows > side ? "and then in the right half of its last 1024 rows, " : "",
-              "but got another pattern");
+  check.require(mask.dim() >= 2 && mask.dim() <= 4 && mask.sym_size(-2) == rows &&
+                    mask.sym_size(-1) == side && mask.sym_numel() == rows * side,
+                "sparse_mode ", mode, " needs the compressed atten_mask of shape [", rows, ", ",
+                side, "], whatever the lengths, but got ", mask.sym_sizes());
+  check.require(mask.is_meta() || masks::is_fixed_mask(mask), "sparse_mode ", mode,
+                " needs an atten_mask that is set above its diagonal and nowhere else, as ",
+                "torch.ones(2048, 2048).triu(1) is, ",
+                rows > side ? "and then in the right half of its last 1024 rows, " : "",
+                "but got another pattern");
 }
 
 void report_ignored_band(const char* op, const Problem& problem, std::int64_t mode, Window window,

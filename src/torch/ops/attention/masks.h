@@ -15,7 +15,7 @@ inline constexpr std::int64_t kCompressedSide = 2048;
 bool is_causal_triangle(const at::Tensor& mask);
 
 /// Checks the fixed triangle that stands for the mask in a mode that is all band.
-void check_compressed_mask(const Checks& check, const at::Tensor& mask, std::int64_t mode);
+void check_compressed_mask(const Call& check, const at::Tensor& mask, std::int64_t mode);
 
 /// Reports a mode or a window that would hide a key, in a call in which the chip ignores both.
 void report_ignored_band(const char* op, const Problem& problem, std::int64_t mode, Window window,

@@ -8,8 +8,8 @@
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/problem.h"
 #include "torch/ops/core/argument_hazards.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu::attention::mindiesd {
@@ -46,17 +46,17 @@ Results laser_attention(const Arguments& arguments) {
   const at::Tensor& query = arguments["query"].tensor();
   const at::Tensor& key = arguments["key"].tensor();
   const at::Tensor& value = arguments["value"].tensor();
-  const Checks check("mindiesd.la", "query", query);
+  const Call check("mindiesd.la", "query", query);
   const char* op = check.op();
   TORCH_CHECK(!is_chip(Generation::k950), op, " is not built for ", current_chip().name);
   TORCH_CHECK_VALUE(query.dim() == 4, op, ": The first input dimension of la must be 4 but got ",
                     query.dim());
-  check.tensor("query", query, {at::kHalf, at::kBFloat16});
+  check.check_tensor("query", query, {at::kHalf, at::kBFloat16});
   for (const char* name : {"query", "key", "value"}) {
     const at::Tensor& tensor = arguments.required(name);
-    check.tensor(name, tensor, {query.scalar_type()});
-    check.rank(name, tensor, 4, 4);
-    check.not_empty(name, tensor);
+    check.check_tensor(name, tensor, {query.scalar_type()});
+    check.check_rank(name, tensor, 4, 4);
+    check.check_not_empty(name, tensor);
   }
   const Extents queries =
       extents_of(check, "query", query, "BNSD", arguments["head_num"].integer());
@@ -65,8 +65,8 @@ Results laser_attention(const Arguments& arguments) {
   TORCH_CHECK(queries.heads % keys.heads == 0, op,
               ": the number of key heads must divide head_num, ", queries.heads, ", but got ",
               keys.heads);
-  check.shape("key", key, {sizes_of(keys, "BNSD")});
-  check.shape("value", value, {key.sym_sizes()});
+  check.check_shape("key", key, {sizes_of(keys, "BNSD")});
+  check.check_shape("value", value, {key.sym_sizes()});
   const std::int64_t given = arguments["pre_tokens"].integer();
   const std::int64_t padding = given == std::numeric_limits<std::int32_t>::max() ? 0 : given;
   TORCH_CHECK(padding >= 0 && padding < kLaserBlock && padding < keys.tokens, op,
@@ -93,19 +93,20 @@ Results laser_attention(const Arguments& arguments) {
 
 Results laser_preprocess(const Arguments& arguments) {
   const at::Tensor& query = arguments["query"].tensor();
-  const Checks check("mindiesd.la_preprocess", "query", query);
+  const Call check("mindiesd.la_preprocess", "query", query);
   const std::int64_t step = arguments["align_len"].integer();
-  TORCH_CHECK(step > 0 && step <= std::numeric_limits<std::int32_t>::max(), check.op(),
-              ": align_len must be positive and fit int32, but got ", step);
-  check.tensor("query", query, {at::kHalf, at::kBFloat16});
+  check.require(step > 0 && step <= std::numeric_limits<std::int32_t>::max(),
+                "align_len must be positive and fit int32, but got ", step);
+  check.check_tensor("query", query, {at::kHalf, at::kBFloat16});
   Results results;
   for (const char* name : {"query", "key", "value"}) {
     const at::Tensor& tensor = arguments.required(name);
-    check.tensor(name, tensor, {query.scalar_type()});
-    check.rank(name, tensor, 4, 4);
+    check.check_tensor(name, tensor, {query.scalar_type()});
+    check.check_rank(name, tensor, 4, 4);
     const c10::SymInt tokens = tensor.sym_size(1);
     // Upstream gives all three results the query's other sizes.
-    check.shape(name, tensor, {{query.sym_size(0), tokens, query.sym_size(2), query.sym_size(3)}});
+    check.check_shape(name, tensor,
+                      {{query.sym_size(0), tokens, query.sym_size(2), query.sym_size(3)}});
     const at::Tensor padded = new_output({query.sym_size(0), query.sym_size(2),
                                           (tokens + (step - 1)) / step * step, query.sym_size(3)},
                                          at::kHalf, query);
@@ -119,19 +120,18 @@ Results laser_preprocess(const Arguments& arguments) {
 }
 
 /// The result, the means and the reciprocal deviations, in float32.
-std::array<at::Tensor, 3> normalize(const Checks& check, const Arguments& arguments,
+std::array<at::Tensor, 3> normalize(const Call& check, const Arguments& arguments,
                                     const Argument& input, c10::SymIntArrayRef shape,
                                     double epsilon) {
   const at::Tensor& x = input.tensor();
-  check.tensor(input.name, x, {at::kHalf, at::kBFloat16, at::kFloat});
+  check.check_tensor(input.name, x, {at::kHalf, at::kBFloat16, at::kFloat});
   const std::int64_t leading = x.dim() - std::ssize(shape);
-  TORCH_CHECK(!shape.empty() && leading >= 0 && x.sym_sizes().slice(leading).equals(shape),
-              check.op(), ": the shape of ", input.name, " must end in ", shape, ", but got ",
-              x.sym_sizes());
+  check.require(!shape.empty() && leading >= 0 && x.sym_sizes().slice(leading).equals(shape),
+                "the shape of ", input.name, " must end in ", shape, ", but got ", x.sym_sizes());
   const auto parameter = [&](const char* name) -> std::optional<at::Tensor> {
     const at::Tensor& tensor = arguments[name].tensor();
-    check.tensor(name, tensor, {x.scalar_type(), at::kFloat});
-    check.shape(name, tensor, {shape});
+    check.check_tensor(name, tensor, {x.scalar_type(), at::kFloat});
+    check.check_shape(name, tensor, {shape});
     return tensor.defined() && !x.is_meta() ? std::optional(tensor.to(at::kFloat)) : std::nullopt;
   };
   const auto weight = parameter("weight");
@@ -159,9 +159,9 @@ Results in_dtype_of(const at::Tensor& x, const std::array<at::Tensor, 3>& tensor
 /// Every impl_mode gets the precise result.
 Results layer_norm(const Arguments& arguments) {
   const Argument input = arguments["input"];
-  const Checks check("mindiesd.layernorm", input.name, input.tensor());
+  const Call check("mindiesd.layernorm", input.name, input.tensor());
   const std::int64_t mode = arguments["impl_mode"].integer();
-  TORCH_CHECK(mode >= 0 && mode <= 2, check.op(), ": impl_mode must be 0, 1 or 2, but got ", mode);
+  check.require(mode >= 0 && mode <= 2, "impl_mode must be 0, 1 or 2, but got ", mode);
   const std::vector<std::int64_t> shape = arguments.integers(arguments["normalized_shape"]);
   const c10::SymDimVector sizes(shape.begin(), shape.end());
   return in_dtype_of(input.tensor(),
@@ -170,16 +170,16 @@ Results layer_norm(const Arguments& arguments) {
 
 Results adaptive_layer_norm_v2(const Arguments& arguments) {
   const at::Tensor& x = arguments["x"].tensor();
-  const Checks check(arguments.op(), "x", x);
-  check.rank("x", x, 2, 8);
+  const Call check(arguments.op(), "x", x);
+  check.check_rank("x", x, 2, 8);
   // One row for each sequence, with or without its axis of tokens.
   c10::SymDimVector row(x.sym_sizes());
   row[x.dim() - 2] = 1;
   c10::SymDimVector squeezed = row;
   squeezed.erase(squeezed.end() - 2);
   for (const char* name : {"scale", "shift"}) {
-    check.tensor(name, arguments.required(name), {x.scalar_type()});
-    check.shape(name, arguments.required(name), {squeezed, row});
+    check.check_tensor(name, arguments.required(name), {x.scalar_type()});
+    check.check_shape(name, arguments.required(name), {squeezed, row});
   }
   const Argument epsilon = arguments["epsilon"];
   const auto results =

@@ -49,7 +49,7 @@ void add_bias_gradient(const Problem& problem, float* scores, const Grid& gradie
 }  // namespace
 }  // namespace problem
 
-std::vector<Span> packed_spans(const Checks& check, const char* argument,
+std::vector<Span> packed_spans(const Call& check, const char* argument,
                                std::span<const std::int64_t> ends, std::int64_t tokens,
                                bool may_drop) {
   const c10::IntArrayRef all(ends.data(), ends.size());
@@ -57,19 +57,19 @@ std::vector<Span> packed_spans(const Checks& check, const char* argument,
   std::vector<Span> spans;
   std::int64_t first = 0;
   for (const std::int64_t end : ends) {
-    TORCH_CHECK(end >= first, check.op(), ": ", argument,
-                " must hold cumulative lengths, which never fall, but got ", all);
+    check.require(end >= first, argument,
+                  " must hold cumulative lengths, which never fall, but got ", all);
     spans.push_back({first, end - first});
     first = end;
   }
-  TORCH_CHECK(ends.size() < all.size() ? first <= tokens : first == tokens, check.op(), ": ",
-              argument, " must hold cumulative lengths that end at the number of tokens, ", tokens,
-              ", but got ", all);
+  check.require(ends.size() < all.size() ? first <= tokens : first == tokens, argument,
+                " must hold cumulative lengths that end at the number of tokens, ", tokens,
+                ", but got ", all);
   spans.resize(all.size(), {first, 0});
   return spans;
 }
 
-Band band_of(const Checks& check, std::int64_t mode, Window window, Span queries, Span keys) {
+Band band_of(const Call& check, std::int64_t mode, Window window, Span queries, Span keys) {
   if (mode == kMaskAlone) return {};
   const bool from_end = mode == kCausalFromEnd || mode == kBandFromEnd;
   const std::int64_t diagonal = from_end ? keys.count - queries.count : 0;
@@ -77,8 +77,8 @@ Band band_of(const Checks& check, std::int64_t mode, Window window, Span queries
   const auto bounded = [](std::int64_t n) { return std::clamp(n, -kUnbounded, kUnbounded); };
   const std::int64_t before = bounded(window.before);
   const std::int64_t after = bounded(window.after);
-  TORCH_CHECK(before + after >= 0, check.op(), ": the limits on previous and next tokens must ",
-              "leave a band between them, but got ", window.before, " and ", window.after);
+  check.require(before + after >= 0, "the limits on previous and next tokens must ",
+                "leave a band between them, but got ", window.before, " and ", window.after);
   const std::int64_t begin = diagonal - before;
   const std::int64_t end = diagonal + after + 1;
   return {begin <= -queries.count ? -kUnbounded : bounded(begin),

@@ -23,7 +23,7 @@ struct Span {
 
 /// The spans that cumulative lengths stand for. They must cover `tokens`, unless `may_drop` lets
 /// trailing zeros leave the last items out.
-std::vector<Span> packed_spans(const Checks& check, const char* argument,
+std::vector<Span> packed_spans(const Call& check, const char* argument,
                                std::span<const std::int64_t> ends, std::int64_t tokens,
                                bool may_drop);
 
@@ -55,7 +55,7 @@ struct Window {
 };
 
 /// The band of one of the modes 0 to 4.
-Band band_of(const Checks& check, std::int64_t mode, Window window, Span queries, Span keys);
+Band band_of(const Call& check, std::int64_t mode, Window window, Span queries, Span keys);
 
 struct Item {
   Span queries;

@@ -8,26 +8,22 @@
 namespace foothill::npu::score_softmaxes {
 namespace {
 
-using at::Tensor;
-
 /// What a hidden score becomes, so a row that is all hidden is uniform.
 constexpr double kHiddenScore = -10000;
 
 void check_broadcasts(const Call& call, const char* name, const Tensor& tensor, const Tensor& x) {
-  TORCH_CHECK(at::is_expandable_to(tensor.sym_sizes(), x.sym_sizes()), call.op(), ": ", name,
-              " must broadcast to shape ", x.sym_sizes(), ", but got ", tensor.sym_sizes());
+  call.require(at::is_expandable_to(tensor.sym_sizes(), x.sym_sizes()), name,
+               " must broadcast to shape ", x.sym_sizes(), ", but got ", tensor.sym_sizes());
 }
 
 Tensor checked_mask(const Call& call, const char* scores) {
   const Tensor x = call.tensor(scores, kFloats, 4);
   for (const std::int64_t axis : {2, 3}) {
     const c10::SymInt size = x.sym_size(axis);
-    TORCH_CHECK(size >= 32 && size <= 4096 && size % 32 == 0, call.op(), ": the last two ",
-                "dimensions of ", scores,
-                " must be multiples of 32 from 32 to 4096, but got shape ", x.sym_sizes());
+    call.require(size >= 32 && size <= 4096 && size % 32 == 0, "the last two ", "dimensions of ",
+                 scores, " must be multiples of 32 from 32 to 4096, but got shape ", x.sym_sizes());
   }
-  TORCH_CHECK(!call.flag("fixed_triu_mask"), call.op(),
-              ": fixed_triu_mask must be False, but got True");
+  call.require(!call.flag("fixed_triu_mask"), "fixed_triu_mask must be False, but got True");
   Tensor mask = call.tensor("mask", {at::kBool});
   check_broadcasts(call, "mask", mask, x);
   return mask;
@@ -61,7 +57,7 @@ Results scaled_masked_softmax_backward(const Call& call) {
 /// Swin's windows: x is (batch, windows, heads, S, S), or has its first two dimensions joined. The
 /// mask varies by window and the bias by head.
 Results masked_softmax_with_rel_pos_bias(const Call& call) {
-  call.rank("x", 4, 5);
+  call.tensor("x", {}, 4, 5);
   const Tensor x = call.tensor("x", kFloats);
   const c10::SymInt heads = x.sym_size(-3);
   const c10::SymInt rows = x.sym_size(-2);
@@ -71,16 +67,16 @@ Results masked_softmax_with_rel_pos_bias(const Call& call) {
       {{heads, rows, columns}, {1, heads, rows, columns}, {1, 1, heads, rows, columns}});
   Tensor scores = x.to(at::kFloat).mul(call.real("scale_value")).add_(bias.flatten(0, -3));
   if (call.given("atten_mask")) {
-    call.rank("atten_mask", 3, 5);
+    call.tensor("atten_mask", {}, 3, 5);
     const Tensor mask = call.tensor("atten_mask", {x.scalar_type()});
     const c10::SymInt windows = mask.sym_size(mask.dim() == 5 ? 1 : 0);
     call.shaped(
         "atten_mask", {},
         {{windows, rows, columns}, {windows, 1, rows, columns}, {1, windows, 1, rows, columns}});
     const c10::SymInt given = x.sym_size(-4);
-    TORCH_CHECK(windows > 0 && (x.dim() == 5 ? given == windows : given % windows == 0), call.op(),
-                ": x must hold the ", windows, " windows of atten_mask, but got shape ",
-                x.sym_sizes());
+    call.require(windows > 0 && (x.dim() == 5 ? given == windows : given % windows == 0),
+                 "x must hold the ", windows, " windows of atten_mask, but got shape ",
+                 x.sym_sizes());
     scores = scores.unflatten_symint(-4, {given / windows, windows})
                  .add(mask.reshape_symint({windows, 1, rows, columns}))
                  .flatten(-5, -4);
@@ -96,7 +92,7 @@ Results attn_softmax(const Call& call) {
 
 /// Turns the weights of `out = weights @ values` into the gradient of their scores.
 Results attn_softmax_backward(const Call& call) {
-  call.rank("self", 2, 8);
+  call.tensor("self", {}, 2, 8);
   const Tensor weights = call.tensor("self", kFloats);
   const Tensor values = call.tensor("values", {weights.scalar_type()}, weights.dim());
   c10::SymDimVector sizes(weights.sym_sizes());
@@ -108,11 +104,11 @@ Results attn_softmax_backward(const Call& call) {
   return {};
 }
 
-const ComposedOperators kSoftmaxes{
+const Operators kSoftmaxes{
     {.schema = "npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, bool "
                "fixed_triu_mask=False) -> Tensor",
      .run = scaled_masked_softmax,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema = "npu_scaled_masked_softmax_backward(Tensor y_grad, Tensor y, Tensor mask, Scalar "
                "scale, bool fixed_triu_mask) -> Tensor",
      .run = scaled_masked_softmax_backward},

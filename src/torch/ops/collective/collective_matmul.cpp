@@ -1,7 +1,6 @@
 // Matmuls fused with a collective. A chip overlaps the two; here one follows the other.
 
 #include "torch/ops/collective/ranks.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/grouped_product.h"
 #include "torch/ops/matmul/quant_operand.h"
@@ -10,15 +9,13 @@
 namespace foothill::npu::collective_matmul {
 namespace {
 
-using at::Tensor;
-
 c10::IValue value_or_none(const Call& call, const char* argument) {
   return call.has(argument) ? call[argument] : c10::IValue();
 }
 
 void check_absent(const Call& call, std::initializer_list<const char*> arguments, const char* why) {
   for (const char* argument : arguments) {
-    TORCH_CHECK(!call.given(argument), call.op(), ": ", argument, " must be None ", why);
+    call.require(!call.given(argument), argument, " must be None ", why);
   }
 }
 
@@ -31,16 +28,16 @@ void check_settings(const Call& call) {
 }
 
 void check_depth(const Call& call, const c10::SymInt& left, const c10::SymInt& right) {
-  TORCH_CHECK(left == right, call.op(), ": The K-axis in the two inputs of Matmul must be equal, ",
-              "but got ", left, " and ", right);
+  call.require(left == right, "The K-axis in the two inputs of Matmul must be equal, ", "but got ",
+               left, " and ", right);
 }
 
 /// The product of two matrices of one 16-bit float type. The bias has been checked.
 Tensor float_product(const Call& call, const Tensor& x1, const Tensor& x2, const Tensor& bias,
                      c10::ScalarType dtype) {
-  call.checks().tensor("the left operand", x1, kHalves);
-  call.checks().tensor("the right operand, like the left,", x2, {x1.scalar_type()});
-  call.checks().not_empty("the right operand", x2);
+  call.check_tensor("the left operand", x1, kHalves);
+  call.check_tensor("the right operand, like the left,", x2, {x1.scalar_type()});
+  call.check_not_empty("the right operand", x2);
   check_depth(call, x1.sym_size(1), x2.sym_size(0));
   Tensor out = call.empty({x1.sym_size(0), x2.sym_size(1)}, dtype);
   if (!call.has_values()) return out;
@@ -66,7 +63,7 @@ Tensor scaled_product(const Call& call, const Tensor& x1, const Tensor& x2, Scal
     right = right.squeeze(0);
   }
   if (right.dim() == 1 && scales.left.defined()) scales.left = scales.left.flatten();
-  return invoke("npu::npu_quant_matmul", {x1, x2, right},
+  return invoke("npu_quant_matmul", {x1, x2, right},
                 {{"pertoken_scale", scales.left},
                  {"bias", call.tensor("bias")},
                  {"output_dtype", static_cast<std::int64_t>(dtype)},
@@ -80,7 +77,7 @@ Tensor scaled_product(const Call& call, const Tensor& x1, const Tensor& x2, Scal
 
 /// `usual`, unless y_dtype names another.
 c10::ScalarType checked_y_dtype(const Call& call, c10::ScalarType usual, Dtypes allowed) {
-  return checked_dtype(call.checks(), "y_dtype",
+  return checked_dtype(call, "y_dtype",
                        call.given("y_dtype") ? call.integer("y_dtype") : static_cast<int>(usual),
                        allowed);
 }
@@ -98,8 +95,8 @@ std::pair<Tensor, c10::ScalarType> own_share(const Call& call, const Tensor& x1,
     if (!is_chip(Generation::k950)) {
       call.tensor("x2", {at::kChar});
       call.tensor("bias", {at::kInt});
-      TORCH_CHECK(scales.left.defined() || scales.right.scalar_type() != at::kFloat, call.op(),
-                  ": a float32 dequant_scale needs pertoken_scale, or npu_trans_quant_param");
+      call.require(scales.left.defined() || scales.right.scalar_type() != at::kFloat,
+                   "a float32 dequant_scale needs pertoken_scale, or npu_trans_quant_param");
     }
     return {scaled_product(call, x1, x2, scales, dtype).to(at::kFloat), dtype};
   }
@@ -109,7 +106,7 @@ std::pair<Tensor, c10::ScalarType> own_share(const Call& call, const Tensor& x1,
                "unless x1 is quantised");
   const c10::ScalarType dtype = checked_y_dtype(call, x1.scalar_type(), {x1.scalar_type()});
   if (call.given("x1_dtype")) {
-    checked_dtype(call.checks(), "x1_dtype", call.integer("x1_dtype"), {dtype});
+    checked_dtype(call, "x1_dtype", call.integer("x1_dtype"), {dtype});
   }
   if (x2.element_size() == 2) {
     check_absent(call, {"antiquant_scale", "antiquant_offset", "x2_dtype"}, "for a float x2");
@@ -119,7 +116,7 @@ std::pair<Tensor, c10::ScalarType> own_share(const Call& call, const Tensor& x1,
   }
   if (!is_chip(Generation::k950)) call.tensor("x2", {at::kChar});
   const Tensor share =
-      invoke("npu::npu_weight_quant_batchmatmul",
+      invoke("npu_weight_quant_batchmatmul",
              {x1, x2, call.needed("antiquant_scale", {dtype}), call.tensor("antiquant_offset")},
              {{"antiquant_group_size", call["antiquant_group_size"]},
               {"weight_dtype", call["x2_dtype"]}})[0]
@@ -132,9 +129,9 @@ std::pair<Tensor, c10::ScalarType> own_share(const Call& call, const Tensor& x1,
 Results mm_all_reduce(const Call& call) {
   Ranks ranks(call, "hcom");
   check_settings(call);
-  call.rank("x1", 2, 3);
+  call.tensor("x1", {}, 2, 3);
   const Tensor x1 = call.tensor("x1");
-  call.checks().not_empty("x1", x1);
+  call.check_not_empty("x1", x1);
   const auto [share, dtype] = own_share(call, x1.flatten(0, -2), call.tensor("x2", {}, 2));
   c10::SymDimVector shape(x1.sym_sizes());
   shape.back() = share.sym_size(1);
@@ -158,18 +155,18 @@ class Layer {
         call_(call),
         x2_(call.tensor("x2", {}, 2)) {
     check_settings(call);
-    call.checks().not_empty("x1", x1);
+    call.check_not_empty("x1", x1);
     TORCH_CHECK(x1.sym_size(0) == 1 || !is_transposed(x1), call.op(),
                 ": x1 must not be transposed, but got strides ", x1.sym_strides());
     const bool packed = call.given("x1_dtype");
     if (!packed) check_depth(call, x1.sym_size(1), x2_.sym_size(0));
-    TORCH_CHECK(packed || (x1.sym_size(1) >= 256 && x1.sym_size(1) < kMostLastDimension), call.op(),
-                ": K must be from 256 to ", kMostLastDimension - 1, ", but got ", x1.sym_size(1));
+    TORCH_CHECK(packed || (x1.sym_size(1) >= 256 && x1.sym_size(1) < kMaxLastDimension), call.op(),
+                ": K must be from 256 to ", kMaxLastDimension - 1, ", but got ", x1.sym_size(1));
     dtype = is_quantised() ? check_scales() : check_floats();
     const Tensor bias = call.tensor("bias");
-    TORCH_CHECK(!bias.defined() || is_chip(Generation::k950) || !call.has_values() ||
-                    !bias.any().item<bool>(),
-                call.op(), ": bias must be all zeros but on an Ascend 950");
+    call.require(!bias.defined() || is_chip(Generation::k950) || !call.has_values() ||
+                     !bias.any().item<bool>(),
+                 "bias must be all zeros but on an Ascend 950");
   }
 
   /// A float product has `wide` as its dtype.
@@ -197,19 +194,19 @@ class Layer {
   c10::ScalarType check_scales() const {
     call_.needed("x2_scale");
     if (call_.has("y_dtype")) {
-      require_950(call_.checks(), "a quantised x1");
-      return checked_dtype(call_.checks(), "y_dtype", call_.integer("y_dtype"), kFloats);
+      call_.require_chip(Chips::kOnly950, "a quantised x1");
+      return checked_dtype(call_, "y_dtype", call_.integer("y_dtype"), kFloats);
     }
-    TORCH_CHECK(
+    call_.require(
         is_chip(Generation::k950) || call_.word("comm_mode", {"ai_cpu", "aiv", ""}) == "aiv",
-        call_.op(), ": When comm_mode is ai_cpu, quantization not supported: pass comm_mode='aiv'");
+        "When comm_mode is ai_cpu, quantization not supported: pass comm_mode='aiv'");
     call_.tensor("self", {at::kChar});
     call_.tensor("x2", {at::kChar});
     call_.shaped("x1_scale", {at::kFloat}, {{x1.sym_size(0), 1}});
     call_.shaped("x2_scale", {at::kFloat, at::kLong}, {{1, x2_.sym_size(1)}});
     if (scales.right.scalar_type() == at::kLong) return at::kHalf;
     if (!call_.given("output_dtype")) return at::kBFloat16;
-    return checked_dtype(call_.checks(), "output_dtype", call_.integer("output_dtype"), kHalves);
+    return checked_dtype(call_, "output_dtype", call_.integer("output_dtype"), kHalves);
   }
 
   const Call& call_;
@@ -239,9 +236,9 @@ Results all_gather_mm(const Call& call) {
       scale = scale.expand_symint({layer.x1.sym_size(0)});
     constexpr std::int64_t kBlock = 128;
     const c10::SymInt rows = layer.x1.sym_size(0);
-    TORCH_CHECK(scale.sym_size(0) == rows || scale.sym_size(0) * kBlock == rows, call.op(),
-                ": x1_scale must have a row for each 1 or ", kBlock, " of the ", rows,
-                " rows of x1, but got shape ", scale.sym_sizes());
+    call.require(scale.sym_size(0) == rows || scale.sym_size(0) * kBlock == rows,
+                 "x1_scale must have a row for each 1 or ", kBlock, " of the ", rows,
+                 " rows of x1, but got shape ", scale.sym_sizes());
   }
   check_layer_group(call, ranks);
   ranks.plan(scale.defined() ? 2 : 1, layer.x1.scalar_type());
@@ -254,8 +251,8 @@ Results all_gather_mm(const Call& call) {
 
 void check_divides(const Call& call, const Ranks& ranks, const char* what,
                    const c10::SymInt& size) {
-  TORCH_CHECK(size % ranks.size() == 0, call.op(), ": world_size, ", ranks.size(), ", must divide ",
-              what, ", but got ", size);
+  call.require(size % ranks.size() == 0, "world_size, ", ranks.size(), ", must divide ", what,
+               ", but got ", size);
 }
 
 /// The parts that the ranks sent, as a dimension of their own.
@@ -277,7 +274,7 @@ Results mm_reduce_scatter(const Call& call) {
 
 /// Checks what both orders take, and gives the bias.
 Tensor checked_exchange(const Call& call, const Integers& axes) {
-  require_a3(call.checks());
+  call.require_chip(Chips::kFromA3, "this operator");
   check_settings(call);
   const Tensor x1 = call.tensor("x1", kHalves, 2);
   const Tensor x2 = call.tensor("x2", {x1.scalar_type()}, 2);
@@ -322,9 +319,9 @@ Results matmul_all_to_all(const Call& call) {
 struct TokenCounts {
   TokenCounts(const Call& call, const char* argument, std::int64_t ranks, std::int64_t experts)
       : table(call.integers(argument, 0, /*most=*/52428800)), of_rank(ranks), of_expert(experts) {
-    TORCH_CHECK(std::ssize(table) == ranks * experts, call.op(), ": ", argument, " must have an ",
-                "entry for each of ", experts, " experts on ", ranks, " ranks, but has ",
-                table.size());
+    call.require(std::ssize(table) == ranks * experts, argument, " must have an ",
+                 "entry for each of ", experts, " experts on ", ranks, " ranks, but has ",
+                 table.size());
     for (std::int64_t i = 0; i < std::ssize(table); ++i) {
       of_rank[i / experts] += table[i];
       of_expert[i % experts] += table[i];
@@ -348,11 +345,11 @@ class ExpertLayer {
         received(call, "recv_counts", ranks.size(), std::ssize(sent.of_expert)),
         call_(call) {
     check_settings(call);
-    TORCH_CHECK(sent.table.size() <= 256, call.op(), ": there may be 256 experts in all, but got ",
-                sent.table.size());
+    call.require(sent.table.size() <= 256, "there may be 256 experts in all, but got ",
+                 sent.table.size());
     TORCH_CHECK(x.sym_size(0) == sent.total, call.op(), ": send_counts must add up to the ",
                 x.sym_size(0), " rows of gmm_x, but got ", sent.total);
-    check_grouped_operands(call.checks(), described(x, sent));
+    check_grouped_operands(call, described(x, sent));
     if (is_chip(Generation::kA3)) ranks.chip_takes({8, 16, 32, 64, 128});
     if (!call.given("mm_x") && !call.given("mm_weight")) return;
     call.needed("mm_x");
@@ -376,15 +373,15 @@ class ExpertLayer {
 
  private:
   static Tensor checked_weight(const Call& call, const Tensor& x) {
-    require_a3(call.checks());
+    call.require_chip(Chips::kFromA3, "this operator");
     const Tensor weight = call.tensor("gmm_weight", {x.scalar_type()}, 3);
-    call.checks().not_empty("gmm_weight", weight);
+    call.check_not_empty("gmm_weight", weight);
     return call.flag("trans_gmm_weight") ? weight.mT() : weight;
   }
 
   static std::int64_t expert_count(const Call& call, const Tensor& weight) {
     const std::int64_t experts = weight.sym_size(0).guard_int(__FILE__, __LINE__);
-    TORCH_CHECK(experts <= 32, call.op(), ": a rank may have 32 experts, but got ", experts);
+    call.require(experts <= 32, "a rank may have 32 experts, but got ", experts);
     return experts;
   }
 
@@ -423,7 +420,7 @@ Results gmm_alltoallv(const Call& call) {
 constexpr const char* kAmax = "quant_scale, block_size, amax_output";
 constexpr const char* kCountTensors = "send_counts_tensor, recv_counts_tensor";
 
-const ComposedOperators kCollectiveMatmuls{
+const Operators kCollectiveMatmuls{
     {.schema = "npu_mm_all_reduce_base(Tensor x1, Tensor x2, str hcom, *, str reduce_op='sum', "
                "Tensor? bias=None, Tensor? antiquant_scale=None, Tensor? antiquant_offset=None, "
                "Tensor? x3=None, Tensor? dequant_scale=None, Tensor? pertoken_scale=None, "

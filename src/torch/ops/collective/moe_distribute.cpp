@@ -9,8 +9,6 @@
 
 #include "support/integers.h"
 #include "torch/ops/collective/ranks.h"
-#include "torch/ops/core/argument_hazards.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/composed_quant.h"
@@ -18,8 +16,6 @@
 
 namespace foothill::npu::moe_distribute {
 namespace {
-
-using at::Tensor;
 
 constexpr std::int64_t kMostInt32 = std::numeric_limits<std::int32_t>::max();
 
@@ -43,21 +39,20 @@ struct Layout {
         top_k(ids.sym_size(1).guard_int(__FILE__, __LINE__)),
         global_tokens(call.integer("global_bs", 0, 512 * ranks)) {
     call.mode("expert_shard_type", {0});
-    TORCH_CHECK_NOT_IMPLEMENTED(call.integer("tp_world_size", 0) <= 1, call.op(),
-                                ": a tp_world_size above 1 is not implemented");
-    if (shared_ranks > 0) require_a3(call.checks(), "shared_expert_rank_num");
-    if (all_experts > first_constant) require_a3(call.checks(), "const_expert_num");
-    TORCH_CHECK(shared == 0 || shared_ranks % shared == 0, call.op(), ": shared_expert_num, ",
-                shared, ", must divide shared_expert_rank_num, but got ", shared_ranks);
-    TORCH_CHECK(routed % (ranks - shared_ranks) == 0, call.op(), ": the ", ranks - shared_ranks,
-                " ranks of routed experts must divide moe_expert_num, but got ", routed);
-    TORCH_CHECK(top_k >= 1 && top_k <= std::min<std::int64_t>(16, all_experts), call.op(),
-                ": expert_ids must have from 1 to 16 columns, and no more than the ", all_experts,
-                " experts, but got ", top_k);
+    call.implemented(call.integer("tp_world_size", 0) <= 1, "a tp_world_size above 1");
+    if (shared_ranks > 0) call.require_chip(Chips::kFromA3, "shared_expert_rank_num");
+    if (all_experts > first_constant) call.require_chip(Chips::kFromA3, "const_expert_num");
+    call.require(shared == 0 || shared_ranks % shared == 0, "shared_expert_num, ", shared,
+                 ", must divide shared_expert_rank_num, but got ", shared_ranks);
+    call.require(routed % (ranks - shared_ranks) == 0, "the ", ranks - shared_ranks,
+                 " ranks of routed experts must divide moe_expert_num, but got ", routed);
+    call.require(top_k >= 1 && top_k <= std::min<std::int64_t>(16, all_experts),
+                 "expert_ids must have from 1 to 16 columns, and no more than the ", all_experts,
+                 " experts, but got ", top_k);
     if (global_tokens == 0) global_tokens = tokens * ranks;
-    TORCH_CHECK(global_tokens % ranks == 0 && global_tokens >= tokens * ranks, call.op(),
-                ": global_bs must be 0, or ep_world_size times the largest batch, which is at ",
-                "least ", tokens, ", but got ", global_tokens);
+    call.require(global_tokens % ranks == 0 && global_tokens >= tokens * ranks,
+                 "global_bs must be 0, or ep_world_size times the largest batch, which is at ",
+                 "least ", tokens, ", but got ", global_tokens);
     check_chip_limits(call, width);
   }
 
@@ -102,13 +97,13 @@ struct Layout {
     }
     const bool large = a2 ? path == "hierarchy" : path != "hierarchy" && path != "fullmesh_v2";
     const std::int64_t most_tokens = large ? 512 : 256;
-    TORCH_CHECK(tokens >= 1 && tokens <= most_tokens, call.op(), ": a rank must have from 1 to ",
-                most_tokens, " tokens, but got ", tokens);
+    call.require(tokens >= 1 && tokens <= most_tokens, "a rank must have from 1 to ", most_tokens,
+                 " tokens, but got ", tokens);
     const std::int64_t least = is_chip(Generation::kA3) ? 1024 : 1;
     const std::int64_t most = !a2 ? 8192 : large ? 10240 : 7168;
-    TORCH_CHECK(width >= least && width <= most && (!a2 || width % 32 == 0), call.op(),
-                ": the hidden size must be from ", least, " to ", most,
-                a2 ? " and a multiple of 32" : "", ", but got ", width);
+    call.require(width >= least && width <= most && (!a2 || width % 32 == 0),
+                 "the hidden size must be from ", least, " to ", most,
+                 a2 ? " and a multiple of 32" : "", ", but got ", width);
   }
 };
 
@@ -163,8 +158,8 @@ struct Outgoing {
     std::vector<bool> active(layout.ids.numel(), true);
     if (!mask.defined()) return active;
     const Integers flags = integers_of(mask.to(at::kInt));
-    TORCH_CHECK(mask.dim() == 2 || std::ranges::is_sorted(flags, std::greater()), call.op(),
-                ": in an x_active_mask of one dimension, every true must come before any false");
+    call.require(mask.dim() == 2 || std::ranges::is_sorted(flags, std::greater()),
+                 "in an x_active_mask of one dimension, every true must come before any false");
     for (std::size_t i = 0; i < active.size(); ++i) {
       active[i] = flags[mask.dim() == 2 ? i : i / layout.top_k] != 0;
     }
@@ -198,11 +193,11 @@ struct Cargo {
   Tensor weights;
 };
 
-/// Checks x and its scales, and gives the dtype in which it travels.
+/// Call x and its scales, and gives the dtype in which it travels.
 c10::ScalarType checked_payload(const Call& call, const Layout& layout, const Tensor& x) {
   const std::int64_t mode = call.integer("quant_mode", 0, 5);
-  TORCH_CHECK_NOT_IMPLEMENTED(mode == 0 || mode == 2, call.op(), ": quant_mode ", mode,
-                              " is not implemented, only 0 and 2");
+  call.require<c10::NotImplementedError>(mode == 0 || mode == 2, "quant_mode ", mode,
+                                         " is not implemented, only 0 and 2");
   call.shaped("x", {}, {{layout.tokens, x.sym_size(1)}});
   if (x.scalar_type() == at::kInt && call.has("comm_alg") && is_chip(Generation::kA2)) {
     call.mode("quant_mode", {0});
@@ -211,8 +206,7 @@ c10::ScalarType checked_payload(const Call& call, const Layout& layout, const Te
     return at::kInt;
   }
   call.tensor("x", kHalves);
-  TORCH_CHECK(mode == 2 || !call.given("scales"), call.op(),
-              ": scales must be None unless quant_mode is 2");
+  call.require(mode == 2 || !call.given("scales"), "scales must be None unless quant_mode is 2");
   call.shaped("scales", {at::kFloat}, {{layout.shared + layout.routed, x.sym_size(1)}});
   return mode == 2 ? at::kChar : x.scalar_type();
 }
@@ -245,7 +239,7 @@ Cargo loaded(const Call& call, const Layout& layout, const Outgoing& outgoing, b
   }
   const Tensor values =
       scales.defined() ? mixed(scales, smoothing, rows).mul_(cargo.values) : cargo.values;
-  std::tie(cargo.values, cargo.scales) = encoded_by_row(call.checks(), values);
+  std::tie(cargo.values, cargo.scales) = encoded_by_row(call, values);
   return cargo;
 }
 
@@ -382,9 +376,9 @@ Tensor leading(const Call& call, const char* argument, const c10::SymInt& count)
 /// For each slot of this rank, the rows that came from each rank.
 Integers returning_sizes(const Call& call, const Tensor& ends, std::int64_t rows) {
   Integers sizes = integers_of(ends);
-  check_range(call.op(), "ep_send_counts", sizes, 0, rows);
-  TORCH_CHECK(std::ranges::is_sorted(sizes), call.op(),
-              ": ep_send_counts holds cumulative ends and must not decrease");
+  call.check_range("ep_send_counts", sizes, 0, rows);
+  call.require(std::ranges::is_sorted(sizes),
+               "ep_send_counts holds cumulative ends and must not decrease");
   std::adjacent_difference(sizes.begin(), sizes.end(), sizes.begin());
   return sizes;
 }
@@ -413,10 +407,9 @@ void check_local_experts(const Call& call, const Layout& layout, const Tensor& e
   const Dtypes dtype{expand_x.scalar_type()};
   const c10::SymInt width = expand_x.sym_size(1);
   if (const Tensor shared = call.tensor("shared_expert_x", dtype); shared.defined()) {
-    require_a3(call.checks(), "shared_expert_x");
-    call.rank("shared_expert_x", 2, 3);
-    call.checks().shape("shared_expert_x, as rows,", shared.flatten(0, -2),
-                        {{layout.tokens, width}});
+    call.require_chip(Chips::kFromA3, "shared_expert_x");
+    call.tensor("shared_expert_x", {}, 2, 3);
+    call.check_shape("shared_expert_x, as rows,", shared.flatten(0, -2), {{layout.tokens, width}});
   }
   if (!call.has("ori_x")) return;
   if (layout.all_experts > layout.first_copy) call.needed("ori_x");
@@ -493,7 +486,7 @@ Results combine(const Call& call) {
 
 Results combine_add_rms_norm(const Call& call) {
   Ranks ranks(call, "group_ep", "ep_world_size");
-  require_a3(call.checks());
+  call.require_chip(Chips::kFromA3, "this operator");
   const c10::SymInt width = call.tensor("expand_x", {at::kBFloat16}, 2).sym_size(1);
   const c10::SymInt tokens = call.tensor("expert_ids", {}, 2).sym_size(0);
   const Tensor residual = call.shaped("residual_x", {at::kBFloat16}, {{tokens, 1, width}});
@@ -508,7 +501,7 @@ Results combine_add_rms_norm(const Call& call) {
 
 Results barrier(const Call& call) {
   Ranks ranks(call, "group", "world_size");
-  require_a3(call.checks());
+  call.require_chip(Chips::kFromA3, "this operator");
   const Tensor x = call.tensor("x_ref");
   ranks.gathered(call.empty({0}, at::kByte));
   return {x.clone(at::MemoryFormat::Contiguous)};
@@ -517,7 +510,7 @@ Results barrier(const Call& call) {
 constexpr const char* kDispatchLimits = "quant_mode other than 0 or 2; tp_world_size above 1";
 constexpr const char* kCombineLimits = "tp_world_size above 1";
 
-const ComposedOperators kDistribution{
+const Operators kDistribution{
     {.schema = "npu_moe_distribute_dispatch(Tensor x, Tensor expert_ids, str group_ep, "
                "int ep_world_size, int ep_rank_id, int moe_expert_num, *, Tensor? scales=None, "
                "Tensor? x_active_mask=None, Tensor? expert_scales=None, str group_tp=\"\", "

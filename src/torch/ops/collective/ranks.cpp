@@ -17,9 +17,8 @@ Ranks::Ranks(const Call& call, const char* group, const char* size) : call_(call
   if (call.has_values()) {
     const std::string& name = call[group].toStringRef();
     turns_.group = find_communicator(call.op(), name);
-    TORCH_CHECK(turns_.group, call.op(), ": ", group,
-                " must be what get_hccl_comm_name gives for a ", "live hccl group, but got '", name,
-                "'");
+    call.require(turns_.group != nullptr, group, " must be what get_hccl_comm_name gives for a ",
+                 "live hccl group, but got '", name, "'");
   }
   if (size == nullptr) return;
   size_ = call.integer(size, 1, kMostRanks);
@@ -104,24 +103,6 @@ void Ranks::communicate(const at::Tensor& rows,
     throw;
   }
   if (turns_.left == 0) turns_.group->report_pending_failures();
-}
-
-void withdraw_from_group(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
-  bool is_traced = false;
-  for (const c10::IValue& value : arguments) {
-    for_each_tensor(value, [&](const at::Tensor& tensor) {
-      is_traced |= tensor.is_meta() || tensor.key_set().has(c10::DispatchKey::Python);
-    });
-  }
-  if (is_traced) return;
-  const std::string op = schema.name().substr(schema.name().find("::") + 2);
-  for (const char* name : {"hcom", "group_ep", "group"}) {
-    const std::optional<int> position = schema.argumentIndexWithName(name);
-    if (!position || !arguments[*position].isString()) continue;
-    if (const auto group = find_communicator(op, arguments[*position].toStringRef())) {
-      group->withdraw();
-    }
-  }
 }
 
 }  // namespace foothill::npu

@@ -61,8 +61,4 @@ class Ranks {
   std::string plan_;
 };
 
-/// For a call of any operator that is refused before it runs. If it names a group, the ranks that
-/// wait for it throw too.
-void withdraw_from_group(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments);
-
 }  // namespace foothill::npu

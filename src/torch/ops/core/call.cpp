@@ -3,180 +3,323 @@
 #include <ATen/ops/arange.h>
 
 #include <algorithm>
+#include <functional>
+#include <sstream>
 
+#include "torch/device/memory/empty.h"
 #include "torch/device/runtime/ivalues.h"
-#include "torch/ops/core/integers.h"
+#include "torch/device/runtime/streams.h"
 
 namespace foothill::npu {
 namespace {
 
-/// The first tensor on an npu, or else the first of all, for Checks to refuse.
-std::pair<const char*, at::Tensor> leading_tensor(const c10::FunctionSchema& schema,
-                                                  c10::ArrayRef<c10::IValue> arguments) {
-  std::pair<const char*, at::Tensor> found{schema.arguments().front().name().c_str(), {}};
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
-      if (!found.second.defined() || (found.second.is_cpu() && !tensor.is_cpu())) {
-        found = {schema.arguments()[i].name().c_str(), tensor};
-      }
-    });
+/// "a", "a or b", "a, b or c".
+template <class T, class Spell>
+std::string alternatives(std::initializer_list<T> items, Spell spell) {
+  std::ostringstream text;
+  for (const T& item : items) {
+    if (&item != items.begin()) text << (&item + 1 == items.end() ? " or " : ", ");
+    text << spell(item);
   }
-  return found;
+  return text.str();
 }
 
-bool is_traced(const at::Tensor& tensor) {
-  constexpr c10::DispatchKeySet kTracers{c10::DispatchKey::Python, c10::DispatchKey::Functionalize};
-  return tensor.is_meta() || tensor.key_set().has_any(kTracers);
-}
-
-std::string span_of(std::int64_t least, std::int64_t most) {
-  return most == Call::kUnbounded ? c10::str("at least ", least)
-                                  : c10::str("from ", least, " to ", most);
+bool is_traced(const Tensor& tensor) {
+  using enum c10::DispatchKey;
+  return tensor.is_meta() || tensor.key_set().has_any(c10::DispatchKeySet({Python, Functionalize}));
 }
 
 }  // namespace
 
-Call::Call(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments)
-    : arguments_(schema, arguments),
-      first_(leading_tensor(schema, arguments)),
-      checks_(arguments_.op(), first_.first, first_.second),
-      has_values_(!is_traced(first_.second)) {}
-
-at::Tensor Call::empty(c10::SymIntArrayRef sizes, c10::ScalarType dtype) const {
-  return first_.second.new_empty_symint(sizes, dtype);
+std::string_view dtype_name(c10::ScalarType dtype) {
+  static const auto names = [] {
+    std::array<std::string, c10::NumScalarTypes> all;
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      const auto type = static_cast<c10::ScalarType>(i);
+      all[i] = type == c10::ScalarType::Undefined ? "None" : c10::getDtypeNames(type).first;
+    }
+    return all;
+  }();
+  return names.at(static_cast<std::size_t>(dtype));
 }
 
-at::Tensor Call::zeros(c10::SymIntArrayRef sizes, c10::ScalarType dtype) const {
-  return first_.second.new_zeros_symint(sizes, dtype);
+bool is_given(const c10::IValue& value) {
+  if (value.isTensor()) return value.toTensor().defined();
+  return value.isList() ? !value.toListRef().empty() : !value.isNone();
 }
 
-at::Tensor Call::arange(const c10::SymInt& count) const {
-  return at::arange(count, at::dtype(at::kLong).device(first_.second.device()));
+Integers integers_of(const Tensor& tensor) {
+  // Operators that autograd follows run before lazy views are resolved.
+  const bool is_lazy = tensor.is_neg() || tensor._is_zerotensor();
+  const Tensor dense = (is_lazy ? tensor.clone() : tensor).contiguous();
+  const auto widened = [&](const auto* first) { return Integers(first, first + dense.numel()); };
+  return dense.scalar_type() == at::kInt ? widened(dense.const_data_ptr<std::int32_t>())
+                                         : widened(dense.const_data_ptr<std::int64_t>());
 }
 
-bool Call::has(const char* name) const { return arguments_[name].declaration != nullptr; }
-
-bool Call::given(const char* name) const { return static_cast<bool>(arguments_[name]); }
-
-const c10::IValue& Call::operator[](const char* name) const {
-  const Argument argument = arguments_[name];
-  TORCH_INTERNAL_ASSERT(argument.declaration != nullptr, op(), " has no argument ", name);
-  return argument.value;
+Call::Call(const Signature& signature, c10::ArrayRef<c10::IValue> arguments)
+    : signature_(&signature), op_(signature.op()), arguments_(arguments) {
+  for (std::size_t i = 0; i < arguments.size() && (leader_ == nullptr || leader_->is_cpu()); ++i) {
+    for_each_tensor(arguments[i], [&](const Tensor& tensor) {
+      if (leader_ != nullptr && (!leader_->is_cpu() || tensor.is_cpu())) return;
+      leader_ = &tensor;
+      leader_name_ = signature.schema().arguments()[i].name().c_str();
+    });
+  }
+  has_values_ = leader_ == nullptr || !is_traced(*leader_);
 }
 
-const c10::IValue& Call::present(const char* name) const {
+Call::Call(const char* op, const char* argument, const Tensor& first)
+    : signature_(nullptr), op_(op), leader_(&first), leader_name_(argument) {
+  check_needed(argument, first);
+  has_values_ = !is_traced(first);
+  require_npu();
+  begin_call();
+  check_order(op, first);
+}
+
+Call::~Call() {
+  if (signature_ != nullptr && (read_ & ~signature_->read.load(std::memory_order_relaxed)) != 0) {
+    signature_->read |= read_;
+  }
+}
+
+int Call::position(Name name) const {
+  const int found = signature_->find(name);
+  TORCH_INTERNAL_ASSERT(found >= 0, op_, " has no argument ", name.text);
+  read_ |= std::uint64_t{1} << found;
+  return found;
+}
+
+const c10::IValue& Call::operator[](Name name) const { return arguments_[position(name)]; }
+
+bool Call::given(Name name) const { return has(name) && is_given((*this)[name]); }
+
+const char* Call::spelling(std::initializer_list<const char*> names) const {
+  const auto found = std::ranges::find_if(names, [&](const char* name) { return has(name); });
+  return found != names.end() ? *found : *names.begin();
+}
+
+const c10::IValue& Call::present(Name name) const {
   const c10::IValue& value = (*this)[name];
-  TORCH_CHECK(!value.isNone(), op(), ": ", name, " must be given, but got None");
+  require(!value.isNone(), name.text, " must be given, but got None");
   return value;
 }
 
-at::Tensor Call::tensor(const char* name, Dtypes dtypes) const {
-  const c10::IValue& value = (*this)[name];
-  if (!given(name)) {
-    TORCH_CHECK(arguments_[name].declaration->type()->kind() == c10::TypeKind::OptionalType, op(),
-                ": ", name, " must be a tensor, but got None");
+Tensor Call::tensor(Name name, Dtypes dtypes) const {
+  const int index = position(name);
+  if (!is_given(arguments_[index])) {
+    require(signature_->schema().arguments()[index].type()->kind() == c10::TypeKind::OptionalType,
+            name.text, " must be a tensor, but got None");
     return {};
   }
-  checks_.tensor(name, value.toTensor(), dtypes);
-  return value.toTensor();
+  check_tensor(name.text, arguments_[index].toTensor(), dtypes);
+  return arguments_[index].toTensor();
 }
 
-at::Tensor Call::tensor(const char* name, Dtypes dtypes, std::int64_t rank) const {
-  at::Tensor found = tensor(name, dtypes);
-  checks_.rank(name, found, rank, rank);
+Tensor Call::tensor(Name name, Dtypes dtypes, std::int64_t rank) const {
+  return tensor(name, dtypes, rank, rank);
+}
+
+Tensor Call::tensor(Name name, Dtypes dtypes, std::int64_t min_rank, std::int64_t max_rank) const {
+  Tensor found = tensor(name, dtypes);
+  check_rank(name.text, found, min_rank, max_rank);
   return found;
 }
 
-at::Tensor Call::shaped(const char* name, Dtypes dtypes,
-                        std::initializer_list<c10::SymIntArrayRef> shapes) const {
-  at::Tensor found = tensor(name, dtypes);
-  checks_.shape(name, found, shapes);
+Tensor Call::shaped(Name name, Dtypes dtypes, Shapes shapes) const {
+  Tensor found = tensor(name, dtypes);
+  check_shape(name.text, found, shapes);
   return found;
 }
 
-at::Tensor Call::needed(const char* name, Dtypes dtypes) const {
-  arguments_.required(name);
+Tensor Call::like(Name name, const Tensor& other) const {
+  return shaped(name, {other.scalar_type()}, {other.sym_sizes()});
+}
+
+Tensor Call::needed(Name name, Dtypes dtypes) const {
+  require(given(name), name.text, " must be a tensor, but got None");
   return tensor(name, dtypes);
 }
 
-Tensors Call::tensors(const char* name, Dtypes dtypes) const {
+Tensors Call::tensors(Name name, Dtypes dtypes) const {
   Tensors found;
   if (!given(name)) return found;
   for (const c10::IValue& item : (*this)[name].toListRef()) {
-    TORCH_CHECK(item.isTensor() && item.toTensor().defined(), op(), ": ", name,
-                " must hold tensors, but got None at position ", found.size());
-    checks_.tensor(name, item.toTensor(), dtypes);
-    found.push_back(item.toTensor());
+    require(is_given(item), name.text, " must hold tensors, but got None at position ",
+            found.size());
+    check_tensor(name.text, found.emplace_back(item.toTensor()), dtypes);
   }
   return found;
 }
 
-void Call::rank(const char* name, std::int64_t least, std::int64_t most) const {
-  checks_.rank(name, tensor(name), least, most);
-}
-
-at::Tensor Call::indices(const char* name, std::int64_t least, const c10::SymInt& most) const {
-  at::Tensor found = tensor(name, kIndices);
+Tensor Call::indices(Name name, std::int64_t min, const c10::SymInt& max) const {
+  Tensor found = tensor(name, kIndices);
   if (!found.defined()) return found;
-  if (has_values_) check_range(op(), name, integers_of(found), least, most.expect_int());
+  if (has_values_) check_range(name.text, integers_of(found), min, max.expect_int());
   return found.to(at::kLong);
 }
 
-std::vector<std::int64_t> Call::integers(const char* name, std::int64_t least,
-                                         std::int64_t most) const {
+Integers Call::integers(Name name, std::int64_t min, std::int64_t max) const {
   const c10::IValue& value = (*this)[name];
-  std::vector<std::int64_t> found;
-  if (value.isTensor() && value.toTensor().defined() && value.toTensor().is_cpu()) {
-    const c10::ScalarType dtype = value.toTensor().scalar_type();
-    TORCH_CHECK(dtype == at::kInt || dtype == at::kLong, op(), ": ", name,
-                " must be int32 or int64, but got ", dtype_name(dtype));
-    found = integers_of(value.toTensor());
-  } else if (value.isTensor()) {
-    TORCH_INTERNAL_ASSERT(has_values_, op(), " reads ", name, " while it is traced");
-    if (const at::Tensor held = tensor(name, kIndices); held.defined()) found = integers_of(held);
-  } else if (!value.isNone()) {
+  Integers found;
+  if (!is_given(value)) return found;
+  if (value.isList()) {
     for (const c10::IValue& item : value.toListRef()) {
       found.push_back(item.toSymInt().guard_int(__FILE__, __LINE__));
     }
+  } else if (const Tensor& held = value.toTensor(); held.is_cpu()) {
+    require(std::ranges::count(kIndices, held.scalar_type()) > 0, name.text,
+            " must be int32 or int64, but got ", dtype_name(held.scalar_type()));
+    found = integers_of(held);
+  } else {
+    TORCH_INTERNAL_ASSERT(has_values_, op_, " reads ", name.text, " while it is traced");
+    found = integers_of(tensor(name, kIndices));
   }
-  check_range(op(), name, found, least, most);
+  check_range(name.text, found, min, max);
   return found;
 }
 
-std::int64_t Call::integer(const char* name, std::int64_t least, std::int64_t most) const {
-  const std::int64_t value = present(name).toSymInt().guard_int(__FILE__, __LINE__);
-  TORCH_CHECK(value >= least && value <= most, op(), ": ", name, " must be ", span_of(least, most),
-              ", but got ", value);
-  return value;
+std::int64_t Call::integer(Name name, std::int64_t min, std::int64_t max) const {
+  const c10::IValue& given = present(name);
+  const std::int64_t value =
+      given.isInt() ? given.toInt() : given.toSymInt().guard_int(__FILE__, __LINE__);
+  if (value >= min && value <= max) return value;
+  fail(name.text, " must be ",
+       max == kUnbounded ? c10::str("at least ", min) : c10::str("from ", min, " to ", max),
+       ", but got ", value);
 }
 
-std::int64_t Call::mode(const char* name, std::initializer_list<std::int64_t> choices) const {
+std::int64_t Call::integer_or(Name name, std::int64_t otherwise) const {
+  return given(name) ? integer(name) : otherwise;
+}
+
+std::int64_t Call::mode(Name name, std::initializer_list<std::int64_t> choices) const {
   const std::int64_t value = integer(name);
-  TORCH_CHECK(std::ranges::count(choices, value) > 0, op(), ": ", name, " must be one of ",
-              c10::Join(", ", choices), ", but got ", value);
-  return value;
+  if (std::ranges::count(choices, value) > 0) return value;
+  fail(name.text, " must be one of ", c10::Join(", ", choices), ", but got ", value);
 }
 
-std::int64_t Call::axis(const char* name, std::int64_t rank) const {
+std::int64_t Call::axis(Name name, std::int64_t rank) const {
   const std::int64_t value = integer(name, -rank, rank - 1);
   return value < 0 ? value + rank : value;
 }
 
-double Call::real(const char* name) const { return present(name).toScalar().toDouble(); }
-
-bool Call::flag(const char* name) const {
-  const c10::IValue& value = (*this)[name];
-  return !value.isNone() && value.toBool();
+double Call::real(Name name) const {
+  const c10::IValue& value = present(name);
+  return value.isDouble() ? value.toDouble() : value.toScalar().toDouble();
 }
 
-std::string_view Call::word(const char* name,
-                            std::initializer_list<std::string_view> choices) const {
+bool Call::flag(Name name) const { return given(name) && (*this)[name].toBool(); }
+
+std::string_view Call::text(Name name) const {
+  return given(name) ? (*this)[name].toStringView() : "";
+}
+
+std::string_view Call::word(Name name, std::initializer_list<std::string_view> choices) const {
   const c10::IValue& value = (*this)[name];
   if (value.isNone()) return *choices.begin();
   const std::string_view text = value.toStringView();
-  TORCH_CHECK(std::ranges::count(choices, text) > 0, op(), ": ", name, " must be one of '",
-              c10::Join("', '", choices), "', but got '", text, "'");
-  return text;
+  if (std::ranges::count(choices, text) > 0) return text;
+  fail(name.text, " must be one of '", c10::Join("', '", choices), "', but got '", text, "'");
+}
+
+std::string Call::refusal(std::initializer_list<Printable> parts) const {
+  has_refused_ = true;
+  std::ostringstream message;
+  message << op_ << ": ";
+  for (const Printable& part : parts) {
+    if (part.print != nullptr) {
+      part.print(message, part.value);
+    } else {
+      message << static_cast<const char*>(part.value);
+    }
+  }
+  return message.str();
+}
+
+void Call::require_chip(Chips chips, std::string_view what) const {
+  const auto needs = [&](bool holds, const char* chip, const char* setting) {
+    require(holds, what, " needs an Ascend ", chip, ", but the chip is ", current_chip().name,
+            ". Set FOOTHILL_CHIP=", setting, " to select one");
+  };
+  using enum Generation;
+  if (chips == Chips::kFromA3) needs(!is_chip(kA2), "910_93 or 950", "Ascend910_9391");
+  if (chips == Chips::kOnly950) needs(is_chip(k950), "950", "Ascend950PR");
+  if (chips == Chips::kBefore950) needs(!is_chip(k950), "910B or 910_93", "Ascend910B3");
+}
+
+void Call::require_npu() const {
+  if (leader_ == nullptr) {
+    fail(signature_->schema().arguments().front().name(), " must be a tensor, but got None");
+  }
+  if (leader_->is_privateuseone() || leader_->is_meta()) return;
+  fail("Expected NPU tensor, please check whether the input tensor device is correct: ",
+       leader_name_, " is on ", leader_->device());
+}
+
+void Call::check_needed(const char* name, const Tensor& tensor) const {
+  require(tensor.defined(), name, " must be a tensor, but got None");
+}
+
+void Call::check_tensor(const char* name, const Tensor& tensor, Dtypes dtypes) const {
+  if (!tensor.defined()) return;
+  if (tensor.device() != leader_->device()) {
+    fail("Expected all tensors to be on the same device, but found at least two devices, as ",
+         leader_name_, " is on ", leader_->device(), " and ", name, " is on ", tensor.device());
+  }
+  require(tensor.layout() == at::kStrided, name, " must be strided, but got ", tensor.layout());
+  if (signature_ == nullptr) check_order(op_, tensor);
+  if (dtypes.size() == 0 || std::ranges::count(dtypes, tensor.scalar_type()) > 0) return;
+  fail(name, " must be ", alternatives(dtypes, dtype_name), ", but got ",
+       dtype_name(tensor.scalar_type()));
+}
+
+void Call::check_rank(const char* name, const Tensor& tensor, std::int64_t min,
+                      std::int64_t max) const {
+  if (!tensor.defined() || (tensor.dim() >= min && tensor.dim() <= max)) return;
+  fail(name, " must have ", min, min == max ? "" : c10::str(" to ", max),
+       " dimensions, but got shape ", tensor.sym_sizes());
+}
+
+void Call::check_shape(const char* name, const Tensor& tensor, Shapes shapes) const {
+  const auto matches = [&](c10::SymIntArrayRef shape) { return shape.equals(tensor.sym_sizes()); };
+  if (!tensor.defined() || std::ranges::any_of(shapes, matches)) return;
+  fail(name, " must have shape ", alternatives(shapes, std::identity{}), ", but got ",
+       tensor.sym_sizes());
+}
+
+void Call::check_not_empty(const char* name, const Tensor& tensor) const {
+  if (!tensor.defined() || tensor.sym_numel() != 0) return;
+  fail(name, " must not be empty, but got shape ", tensor.sym_sizes());
+}
+
+void Call::check_range(const char* name, const Integers& values, std::int64_t min,
+                       std::int64_t max) const {
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (values[i] >= min && values[i] <= max) continue;
+    fail(name, " must be from ", min, " to ", max, ", but got ", values[i], " at position ", i);
+  }
+}
+
+Tensor Call::empty(c10::SymIntArrayRef sizes, c10::ScalarType dtype) const {
+  // Below autograd, nothing needs to see the allocation, and the dispatcher costs more than it.
+  const bool is_watched =
+      !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView);
+  if (!has_values_ || is_watched || !leader_->is_privateuseone()) {
+    return leader_->new_empty_symint(sizes, dtype);
+  }
+  Tensor made = npu::empty(C10_AS_INTARRAYREF_SLOW(sizes), dtype, leader_->device());
+  note_write(made.storage());
+  return made;
+}
+
+Tensor Call::zeros(c10::SymIntArrayRef sizes, c10::ScalarType dtype) const {
+  return leader_->new_zeros_symint(sizes, dtype);
+}
+
+Tensor Call::arange(const c10::SymInt& count) const {
+  return at::arange(count, at::dtype(at::kLong).device(leader_->device()));
 }
 
 }  // namespace foothill::npu

@@ -153,7 +153,7 @@ bool is_tracing_graph() {
 }
 
 void attach_gradient(const char* op, const at::Tensor& output, const Tensors& inputs,
-                     const Tensors& saved, Backward backward, gradient::Captured captured,
+                     const Tensors& saved, SingleBackward backward, gradient::Captured captured,
                      Differentiable differentiable) {
   auto of_first = [backward = std::move(backward)](const Tensors& gradients,
                                                    const Tensors& tensors) {

@@ -11,9 +11,9 @@
 #include <optional>
 #include <vector>
 
-namespace foothill::npu {
+#include "torch/ops/core/call.h"
 
-using Tensors = std::vector<at::Tensor>;
+namespace foothill::npu {
 
 /// The operator `name`, whose kernel has this signature. Calls through it are seen by tracers.
 template <class Signature>
@@ -40,7 +40,7 @@ void check_no_gradient(const char* op, const char* argument, const at::Tensor& i
 bool is_tracing_graph();
 
 /// Gives a gradient, or an undefined tensor, for each input. It must capture no tensor.
-using Backward = std::function<Tensors(const at::Tensor& gradient, const Tensors& saved)>;
+using SingleBackward = std::function<Tensors(const at::Tensor& gradient, const Tensors& saved)>;
 
 /// How often an operator can be differentiated. With kOnce, a second derivative raises. kAgain says
 /// that autograd can follow `backward`, which then must not read a saved statistic.
@@ -50,11 +50,11 @@ enum class Differentiable : std::uint8_t { kOnce, kAgain };
 /// may be undefined. `captured` lists all that `backward` captures. Compiled autograd reuses a
 /// graph when that is the same, and refuses the node without it.
 void attach_gradient(const char* op, const at::Tensor& output, const Tensors& inputs,
-                     const Tensors& saved, Backward backward,
+                     const Tensors& saved, SingleBackward backward,
                      std::optional<std::vector<c10::IValue>> captured = std::nullopt,
                      Differentiable differentiable = Differentiable::kOnce);
 
-/// As Backward, from the gradients of several outputs, of which at least one is defined.
+/// As SingleBackward, from the gradients of several outputs, of which at least one is defined.
 using JointBackward = std::function<Tensors(const Tensors& gradients, const Tensors& saved)>;
 
 /// As attach_gradient. An output that is undefined or holds integers gets no gradient.

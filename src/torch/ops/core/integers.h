@@ -9,20 +9,9 @@
 #include <vector>
 
 #include "torch/device/memory/output_data.h"
+#include "torch/ops/core/call.h"
 
 namespace foothill::npu {
-
-using Integers = std::vector<std::int64_t>;
-
-/// The elements of an int32 or int64 tensor, in their logical order.
-inline Integers integers_of(const at::Tensor& tensor) {
-  // Operators that autograd follows run before lazy views are resolved.
-  const bool is_lazy = tensor.is_neg() || tensor._is_zerotensor();
-  const at::Tensor dense = (is_lazy ? tensor.clone() : tensor).contiguous();
-  const auto widened = [&](const auto* first) { return Integers(first, first + dense.numel()); };
-  return dense.scalar_type() == at::kInt ? widened(dense.const_data_ptr<std::int32_t>())
-                                         : widened(dense.const_data_ptr<std::int64_t>());
-}
 
 /// Writes the first elements of a dense int32 or int64 tensor.
 inline void write_integers(const Integers& values, const at::Tensor& out) {
@@ -41,7 +30,7 @@ inline at::Tensor tensor_of(const Integers& values, const at::Tensor& like) {
   return tensor;
 }
 
-/// Throws unless every value is from `least` to `most`.
+/// TEMPORARY, for operators that are not converted yet.
 inline void check_range(const char* op, const char* argument, const Integers& values,
                         std::int64_t least, std::int64_t most) {
   for (std::size_t i = 0; i < values.size(); ++i) {

@@ -5,7 +5,7 @@
 
 #include "torch/device/memory/empty.h"
 #include "torch/device/runtime/streams.h"
-#include "torch/ops/core/checks.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/tier.h"
 
 namespace foothill::npu {
@@ -50,6 +50,16 @@ Vector vector_of(const at::Tensor& tensor) {
   const bool shared = tensor.dim() == 0 || tensor.size(-1) == 1;
   return {tensor.const_data_ptr(), kernel_dtype(tensor.scalar_type()),
           shared ? 0 : tensor.stride(-1)};
+}
+
+Matrix rows_of(const Tensor& tensor, std::int64_t columns) {
+  return {tensor.const_data_ptr(), kernel_dtype(tensor.scalar_type()),
+          columns == 0 ? 0 : tensor.numel() / columns, columns};
+}
+
+MutableMatrix mutable_rows_of(const Tensor& tensor, std::int64_t columns) {
+  const Matrix rows = rows_of(tensor, columns);
+  return {output_data(tensor), rows.dtype, rows.rows, columns};
 }
 
 Vector advanced(Vector vector, std::int64_t elements) {

@@ -9,10 +9,9 @@
 #include <string_view>
 #include <vector>
 
-namespace foothill::npu {
+#include "torch/ops/core/call.h"
 
-/// What a boxed kernel returns.
-using Results = std::vector<c10::IValue>;
+namespace foothill::npu {
 
 /// One argument of a call. One that the schema lacks reads as None.
 struct Argument {

@@ -17,7 +17,6 @@ namespace no_derivative {
 namespace {
 
 using c10::DispatchKey;
-using torch::jit::Stack;
 
 /// Stands for the missing derivative in a compiled backward pass, and gives a zero. That pass
 /// feeds zeros to the outputs that the loss does not use, and those lose nothing.
@@ -98,59 +97,12 @@ std::int64_t prepare_write(const at::Tensor& tensor, const std::string& message)
   return tensor._version();
 }
 
-void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
   if (op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
-    return op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+    return op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack);
   }
   const at::AutoDispatchBelowAutograd below;
-  op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
-}
-
-void run_without_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  const c10::FunctionSchema& schema = op.schema();
-  const char* name = schema.name().c_str() + schema.name().rfind(':') + 1;
-  const auto arguments = torch::jit::last(*stack, schema.arguments().size());
-  Tensors inputs;
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
-      if (!wants_gradient(name, tensor)) return;
-      // An optimiser's step gives a parameter a new value, and no history.
-      if (schema.arguments()[i].name() == "out" && base_of(tensor).is_leaf()) return;
-      inputs.push_back(tensor);
-    });
-  }
-  if (inputs.empty()) return run_kernel(op, keys, stack);
-
-  const std::string message =
-      c10::str(name, " has no derivative, so what it returns or overwrites has no gradient. ",
-               "Detach its inputs, or call it under no_grad");
-  Tensors outputs;
-  std::vector<std::int64_t> versions;
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    if (!is_written(schema.arguments()[i])) continue;
-    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
-      if (tensor.is_inference()) return;
-      if (tensor.is_view()) {
-        std::erase_if(inputs, [&](const at::Tensor& input) { return input.is_same(tensor); });
-        inputs.push_back(base_of(tensor));
-      }
-      outputs.push_back(tensor);
-      versions.push_back(prepare_write(tensor, message));
-    });
-  }
-  {
-    // So that no result is a view, to autograd, of a temporary.
-    const at::AutoDispatchBelowADInplaceOrView below;
-    run_kernel(op, keys, stack);
-  }
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    c10::VariableVersion(outputs[i].unsafeGetTensorImpl()->version_counter())
-        .set_version(versions[i]);
-  }
-  for (const c10::IValue& result : torch::jit::last(*stack, schema.returns().size())) {
-    for_each_tensor(result, [&](const at::Tensor& tensor) { outputs.push_back(tensor); });
-  }
-  refuse_gradient(message, outputs, inputs);
+  op.redispatchBoxed(keys & c10::after_autograd_keyset, &stack);
 }
 
 bool gives_tensors(const c10::FunctionSchema& schema) {
@@ -199,12 +151,67 @@ void refuse_gradient(const std::string& message, const Tensors& outputs, const T
   }
 }
 
+void run_without_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
+  using namespace no_derivative;
+  const c10::FunctionSchema& schema = op.schema();
+  const char* name = schema.name().c_str() + schema.name().rfind(':') + 1;
+  const auto arguments = torch::jit::last(stack, schema.arguments().size());
+  Tensors inputs;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      if (!wants_gradient(name, tensor)) return;
+      // An optimiser's step gives a parameter a new value, and no history.
+      if (schema.arguments()[i].name() == "out" && base_of(tensor).is_leaf()) return;
+      inputs.push_back(tensor);
+    });
+  }
+  if (inputs.empty()) return run_kernel(op, keys, stack);
+
+  const std::string message =
+      c10::str(name, " has no derivative, so what it returns or overwrites has no gradient. ",
+               "Detach its inputs, or call it under no_grad");
+  Tensors outputs;
+  std::vector<std::int64_t> versions;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (!is_written(schema.arguments()[i])) continue;
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      if (tensor.is_inference()) return;
+      if (tensor.is_view()) {
+        std::erase_if(inputs, [&](const at::Tensor& input) { return input.is_same(tensor); });
+        inputs.push_back(base_of(tensor));
+      }
+      outputs.push_back(tensor);
+      versions.push_back(prepare_write(tensor, message));
+    });
+  }
+  {
+    // So that no result is a view, to autograd, of a temporary.
+    const at::AutoDispatchBelowADInplaceOrView below;
+    run_kernel(op, keys, stack);
+  }
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    c10::VariableVersion(outputs[i].unsafeGetTensorImpl()->version_counter())
+        .set_version(versions[i]);
+  }
+  for (const c10::IValue& result : torch::jit::last(stack, schema.returns().size())) {
+    for_each_tensor(result, [&](const at::Tensor& tensor) { outputs.push_back(tensor); });
+  }
+  refuse_gradient(message, outputs, inputs);
+}
+
+void legacy_without_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                               Stack* stack) {
+  run_without_derivative(op, keys, *stack);
+}
+
 void refuse_gradients_by_default() {
   using c10::DispatchKey;
   std::set<std::string> followed;
   for (const Entry& entry : catalogue()) {
     if (entry.autograd) followed.insert(entry.name);
   }
+  std::set<std::string> converted;
+  for (const Definition& definition : definitions()) converted.insert(definition.qualified_name);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   const std::vector<c10::OperatorName> names = dispatcher.getAllOpNames();
   for (const char* space : {"npu", "atb", "mindiesd", "foothill"}) {
@@ -213,10 +220,10 @@ void refuse_gradients_by_default() {
         new torch::Library(torch::Library::IMPL, space, std::nullopt, __FILE__, __LINE__);
     for (const c10::OperatorName& name : names) {
       const auto op = name.getNamespace() == space ? dispatcher.findSchema(name) : std::nullopt;
+      if (converted.contains(c10::toString(name))) continue;
       if (!op || !no_derivative::gives_tensors(op->schema())) continue;
       const auto refuse_at = [&](DispatchKey key) {
-        auto kernel =
-            torch::CppFunction::makeFromBoxedFunction<&no_derivative::run_without_derivative>();
+        auto kernel = torch::CppFunction::makeFromBoxedFunction<&legacy_without_derivative>();
         library->impl(c10::toString(name).c_str(), torch::dispatch(key, std::move(kernel)));
       };
       if (op->hasKernelForDispatchKey(DispatchKey::Autograd)) {

@@ -3,10 +3,9 @@
 
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <string>
-#include <vector>
+
+#include "torch/ops/core/definition.h"
 
 namespace foothill::npu {
 
@@ -16,8 +15,11 @@ void refuse_gradient(const std::string& message, const std::vector<at::Tensor>& 
                      const std::vector<at::Tensor>& inputs,
                      const torch::autograd::Node* node = nullptr);
 
-/// Gives that behaviour to each of our operators that has no kernel for autograd, unless the
-/// catalogue says that autograd follows its parts. Call it once all operators are defined.
+/// The kernel for autograd of an operator without a derivative.
+void run_without_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack);
+
+/// TEMPORARY. Gives that behaviour to each of our operators that has no kernel for autograd, unless
+/// the catalogue says that autograd follows its parts. Call it once all operators are defined.
 void refuse_gradients_by_default();
 
 /// Whether the operator, named as in the catalogue, brought its own kernel for autograd.

@@ -1,8 +1,8 @@
+// Registers operators with PyTorch's dispatcher.
+
 #include "torch/ops/core/operator.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -12,25 +12,24 @@
 
 #include "torch/device/graph/backlog.h"
 #include "torch/device/graph/capture.h"
-#include "torch/device/hazards/hazards.h"
-#include "torch/device/memory/storage.h"
-#include "torch/device/memory/temporaries.h"
 #include "torch/device/runtime/ivalues.h"
-#include "torch/device/runtime/streams.h"
-#include "torch/ops/collective/ranks.h"
-#include "torch/ops/core/argument_hazards.h"
-#include "torch/ops/core/catalogue.h"
+#include "torch/ops/core/backward.h"
+#include "torch/ops/core/definition.h"
 #include "torch/ops/core/gradient.h"
+#include "torch/ops/core/no_derivative.h"
 #include "torch/ops/core/recomputed_gradient.h"
 
 namespace foothill::npu {
+namespace registration {
 namespace {
 
 using c10::DispatchKey;
-using torch::jit::Stack;
+using c10::DispatchKeySet;
+using c10::FunctionSchema;
+using c10::OperatorHandle;
 
 /// Registrations last as long as their library, which is never destroyed.
-torch::Library& library_for(const c10::FunctionSchema& schema) {
+torch::Library& library_for(const FunctionSchema& schema) {
   static auto* const libraries = new std::map<std::string, torch::Library>;
   const std::string space(*schema.getNamespace());
   return libraries
@@ -38,11 +37,18 @@ torch::Library& library_for(const c10::FunctionSchema& schema) {
       .first->second;
 }
 
+OperatorHandle declare(const FunctionSchema& schema, bool seeded = false) {
+  std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
+  if (seeded) tags.push_back(at::Tag::nondeterministic_seeded);
+  library_for(schema).def(FunctionSchema(schema), std::as_const(tags));
+  return *c10::Dispatcher::singleton().findOp(schema.operator_name());
+}
+
 template <class Body>
-void implement(const c10::FunctionSchema& schema, DispatchKey key, Body body) {
+void implement(const FunctionSchema& schema, DispatchKey key, Body body) {
   struct Kernel : c10::OperatorKernel {
     explicit Kernel(Body kernel) : body(std::move(kernel)) {}
-    void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    void operator()(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
       body(op, keys, *stack);
     }
     Body body;
@@ -52,154 +58,90 @@ void implement(const c10::FunctionSchema& schema, DispatchKey key, Body body) {
                            torch::dispatch(key, std::move(kernel)));
 }
 
-std::string bare_name(const c10::FunctionSchema& schema) {
-  return schema.name().substr(schema.name().find("::") + 2);
+bool any_wants_gradient(const Signature& signature, const Stack& stack) {
+  bool wanted = false;
+  for (const c10::IValue& value : torch::jit::last(stack, signature.schema().arguments().size())) {
+    for_each_tensor(value, [&](const Tensor& x) { wanted |= wants_gradient(signature.op(), x); });
+  }
+  return wanted;
 }
 
-/// A composed operator, ready to be called.
-class Composition {
- public:
-  Composition(const Composed& composed, const c10::FunctionSchema& schema)
-      : run_(composed.run), op_(bare_name(schema)), statistics_(composed.statistics) {
-    for (const auto part : std::views::split(std::string_view(composed.lacks), ',')) {
-      std::string name(part.begin(), part.end());
-      std::erase(name, ' ');
-      const std::optional<int> position = schema.argumentIndexWithName(name);
-      TORCH_INTERNAL_ASSERT(position, op_, " has no argument ", name);
-      lacking_.push_back(*position);
-    }
-  }
-
-  const char* op() const { return op_.c_str(); }
-  const std::vector<int>& statistics() const { return statistics_; }
-
-  void operator()(const c10::FunctionSchema& schema, Stack& stack) const {
-    const std::size_t count = schema.arguments().size();
-    const auto arguments = torch::jit::last(stack, count);
-    const CompositeScope own_work(op());
-    auto refusal = c10::make_scope_exit([&] { withdraw_from_group(schema, arguments); });
-    const Call call(schema, arguments);
-    refuse_lacking(schema, call);
-    const c10::impl::ExcludeDispatchKeyGuard own_dtypes(c10::autocast_dispatch_keyset);
-    check_order(op(), arguments);
-    if (call.has_values()) check_written(schema, arguments);
-    refusal.release();
-    Results results = with_temporaries(schema, arguments, [&] { return results_of(call); });
-    for (std::size_t i = 0; i < count; ++i) {
-      if (!is_written(schema.arguments()[i])) continue;
-      for_each_tensor(arguments[i], [](const at::Tensor& tensor) {
-        drop_packed_copies(tensor.storage());  // Another thread may have packed it meanwhile.
-        note_write(tensor);
-      });
-    }
-    TORCH_INTERNAL_ASSERT(results.size() == schema.returns().size(), op_, " gave ", results.size(),
-                          " results for ", schema);
-    for (const int position : statistics_) {
-      const at::Tensor& statistic = results[position].toTensor();
-      if (statistic.requires_grad()) results[position] = statistic.detach();
-    }
-    torch::jit::drop(stack, count);
-    std::ranges::move(results, std::back_inserter(stack));
-  }
-
- private:
-  /// An error from an operator that `run_` calls also names this one.
-  Results results_of(const Call& call) const {
-    try {
-      return run_(call);
-    } catch (c10::Error& error) {
-      if (error.msg().find(op_) == std::string::npos) error.add_context("in " + op_);
-      throw;
-    }
-  }
-
-  void refuse_lacking(const c10::FunctionSchema& schema, const Call& call) const {
-    for (const int position : lacking_) {
-      const c10::Argument& argument = schema.arguments()[position];
-      const char* name = argument.name().c_str();
-      if (!call.given(name)) continue;
-      TORCH_CHECK_NOT_IMPLEMENTED(!call[name].isTensor() && argument.default_value() == call[name],
-                                  op_, ": ", name, " is not implemented");
-    }
-  }
-
-  Results (*run_)(const Call&);
-  std::string op_;
-  std::vector<int> statistics_;
-  std::vector<int> lacking_;
-};
-
-void mark_written(const c10::FunctionSchema& schema, const Stack& stack) {
-  const auto arguments = torch::jit::last(stack, schema.arguments().size());
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    if (!is_written(schema.arguments()[i])) continue;
-    for_each_tensor(arguments[i],
-                    [](const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); });
-  }
-}
-
-void declare(const c10::FunctionSchema& schema, const Composed& composed) {
-  std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
-  if (composed.seeded) tags.push_back(at::Tag::nondeterministic_seeded);
-  library_for(schema).def(c10::FunctionSchema(schema), std::as_const(tags));
-}
-
-/// Defines the operator with which a graph's backward pass runs the parts again.
-c10::OperatorHandle define_recomputation(const c10::FunctionSchema& forward,
-                                         const Composition& composition) {
-  const c10::FunctionSchema schema = recomputing_schema(forward);
-  declare(schema, {});
-  implement(
-      schema, DispatchKey::CompositeExplicitAutograd,
-      [forward, composition](const c10::OperatorHandle& op, c10::DispatchKeySet, Stack& stack) {
-        const auto run = [&](Stack& arguments) { composition(forward, arguments); };
-        recompute_gradients(composition.op(), op.schema(), run, stack);
-      });
-  return *c10::Dispatcher::singleton().findOp(schema.operator_name());
-}
-
-void define_gradient(const c10::FunctionSchema& schema, const Composed& composed,
-                     const Composition& composition) {
-  // What draws random numbers or overwrites its input cannot run again, so a graph holds its parts.
-  std::optional<c10::OperatorHandle> recomputation;
-  if (!composed.seeded && !schema.is_mutable()) {
-    recomputation = define_recomputation(schema, composition);
-  }
-  implement(schema, DispatchKey::Autograd,
-            [composition, recomputation](const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                                         Stack& stack) {
-              bool wanted = false;
-              for (const auto& value : torch::jit::last(stack, op.schema().arguments().size())) {
-                for_each_tensor(value, [&](const at::Tensor& tensor) {
-                  wanted |= wants_gradient(composition.op(), tensor);
-                });
-              }
-              if (!wanted) {
-                const at::AutoDispatchBelowADInplaceOrView below;
-                op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
-              } else if (recomputation && (is_tracing_graph() || is_capturing() || has_backlog())) {
-                call_with_recomputed_gradient(composition.op(), op, *recomputation,
-                                              composition.statistics(), stack);
-              } else {
-                composition(op.schema(), stack);
-              }
-            });
-}
-
-void define_functional(const c10::FunctionSchema& schema, const Composed& composed) {
-  const Composition composition(composed, schema);
-  declare(schema, composed);
-  implement(schema, DispatchKey::CompositeExplicitAutograd,
-            [composition](const c10::OperatorHandle& op, c10::DispatchKeySet, Stack& stack) {
+/// The kernel for autograd, which calls `recording` only if some argument wants a gradient.
+template <class Body>
+void implement_autograd(const Definition& definition, Body recording) {
+  const Signature& signature = definition.signature;
+  implement(signature.schema(), DispatchKey::Autograd,
+            [&signature, recording](const OperatorHandle& op, DispatchKeySet keys, Stack& stack) {
+              if (any_wants_gradient(signature, stack)) return recording(op, keys, stack);
               const at::AutoDispatchBelowADInplaceOrView below;
-              if (op.schema().is_mutable()) mark_written(op.schema(), stack);
-              composition(op.schema(), stack);
+              op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
             });
-  if (composed.autograd) define_gradient(schema, composed, composition);
+}
+
+void define_autodiff(const Definition& definition, const Autodiff& autodiff) {
+  const FunctionSchema& schema = definition.signature.schema();
+  // What draws random numbers or overwrites its input cannot run again, so a graph holds its parts.
+  std::optional<OperatorHandle> vjp;
+  if (!definition.declared.seeded && !schema.is_mutable()) {
+    vjp = declare(recomputing_schema(schema));
+    implement(vjp->schema(), DispatchKey::CompositeExplicitAutograd,
+              [&definition](const OperatorHandle& op, DispatchKeySet, Stack& stack) {
+                recompute_gradients(definition, op.schema(), stack);
+              });
+  }
+  implement_autograd(definition, [&definition, &autodiff, vjp](const OperatorHandle& op,
+                                                               DispatchKeySet, Stack& stack) {
+    if (!vjp || !(is_tracing_graph() || is_capturing() || has_backlog())) {
+      return definition.run(stack);
+    }
+    call_with_recomputed_gradient(definition.signature.op(), op, *vjp, autodiff.statistics, stack);
+  });
+}
+
+void bump_versions(const FunctionSchema& schema, const Stack& stack) {
+  for_each_written(schema, torch::jit::last(stack, schema.arguments().size()),
+                   [](const Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); });
+}
+
+/// An operator that graphs keep whole.
+void define_primitive(const Definition& definition) {
+  const FunctionSchema& schema = definition.signature.schema();
+  declare(schema, definition.declared.seeded);
+  implement(schema, DispatchKey::CompositeExplicitAutograd,
+            [&definition, writes = schema.is_mutable()](const OperatorHandle& op, DispatchKeySet,
+                                                        Stack& stack) {
+              const at::AutoDispatchBelowADInplaceOrView below;
+              if (writes) bump_versions(op.schema(), stack);
+              definition.run(stack);
+            });
+  const auto& gradient = definition.declared.gradient;
+  if (const auto* autodiff = std::get_if<Autodiff>(&gradient)) {
+    define_autodiff(definition, *autodiff);
+  } else if (const auto* backward = std::get_if<Backward>(&gradient)) {
+    implement_autograd(definition, BackwardRecorder(definition.signature, *backward));
+  } else {
+    implement_autograd(definition, run_without_derivative);
+  }
+}
+
+/// An operator that graphs see through.
+template <class Body>
+void define_composite(const FunctionSchema& schema, const Operator& declared, Body body) {
+  declare(schema, declared.seeded);
+  implement(schema, DispatchKey::CompositeImplicitAutograd,
+            [body](const OperatorHandle&, DispatchKeySet, Stack& stack) { body(stack); });
+  const auto gives_tensors = [](const c10::Argument& result) {
+    return result.type()->kind() != c10::TypeKind::IntType;
+  };
+  if (declared.gradient.index() > 0 || std::ranges::none_of(schema.returns(), gives_tensors))
+    return;
+  // An implicit composite outranks the autograd key for all devices.
+  implement(schema, DispatchKey::AutogradPrivateUse1, run_without_derivative);
+  implement(schema, DispatchKey::AutogradMeta, run_without_derivative);
 }
 
 /// The position of the written argument that `result` is, or -1.
-int source_of(const c10::FunctionSchema& schema, const c10::Argument& result) {
+int source_of(const FunctionSchema& schema, const c10::Argument& result) {
   if (!is_written(result)) return -1;
   const auto& arguments = schema.arguments();
   const auto found = std::ranges::find_if(arguments, [&](const c10::Argument& argument) {
@@ -210,51 +152,81 @@ int source_of(const c10::FunctionSchema& schema, const c10::Argument& result) {
   return static_cast<int>(found - arguments.begin());
 }
 
-/// PyTorch's compiler follows writes only in operators that return no alias. So an operator that
-/// returns its arguments calls an inner one that does not.
-void define_aliasing(const c10::FunctionSchema& schema, const Composed& composed) {
+void define(FunctionSchema schema, const Operator& declared, const char* source, bool is_out) {
+  schema.setNamespaceIfNotSet("npu");
+  const auto add = [&](const FunctionSchema& kernel_schema) -> const Definition& {
+    return definitions().emplace_back(declared, c10::toString(schema.operator_name()), source,
+                                      kernel_schema, is_out);
+  };
+  if (declared.decomposed) {
+    return define_composite(schema, declared,
+                            [&definition = add(schema)](Stack& stack) { definition.run(stack); });
+  }
+  if (std::ranges::none_of(schema.returns(), is_written)) return define_primitive(add(schema));
+
+  // PyTorch's compiler follows writes only in operators that return no alias. So an operator that
+  // returns its arguments calls an inner one that does not.
   std::vector<int> sources;
   std::vector<c10::Argument> fresh;
   for (const c10::Argument& result : schema.returns()) {
     sources.push_back(source_of(schema, result));
     if (sources.back() < 0) fresh.push_back(result);
   }
-  const c10::FunctionSchema inner =
+  const FunctionSchema inner =
       schema.cloneWithName("foothill::" + bare_name(schema), schema.overload_name())
           .cloneWithReturns(fresh);
-  define_functional(inner, composed);
-  const c10::OperatorHandle writer = *c10::Dispatcher::singleton().findOp(inner.operator_name());
+  define_primitive(add(inner));
+  const OperatorHandle writer = *c10::Dispatcher::singleton().findOp(inner.operator_name());
+  define_composite(schema, declared, [writer, sources](Stack& stack) {
+    const Stack arguments = torch::jit::pop(stack, writer.schema().arguments().size());
+    Stack made = arguments;
+    writer.callBoxed(made);
+    auto next = made.begin();
+    for (const int source : sources) stack.push_back(source < 0 ? *next++ : arguments[source]);
+  });
+}
 
-  declare(schema, composed);
-  implement(schema, DispatchKey::CompositeImplicitAutograd,
-            [writer, sources](const c10::OperatorHandle& op, c10::DispatchKeySet, Stack& stack) {
-              const Stack arguments = torch::jit::pop(stack, op.schema().arguments().size());
-              Stack made = arguments;
-              writer.callBoxed(made);
-              auto next = made.begin();
-              for (const int source : sources) {
-                stack.push_back(source < 0 ? *next++ : arguments[source]);
-              }
-            });
+/// Our kernels need no workspace.
+Results empty_workspace(const Call& call) {
+  return {call.empty({0}, call.tensor("query").scalar_type())};
+}
+
+void define_out(const FunctionSchema& plain, Operator declared, const char* source) {
+  const std::string arguments = declared.schema.substr(0, declared.schema.rfind(") ->"));
+  const FunctionSchema extended =
+      torch::schema((arguments + ", " + declared.out + ") -> ()").c_str());
+  std::vector<c10::Argument> returns;
+  for (const c10::Argument& argument : extended.arguments()) {
+    if (!is_written(argument) || argument.type()->kind() != c10::TypeKind::TensorType) continue;
+    returns.emplace_back("", argument.type(), std::nullopt, std::nullopt, false,
+                         *argument.alias_info());
+  }
+  declared.gradient = {};
+  define(extended.cloneWithName(plain.name(), "out")
+             .cloneWithReturns(returns.empty() ? plain.returns() : returns),
+         declared, source, /*is_out=*/true);
+  if (!extended.argumentIndexWithName("workspace")) return;
+  define(
+      plain.cloneWithName("_" + plain.name() + "_get_max_workspace", "")
+          .cloneWithReturns({c10::Argument("", c10::TensorType::get())}),
+      {.schema = "", .run = empty_workspace, .notes = "It is empty: no kernel needs a workspace."},
+      source, /*is_out=*/false);
 }
 
 }  // namespace
+}  // namespace registration
 
-ComposedOperators::ComposedOperators(std::initializer_list<Composed> operators) {
-  for (const Composed& composed : operators) {
-    c10::FunctionSchema schema = torch::schema(composed.schema);
-    schema.setNamespaceIfNotSet("npu");
-    const bool aliasing = std::ranges::any_of(schema.returns(), is_written);
-    (aliasing ? define_aliasing : define_functional)(schema, composed);
-    const Entries listed{
-        {schema.name(), composed.tuned, composed.lacks, composed.limits, composed.autograd}};
+Operators::Operators(std::initializer_list<Operator> operators, std::source_location source) {
+  for (const Operator& declared : operators) {
+    const c10::FunctionSchema schema = torch::schema(declared.schema.c_str());
+    registration::define(schema, declared, source.file_name(), /*is_out=*/false);
+    if (declared.out != nullptr) registration::define_out(schema, declared, source.file_name());
   }
 }
 
 Results invoke(const char* name, std::initializer_list<c10::IValue> positional,
                std::initializer_list<std::pair<const char*, c10::IValue>> named) {
-  const auto op = c10::Dispatcher::singleton().findSchema(torch::jit::parseName(name));
-  TORCH_INTERNAL_ASSERT(op, "There is no operator ", name);
+  const c10::OperatorHandle op = find_operator(name);
   const auto none_if_undefined = [](const c10::IValue& value) {
     return value.isTensor() && !value.toTensor().defined() ? c10::IValue() : value;
   };
@@ -262,7 +234,7 @@ Results invoke(const char* name, std::initializer_list<c10::IValue> positional,
   std::ranges::transform(positional, std::back_inserter(stack), none_if_undefined);
   // PyTorch's own way to fill in defaults also checks types, which fails on symbolic sizes.
   std::size_t used = 0;
-  for (const c10::Argument& argument : op->schema().arguments() | std::views::drop(stack.size())) {
+  for (const c10::Argument& argument : op.schema().arguments() | std::views::drop(stack.size())) {
     const auto found = std::ranges::find_if(
         named, [&](const auto& keyword) { return argument.name() == keyword.first; });
     const bool given = found != named.end();
@@ -271,8 +243,8 @@ Results invoke(const char* name, std::initializer_list<c10::IValue> positional,
     used += given ? 1 : 0;
   }
   TORCH_INTERNAL_ASSERT(used == named.size(), name, " lacks an argument that was named");
-  op->callBoxed(stack);
-  return stack;
+  op.callBoxed(stack);
+  return {std::make_move_iterator(stack.begin()), std::make_move_iterator(stack.end())};
 }
 
 }  // namespace foothill::npu

@@ -15,8 +15,6 @@ namespace foothill::npu {
 namespace recomputed_gradient {
 namespace {
 
-using torch::jit::Stack;
-
 /// Lets autograd work inside a kernel, on this thread.
 class AutogradInKernel {
  public:
@@ -73,15 +71,14 @@ c10::FunctionSchema recomputing_schema(const c10::FunctionSchema& forward) {
       c10::Argument("result_gradients", c10::ListType::ofTensors()),
       c10::Argument("wanted", c10::ListType::ofBools())};
   arguments.insert(arguments.end(), forward.arguments().begin(), forward.arguments().end());
-  return {"foothill::" + forward.name().substr(forward.name().rfind(':') + 1) + "_vjp",
+  return {"foothill::" + bare_name(forward) + "_vjp",
           forward.overload_name(),
           std::move(arguments),
           {c10::Argument("", c10::ListType::ofTensors())}};
 }
 
-void recompute_gradients(const char* op, const c10::FunctionSchema& schema,
-                         const std::function<void(torch::jit::Stack&)>& forward,
-                         torch::jit::Stack& stack) {
+void recompute_gradients(const Definition& forward, const c10::FunctionSchema& schema,
+                         Stack& stack) {
   using namespace recomputed_gradient;
   const Stack given = torch::jit::pop(stack, schema.arguments().size());
   const c10::List<bool> wanted = given[2].toBoolList();
@@ -95,8 +92,8 @@ void recompute_gradients(const char* op, const c10::FunctionSchema& schema,
   Tensors gradients(inputs.size());
   const bool has_values = !inputs.empty() && !inputs.front().is_meta();
   if (has_values) {
-    const CompositeScope own_work(op);
-    forward(results);
+    const CompositeScope scope(forward.signature.op());
+    forward.run(results);
     gradients = differentiate(results, given[0].toIntVector(), given[1].toTensorVector(), inputs);
   }
   const at::AutoDispatchBelowADInplaceOrView below;

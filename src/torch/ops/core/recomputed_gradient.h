@@ -4,10 +4,7 @@
 
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
-#include <functional>
-#include <vector>
+#include "torch/ops/core/definition.h"
 
 namespace foothill::npu {
 
@@ -15,10 +12,9 @@ namespace foothill::npu {
 /// for each tensor among the arguments, and the arguments. It returns the gradients of the flagged.
 c10::FunctionSchema recomputing_schema(const c10::FunctionSchema& forward);
 
-/// Its kernel. `forward` runs `op`: it replaces the arguments on a stack by the results.
-void recompute_gradients(const char* op, const c10::FunctionSchema& schema,
-                         const std::function<void(torch::jit::Stack&)>& forward,
-                         torch::jit::Stack& stack);
+/// Its kernel.
+void recompute_gradients(const Definition& forward, const c10::FunctionSchema& schema,
+                         Stack& stack);
 
 /// Calls `forward`, and records `backward`, the second operator, for its results. `statistics` are
 /// the positions of those that have no gradient. `op` must last.

@@ -18,13 +18,12 @@ at::Tensor wide_product(const at::Tensor& left, const at::Tensor& right) {
 }
 
 at::Tensor normed(const at::Tensor& x, const at::Tensor& gamma, double epsilon) {
-  return invoke("npu::npu_rms_norm", {x.to(at::kFloat), gamma.to(at::kFloat), epsilon})[0]
-      .toTensor();
+  return invoke("npu_rms_norm", {x.to(at::kFloat), gamma.to(at::kFloat), epsilon})[0].toTensor();
 }
 
 at::Tensor unzipped_rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
   const at::Tensor halves = x.unflatten(-1, {x.size(-1) / 2, 2}).transpose(-1, -2).flatten(-2);
-  return invoke("npu::npu_rotary_mul", {halves, cos, sin})[0].toTensor();
+  return invoke("npu_rotary_mul", {halves, cos, sin})[0].toTensor();
 }
 
 std::pair<at::Tensor, at::Tensor> merged(const at::Tensor& lse, const at::Tensor& outs) {
@@ -61,8 +60,8 @@ std::vector<attention::Span> padded_spans(const Call& call, const char* name, st
 
 void check_same_count(const Call& call, const char* one, std::size_t count, const char* other,
                       std::size_t other_count) {
-  TORCH_CHECK(count == other_count, call.op(), ": ", one, " and ", other,
-              " must describe as many sequences, but got ", count, " and ", other_count);
+  call.require(count == other_count, one, " and ", other,
+               " must describe as many sequences, but got ", count, " and ", other_count);
 }
 
 }  // namespace foothill::npu::serving

@@ -5,8 +5,6 @@
 #include <algorithm>
 
 #include "support/integers.h"
-#include "torch/ops/core/argument_hazards.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/core/steps.h"
 #include "torch/ops/kv_cache/pages.h"
@@ -16,7 +14,6 @@
 namespace foothill::npu::latent_inputs {
 namespace {
 
-using at::Tensor;
 using attention::Span;
 using namespace serving;
 
@@ -46,8 +43,8 @@ Integers slots_by_block(const Call& call, const char* name, const Integers& bloc
                         const std::vector<Span>& sequences, std::int64_t block_size) {
   std::int64_t needed = 0;
   for (const Span& sequence : sequences) needed += ceil_div(sequence.count, block_size);
-  TORCH_CHECK(std::ssize(blocks) == needed, call.op(), ": ", name, " must name the ", needed,
-              " blocks that the sequences fill, but got ", blocks.size());
+  call.require(std::ssize(blocks) == needed, name, " must name the ", needed,
+               " blocks that the sequences fill, but got ", blocks.size());
   Integers slots;
   std::int64_t first = 0;
   for (const Span& sequence : sequences) {
@@ -102,7 +99,7 @@ Results kv_rmsnorm_rope_cache(const Call& call) {
 
   const Tensor first = call.tensor("k_cache", {}, 4);
   const c10::SymInt size = first.sym_size(mode == "Norm" ? 2 : 1);
-  call.checks().not_empty("k_cache", first);
+  call.check_not_empty("k_cache", first);
   const auto target = [&](const char* name, const char* scale_name, std::int64_t width) {
     const Tensor scale = call.shaped(scale_name, {at::kFloat}, {{width}, {1, width}, {1}});
     const Tensor cache =
@@ -150,7 +147,7 @@ void check_size(const Call& call, const char* what, const c10::SymInt& size,
 
 /// Codes, and a scale for each row.
 std::pair<Tensor, Tensor> quantized_rows(const Call& call, const Tensor& x) {
-  const auto [codes, scales] = encoded_by_row(call.checks(), x);
+  const auto [codes, scales] = encoded_by_row(call, x);
   return {codes, scales.unsqueeze(-1)};
 }
 
@@ -166,7 +163,7 @@ class Prolog {
                   ? call.word("cache_mode",
                               {"PA_BSND", "PA_NZ", "PA_BLK_BSND", "PA_BLK_NZ", "BSND", "TND"})
                   : call.word("cache_mode", {"PA_BSND", "PA_NZ"})) {
-    call.rank("token_x", 2, 3);
+    call.tensor("token_x", {}, 2, 3);
     leading_.assign(x_.sym_sizes().begin(), x_.sym_sizes().end() - 1);
     tokens_ = x_.dim() == 2 ? leading_[0] : leading_[0] * leading_[1];
     check_weights();
@@ -220,15 +217,15 @@ class Prolog {
   /// A scale that must be given if `wanted`, and not otherwise.
   Tensor scale(const char* name, bool wanted,
                std::initializer_list<c10::SymIntArrayRef> shapes) const {
-    TORCH_CHECK(call_.given(name) == wanted, call_.op(), ": with these dtypes, ", name,
-                wanted ? " must be a tensor, but got None" : " must be None, but got a tensor");
+    call_.require(call_.given(name) == wanted, "with these dtypes, ", name,
+                  wanted ? " must be a tensor, but got None" : " must be None, but got a tensor");
     return call_.shaped(name, {at::kFloat}, shapes);
   }
 
   void check_weights() const {
     const bool int8_x = is_int8(x_);
-    TORCH_CHECK(!int8_x || std::string_view(call_.op()) != "npu_mla_prolog", call_.op(),
-                ": token_x must be bfloat16, but got int8");
+    call_.require(!int8_x || std::string_view(call_.op()) != "npu_mla_prolog",
+                  "token_x must be bfloat16, but got int8");
     const c10::SymInt hidden = x_.sym_size(-1);
     const c10::SymInt rank = uq_.sym_size(0);
     const c10::SymInt heads = uk_.sym_size(0);
@@ -259,14 +256,14 @@ class Prolog {
     const Tensor latent = call_.tensor("kv_cache", {at::kBFloat16, uq_.scalar_type()});
     c10::SymDimVector sizes = shape({1, 0});
     if (paged()) {
-      call_.rank("kv_cache", 4, 4);
+      call_.tensor("kv_cache", {}, 4, 4);
       sizes = {latent.sym_size(0), latent.sym_size(1), 1, 0};
       TORCH_CHECK(sizes[1] >= 16 && sizes[1] <= 1024 && sizes[1] % 16 == 0, call_.op(), ": a ",
                   "block of kv_cache must hold a multiple of 16 tokens up to 1024, but got ",
                   sizes[1]);
       call_.needed("cache_index", {at::kLong});
     } else {
-      call_.rank("token_x", std::ssize(mode_) - 1, std::ssize(mode_) - 1);
+      call_.tensor("token_x", {}, std::ssize(mode_) - 1, std::ssize(mode_) - 1);
     }
     const auto target = [&](const char* name, const char* scale_name, std::int64_t width,
                             bool int8) {
@@ -303,8 +300,8 @@ class Prolog {
     std::vector<Span> sequences(x_.size(0), {0, x_.size(1)});
     if (x_.dim() == 2) {
       call_.needed("actual_seq_len", {at::kInt});
-      sequences = attention::packed_spans(call_.checks(), "actual_seq_len",
-                                          call_.integers("actual_seq_len"), x_.size(0), false);
+      sequences = attention::packed_spans(call_, "actual_seq_len", call_.integers("actual_seq_len"),
+                                          x_.size(0), false);
     }
     return slots_by_block(call_, "cache_index",
                           call_.integers("cache_index", kNoSlot, cache.size(0) - 1), sequences,
@@ -383,10 +380,8 @@ Results mla_prolog(const Call& call) {
   TORCH_CHECK(!std::string_view(call.op()).ends_with("v2") || !is_chip(Generation::k950), call.op(),
               " is not supported on Ascend950. Use npu_mla_prolog_v3");
   if (call.has("weight_quant_mode")) {
-    TORCH_CHECK_NOT_IMPLEMENTED(call.integer("weight_quant_mode", 0, 5) <= 2, call.op(),
-                                ": weight_quant_mode 3 to 5 is not implemented");
-    TORCH_CHECK_NOT_IMPLEMENTED(call.integer("kv_cache_quant_mode", 0, 3) <= 2, call.op(),
-                                ": kv_cache_quant_mode 3 is not implemented");
+    call.implemented(call.integer("weight_quant_mode", 0, 5) <= 2, "weight_quant_mode 3 to 5");
+    call.implemented(call.integer("kv_cache_quant_mode", 0, 3) <= 2, "kv_cache_quant_mode 3");
   }
   return Prolog(call).run();
 }
@@ -401,7 +396,7 @@ constexpr const char* kPrologLimits = "weight_quant_mode 3 to 5, kv_cache_quant_
 
 // Upstream's schemas of npu_kv_rmsnorm_rope_cache, npu_mla_prolog and its _v2 do not say that the
 // caches are written and returned. A compiler would drop the writes, so ours do.
-const ComposedOperators kLatentInputs{
+const Operators kLatentInputs{
     {.schema = "npu_kv_rmsnorm_rope_cache(Tensor kv, Tensor gamma, Tensor cos, Tensor sin, Tensor "
                "index, Tensor(a!) k_cache, Tensor(b!) ckv_cache, *, Tensor? k_rope_scale=None, "
                "Tensor? c_kv_scale=None, Tensor? k_rope_offset=None, Tensor? c_kv_offset=None, "

@@ -4,7 +4,6 @@
 
 #include "torch/device/memory/format.h"
 #include "torch/ops/atb/outputs.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/core/steps.h"
 #include "torch/ops/kv_cache/pages.h"
@@ -12,7 +11,6 @@
 namespace foothill::npu::paged_caches {
 namespace {
 
-using at::Tensor;
 using namespace serving;
 
 constexpr Dtypes kAtbCaches = {at::kHalf, at::kBFloat16, at::kChar};
@@ -31,13 +29,12 @@ constexpr Side kValues{"value_cache", "value"};
 /// A cache in the NZ order is (blocks, pieces, tokens, width), or has its pieces split by head.
 Tensor pages_for(const Call& call, Side side, const Tensor& cache, const Tensor& rows, bool nz) {
   if (!nz) {
-    call.checks().rank(side.cache, cache, 4, 4);
-    call.checks().shape(
-        side.cache, cache,
-        {{cache.sym_size(0), cache.sym_size(1), rows.sym_size(1), rows.sym_size(2)}});
+    call.check_rank(side.cache, cache, 4, 4);
+    call.check_shape(side.cache, cache,
+                     {{cache.sym_size(0), cache.sym_size(1), rows.sym_size(1), rows.sym_size(2)}});
     return cache;
   }
-  call.checks().rank(side.cache, cache, 4, 5);
+  call.check_rank(side.cache, cache, 4, 5);
   const std::int64_t width = 32 / cache.element_size();
   const Tensor pieces = cache.flatten(1, -3);
   TORCH_CHECK(cache.sym_size(-1) == width &&
@@ -64,7 +61,7 @@ Results scatter(const Call& call, std::initializer_list<Side> sides, const char*
   std::vector<std::tuple<Tensor, Integers, Tensor>> writes;
   for (const Side side : sides) {
     const Tensor rows = call.tensor(side.rows, dtypes, 3);
-    call.checks().shape(slots, mapping, {{rows.sym_size(0)}});
+    call.check_shape(slots, mapping, {{rows.sym_size(0)}});
     const Tensor cache = writable(call, call.tensor(side.cache, {rows.scalar_type()}));
     if (is_functional(call)) caches.emplace_back(cache);
     if (!nz) continue;
@@ -93,7 +90,7 @@ Results scatter_pa_kv_cache(const Call& call) {
 }
 
 Results scatter_pa_cache(const Call& call) {
-  require_950(call.checks());
+  call.require_chip(Chips::kOnly950, "this operator");
   return scatter(call, {kKeys}, "slot_mapping", kAnyCaches, false);
 }
 
@@ -178,8 +175,8 @@ Results paged_cache_load_out(const Call& call) { return gather_into(call, kLoadN
 Results paged_cache_load(const Call& call) {
   check_gather(call, kLoadNames, kAtbCaches);
   TORCH_INTERNAL_ASSERT(call.has_values(), "Its fake kernel is in Python");
-  TORCH_CHECK(tagged_nz(call, "key_cache") == false, call.op(),
-              ": an NZ cache does not tell the shapes of the results, so pass key and value");
+  call.require(tagged_nz(call, "key_cache") == false,
+               "an NZ cache does not tell the shapes of the results, so pass key and value");
   Results results;
   for (const Side side : {kKeys, kValues}) {
     const Tensor pages = call.tensor(side.cache);
@@ -190,7 +187,7 @@ Results paged_cache_load(const Call& call) {
 
 constexpr const char* kCompression = "compress_lens, compress_seq_offsets, seq_lens";
 
-const ComposedOperators kCaches{
+const Operators kCaches{
     {.schema = "atb::_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
                "Tensor(b!) value_cache, Tensor slot_indices) -> ()",
      .run = reshape_and_cache},

@@ -8,8 +8,6 @@
 #include "kernels/rowwise/activation.h"
 #include "torch/device/memory/format.h"
 #include "torch/device/memory/output_data.h"
-#include "torch/ops/core/argument_hazards.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
@@ -19,8 +17,6 @@
 
 namespace foothill::npu::grouped_fusions {
 namespace {
-
-using at::Tensor;
 
 ListForm list_form(const Call& call, ListForm usual) {
   if (!call.given("group_list_type")) return usual;
@@ -34,9 +30,8 @@ Tensor untiled(const Call& call, const char* argument, const Tensor& weight) {
                                 weight.sym_size(1) * weight.sym_size(4)};
   if (!is_nz(format_of(weight))) return weight.permute({0, 2, 3, 1, 4}).reshape_symint(shape);
   // On a chip such a view shows the tiles of the matrices, whose bytes here keep their order.
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      weight.is_view() && weight._base().dim() == 3 && weight.is_contiguous(), call.op(),
-      ": an NZ ", argument,
+  call.require<c10::NotImplementedError>(
+      weight.is_view() && weight._base().dim() == 3 && weight.is_contiguous(), "an NZ ", argument,
       " of 5 dimensions is implemented only as a view of one of 3: pass that one");
   return weight.view_symint(shape);
 }
@@ -45,23 +40,23 @@ Tensor untiled(const Call& call, const char* argument, const Tensor& weight) {
 Tensor dequantised(const Call& call, GroupedProduct& product, ListForm form,
                    const SmallFloatTypes& types) {
   const char* name = product.names.weight;
-  TORCH_CHECK(!product.weight.empty(), call.op(), ": ", name, " must not be an empty list");
+  call.require(!product.weight.empty(), name, " must not be an empty list");
   const Tensor given = product.weight[0];
   for (Tensor& weight : product.weight) weight = untiled(call, name, weight);
   product.read_group_list(call, form);
   if (has_small_floats(product) || !types.x.isNone() || !types.weight.isNone()) {
     return multiply_small_float_groups(call, product, types, at::kFloat);
   }
-  TORCH_CHECK(types.scale.isNone() && types.per_token_scale.isNone(), call.op(),
-              ": the dtypes of scales must be None but for small floats");
+  call.require(types.scale.isNone() && types.per_token_scale.isNone(),
+               "the dtypes of scales must be None but for small floats");
   const bool int4 = call.tensor("x", {at::kChar, at::kInt}, 2).scalar_type() == at::kInt;
-  call.checks().tensor(name, given, int4 ? Dtypes{at::kInt} : Dtypes{at::kChar, at::kInt});
-  call.checks().rank(name, product.weight[0], 3, 3);
-  TORCH_CHECK(given.scalar_type() == at::kInt || given.dim() == 5 || is_chip(Generation::k950) ||
-                  !call.has_values() || is_nz(format_of(given)),
-              call.op(), ": an int8 ", name, " must be in the NZ format, from npu_format_cast");
-  check_grouped_operands(call.checks(), product);
-  check_integer_factors(call.checks(), product);
+  call.check_tensor(name, given, int4 ? Dtypes{at::kInt} : Dtypes{at::kChar, at::kInt});
+  call.check_rank(name, product.weight[0], 3, 3);
+  call.require(given.scalar_type() == at::kInt || given.dim() == 5 || is_chip(Generation::k950) ||
+                   !call.has_values() || is_nz(format_of(given)),
+               "an int8 ", name, " must be in the NZ format, from npu_format_cast");
+  check_grouped_operands(call, product);
+  check_integer_factors(call, product);
   return multiply_groups(call, product, at::kFloat)[0];
 }
 
@@ -70,9 +65,8 @@ Tensor dequantised(const Call& call, GroupedProduct& product, ListForm form,
 Tensor gated(const Call& call, const Tensor& product) {
   constexpr std::int64_t kMostColumns = 10240;
   const c10::SymInt n = product.sym_size(1);
-  TORCH_CHECK(n % 2 == 0 && n > 0 && (is_chip(Generation::k950) || n <= kMostColumns), call.op(),
-              ": N must be even, and but for an Ascend 950 at most ", kMostColumns, ", but got ",
-              n);
+  call.require(n % 2 == 0 && n > 0 && (is_chip(Generation::k950) || n <= kMostColumns),
+               "N must be even, and but for an Ascend 950 at most ", kMostColumns, ", but got ", n);
   Tensor out = call.empty({product.sym_size(0), n / 2}, at::kFloat);
   if (call.has_values() && out.numel() > 0) {
     swiglu(rows_of(product, product.size(1)), output_data(out), kernel_context());
@@ -81,7 +75,7 @@ Tensor gated(const Call& call, const Tensor& product) {
 }
 
 Results quantised(const Call& call, const Tensor& values, Code code) {
-  const auto [codes, scales] = encoded_by_row(call.checks(), values, code, traits(code).largest);
+  const auto [codes, scales] = encoded_by_row(call, values, code, traits(code).largest);
   return {codes, scales};
 }
 
@@ -92,8 +86,8 @@ Results swiglu_quant(const Call& call) {
                          .scale = {call.tensor("weight_scale")},
                          .per_token_scale = {call.tensor("x_scale")},
                          .names = {.scale = "weight_scale", .per_token_scale = "x_scale"}};
-  TORCH_CHECK(product.is_a8w4() || product.bias.empty(), call.op(),
-              ": bias must be None but for an int4 weight");
+  call.require(product.is_a8w4() || product.bias.empty(),
+               "bias must be None but for an int4 weight");
   const Tensor values = gated(call, dequantised(call, product, ListForm::kEnds, {}));
   Results results = quantised(call, values, Code::kInt8);
   results.emplace_back(mark_unwritten(call.empty({}, at::kFloat)));
@@ -102,12 +96,12 @@ Results swiglu_quant(const Call& call) {
 
 void smooth(const Call& call, const GroupedProduct& product, const Tensor& values) {
   if (!call.given("smooth_scale")) return;
-  TORCH_CHECK(product.x[0].scalar_type() == at::kInt, call.op(),
-              ": smooth_scale must be None but for an int4 x");
+  call.require(product.x[0].scalar_type() == at::kInt,
+               "smooth_scale must be None but for an int4 x");
   const Tensor scale = call.shaped("smooth_scale", {at::kFloat},
                                    {{product.experts()}, {product.experts(), values.sym_size(1)}});
   if (!call.has_values()) return;
-  for (const ExpertGroup& group : groups_of(call.checks(), product)) {
+  for (const ExpertGroup& group : groups_of(call, product)) {
     values.narrow(0, group.first, group.count).mul_(scale.select(0, group.expert));
   }
 }
@@ -132,8 +126,8 @@ Results swiglu_quant_v2(const Call& call) {
                               call["x_scale_dtype"]};
   const Tensor values =
       gated(call, dequantised(call, product, list_form(call, ListForm::kEnds), types));
-  TORCH_CHECK(product.is_a8w4() || product.bias.empty(), call.op(),
-              ": weight_assist_matrix must be None but for an int8 x with an int4 weight");
+  call.require(product.is_a8w4() || product.bias.empty(),
+               "weight_assist_matrix must be None but for an int8 x with an int4 weight");
   const std::int64_t block_axes = product.scale[0].dim() - product.weight[0].dim() + 1;
   TORCH_CHECK(dequant_mode == block_axes && to_mx == (dequant_mode == kMx), call.op(),
               ": a weight_scale of shape ", product.scale[0].sym_sizes(), " needs dequant_mode ",
@@ -144,11 +138,11 @@ Results swiglu_quant_v2(const Call& call) {
       std::max<std::int64_t>(call.given("quant_dtype") ? call.integer("quant_dtype", 0) : 0, 1);
   if (!to_mx) {
     return quantised(call, values,
-                     checked_code(call.checks(), "quant_dtype", quant_dtype,
+                     checked_code(call, "quant_dtype", quant_dtype,
                                   {Code::kInt8, Code::kE4M3, Code::kE5M2, Code::kHiFloat8}));
   }
   const Results blocks =
-      invoke("npu::npu_dynamic_mx_quant", {values.to(at::kBFloat16)}, {{"dst_type", quant_dtype}});
+      invoke("npu_dynamic_mx_quant", {values.to(at::kBFloat16)}, {{"dst_type", quant_dtype}});
   return {blocks[0], blocks[1].toTensor().view(at::kFloat8_e8m0fnu)};
 }
 
@@ -175,10 +169,9 @@ Results finalize_routing(const Call& call) {
                          .offset = list_of(call.tensor("offset")),
                          .per_token_scale = list_of(call.tensor("pertoken_scale")),
                          .names = {.weight = "w", .per_token_scale = "pertoken_scale"}};
-  TORCH_CHECK(is_chip(Generation::k950) || product.is_a8w4() || product.bias.empty(), call.op(),
-              ": bias must be None but for an int4 w");
-  if (call.given("dtype"))
-    checked_dtype(call.checks(), "dtype", call.integer("dtype"), {at::kFloat});
+  call.require(is_chip(Generation::k950) || product.is_a8w4() || product.bias.empty(),
+               "bias must be None but for an int4 w");
+  if (call.given("dtype")) checked_dtype(call, "dtype", call.integer("dtype"), {at::kFloat});
   const SmallFloatTypes types{call["x_dtype"], call["w_dtype"], call["scale_dtype"],
                               call["pertoken_scale_dtype"]};
   const Tensor rows = dequantised(call, product, list_form(call, ListForm::kSizes), types);
@@ -192,9 +185,9 @@ Results finalize_routing(const Call& call) {
   if (call.has_values()) {
     report_sizes(call, product, rows.size(1));
     // Rows after the last group are no token's, whatever their index says.
-    const ExpertGroup last = groups_of(call.checks(), product).back();
+    const ExpertGroup last = groups_of(call, product).back();
     const Integers targets = integers_of(row_index.narrow(0, 0, last.first + last.count));
-    check_range(call.op(), "row_index", targets, 0, tokens.expect_int() - 1);
+    call.check_range("row_index", targets, 0, tokens.expect_int() - 1);
     const std::vector<float> weights = floats_of(logit);
     for (std::int64_t row = 0; row < std::ssize(targets); ++row) {
       terms.push_back({targets[row], row, logit.defined() ? weights[row] : 1});
@@ -222,8 +215,8 @@ Tensor weight_gradients(const Call& call) {
   GroupedProduct product{
       .x = {x.t()}, .weight = {call.tensor("weight", {x.scalar_type()}, 2)}, .along_k = true};
   product.read_group_list(call, list_form(call, ListForm::kEnds));
-  if (product.form == ListForm::kSizes) require_950(call.checks(), "group_list_type 1");
-  check_grouped_operands(call.checks(), product);
+  if (product.form == ListForm::kSizes) call.require_chip(Chips::kOnly950, "group_list_type 1");
+  check_grouped_operands(call, product);
   const c10::SymInt groups = *product.list_length;
   const c10::SymInt n = product.weight[0].sym_size(1);
   const Tensor self =
@@ -255,17 +248,16 @@ class FeedForward {
         x_(call.tensor("x", {at::kHalf, at::kBFloat16, at::kChar})),
         routed_(call.given("expert_tokens") || call.given("expert_tokens_index")),
         dtype_(x_.scalar_type()) {
-    call.rank("x", 2, 8);
-    TORCH_CHECK(!call.given("expert_tokens") || !call.given("expert_tokens_index"), call.op(),
-                ": expert_tokens and expert_tokens_index should not have the value simultaneously");
+    call.tensor("x", {}, 2, 8);
+    call.require(!call.given("expert_tokens") || !call.given("expert_tokens_index"),
+                 "expert_tokens and expert_tokens_index should not have the value simultaneously");
     if (routed_) {
       sizes_ = call.integers(call.given("expert_tokens") ? "expert_tokens" : "expert_tokens_index",
                              0, std::numeric_limits<std::int32_t>::max());
-      TORCH_CHECK(sizes_.size() <= 256, call.op(), ": there may be 256 experts, but got ",
-                  sizes_.size());
+      call.require(sizes_.size() <= 256, "there may be 256 experts, but got ", sizes_.size());
       if (!call.given("expert_tokens")) {
-        TORCH_CHECK(std::ranges::is_sorted(sizes_), call.op(),
-                    ": expert_tokens_index holds cumulative ends and must not decrease");
+        call.require(std::ranges::is_sorted(sizes_),
+                     "expert_tokens_index holds cumulative ends and must not decrease");
         std::adjacent_difference(sizes_.begin(), sizes_.end(), sizes_.begin());
       }
       TORCH_CHECK(rows().sym_size(0) == starts_of(sizes_).back(), call.op(),
@@ -281,9 +273,9 @@ class FeedForward {
       check_given(argument, int8_weights && !is_quantised(), "a float x with int8 weights");
     }
     if (is_quantised()) {
-      dtype_ = call.given("output_dtype") ? checked_dtype(call.checks(), "output_dtype",
-                                                          call.integer("output_dtype"), kHalves)
-                                          : at::kHalf;
+      dtype_ = call.given("output_dtype")
+                   ? checked_dtype(call, "output_dtype", call.integer("output_dtype"), kHalves)
+                   : at::kHalf;
     }
     if (call.given("output_dtype") &&
         call.integer("output_dtype") != static_cast<std::int64_t>(dtype_)) {
@@ -291,8 +283,8 @@ class FeedForward {
     }
     // 1 lets the chip be less precise in float16.
     fast_ = call.given("inner_precise") && call.mode("inner_precise", {0, 1}) == 1;
-    TORCH_CHECK(!fast_ || int8_weights || dtype_ == at::kHalf, call.op(),
-                ": inner_precise must be 0 for bfloat16, but got 1");
+    call.require(!fast_ || int8_weights || dtype_ == at::kHalf,
+                 "inner_precise must be 0 for bfloat16, but got 1");
   }
 
   Tensor result() const {
@@ -318,8 +310,8 @@ class FeedForward {
   Tensor rows() const { return x_.flatten(0, -2); }
 
   void check_given(const char* argument, bool needed, const char* when) const {
-    TORCH_CHECK(call_.given(argument) == needed, call_.op(), ": ", argument,
-                needed ? " is needed for " : " must be None but for ", when);
+    call_.require(call_.given(argument) == needed, argument,
+                  needed ? " is needed for " : " must be None but for ", when);
   }
 
   /// Layer 1 or 2, whose number ends the names of its arguments.
@@ -330,15 +322,15 @@ class FeedForward {
         name.c_str(),
         is_quantised() || call_.given("antiquant_scale1") ? Dtypes{at::kChar} : Dtypes{dtype_},
         routed_ ? 3 : 2);
-    call_.checks().not_empty(name.c_str(), weight);
+    call_.check_not_empty(name.c_str(), weight);
     GroupedProduct product{
         .x = {in}, .weight = {weight}, .names = {.weight = name.c_str()}, .activation = activation};
     if (routed_) product.set_group_list(sizes_, ListForm::kSizes);
-    check_grouped_operands(call_.checks(), product);
+    check_grouped_operands(call_, product);
     const auto factor = [&](const char* stem, Dtypes dtypes) {
       const std::string argument = c10::str(stem, number);
       Tensors list = list_of(call_.tensor(argument.c_str()));
-      check_per_column(call_.checks(), product, argument.c_str(), list, dtypes);
+      check_per_column(call_, product, argument.c_str(), list, dtypes);
       return list;
     };
     const bool half = dtype_ == at::kHalf;
@@ -347,7 +339,7 @@ class FeedForward {
         "deq_scale", half ? Dtypes{at::kLong, at::kUInt64, at::kFloat} : Dtypes{at::kBFloat16});
     product.antiquant_scale = factor("antiquant_scale", {dtype_});
     product.antiquant_offset = factor("antiquant_offset", {dtype_});
-    if (is_quantised()) check_integer_factors(call_.checks(), product);
+    if (is_quantised()) check_integer_factors(call_, product);
     return multiply_groups(call_, product, dtype)[0];
   }
 
@@ -357,8 +349,8 @@ class FeedForward {
   }
 
   Tensor gated_layer(ActivationKind curve) const {
-    TORCH_CHECK(!routed_ && fast_ && call_.tensor("weight1").scalar_type() == at::kHalf, call_.op(),
-                ": geglu, swiglu and reglu need float16 operands, no experts and inner_precise 1");
+    call_.require(!routed_ && fast_ && call_.tensor("weight1").scalar_type() == at::kHalf,
+                  "geglu, swiglu and reglu need float16 operands, no experts and inner_precise 1");
     const Tensor both = layer(1, rows(), at::kFloat);
     TORCH_CHECK(both.sym_size(1) % 2 == 0, call_.op(),
                 ": for a gated activation, weight1 must have ",
@@ -398,7 +390,7 @@ Results ffn(const Call& call) { return {FeedForward(call).result()}; }
 
 constexpr const char* kTiles = "an NZ weight of 5 dimensions that is no view of one of 3";
 
-const ComposedOperators kFusions{
+const Operators kFusions{
     {.schema = "npu_grouped_matmul_swiglu_quant(Tensor x, Tensor weight, Tensor group_list, "
                "Tensor weight_scale, Tensor x_scale, *, Tensor? bias=None, "
                "Tensor? offset=None) -> (Tensor, Tensor, Tensor)",

@@ -1,14 +1,11 @@
 // npu_grouped_matmul: which dtypes, factors and group lists go together.
 
-#include "torch/ops/core/argument_hazards.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/grouped_product.h"
 #include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu::grouped_matmul {
 namespace {
-
-using at::Tensor;
 
 constexpr const char* kOp = "npu_grouped_matmul";
 
@@ -113,11 +110,11 @@ void check_absent(const char* argument, const Tensors& list, const char* why) {
 
 c10::ScalarType checked_output(const Call& call, const GroupedProduct& product, Dtypes allowed) {
   const auto own = static_cast<std::int64_t>(product.x[0].scalar_type());
-  return checked_dtype(call.checks(), "output_dtype (by default that of x)",
+  return checked_dtype(call, "output_dtype (by default that of x)",
                        call.given("output_dtype") ? call.integer("output_dtype") : own, allowed);
 }
 
-void check_weight_scales(const Checks& check, const GroupedProduct& product) {
+void check_weight_scales(const Call& check, const GroupedProduct& product) {
   const c10::ScalarType dtype = product.x[0].scalar_type();
   const bool int4 = product.weight[0].scalar_type() == at::kInt;
   TORCH_CHECK(!product.antiquant_scale.empty(), kOp,
@@ -126,9 +123,9 @@ void check_weight_scales(const Checks& check, const GroupedProduct& product) {
   check_per_column(check, product, "antiquant_offset", product.antiquant_offset, {dtype}, int4);
   for (std::size_t i = 0; i < product.weight.size(); ++i) {
     const Tensor& scale = product.antiquant_scale[i];
-    check.not_empty("an integer weight", product.weight[i]);
+    check.check_not_empty("an integer weight", product.weight[i]);
     if (!product.antiquant_offset.empty()) {
-      check.shape("antiquant_offset", product.antiquant_offset[i], {scale.sym_sizes()});
+      check.check_shape("antiquant_offset", product.antiquant_offset[i], {scale.sym_sizes()});
     }
     if (scale.dim() != product.weight[i].dim()) continue;
     const c10::SymInt k = depth_of(product.weight[i]);
@@ -141,7 +138,7 @@ void check_weight_scales(const Checks& check, const GroupedProduct& product) {
 }
 
 c10::ScalarType checked_integer_output(const Call& call, const GroupedProduct& product) {
-  const Checks& check = call.checks();
+  const Call& check = call;
   const bool int4 = product.weight[0].scalar_type() == at::kInt;
   const c10::ScalarType out =
       int4 ? checked_output(call, product, kHalves)
@@ -179,7 +176,7 @@ c10::ScalarType checked_factors(const Call& call, const GroupedProduct& product,
   TORCH_CHECK(!product.along_k || (arithmetic == Arithmetic::kFloat && product.bias.empty()), kOp,
               ": group_type 2 needs float operands and no bias");
   if (arithmetic == Arithmetic::kScaledWeights) {
-    check_weight_scales(call.checks(), product);
+    check_weight_scales(call, product);
   } else {
     constexpr const char* kWhy = "unless x is a float and weight an integer";
     check_absent("antiquant_scale", product.antiquant_scale, kWhy);
@@ -188,7 +185,7 @@ c10::ScalarType checked_factors(const Call& call, const GroupedProduct& product,
   if (arithmetic == Arithmetic::kInteger) return checked_integer_output(call, product);
   check_absent("scale", product.scale, "for a float x");
   check_absent("per_token_scale", product.per_token_scale, "for a float x");
-  check_per_column(call.checks(), product, "bias", product.bias,
+  check_per_column(call, product, "bias", product.bias,
                    {dtype == at::kHalf ? at::kHalf : at::kFloat});
   return checked_output(call, product, {dtype});
 }
@@ -215,7 +212,7 @@ Results multiply(const Call& call) {
                   !renames(call, "per_token_scale_dtype", product.per_token_scale),
               kOp, ": scale_dtype and per_token_scale_dtype must be None but for small floats");
   const Arithmetic arithmetic = checked_arithmetic(product);
-  check_grouped_operands(call.checks(), product);
+  check_grouped_operands(call, product);
   return {multiply_groups(call, product, checked_factors(call, product, arithmetic))};
 }
 
@@ -223,7 +220,7 @@ constexpr const char* kLimits =
     "offset but for A8W4; small floats with several x or outputs, group_type 2 or act_type; "
     "antiquant_scale groups that are no multiple of 32 long";
 
-const ComposedOperators kGroupedMatmul{
+const Operators kGroupedMatmul{
     {.schema = "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, "
                "Tensor[]? scale=None, Tensor[]? offset=None, Tensor[]? antiquant_scale=None, "
                "Tensor[]? antiquant_offset=None, Tensor[]? per_token_scale=None, Tensor? "

@@ -10,7 +10,6 @@
 #include "support/memory.h"
 #include "support/parallel.h"
 #include "support/quant_param.h"
-#include "torch/ops/core/argument_hazards.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/grouped_product.h"
@@ -20,9 +19,7 @@ namespace foothill::npu {
 namespace grouped_multiply {
 namespace {
 
-using at::Tensor;
-
-Tensors new_outputs(const Checks& check, const GroupedProduct& product, c10::ScalarType dtype) {
+Tensors new_outputs(const Call& check, const GroupedProduct& product, c10::ScalarType dtype) {
   const Tensor& x = product.x[0];
   Tensors outputs;
   const auto add = [&](c10::SymDimVector shape) {
@@ -38,9 +35,9 @@ Tensors new_outputs(const Checks& check, const GroupedProduct& product, c10::Sca
     for (const Tensor& part : product.x) rows += part.sym_size(0);
     add({rows});
   } else if (product.cuts_x()) {
-    TORCH_CHECK(product.list, check.op(),
-                ": with split_item 0 or 1 the shapes depend on the values of ",
-                "group_list, so tracing needs it as a list of ints");
+    check.require(product.list.has_value(),
+                  "with split_item 0 or 1 the shapes depend on the values of ",
+                  "group_list, so tracing needs it as a list of ints");
     for (const ExpertGroup& group : groups_of(check, product)) {
       add({group.count});
     }
@@ -278,16 +275,16 @@ void fill_outputs(const GroupedProduct& product, const std::vector<ExpertGroup>&
 /// Multiplies groups of small floats, each by a call of the operator for one such product.
 class SmallFloatMultiplier {
  public:
-  SmallFloatMultiplier(const Checks& check, const GroupedProduct& product,
+  SmallFloatMultiplier(const Call& check, const GroupedProduct& product,
                        const SmallFloatTypes& types, c10::ScalarType dtype)
       : op_(check.op()), product_(product), types_(types), dtype_(dtype) {
-    TORCH_CHECK_NOT_IMPLEMENTED(
+    check.require<c10::NotImplementedError>(
         product.cuts_x() && product.joins_outputs && !product.along_k && !product.activation &&
             product.offset.empty(),
-        check.op(), ": small floats are implemented only for one x whose rows group_list cuts, ",
+        "small floats are implemented only for one x whose rows group_list cuts, ",
         "with one output, no act_type and no offset");
-    check.rank("x", product.x[0], 2, 2);
-    check.rank(product.names.weight, product.weight[0], 2, 3);
+    check.check_rank("x", product.x[0], 2, 2);
+    check.check_rank(product.names.weight, product.weight[0], 2, 3);
     TORCH_CHECK(product.experts() > 0 && (product.form == ListForm::kIndexedSizes ||
                                           *product.list_length == product.experts()),
                 check.op(), ": group_list must have an entry for each of the ", product.experts(),
@@ -300,15 +297,15 @@ class SmallFloatMultiplier {
       TORCH_CHECK(list->empty() || fits, check.op(), ": weights, biases and scales must each ",
                   "have an entry for each of the ", product.experts(), " experts");
     }
-    TORCH_CHECK(product.scale.empty() != product.antiquant_scale.empty() &&
-                    product.per_token_scale.size() <= 1,
-                check.op(), ": small floats need either ", product.names.scale,
-                " or antiquant_scale, and at most one ", product.names.per_token_scale);
-    TORCH_CHECK(has_wide_x() ? product.scale.empty() && product.per_token_scale.empty() &&
-                                   dtype == product.x[0].scalar_type()
-                             : product.antiquant_offset.empty(),
-                check.op(), ": a 16-bit x gives its own dtype and takes only antiquant scales and ",
-                "offsets, and no other x takes antiquant_offset");
+    check.require(product.scale.empty() != product.antiquant_scale.empty() &&
+                      product.per_token_scale.size() <= 1,
+                  "small floats need either ", product.names.scale,
+                  " or antiquant_scale, and at most one ", product.names.per_token_scale);
+    check.require(has_wide_x() ? product.scale.empty() && product.per_token_scale.empty() &&
+                                     dtype == product.x[0].scalar_type()
+                               : product.antiquant_offset.empty(),
+                  "a 16-bit x gives its own dtype and takes only antiquant scales and ",
+                  "offsets, and no other x takes antiquant_offset");
   }
 
   Tensor rows(std::int64_t expert, const c10::SymInt& first, const c10::SymInt& count) const {
@@ -319,7 +316,7 @@ class SmallFloatMultiplier {
     if (has_wide_x()) {
       const c10::SymInt blocks = scale.dim() == 2 ? scale.sym_size(0).max(1) : 1;
       const c10::SymInt block = blocks == 1 ? 0 : x.sym_size(1) / blocks;
-      return invoke("npu::npu_weight_quant_batchmatmul",
+      return invoke("npu_weight_quant_batchmatmul",
                     {x, weight, scale, part(product_.antiquant_offset, expert)},
                     {{"bias", bias},
                      {"antiquant_group_size", block.guard_int(__FILE__, __LINE__)},
@@ -334,7 +331,7 @@ class SmallFloatMultiplier {
       if (scale.dim() == 2) scale = scale.unflatten(0, {-1, 2}).mT();
       if (row_scale.defined() && row_scale.dim() == 2) row_scale = row_scale.unflatten(1, {-1, 2});
     }
-    return invoke("npu::npu_quant_matmul", {x, weight, scale.dim() == 0 ? scale.view(1) : scale},
+    return invoke("npu_quant_matmul", {x, weight, scale.dim() == 0 ? scale.view(1) : scale},
                   {{"pertoken_scale", row_scale},
                    {"bias", bias.defined() ? bias.to(at::kFloat) : bias},
                    {"output_dtype", static_cast<std::int64_t>(dtype_)},
@@ -377,9 +374,9 @@ class SmallFloatMultiplier {
 }  // namespace grouped_multiply
 
 Tensors multiply_groups(const Call& call, const GroupedProduct& product, c10::ScalarType dtype) {
-  Tensors outputs = grouped_multiply::new_outputs(call.checks(), product, dtype);
+  Tensors outputs = grouped_multiply::new_outputs(call, product, dtype);
   if (call.has_values()) {
-    grouped_multiply::fill_outputs(product, groups_of(call.checks(), product), outputs);
+    grouped_multiply::fill_outputs(product, groups_of(call, product), outputs);
   }
   return outputs;
 }
@@ -394,18 +391,18 @@ bool has_small_floats(const GroupedProduct& product) {
 
 at::Tensor multiply_small_float_groups(const Call& call, const GroupedProduct& product,
                                        const SmallFloatTypes& types, c10::ScalarType dtype) {
-  const grouped_multiply::SmallFloatMultiplier multiplier(call.checks(), product, types, dtype);
+  const grouped_multiply::SmallFloatMultiplier multiplier(call, product, types, dtype);
   const at::Tensor& x = product.x[0];
-  call.checks().not_empty("x", x);
+  call.check_not_empty("x", x);
   std::vector<ExpertGroup> groups;
-  if (call.has_values()) groups = groups_of(call.checks(), product);
+  if (call.has_values()) groups = groups_of(call, product);
   at::Tensor out;
   for (const ExpertGroup& group : groups) {
     if (group.count == 0) continue;
     const at::Tensor rows = multiplier.rows(group.expert, group.first, group.count);
     if (!out.defined()) out = mark_unwritten(call.empty({x.size(0), rows.size(1)}, dtype));
     const at::Tensor target = out.narrow(0, group.first, group.count);
-    call.checks().shape("each group's product", rows, {target.sym_sizes()});
+    call.check_shape("each group's product", rows, {target.sym_sizes()});
     target.copy_(rows);
   }
   // Where no group is known to have rows, one row checks the arguments and gives the width.

@@ -11,22 +11,20 @@ namespace foothill::npu {
 namespace grouped_product {
 namespace {
 
-using at::Tensor;
-
 constexpr std::int64_t kMostGroups = 1024;
 
-void check_counts(const Checks& check, const GroupedProduct& product) {
+void check_counts(const Call& check, const GroupedProduct& product) {
   const auto inputs = static_cast<std::int64_t>(product.x.size());
-  TORCH_CHECK(!product.stacked() || product.weight.size() == 1, check.op(),
-              ": a weight of 3 dimensions must be the only one, but got ", product.weight.size());
+  check.require(!product.stacked() || product.weight.size() == 1,
+                "a weight of 3 dimensions must be the only one, but got ", product.weight.size());
   TORCH_CHECK(product.cuts_x() || product.experts() == inputs, check.op(),
               ": unless group_list cuts a single ",
               "x, the num of x tensors must equal the num of weights, but got ", inputs, " and ",
               product.experts());
   if (product.along_k && product.joins_outputs) {
-    TORCH_CHECK(product.cuts_x() && product.weight.size() == 1 && !product.stacked(), check.op(),
-                ": group_type 2 ",
-                "with split_item 2 or 3 needs one x, one weight of 2 dimensions and a group_list");
+    check.require(
+        product.cuts_x() && product.weight.size() == 1 && !product.stacked(), "group_type 2 ",
+        "with split_item 2 or 3 needs one x, one weight of 2 dimensions and a group_list");
   } else if (product.list_length &&
              (product.form != ListForm::kIndexedSizes || !product.joins_outputs)) {
     TORCH_CHECK(*product.list_length == product.experts(), check.op(),
@@ -37,18 +35,18 @@ void check_counts(const Checks& check, const GroupedProduct& product) {
   TORCH_CHECK(*product.list_length > 0 && *product.list_length <= kMostGroups, check.op(),
               ": group_list must have 1 to ", kMostGroups, " groups, but got ",
               *product.list_length);
-  TORCH_CHECK(product.joins_outputs || (inputs == 1 && product.form == ListForm::kEnds), check.op(),
-              ": with split_item 0 or 1, a group_list needs a single x and group_list_type 0");
+  check.require(product.joins_outputs || (inputs == 1 && product.form == ListForm::kEnds),
+                "with split_item 0 or 1, a group_list needs a single x and group_list_type 0");
 }
 
-void check_inner_size(const Checks& check, const char* argument, const Tensor& tensor) {
+void check_inner_size(const Call& check, const char* argument, const Tensor& tensor) {
   const bool transposed = tensor.sym_stride(-2) == 1 && tensor.sym_stride(-1) != 1;
-  TORCH_CHECK(tensor.sym_size(transposed ? -2 : -1) <= kMostLastDimension, check.op(),
-              ": the innermost dimension of ", argument, " must be at most ", kMostLastDimension,
-              ", but got shape ", tensor.sym_sizes());
+  check.require(tensor.sym_size(transposed ? -2 : -1) <= kMaxLastDimension,
+                "the innermost dimension of ", argument, " must be at most ", kMaxLastDimension,
+                ", but got shape ", tensor.sym_sizes());
 }
 
-void check_weight_format(const Checks& check, const Tensor& weight) {
+void check_weight_format(const Call& check, const Tensor& weight) {
   if (!is_nz(format_of(weight))) return;
   const std::int64_t inner = weight.scalar_type() == at::kChar ? 32 : 16;
   const bool transposed = weight.stride(-1) != 1;
@@ -60,7 +58,7 @@ void check_weight_format(const Checks& check, const Tensor& weight) {
 }
 
 /// The groups that the list describes, which must fit in `total`.
-std::vector<ExpertGroup> listed_groups(const Checks& check, const GroupedProduct& product,
+std::vector<ExpertGroup> listed_groups(const Call& check, const GroupedProduct& product,
                                        std::int64_t total) {
   const std::vector<std::int64_t>& list = *product.list;
   const std::size_t step = product.form == ListForm::kIndexedSizes ? 2 : 1;
@@ -69,13 +67,13 @@ std::vector<ExpertGroup> listed_groups(const Checks& check, const GroupedProduct
   for (std::size_t i = 0; i < list.size() / step; ++i) {
     const std::int64_t value = list[i * step + step - 1];
     const std::int64_t base = product.form == ListForm::kEnds ? first : 0;
-    TORCH_CHECK(value >= base, check.op(), ": group_list holds ",
-                product.form == ListForm::kEnds ? "cumulative ends" : "sizes", ", so entry ", i,
-                " must be at least ", base, ", but got ", value);
+    check.require(value >= base, "group_list holds ",
+                  product.form == ListForm::kEnds ? "cumulative ends" : "sizes", ", so entry ", i,
+                  " must be at least ", base, ", but got ", value);
     const std::int64_t count = value - base;
-    TORCH_CHECK(count <= total - first, check.op(), ": group_list must stay within the ", total,
-                product.along_k ? " columns" : " rows", " of x, but group ", i, " takes ", count,
-                " from ", first);
+    check.require(count <= total - first, "group_list must stay within the ", total,
+                  product.along_k ? " columns" : " rows", " of x, but group ", i, " takes ", count,
+                  " from ", first);
     const std::int64_t expert = step == 2 && count > 0 ? list[2 * i] : static_cast<std::int64_t>(i);
     TORCH_CHECK(step == 1 || count == 0 || (expert >= 0 && product.experts() > expert), check.op(),
                 ": group_list must name one of the ", product.experts(), " weights, but entry ", i,
@@ -86,26 +84,25 @@ std::vector<ExpertGroup> listed_groups(const Checks& check, const GroupedProduct
   return groups;
 }
 
-void check_int4_factors(const Checks& check, const GroupedProduct& product) {
+void check_int4_factors(const Call& check, const GroupedProduct& product) {
   const ProductNames& names = product.names;
   for (std::size_t i = 0; i < product.weight.size(); ++i) {
     const Tensor& scale = product.scale[i];
     const bool in_blocks = scale.dim() == product.weight[i].dim();
     const c10::SymInt k = depth_of(product.weight[i]);
     const c10::SymInt blocks = in_blocks ? scale.sym_size(-2) : 1;
-    TORCH_CHECK(blocks > 0 && k % (blocks * 2) == 0, check.op(), ": ", names.scale,
-                " must cut K = ", k, " into groups of one even length, but got ", blocks,
-                " groups");
+    check.require(blocks > 0 && k % (blocks * 2) == 0, names.scale, " must cut K = ", k,
+                  " into groups of one even length, but got ", blocks, " groups");
     if (in_blocks || product.is_a8w4()) {
-      check.not_empty(names.weight, product.weight[i]);
-      check.tensor(names.scale, scale, {at::kLong, at::kUInt64});
+      check.check_not_empty(names.weight, product.weight[i]);
+      check.check_tensor(names.scale, scale, {at::kLong, at::kUInt64});
     }
     if (product.offset.empty()) continue;
     const Tensor& offset = product.offset[i];
-    TORCH_CHECK(offset.dim() != product.weight[i].dim() || offset.sym_size(-2) == 1 ||
-                    offset.sym_size(-2) == blocks,
-                check.op(), ": offset must have one group or those of ", names.scale,
-                ", but got shapes ", offset.sym_sizes(), " and ", scale.sym_sizes());
+    check.require(offset.dim() != product.weight[i].dim() || offset.sym_size(-2) == 1 ||
+                      offset.sym_size(-2) == blocks,
+                  "offset must have one group or those of ", names.scale, ", but got shapes ",
+                  offset.sym_sizes(), " and ", scale.sym_sizes());
   }
   TORCH_CHECK(product.bias.empty() != product.is_a8w4(), check.op(), ": ", names.bias,
               product.is_a8w4() ? " is needed for an int8 x with an int4 weight, but got None"
@@ -144,13 +141,13 @@ c10::SymInt width_of(const at::Tensor& weight) {
   return weight.sym_size(-1) * (packing_of(weight) == Packing::kLastAxis ? 8 : 1);
 }
 
-void check_grouped_operands(const Checks& check, const GroupedProduct& product) {
+void check_grouped_operands(const Call& check, const GroupedProduct& product) {
   const at::Tensor& first = product.weight[0];
-  check.rank(product.names.weight, first, 2, 3);
+  check.check_rank(product.names.weight, first, 2, 3);
   grouped_product::check_counts(check, product);
   for (const at::Tensor& weight : product.weight) {
-    check.tensor("each weight", weight, {first.scalar_type()});
-    check.rank("each weight", weight, first.dim(), first.dim());
+    check.check_tensor("each weight", weight, {first.scalar_type()});
+    check.check_rank("each weight", weight, first.dim(), first.dim());
     grouped_product::check_inner_size(check, product.names.weight, weight);
     grouped_product::check_weight_format(check, weight);
     TORCH_CHECK(!product.joins_outputs || width_of(weight) == width_of(first), check.op(),
@@ -158,8 +155,8 @@ void check_grouped_operands(const Checks& check, const GroupedProduct& product) 
                 " and ", width_of(weight));
   }
   for (const at::Tensor& x : product.x) {
-    check.tensor("each x", x, {product.x[0].scalar_type()});
-    check.rank("x", x, 2, product.joins_outputs || product.list_length ? 2 : 6);
+    check.check_tensor("each x", x, {product.x[0].scalar_type()});
+    check.check_rank("x", x, 2, product.joins_outputs || product.list_length ? 2 : 6);
     grouped_product::check_inner_size(check, "x", x);
   }
   if (product.along_k && !product.joins_outputs) return;  // The group list gives these depths.
@@ -172,30 +169,31 @@ void check_grouped_operands(const Checks& check, const GroupedProduct& product) 
   }
 }
 
-void check_per_column(const Checks& check, const GroupedProduct& product, const char* argument,
+void check_per_column(const Call& check, const GroupedProduct& product, const char* argument,
                       const Tensors& list, Dtypes dtypes, bool in_blocks) {
-  TORCH_CHECK(list.empty() || list.size() == product.weight.size(), check.op(), ": ", argument,
-              " must have as many tensors as weight, ", product.weight.size(), ", but got ",
-              list.size());
+  check.require(list.empty() || list.size() == product.weight.size(), argument,
+                " must have as many tensors as weight, ", product.weight.size(), ", but got ",
+                list.size());
   for (std::size_t i = 0; i < list.size(); ++i) {
-    check.tensor(argument, list[i], dtypes);
-    check.tensor(argument, list[i], {list[0].scalar_type()});
+    check.check_tensor(argument, list[i], dtypes);
+    check.check_tensor(argument, list[i], {list[0].scalar_type()});
     c10::SymDimVector shape;
     if (product.stacked()) shape.push_back(product.experts());
     if (in_blocks && list[i].dim() == product.weight[i].dim())
       shape.push_back(list[i].sym_size(-2));
     shape.push_back(width_of(product.weight[i]));
-    check.shape(argument, list[i], {shape});
+    check.check_shape(argument, list[i], {shape});
   }
 }
 
-void check_integer_factors(const Checks& check, const GroupedProduct& product) {
+void check_integer_factors(const Call& check, const GroupedProduct& product) {
   const ProductNames& names = product.names;
   const bool int4 = product.weight[0].scalar_type() == at::kInt;
-  TORCH_CHECK(!product.scale.empty(), check.op(), ": a float output from integers needs ",
-              names.scale, ", but got None");
-  TORCH_CHECK_NOT_IMPLEMENTED(product.offset.empty() || product.is_a8w4(), check.op(),
-                              ": offset is not implemented, but for an int8 x with an int4 weight");
+  check.require(!product.scale.empty(), "a float output from integers needs ", names.scale,
+                ", but got None");
+  check.require<c10::NotImplementedError>(
+      product.offset.empty() || product.is_a8w4(),
+      "offset is not implemented, but for an int8 x with an int4 weight");
   check_per_column(check, product, names.scale, product.scale,
                    {at::kFloat, at::kHalf, at::kBFloat16, at::kLong, at::kUInt64}, int4);
   check_per_column(check, product, "offset", product.offset, {at::kFloat}, /*in_blocks=*/true);
@@ -211,22 +209,22 @@ void check_integer_factors(const Checks& check, const GroupedProduct& product) {
                 kMaxIntegerDepth, ", but got ", depth_of(weight));
   }
   const Tensors& row_scales = product.per_token_scale;
-  TORCH_CHECK(row_scales.empty() || row_scales.size() == product.x.size(), check.op(), ": ",
-              names.per_token_scale, " must have as many tensors as x, ", product.x.size(),
-              ", but got ", row_scales.size());
+  check.require(row_scales.empty() || row_scales.size() == product.x.size(), names.per_token_scale,
+                " must have as many tensors as x, ", product.x.size(), ", but got ",
+                row_scales.size());
   for (std::size_t i = 0; i < row_scales.size(); ++i) {
-    check.rank("x, beside a scale for each token,", product.x[i], 2, 2);
+    check.check_rank("x, beside a scale for each token,", product.x[i], 2, 2);
     const c10::SymInt m = product.x[i].sym_size(0);
-    check.tensor(names.per_token_scale, row_scales[i], {at::kFloat});
+    check.check_tensor(names.per_token_scale, row_scales[i], {at::kFloat});
     if (product.is_a8w4()) {
-      check.shape(names.per_token_scale, row_scales[i], {{m}, {m, 1}});
+      check.check_shape(names.per_token_scale, row_scales[i], {{m}, {m, 1}});
     } else {
-      check.shape(names.per_token_scale, row_scales[i], {{m}});
+      check.check_shape(names.per_token_scale, row_scales[i], {{m}});
     }
   }
 }
 
-std::vector<ExpertGroup> groups_of(const Checks& check, const GroupedProduct& product) {
+std::vector<ExpertGroup> groups_of(const Call& check, const GroupedProduct& product) {
   if (product.cuts_x()) {
     std::vector<ExpertGroup> groups = grouped_product::listed_groups(
         check, product,

@@ -68,14 +68,14 @@ c10::SymInt depth_of(const at::Tensor& weight);
 c10::SymInt width_of(const at::Tensor& weight);
 
 /// Checks that x, the weights and the length of the group list fit together.
-void check_grouped_operands(const Checks& check, const GroupedProduct& product);
+void check_grouped_operands(const Call& check, const GroupedProduct& product);
 
 /// Checks a list with a value for each column of each weight, perhaps for each block of its rows.
-void check_per_column(const Checks& check, const GroupedProduct& product, const char* argument,
+void check_per_column(const Call& check, const GroupedProduct& product, const char* argument,
                       const Tensors& list, Dtypes dtypes, bool in_blocks = false);
 
 /// Checks the bias, scales and offset of integer operands whose result is a float.
-void check_integer_factors(const Checks& check, const GroupedProduct& product);
+void check_integer_factors(const Call& check, const GroupedProduct& product);
 
 /// Rows of x, or along k its columns, that meet one weight.
 struct ExpertGroup {
@@ -85,7 +85,7 @@ struct ExpertGroup {
 };
 
 /// Throws unless they fit in x. The call must have values.
-std::vector<ExpertGroup> groups_of(const Checks& check, const GroupedProduct& product);
+std::vector<ExpertGroup> groups_of(const Call& check, const GroupedProduct& product);
 
 /// The operands and every factor have been checked. Rows that no group covers become zeros.
 Tensors multiply_groups(const Call& call, const GroupedProduct& product, c10::ScalarType dtype);

@@ -11,40 +11,40 @@
 #include "torch/device/memory/format.h"
 #include "torch/device/memory/output_data.h"
 #include "torch/ops/core/argument_hazards.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu::matmul_packing {
 namespace {
 
-c10::SymIntArrayRef checked_param_shape(const Checks& check, const at::Tensor& scale,
+c10::SymIntArrayRef checked_param_shape(const Call& check, const at::Tensor& scale,
                                         const at::Tensor& offset) {
   for (const auto& [argument, tensor] : {std::pair{"scale", scale}, {"offset", offset}}) {
-    check.tensor(argument, tensor, {at::kFloat});
-    check.rank(argument, tensor, 1, 2);
-    check.not_empty(argument, tensor);
+    check.check_tensor(argument, tensor, {at::kFloat});
+    check.check_rank(argument, tensor, 1, 2);
+    check.check_not_empty(argument, tensor);
   }
   if (!offset.defined()) return scale.sym_sizes();
   const c10::SymInt n = scale.sym_size(-1);
   if (scale.dim() == 2) {
-    check.shape("scale, beside an offset,", scale, {{1, n}});
-    check.shape("offset", offset, {{1, n}});
+    check.check_shape("scale, beside an offset,", scale, {{1, n}});
+    check.check_shape("offset", offset, {{1, n}});
   } else if (n == 1 && offset.dim() == 1) {
     return offset.sym_sizes();
   } else {
-    check.shape("offset", offset, {{n}, {1}});
+    check.check_shape("offset", offset, {{n}, {1}});
   }
   return scale.sym_sizes();
 }
 
 at::Tensor trans_quant_param(const at::Tensor& scale, const std::optional<at::Tensor>& maybe_offset,
                              std::optional<std::int64_t> round_mode) {
-  const Checks check("npu_trans_quant_param", "scale", scale);
+  const Call check("npu_trans_quant_param", "scale", scale);
   const at::Tensor& offset = or_undefined(maybe_offset);
   const std::int64_t mode = round_mode.value_or(0);
-  TORCH_CHECK(mode == 0 || mode == 1, check.op(), ": round_mode must be 0 or 1, but got ", mode);
+  check.require(mode == 0 || mode == 1, "round_mode must be 0 or 1, but got ", mode);
   at::Tensor out = new_output(checked_param_shape(check, scale, offset), at::kLong, scale);
   if (scale.is_meta()) return out;
 
@@ -88,7 +88,7 @@ Format packed_format(Format format) {
 }
 
 /// Four bits hold -8 to 7, or 0 to 15 for callers that shift them afterwards.
-void report_wide_values(const Checks& check, const at::Tensor& weight) {
+void report_wide_values(const Call& check, const at::Tensor& weight) {
   const auto [least, most] =
       std::ranges::minmax(std::span(weight.const_data_ptr<std::int32_t>(), weight.numel()));
   if (least >= 0 ? most <= 15 : least >= -8 && most <= 7) return;
@@ -100,20 +100,20 @@ void report_wide_values(const Checks& check, const at::Tensor& weight) {
 
 /// Upstream too ignores inner_k_tiles.
 at::Tensor convert_weight_to_int4pack(const at::Tensor& weight, std::int64_t /*inner_k_tiles*/) {
-  const Checks check("npu_convert_weight_to_int4pack", "weight", weight);
+  const Call check("npu_convert_weight_to_int4pack", "weight", weight);
   const c10::ScalarType dtype = weight.scalar_type();
   TORCH_CHECK(weight.is_contiguous(), check.op(), ": weight should be contiguous, but got strides ",
               weight.sym_strides());
-  TORCH_CHECK(weight.dim() == 2 || weight.dim() == 3, check.op(),
-              ": weight shape only support dim num 2/3, but it is ", weight.dim());
-  TORCH_CHECK(dtype == at::kInt || dtype == at::kFloat, check.op(),
-              ": weight dtype only support int32 and float32, but it is ", dtype_name(dtype));
-  TORCH_CHECK(weight.sym_numel() != 0, check.op(),
-              ": weight dim should be greater than 0, but got shape ", weight.sym_sizes());
+  check.require(weight.dim() == 2 || weight.dim() == 3,
+                "weight shape only support dim num 2/3, but it is ", weight.dim());
+  check.require(dtype == at::kInt || dtype == at::kFloat,
+                "weight dtype only support int32 and float32, but it is ", dtype_name(dtype));
+  check.require(weight.sym_numel() != 0, "weight dim should be greater than 0, but got shape ",
+                weight.sym_sizes());
   TORCH_CHECK(weight.sym_size(-1) % 8 == 0, check.op(),
               ": weight last dim should be the multiple of 8, but it is ", weight.sym_size(-1));
-  if (dtype == at::kFloat) require_950(check, "a float32 weight");
-  if (weight.dim() == 3) require_950(check, "a weight of 3 dimensions");
+  if (dtype == at::kFloat) check.require_chip(Chips::kOnly950, "a float32 weight");
+  if (weight.dim() == 3) check.require_chip(Chips::kOnly950, "a weight of 3 dimensions");
 
   c10::SymDimVector shape(weight.sym_sizes());
   shape.back() /= 8;

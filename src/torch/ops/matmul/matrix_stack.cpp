@@ -120,7 +120,7 @@ std::optional<Matrix> MatrixStack::as_one() const {
   return all;
 }
 
-c10::SymDimVector product_shape(const Checks& check, const at::Tensor& x1, const at::Tensor& x2,
+c10::SymDimVector product_shape(const Call& check, const at::Tensor& x1, const at::Tensor& x2,
                                 const c10::SymInt& rows, const c10::SymInt& columns) {
   const bool first_is_longer = x1.dim() > x2.dim();
   const c10::SymIntArrayRef shorter = (first_is_longer ? x2 : x1).sym_sizes();

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "foothill/matmul.h"
-#include "torch/ops/core/checks.h"
+#include "torch/ops/core/call.h"
 
 namespace foothill::npu {
 
@@ -43,7 +43,7 @@ inline c10::IntArrayRef batch_of(const at::Tensor& tensor) {
 }
 
 /// The broadcast batch of two operands, then `rows` and `columns`.
-c10::SymDimVector product_shape(const Checks& check, const at::Tensor& x1, const at::Tensor& x2,
+c10::SymDimVector product_shape(const Call& check, const at::Tensor& x1, const at::Tensor& x2,
                                 const c10::SymInt& rows, const c10::SymInt& columns);
 
 using PackedStack = std::vector<PackedMatrix>;

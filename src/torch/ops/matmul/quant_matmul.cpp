@@ -9,8 +9,8 @@
 #include "support/parallel.h"
 #include "support/quant_param.h"
 #include "torch/device/memory/format.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/matmul/quant_operand.h"
 #include "torch/ops/quant/quantized_tensor.h"
@@ -30,8 +30,8 @@ struct GroupSizes {
 };
 
 /// A call whose operands are known to multiply.
-struct Call {
-  const Checks& check;
+struct QuantMatmulCall {
+  const Call& check;
   const QuantOperand& x1;
   const QuantOperand& x2;
   const at::Tensor& scale;
@@ -59,13 +59,13 @@ void demand(const char* argument, const at::Tensor& tensor, const char* when) {
   TORCH_CHECK(tensor.defined(), kOp, ": ", argument, " is needed ", when, ", but got None");
 }
 
-void check_output(const Call& call, const char* argument,
+void check_output(const QuantMatmulCall& call, const char* argument,
                   std::initializer_list<c10::ScalarType> allowed) {
-  call.check.tensor(argument, call.out, allowed);
+  call.check.check_tensor(argument, call.out, allowed);
 }
 
 /// Each size is `allowed`, or is not given.
-void check_groups(const Call& call, GroupSizes allowed, const char* when) {
+void check_groups(const QuantMatmulCall& call, GroupSizes allowed, const char* when) {
   const auto fits = [](std::int64_t size, std::int64_t most) { return size == 0 || size == most; };
   const GroupSizes& got = call.groups;
   TORCH_CHECK(fits(got.m, allowed.m) && fits(got.n, allowed.n) && fits(got.k, allowed.k), kOp,
@@ -74,12 +74,12 @@ void check_groups(const Call& call, GroupSizes allowed, const char* when) {
 }
 
 /// The scales of blocks have their operand's batch or none, and then `tail`.
-void check_block_scale(const Checks& check, const char* argument, const at::Tensor& scale,
+void check_block_scale(const Call& check, const char* argument, const at::Tensor& scale,
                        const QuantOperand& operand, c10::SymIntArrayRef tail) {
   c10::SymDimVector batched(operand.tensor.sym_sizes().slice(0, operand.tensor.dim() - 2));
-  if (batched.empty()) return check.shape(argument, scale, {tail});
+  if (batched.empty()) return check.check_shape(argument, scale, {tail});
   batched.append(tail.begin(), tail.end());
-  check.shape(argument, scale, {tail, batched});
+  check.check_shape(argument, scale, {tail, batched});
 }
 
 /// The chip reads an operand and its scales in one order. `trailing` dimensions follow the matrix.
@@ -96,7 +96,7 @@ void check_same_transpose(const char* argument, const at::Tensor& x, const char*
               x.sym_strides(), " and ", scale.sym_strides());
 }
 
-void check_same_transposes(const Call& call, bool mx) {
+void check_same_transposes(const QuantMatmulCall& call, bool mx) {
   const at::Tensor& x1 = call.x1.tensor;
   const at::Tensor& x2 = call.x2.tensor;
   if (!mx && (call.pertoken.dim() != x1.dim() || call.scale.dim() != x2.dim())) return;
@@ -125,7 +125,7 @@ Vector view_of(const std::vector<float>& values) {
 
 /// Calls `multiply(position, target, context)` for each matrix of the output.
 template <class Multiply>
-void for_each_product(const Call& call, const Multiply& multiply) {
+void for_each_product(const QuantMatmulCall& call, const Multiply& multiply) {
   const MutableMatrix all = mutable_rows_of(call.out, call.out.size(-1));
   const std::int64_t m = call.out.size(-2);
   const double cycles = static_cast<double>(call.k().expect_int() * all.columns * (m + 32)) / 32;
@@ -134,8 +134,8 @@ void for_each_product(const Call& call, const Multiply& multiply) {
   });
 }
 
-void multiply_small_floats(const Call& call, GridStack left_scales, GridStack right_scales,
-                           DType working, const Epilogue& scaling = {}) {
+void multiply_small_floats(const QuantMatmulCall& call, GridStack left_scales,
+                           GridStack right_scales, DType working, const Epilogue& scaling = {}) {
   const ScaledStack left(call.x1, std::move(left_scales));
   const ScaledStack right(call.x2, std::move(right_scales));
   const c10::IntArrayRef batch = batch_of(call.out);
@@ -151,18 +151,18 @@ void multiply_small_floats(const Call& call, GridStack left_scales, GridStack ri
 }
 
 /// For every form but integers with a scale for each channel, and A8W4.
-void check_float_result(const Call& call) {
+void check_float_result(const QuantMatmulCall& call) {
   check_output(call, "output_dtype", {at::kHalf, at::kBFloat16, at::kFloat});
   if (call.bias.defined() && call.bias.scalar_type() != call.out.scalar_type()) {
-    call.check.tensor("a bias that differs from output_dtype", call.bias, {at::kFloat});
+    call.check.check_tensor("a bias that differs from output_dtype", call.bias, {at::kFloat});
   }
 }
 
 // One scale for the tensor or for each channel.
 
 /// Upstream's table of the dtypes that go together.
-void check_integer_dtypes(const Call& call) {
-  const Checks& check = call.check;
+void check_integer_dtypes(const QuantMatmulCall& call) {
+  const Call& check = call.check;
   const c10::ScalarType out = call.out.scalar_type();
   check_output(call, "output_dtype", {at::kChar, at::kHalf, at::kBFloat16, at::kInt});
   if (call.pertoken.defined()) {
@@ -173,45 +173,47 @@ void check_integer_dtypes(const Call& call) {
   if (out != at::kChar) refuse("offset", call.offset, "unless output_dtype is int8");
 
   if (out == at::kHalf && call.pertoken.defined()) {
-    check.tensor("with pertoken_scale and a float16 output, scale", call.scale, {at::kFloat});
+    check.check_tensor("with pertoken_scale and a float16 output, scale", call.scale, {at::kFloat});
   } else if (out == at::kHalf || out == at::kChar) {
-    check.tensor("for an int8 or float16 output, scale", call.scale, {at::kFloat, at::kLong});
+    check.check_tensor("for an int8 or float16 output, scale", call.scale, {at::kFloat, at::kLong});
   } else if (out == at::kBFloat16 && call.scale.scalar_type() == at::kLong &&
              !call.pertoken.defined()) {
-    require_950(check, "an int64 scale with a bfloat16 output");
+    check.require_chip(Chips::kOnly950, "an int64 scale with a bfloat16 output");
   } else {
-    check.tensor("for a bfloat16 or int32 output, scale", call.scale, {at::kFloat, at::kBFloat16});
+    check.check_tensor("for a bfloat16 or int32 output, scale", call.scale,
+                       {at::kFloat, at::kBFloat16});
   }
 
   if (out == at::kBFloat16) {
-    check.tensor("for a bfloat16 output, bias", call.bias, {at::kInt, at::kFloat, at::kBFloat16});
+    check.check_tensor("for a bfloat16 output, bias", call.bias,
+                       {at::kInt, at::kFloat, at::kBFloat16});
   } else if (call.pertoken.defined()) {
-    check.tensor("bias", call.bias, {at::kInt, at::kFloat, at::kHalf, at::kBFloat16});
+    check.check_tensor("bias", call.bias, {at::kInt, at::kFloat, at::kHalf, at::kBFloat16});
   } else {
-    check.tensor("without pertoken_scale or a bfloat16 output, bias", call.bias, {at::kInt});
+    check.check_tensor("without pertoken_scale or a bfloat16 output, bias", call.bias, {at::kInt});
   }
 }
 
-void multiply_by_channel(const Call& call) {
-  const Checks& check = call.check;
+void multiply_by_channel(const QuantMatmulCall& call) {
+  const Call& check = call.check;
   const bool integers = is_integer(call.x1.code);
   const bool words = call.scale.scalar_type() == at::kLong;
   check_groups(call, {1, 1, 1}, "for a scale of one dimension");
-  check.tensor("pertoken_scale", call.pertoken, {at::kFloat});
-  check.tensor("offset", call.offset, {at::kFloat});
-  check.shape("offset", call.offset, {{call.n()}, {1}});
+  check.check_tensor("pertoken_scale", call.pertoken, {at::kFloat});
+  check.check_tensor("offset", call.offset, {at::kFloat});
+  check.check_shape("offset", call.offset, {{call.n()}, {1}});
   if (integers) {
     check_integer_dtypes(call);
-    check.shape("pertoken_scale", call.pertoken, {{call.m()}});
+    check.check_shape("pertoken_scale", call.pertoken, {{call.m()}});
   } else {
     check_float_result(call);
-    check.tensor("scale", call.scale, {at::kFloat, at::kLong});
-    check.shape("pertoken_scale", call.pertoken, {{call.m()}, {1}});
+    check.check_tensor("scale", call.scale, {at::kFloat, at::kLong});
+    check.check_shape("pertoken_scale", call.pertoken, {{call.m()}, {1}});
   }
   if (call.scale.dim() == 2) {
-    check.shape("scale", call.scale, {{1, call.n()}});
+    check.check_shape("scale", call.scale, {{1, call.n()}});
   } else {
-    check.shape("scale", call.scale, {{call.n()}, {1}});
+    check.check_shape("scale", call.scale, {{call.n()}, {1}});
   }
   if (call.out.is_meta()) return;
 
@@ -240,34 +242,34 @@ void multiply_by_channel(const Call& call) {
 
 // Int4 weights with a scale for each group of k.
 
-void multiply_by_group(const Call& call) {
-  const Checks& check = call.check;
+void multiply_by_group(const QuantMatmulCall& call) {
+  const Call& check = call.check;
   const bool a8w4 = call.x1.code == Code::kInt8;
   const std::int64_t depth = call.groups.k == 0 ? kInt4Group : call.groups.k;
   TORCH_CHECK(depth % 2 == 0, kOp, ": the k of group_sizes must be even, but got ", depth);
   check_groups(call, {1, 1, depth}, "for int4 weights");
-  check.rank("with a scale for each group, x1", call.x1.tensor, 2, 2);
-  check.rank("with a scale for each group, x2", call.x2.tensor, 2, 2);
+  check.check_rank("with a scale for each group, x1", call.x1.tensor, 2, 2);
+  check.check_rank("with a scale for each group, x2", call.x2.tensor, 2, 2);
   check_output(call, "with a scale for each group, output_dtype", {at::kHalf, at::kBFloat16});
-  check.tensor("pertoken_scale", call.pertoken, {at::kFloat});
-  check.shape("pertoken_scale", call.pertoken, {{call.m(), 1}, {call.m()}});
-  check.shape("scale", call.scale, {{blocks_in(call.k(), depth), call.n()}});
+  check.check_tensor("pertoken_scale", call.pertoken, {at::kFloat});
+  check.check_shape("pertoken_scale", call.pertoken, {{call.m(), 1}, {call.m()}});
+  check.check_shape("scale", call.scale, {{blocks_in(call.k(), depth), call.n()}});
   if (a8w4) {
     TORCH_CHECK_NOT_IMPLEMENTED(!call.bias.defined(), kOp,
                                 ": bias is not implemented for A8W4; offset adds to the sums");
     TORCH_CHECK(!call.x2.transposed, kOp, ": for A8W4, x2 must be (k, n/8) and not transposed, ",
                 "but got strides ", call.x2.tensor.sym_strides());
-    check.tensor("for A8W4, scale", call.scale, {at::kLong});
-    check.tensor("for A8W4, offset", call.offset, {at::kFloat});
-    check.shape("for A8W4, offset", call.offset, {{call.n()}});
+    check.check_tensor("for A8W4, scale", call.scale, {at::kLong});
+    check.check_tensor("for A8W4, offset", call.offset, {at::kFloat});
+    check.check_shape("for A8W4, offset", call.offset, {{call.n()}});
   } else {
     constexpr const char* kWhen = "for A4W4 with a scale for each group";
     refuse("bias", call.bias, kWhen);
     demand("offset", call.offset, kWhen);
     demand("pertoken_scale", call.pertoken, kWhen);
-    check.tensor("scale", call.scale, {at::kFloat});
-    check.tensor("offset", call.offset, {at::kHalf});
-    check.shape("offset, like scale,", call.offset, {call.scale.sym_sizes()});
+    check.check_tensor("scale", call.scale, {at::kFloat});
+    check.check_tensor("offset", call.offset, {at::kHalf});
+    check.check_shape("offset, like scale,", call.offset, {call.scale.sym_sizes()});
     check_same_transposes(call, false);
   }
   if (call.out.is_meta()) return;
@@ -292,7 +294,7 @@ void multiply_by_group(const Call& call) {
 
 // Float32 scales for blocks of both operands.
 
-void multiply_int8_blocks(const Call& call, const GridStack& left_scales,
+void multiply_int8_blocks(const QuantMatmulCall& call, const GridStack& left_scales,
                           const GridStack& right_scales) {
   const MatrixStack left = call.x1.stack();
   const MatrixStack right = call.x2.stack();
@@ -309,16 +311,17 @@ void multiply_int8_blocks(const Call& call, const GridStack& left_scales,
   });
 }
 
-void multiply_by_block(const Call& call) {
-  const Checks& check = call.check;
+void multiply_by_block(const QuantMatmulCall& call) {
+  const Call& check = call.check;
   constexpr const char* kWhen = "with a scale for each block";
-  require_950(check, c10::str("a scale of shape ", call.scale.sym_sizes(), ", for each block,"));
+  check.require_chip(Chips::kOnly950,
+                     c10::str("a scale of shape ", call.scale.sym_sizes(), ", for each block,"));
   demand("pertoken_scale", call.pertoken, kWhen);
   refuse("offset", call.offset, kWhen);
   check_float_result(call);
-  check.tensor("scale", call.scale, {at::kFloat});
-  check.tensor("pertoken_scale", call.pertoken, {at::kFloat});
-  check.rank("with a scale for each block, pertoken_scale", call.pertoken, 2, 6);
+  check.check_tensor("scale", call.scale, {at::kFloat});
+  check.check_tensor("pertoken_scale", call.pertoken, {at::kFloat});
+  check.check_rank("with a scale for each block, pertoken_scale", call.pertoken, 2, 6);
   check_same_transposes(call, false);
   const auto size_of = [](std::int64_t given, const c10::SymInt& blocks, const c10::SymInt& all) {
     return (given == 0 ? blocks == all : given == 1) ? 1 : kFloatBlock;
@@ -341,8 +344,8 @@ void multiply_by_block(const Call& call) {
 
 // E8M0 scales for each 32 elements of k.
 
-void multiply_mx(const Call& call) {
-  const Checks& check = call.check;
+void multiply_mx(const QuantMatmulCall& call) {
+  const Call& check = call.check;
   TORCH_CHECK(!is_integer(call.x1.code) && call.x1.code != Code::kHiFloat8, kOp,
               ": float8_e8m0fnu scales need float8 or float4 operands, but got ",
               element_type(call.x1.code).name);
@@ -359,15 +362,15 @@ void multiply_mx(const Call& call) {
 
 // Float8 by float4, with a scale for each 32 weights and one for each channel of the result.
 
-void multiply_scaled_weights(const Call& call) {
-  const Checks& check = call.check;
+void multiply_scaled_weights(const QuantMatmulCall& call) {
+  const Call& check = call.check;
   refuse("pertoken_scale", call.pertoken, "for float8 by float4, unless the scales are MX");
   check_float_result(call);
   check_groups(call, {1, 1, kMxBlock}, "for float8 by float4");
-  check.tensor("scale", call.scale, {at::kBFloat16, at::kHalf});
-  check.shape("scale", call.scale, {{blocks_in(call.k(), kMxBlock), call.n()}});
-  check.tensor("y_scale", call.y_scale, {at::kLong});
-  check.shape("y_scale", call.y_scale, {{1, call.n()}, {call.n()}});
+  check.check_tensor("scale", call.scale, {at::kBFloat16, at::kHalf});
+  check.check_shape("scale", call.scale, {{blocks_in(call.k(), kMxBlock), call.n()}});
+  check.check_tensor("y_scale", call.y_scale, {at::kLong});
+  check.check_shape("y_scale", call.y_scale, {{1, call.n()}, {call.n()}});
   if (call.out.is_meta()) return;
   const auto scales =
       call.y_scale.defined() ? unpacked(call.y_scale, quant_param_scale) : std::vector<float>();
@@ -411,9 +414,9 @@ void check_operands(const QuantOperand& x1, const QuantOperand& x2) {
 }
 
 /// Whether a scale holds E8M0 codes.
-bool is_mx_scale(const Checks& check, const char* argument, const at::Tensor& scale,
+bool is_mx_scale(const Call& check, const char* argument, const at::Tensor& scale,
                  std::optional<std::int64_t> dtype) {
-  check.tensor(argument, scale);
+  check.check_tensor(argument, scale);
   if (!scale.defined()) {
     TORCH_CHECK(!dtype, kOp, ": ", argument, "_dtype needs ", argument, ", but got None");
     return false;
@@ -422,7 +425,7 @@ bool is_mx_scale(const Checks& check, const char* argument, const at::Tensor& sc
   const auto named = dtype ? element_type(*dtype) : own;
   if (named && named->name == own.name) return own.code == Code::kE8M0;
   checked_code(check, c10::str(argument, "_dtype").c_str(), *dtype, {Code::kE8M0});
-  check.tensor(argument, scale, {at::kByte, at::kChar});
+  check.check_tensor(argument, scale, {at::kByte, at::kChar});
   return true;
 }
 
@@ -433,7 +436,7 @@ at::Tensor quant_matmul(
     std::optional<std::int64_t> x1_dtype, std::optional<std::int64_t> x2_dtype,
     std::optional<std::int64_t> pertoken_scale_dtype, std::optional<std::int64_t> scale_dtype,
     at::OptionalIntArrayRef group_sizes, const std::optional<at::Tensor>& y_scale) {
-  const Checks check(kOp, "x1", left);
+  const Call check(kOp, "x1", left);
   TORCH_CHECK(right.defined() && scale.defined(), kOp,
               ": x2 and scale must be tensors, but got None");
   const QuantOperand x1 = checked_operand(check, "x1", left, x1_dtype);
@@ -445,22 +448,22 @@ at::Tensor quant_matmul(
                                    {at::kChar, at::kHalf, at::kBFloat16, at::kInt, at::kFloat})
                    : at::kChar;
   at::Tensor out = new_output(shape, dtype, left);
-  const Call call{check,
-                  x1,
-                  x2,
-                  scale,
-                  or_undefined(offset),
-                  or_undefined(pertoken_scale),
-                  or_undefined(bias),
-                  or_undefined(y_scale),
-                  checked_group_sizes(group_sizes.value_or(c10::IntArrayRef{})),
-                  out};
+  const QuantMatmulCall call{check,
+                             x1,
+                             x2,
+                             scale,
+                             or_undefined(offset),
+                             or_undefined(pertoken_scale),
+                             or_undefined(bias),
+                             or_undefined(y_scale),
+                             checked_group_sizes(group_sizes.value_or(c10::IntArrayRef{})),
+                             out};
 
-  check.tensor("bias", call.bias);
+  check.check_tensor("bias", call.bias);
   if (shape.size() == 3) {
-    check.shape("bias", call.bias, {{call.n()}, {shape[0], 1, call.n()}});
+    check.check_shape("bias", call.bias, {{call.n()}, {shape[0], 1, call.n()}});
   } else {
-    check.shape("bias", call.bias, {{call.n()}});
+    check.check_shape("bias", call.bias, {{call.n()}});
   }
   const bool mx = is_mx_scale(check, "scale", scale, scale_dtype);
   TORCH_CHECK(mx == is_mx_scale(check, "pertoken_scale", call.pertoken, pertoken_scale_dtype), kOp,

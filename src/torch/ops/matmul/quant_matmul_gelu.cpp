@@ -46,35 +46,35 @@ Packing checked_weight_packing(const at::Tensor& x1, const at::Tensor& x2) {
   return Packing::kSecondLastAxis;
 }
 
-void check_operand(const Checks& check, const char* argument, const at::Tensor& tensor) {
-  check.tensor(argument, tensor);
-  check.rank(argument, tensor, 2, 6);
-  check.not_empty(argument, tensor);
+void check_operand(const Call& check, const char* argument, const at::Tensor& tensor) {
+  check.check_tensor(argument, tensor);
+  check.check_rank(argument, tensor, 2, 6);
+  check.check_not_empty(argument, tensor);
   const bool transposed = is_transposed(tensor);
-  TORCH_CHECK(tensor.sym_size(transposed ? -2 : -1) <= kMostLastDimension, kOp,
-              ": the last dimension of ", argument, " must be at most ", kMostLastDimension,
+  TORCH_CHECK(tensor.sym_size(transposed ? -2 : -1) <= kMaxLastDimension, kOp,
+              ": the last dimension of ", argument, " must be at most ", kMaxLastDimension,
               transposed ? " before it is transposed" : "", ", but got shape ", tensor.sym_sizes());
 }
 
-void check_bias(const Checks& check, const at::Tensor& bias, bool int8, c10::SymIntArrayRef shape) {
+void check_bias(const Call& check, const at::Tensor& bias, bool int8, c10::SymIntArrayRef shape) {
   const c10::SymInt& n = shape.back();
   if (!int8) {
-    check.tensor("the bias of an int4 product", bias, {at::kInt});
-    check.shape("the bias of an int4 product", bias, {{n}});
+    check.check_tensor("the bias of an int4 product", bias, {at::kInt});
+    check.check_shape("the bias of an int4 product", bias, {{n}});
     return;
   }
-  check.tensor("bias", bias, {at::kInt, at::kFloat, at::kHalf, at::kBFloat16});
-  if (shape.size() == 2) return check.shape("bias", bias, {{n}});
+  check.check_tensor("bias", bias, {at::kInt, at::kFloat, at::kHalf, at::kBFloat16});
+  if (shape.size() == 2) return check.check_shape("bias", bias, {{n}});
   c10::SymInt batch = 1;
   for (const c10::SymInt& size : shape.slice(0, shape.size() - 2)) batch *= size;
-  check.shape("bias", bias, {{n}, {batch, 1, n}});
+  check.check_shape("bias", bias, {{n}, {batch, 1, n}});
 }
 
 at::Tensor quant_matmul_gelu(const at::Tensor& x1, const at::Tensor& x2, const at::Tensor& x1_scale,
                              const at::Tensor& x2_scale,
                              const std::optional<at::Tensor>& maybe_bias,
                              std::optional<std::string_view> approximate) {
-  const Checks check(kOp, "x1", x1);
+  const Call check(kOp, "x1", x1);
   TORCH_CHECK(x2.defined() && x1_scale.defined() && x2_scale.defined(), kOp,
               ": x2, x1_scale and x2_scale must be tensors, but got None");
   const c10::ScalarType type = x1.scalar_type();
@@ -95,10 +95,10 @@ at::Tensor quant_matmul_gelu(const at::Tensor& x1, const at::Tensor& x2, const a
   TORCH_CHECK(type == at::kChar || (k % 2 == 0 && n % 8 == 0 && k <= kMaxIntegerDepth), kOp,
               ": an int4 product needs an even k of at most ", kMaxIntegerDepth,
               " and an n that is a multiple of 8, but got k = ", k, " and n = ", n);
-  check.tensor("x1_scale", x1_scale, {at::kFloat});
-  check.shape("x1_scale", x1_scale, {{m}});
-  check.tensor("x2_scale", x2_scale, {at::kFloat, at::kBFloat16});
-  check.shape("x2_scale", x2_scale, {{n}, {1}});
+  check.check_tensor("x1_scale", x1_scale, {at::kFloat});
+  check.check_shape("x1_scale", x1_scale, {{m}});
+  check.check_tensor("x2_scale", x2_scale, {at::kFloat, at::kBFloat16});
+  check.check_shape("x2_scale", x2_scale, {{n}, {1}});
   const at::Tensor& bias = or_undefined(maybe_bias);
   check_bias(check, bias, type == at::kChar, shape);
 

@@ -2,41 +2,43 @@
 
 #include <string>
 
-#include "torch/ops/core/chip_checks.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu {
 namespace quant_operand {
 namespace {
 
-Code checked_operand_code(const Checks& check, const char* argument, const at::Tensor& tensor,
+Code checked_operand_code(const Call& check, const char* argument, const at::Tensor& tensor,
                           std::optional<std::int64_t> dtype) {
   using enum Code;
   const c10::ScalarType carrier = tensor.scalar_type();
   const std::string dtype_argument = c10::str(argument, "_dtype");
   if (!dtype) {
     if (carrier == at::kInt) return kInt4;
-    TORCH_CHECK(carrier != at::kByte, check.op(), ": ", argument, " is uint8, so ", dtype_argument,
-                " must say what it holds, but got None");
-    check.tensor(argument, tensor,
-                 {at::kChar, at::kInt, at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kFloat4_e2m1fn_x2,
-                  at::kFloat});
+    check.require(carrier != at::kByte, argument, " is uint8, so ", dtype_argument,
+                  " must say what it holds, but got None");
+    check.check_tensor(argument, tensor,
+                       {at::kChar, at::kInt, at::kFloat8_e4m3fn, at::kFloat8_e5m2,
+                        at::kFloat4_e2m1fn_x2, at::kFloat});
     const Code code = carrier == at::kFloat ? kE2M1 : *element_type(carrier).code;
     if (code != kInt8) {
-      require_950(check, c10::str(argument, " of ", dtype_name(carrier),
+      check.require_chip(Chips::kOnly950,
+                         c10::str(argument, " of ", dtype_name(carrier),
                                   carrier == at::kFloat ? ", which holds packed float4," : ""));
     }
     return code;
   }
   const auto type = element_type(*dtype);
-  TORCH_CHECK_NOT_IMPLEMENTED(!type || type->code != kInt4, check.op(), ": ", dtype_argument,
-                              " int4 is not implemented: pack int4 values into an int32 tensor");
+  check.require<c10::NotImplementedError>(
+      !type || type->code != kInt4, dtype_argument,
+      " int4 is not implemented: pack int4 values into an int32 tensor");
   const Code code =
       checked_code(check, dtype_argument.c_str(), *dtype, {kInt8, kE4M3, kE5M2, kHiFloat8, kE2M1});
-  if (code == kInt8) check.tensor(argument, tensor, {at::kChar});
-  TORCH_CHECK(tensor.element_size() == 1 || (carrier == at::kFloat && code == kE2M1), check.op(),
-              ": When ", dtype_argument, " is not None, ", argument,
-              " must be a 1 byte tensor, but got ", dtype_name(carrier));
+  if (code == kInt8) check.check_tensor(argument, tensor, {at::kChar});
+  check.require(tensor.element_size() == 1 || (carrier == at::kFloat && code == kE2M1), "When ",
+                dtype_argument, " is not None, ", argument, " must be a 1 byte tensor, but got ",
+                dtype_name(carrier));
   return code;
 }
 
@@ -63,19 +65,19 @@ bool is_transposed(const at::Tensor& tensor) {
   return true;
 }
 
-QuantOperand checked_operand(const Checks& check, const char* argument, const at::Tensor& tensor,
+QuantOperand checked_operand(const Call& check, const char* argument, const at::Tensor& tensor,
                              std::optional<std::int64_t> dtype) {
-  check.tensor(argument, tensor);
-  check.rank(argument, tensor, 2, 6);
-  check.not_empty(argument, tensor);
+  check.check_tensor(argument, tensor);
+  check.check_rank(argument, tensor, 2, 6);
+  check.check_not_empty(argument, tensor);
   const Code code = quant_operand::checked_operand_code(check, argument, tensor, dtype);
   QuantOperand operand{tensor, code, is_transposed(tensor), tensor.sym_size(-2),
                        tensor.sym_size(-1)};
   const c10::SymInt& stored_width = operand.transposed ? operand.rows : operand.columns;
-  TORCH_CHECK(!is_integer(code) || stored_width <= kMostLastDimension, check.op(),
-              ": the last dimension of ", argument, " must be at most ", kMostLastDimension,
-              operand.transposed ? " before it is transposed" : "", ", but got shape ",
-              tensor.sym_sizes());
+  check.require(!is_integer(code) || stored_width <= kMaxLastDimension, "the last dimension of ",
+                argument, " must be at most ", kMaxLastDimension,
+                operand.transposed ? " before it is transposed" : "", ", but got shape ",
+                tensor.sym_sizes());
   if (operand.is_packed()) {
     (operand.transposed ? operand.rows : operand.columns) *= 2 * tensor.element_size();
   }

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "kernels/quantize/decoding_matmul.h"
-#include "torch/ops/core/checks.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/matmul/matrix_stack.h"
 
 namespace foothill::npu {
@@ -33,7 +33,7 @@ struct QuantOperand {
 };
 
 /// `dtype` is the argument that says what a tensor of bytes holds.
-QuantOperand checked_operand(const Checks& check, const char* argument, const at::Tensor& tensor,
+QuantOperand checked_operand(const Call& check, const char* argument, const at::Tensor& tensor,
                              std::optional<std::int64_t> dtype);
 
 /// The grid of scales for each matrix of an operand.

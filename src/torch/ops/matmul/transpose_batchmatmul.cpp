@@ -29,19 +29,19 @@ bool is_other(const char* argument, at::OptionalIntArrayRef given, c10::IntArray
   return true;
 }
 
-void check_operand(const Checks& check, const char* argument, const at::Tensor& tensor) {
-  check.needed(argument, tensor);
+void check_operand(const Call& check, const char* argument, const at::Tensor& tensor) {
+  check.check_needed(argument, tensor);
   const c10::ScalarType dtype = tensor.scalar_type();
   TORCH_CHECK(dtype == at::kHalf || dtype == at::kFloat || dtype == at::kBFloat16, kOp, ": ",
               argument, "'s type supported for float16, float32 and bfloat16, but now is ",
               dtype_name(dtype));
-  check.tensor(argument, tensor);
-  check.rank(argument, tensor, 3, 3);
+  check.check_tensor(argument, tensor);
+  check.check_rank(argument, tensor, 3, 3);
 }
 
 void check_limit(const char* what, const c10::SymInt& size) {
-  TORCH_CHECK(size >= 1 && size <= kMostLastDimension, kOp, ": ", what, " must be 1 to ",
-              kMostLastDimension, ", but got ", size);
+  TORCH_CHECK(size >= 1 && size <= kMaxLastDimension, kOp, ": ", what, " must be 1 to ",
+              kMaxLastDimension, ", but got ", size);
 }
 
 /// Truncates toward zero, as the reference in upstream's only test of it does.
@@ -67,13 +67,13 @@ at::Tensor transpose_batchmatmul(const at::Tensor& input, const at::Tensor& weig
                                  at::OptionalIntArrayRef perm_x1, at::OptionalIntArrayRef perm_x2,
                                  at::OptionalIntArrayRef perm_y,
                                  std::optional<std::int64_t> batch_split_factor) {
-  const Checks check(kOp, "input", input);
+  const Call check(kOp, "input", input);
   const bool rows_first = is_other("perm_x1", perm_x1, kSame, kSwapFirst);
   const bool weight_transposed = is_other("perm_x2", perm_x2, kSame, kSwapLast);
   is_other("perm_y", perm_y, kSwapFirst, kSwapFirst);
   check_operand(check, "input", input);
   check_operand(check, "weight", weight);
-  check.tensor("weight", weight, {input.scalar_type()});
+  check.check_tensor("weight", weight, {input.scalar_type()});
   TORCH_CHECK(!or_undefined(bias).defined(), kOp,
               ": The bias is not supported in TransposeBatchMatMul");
 
@@ -81,7 +81,8 @@ at::Tensor transpose_batchmatmul(const at::Tensor& input, const at::Tensor& weig
   const c10::SymInt m = input.sym_size(rows_first ? 0 : 1);
   const c10::SymInt k = input.sym_size(2);
   const c10::SymInt n = weight.sym_size(weight_transposed ? 1 : 2);
-  check.shape("weight", weight, {{batch, weight_transposed ? n : k, weight_transposed ? k : n}});
+  check.check_shape("weight", weight,
+                    {{batch, weight_transposed ? n : k, weight_transposed ? k : n}});
   check_limit("B", batch);
   check_limit("N", n);
   check_limit(rows_first ? "K * B, with perm_x1 [1, 0, 2]," : "K", rows_first ? k * batch : k);
@@ -94,8 +95,8 @@ at::Tensor transpose_batchmatmul(const at::Tensor& input, const at::Tensor& weig
               ": batch_split_factor must be positive and divide B = ", batch, " or N = ", n,
               ", but got ", parts);
   if (scale.defined()) {
-    check.tensor("scale", scale, {at::kLong, at::kUInt64});
-    check.shape("scale", scale, {{batch * n}});
+    check.check_tensor("scale", scale, {at::kLong, at::kUInt64});
+    check.check_shape("scale", scale, {{batch * n}});
     check_limit("B * N, with a scale,", batch * n);
     TORCH_CHECK(parts == 1, kOp, ": with a scale, batch_split_factor must be 1, but got ", parts);
   }

@@ -26,10 +26,11 @@ struct WeightType {
   Packing packing = Packing::kNone;
 };
 
-WeightType checked_weight(const Checks& check, const at::Tensor& x, const at::Tensor& weight,
+WeightType checked_weight(const Call& check, const at::Tensor& x, const at::Tensor& weight,
                           std::optional<std::int64_t> weight_dtype) {
-  check.tensor("weight", weight,
-               {at::kChar, at::kInt, at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kByte, at::kFloat});
+  check.check_tensor(
+      "weight", weight,
+      {at::kChar, at::kInt, at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kByte, at::kFloat});
   const c10::ScalarType carrier = weight.scalar_type();
   const bool in_words = carrier == at::kInt || carrier == at::kFloat;
   constexpr std::int64_t kInt4 = 285;
@@ -173,21 +174,21 @@ at::Tensor weight_quant_batchmatmul(const at::Tensor& x, const at::Tensor& weigh
                                     const std::optional<at::Tensor>& maybe_bias,
                                     std::int64_t group_size, std::int64_t inner_precise,
                                     std::optional<std::int64_t> weight_dtype) {
-  const Checks check(kOp, "x", x);
+  const Call check(kOp, "x", x);
   TORCH_CHECK(weight.defined() && scale.defined(), kOp,
               ": weight and antiquant_scale must be tensors, but got None");
-  check.tensor("x", x, {at::kHalf, at::kBFloat16});
+  check.check_tensor("x", x, {at::kHalf, at::kBFloat16});
   for (const auto& [argument, tensor] : {std::pair{"x", &x}, {"weight", &weight}}) {
-    check.rank(argument, *tensor, 2, 6);
-    check.not_empty(argument, *tensor);
+    check.check_rank(argument, *tensor, 2, 6);
+    check.check_not_empty(argument, *tensor);
   }
   const WeightType type = checked_weight(check, x, weight, weight_dtype);
   const c10::SymInt k = weight.sym_size(-2) * (type.packing == Packing::kSecondLastAxis ? 8 : 1);
   const c10::SymInt n = weight.sym_size(-1) * (type.packing == Packing::kLastAxis ? 8 : 1);
   TORCH_CHECK(x.sym_size(-1) == k, kOp, ": The k of x and weight should be equal. but x_k_dim is ",
               x.sym_size(-1), ", weight_k_dim is ", k);
-  TORCH_CHECK(k <= kMostLastDimension && n <= kMostLastDimension, kOp, ": K and N must be at most ",
-              kMostLastDimension, ", but got ", k, " and ", n);
+  TORCH_CHECK(k <= kMaxLastDimension && n <= kMaxLastDimension, kOp, ": K and N must be at most ",
+              kMaxLastDimension, ", but got ", k, " and ", n);
   check_batches(x, weight);
   TORCH_CHECK(group_size == 0 || (group_size >= 32 && group_size % 32 == 0 && k > group_size), kOp,
               ": antiquant_group_size can be either 0 or a multiple of 32 within the range 32 to ",
@@ -207,25 +208,26 @@ at::Tensor weight_quant_batchmatmul(const at::Tensor& x, const at::Tensor& weigh
       is_integer(type.code) || (!offset.defined() && scale.scalar_type() == scale_dtype), kOp,
       ": for a weight of ", element_type(type.code).name,
       ", antiquant_offset and an antiquant_scale that lacks x's dtype are not implemented");
-  check.tensor("antiquant_scale", scale, {scale_dtype, at::kLong});
+  check.check_tensor("antiquant_scale", scale, {scale_dtype, at::kLong});
   const bool packed_scale = scale.scalar_type() == at::kLong;
   if (packed_scale)
     check_packed_scale_mode(x, weight, n, group_size == 0 && !quant_scale.defined());
   if (group_size == 0) {
-    check.shape("antiquant_scale", scale, {{n}, {1, n}, {1}, {1, 1}});
+    check.check_shape("antiquant_scale", scale, {{n}, {1, n}, {1}, {1, 1}});
   } else {
-    check.shape("antiquant_scale", scale, {{(k + group_size - 1) / group_size, n}});
+    check.check_shape("antiquant_scale", scale, {{(k + group_size - 1) / group_size, n}});
   }
-  check.tensor("antiquant_offset", offset, {packed_scale ? at::kInt : x.scalar_type()});
-  check.shape("antiquant_offset", offset, {scale.sym_sizes()});
+  check.check_tensor("antiquant_offset", offset, {packed_scale ? at::kInt : x.scalar_type()});
+  check.check_shape("antiquant_offset", offset, {scale.sym_sizes()});
   TORCH_CHECK(quant_scale.defined() || !quant_offset.defined(), kOp,
               ": quant_offset cannot exist in isolation from quant_scale");
-  check.tensor("quant_scale", quant_scale, {at::kFloat, at::kLong, at::kUInt64});
-  check.shape("quant_scale", quant_scale, {{n}, {1, n}, {1}});
-  check.tensor("quant_offset", quant_offset, {at::kFloat});
-  if (quant_offset.defined()) check.shape("quant_offset", quant_offset, {quant_scale.sym_sizes()});
-  check.tensor("bias", bias, {x.scalar_type() == at::kHalf ? at::kHalf : at::kFloat});
-  check.shape("bias", bias, {{n}, {1, n}});
+  check.check_tensor("quant_scale", quant_scale, {at::kFloat, at::kLong, at::kUInt64});
+  check.check_shape("quant_scale", quant_scale, {{n}, {1, n}, {1}});
+  check.check_tensor("quant_offset", quant_offset, {at::kFloat});
+  if (quant_offset.defined())
+    check.check_shape("quant_offset", quant_offset, {quant_scale.sym_sizes()});
+  check.check_tensor("bias", bias, {x.scalar_type() == at::kHalf ? at::kHalf : at::kFloat});
+  check.check_shape("bias", bias, {{n}, {1, n}});
 
   at::Tensor out = new_output(product_shape(check, x, weight, x.sym_size(-2), n),
                               quant_scale.defined() ? at::kChar : x.scalar_type(), x);

@@ -6,9 +6,7 @@
 #include <tuple>
 
 #include "support/integers.h"
-#include "torch/ops/core/argument_hazards.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/gradient.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/kernel_call.h"
@@ -18,7 +16,6 @@
 namespace foothill::npu::moe_gating {
 namespace {
 
-using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using ThreeTensors = std::tuple<Tensor, Tensor, Tensor>;
 
@@ -31,7 +28,7 @@ Tensor best(const Tensor& scores, std::int64_t k) {
 std::int64_t checked_choices(const Call& call) {
   constexpr std::int64_t kMostChoices = 1024;
   const Tensor x = call.tensor("x", kFloats);
-  call.rank("x", 2, 3);
+  call.tensor("x", {}, 2, 3);
   call.shaped("finished", {at::kBool}, {x.sym_sizes().slice(0, x.dim() - 1)});
   const std::int64_t k = call.integer("k");
   TORCH_CHECK(k >= 0 && k <= kMostChoices && x.sym_size(-1) >= k, call.op(),
@@ -94,11 +91,11 @@ Tensor unpruned(const Call& call, const Tensor& ids) {
 
 /// Each row of the table holds the number of an expert's replicas, and then the replicas.
 Results update_expert(const Call& call) {
-  require_a3(call.checks());
+  call.require_chip(Chips::kFromA3, "this operator");
   const Tensor ids = call.tensor("expert_ids", kIndices, 2);
   const Tensor table = call.tensor("eplb_table", {at::kInt}, 2);
-  TORCH_CHECK(table.sym_size(1) >= 2, call.op(), ": eplb_table must have at least 2 columns, ",
-              "but got shape ", table.sym_sizes());
+  call.require(table.sym_size(1) >= 2, "eplb_table must have at least 2 columns, ",
+               "but got shape ", table.sym_sizes());
   const bool by_rank = call.mode("balance_mode", {0, 1}) == 0;
   const std::int64_t ranks = by_rank ? call.integer("world_size", 2, 768) : 0;
   const std::int64_t rank = by_rank ? call.integer("local_rank_id", 0, ranks - 1) : 0;
@@ -119,7 +116,7 @@ Results update_expert(const Call& call) {
   return {balanced, kept};
 }
 
-const ComposedOperators kGates{
+const Operators kGates{
     {.schema = "npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1) -> "
                "(Tensor, Tensor, Tensor)",
      .run = gating_top_k_softmax},
@@ -134,11 +131,11 @@ const ComposedOperators kGates{
 };
 
 /// Whether scores are sigmoids, and not a softmax.
-bool checked_sigmoid(const Checks& check, std::int64_t renorm, std::int64_t norm_type) {
-  TORCH_CHECK_NOT_IMPLEMENTED(renorm == 0, check.op(), ": renorm ", renorm,
-                              " is not implemented, only 0");
-  TORCH_CHECK_NOT_IMPLEMENTED(norm_type == 0 || norm_type == 1, check.op(), ": norm_type ",
-                              norm_type, " is not implemented, only 0 and 1");
+bool checked_sigmoid(const Call& check, std::int64_t renorm, std::int64_t norm_type) {
+  check.require<c10::NotImplementedError>(renorm == 0, "renorm ", renorm,
+                                          " is not implemented, only 0");
+  check.require<c10::NotImplementedError>(norm_type == 0 || norm_type == 1, "norm_type ", norm_type,
+                                          " is not implemented, only 0 and 1");
   return norm_type == 1;
 }
 
@@ -188,24 +185,24 @@ ThreeTensors gating_top_k(const Tensor& x, std::int64_t k, const OptionalTensor&
                           std::int64_t group_count, std::int64_t group_select_mode,
                           std::int64_t renorm, std::int64_t norm_type, bool out_flag,
                           double scaling, double eps) {
-  const Checks check("npu_moe_gating_top_k", "x", x);
-  check.tensor("x", x, {at::kHalf, at::kBFloat16, at::kFloat});
-  check.rank("x", x, 2, 2);
+  const Call check("npu_moe_gating_top_k", "x", x);
+  check.check_tensor("x", x, {at::kHalf, at::kBFloat16, at::kFloat});
+  check.check_rank("x", x, 2, 2);
   const bool sigmoid = checked_sigmoid(check, renorm, norm_type);
   const ExpertGroups groups{group_count, k_group, group_select_mode};
   groups.check(check.op(), x.sym_size(1), k);
   const Tensor& bias = or_undefined(maybe_bias);
-  check.tensor("bias, like x,", bias, {x.scalar_type()});
-  check.shape("bias", bias, {{x.sym_size(1)}});
+  check.check_tensor("bias, like x,", bias, {x.scalar_type()});
+  check.check_shape("bias", bias, {{x.sym_size(1)}});
   const Tensor& input_ids = or_undefined(maybe_input_ids);
   const Tensor& tid2eid = or_undefined(maybe_tid2eid);
-  TORCH_CHECK(input_ids.defined() == tid2eid.defined(), check.op(),
-              ": input_ids and tid2eid must be both provided or both omitted");
-  check.tensor("input_ids", input_ids, {at::kInt, at::kLong});
-  check.shape("input_ids", input_ids, {{x.sym_size(0)}});
-  check.tensor("tid2eid", tid2eid, {at::kInt, at::kLong});
-  check.rank("tid2eid", tid2eid, 2, 2);
-  if (tid2eid.defined()) check.shape("tid2eid", tid2eid, {{tid2eid.sym_size(0), k}});
+  check.require(input_ids.defined() == tid2eid.defined(),
+                "input_ids and tid2eid must be both provided or both omitted");
+  check.check_tensor("input_ids", input_ids, {at::kInt, at::kLong});
+  check.check_shape("input_ids", input_ids, {{x.sym_size(0)}});
+  check.check_tensor("tid2eid", tid2eid, {at::kInt, at::kLong});
+  check.check_rank("tid2eid", tid2eid, 2, 2);
+  if (tid2eid.defined()) check.check_shape("tid2eid", tid2eid, {{tid2eid.sym_size(0), k}});
   Tensor y = new_output({x.sym_size(0), k}, x.scalar_type(), x);
   Tensor expert_idx = new_output({x.sym_size(0), k}, at::kInt, x);
   Tensor scores = new_output(x.sym_sizes(), at::kFloat, x);
@@ -227,21 +224,21 @@ ThreeTensors gating_top_k(const Tensor& x, std::int64_t k, const OptionalTensor&
 Tensor gating_top_k_backward(const Tensor& scores, const Tensor& grad_y, const Tensor& expert_idx,
                              std::int64_t renorm, std::int64_t norm_type, double scaling,
                              double eps) {
-  const Checks check("npu_moe_gating_top_k_backward", "x_norm", scores);
+  const Call check("npu_moe_gating_top_k_backward", "x_norm", scores);
   const bool sigmoid = checked_sigmoid(check, renorm, norm_type);
-  TORCH_CHECK(grad_y.defined() && expert_idx.defined(), check.op(),
-              ": grad_y and expertIdx must be tensors, but got None");
-  check.tensor("x_norm", scores, {at::kFloat});
-  check.rank("x_norm", scores, 2, 2);
-  check.tensor("grad_y", grad_y, {at::kHalf, at::kBFloat16, at::kFloat});
-  check.rank("grad_y", grad_y, 2, 2);
-  check.shape("grad_y", grad_y, {{scores.sym_size(0), grad_y.sym_size(1)}});
-  check.tensor("expertIdx", expert_idx, {at::kInt});
-  check.shape("expertIdx, like grad_y,", expert_idx, {grad_y.sym_sizes()});
+  check.require(grad_y.defined() && expert_idx.defined(),
+                "grad_y and expertIdx must be tensors, but got None");
+  check.check_tensor("x_norm", scores, {at::kFloat});
+  check.check_rank("x_norm", scores, 2, 2);
+  check.check_tensor("grad_y", grad_y, {at::kHalf, at::kBFloat16, at::kFloat});
+  check.check_rank("grad_y", grad_y, 2, 2);
+  check.check_shape("grad_y", grad_y, {{scores.sym_size(0), grad_y.sym_size(1)}});
+  check.check_tensor("expertIdx", expert_idx, {at::kInt});
+  check.check_shape("expertIdx, like grad_y,", expert_idx, {grad_y.sym_sizes()});
   Tensor dx = new_output(scores.sym_sizes(), grad_y.scalar_type(), scores);
   if (scores.is_meta()) return dx;
 
-  check_range(check.op(), "expertIdx", integers_of(expert_idx), 0, scores.size(1) - 1);
+  check.check_range("expertIdx", integers_of(expert_idx), 0, scores.size(1) - 1);
   const at::AutoDispatchBelowADInplaceOrView below;
   const Tensor chosen = expert_idx.to(at::kLong);
   const Tensor weights = scores.gather(1, chosen);

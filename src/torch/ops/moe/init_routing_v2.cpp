@@ -23,7 +23,6 @@
 namespace foothill::npu::moe_routing {
 namespace {
 
-using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
 constexpr const char* kInitRouting = "npu_moe_init_routing_v2";
@@ -60,22 +59,23 @@ Routing checked_routing(std::int64_t experts, c10::IntArrayRef range, std::int64
   return routing;
 }
 
-void check_routing_scales(const Checks& check, const Tensor& x, const Tensor& scale,
+void check_routing_scales(const Call& check, const Tensor& x, const Tensor& scale,
                           const Tensor& offset, QuantMode mode, const Routing& routing) {
-  check.tensor("scale", scale, {at::kFloat});
-  check.tensor("offset", offset, {at::kFloat});
+  check.check_tensor("scale", scale, {at::kFloat});
+  check.check_tensor("offset", offset, {at::kFloat});
   if (mode == QuantMode::kStatic) {
     TORCH_CHECK(scale.defined() && offset.defined(), kInitRouting,
                 ": quant_mode 0 needs scale and offset, but got None");
-    check.shape("scale", scale, {{1}});
-    check.shape("offset", offset, {{1}});
+    check.check_shape("scale", scale, {{1}});
+    check.check_shape("offset", offset, {{1}});
     return;
   }
   TORCH_CHECK(!offset.defined(), kInitRouting, ": offset must be None unless quant_mode is 0");
   if (mode == QuantMode::kNone) {
-    check.shape("scale", scale, {{x.sym_size(0)}});
+    check.check_shape("scale", scale, {{x.sym_size(0)}});
   } else if (x.sym_size(0) != 0) {
-    check.shape("scale", scale, {{1, x.sym_size(1)}, {routing.end - routing.first, x.sym_size(1)}});
+    check.check_shape("scale", scale,
+                      {{1, x.sym_size(1)}, {routing.end - routing.first, x.sym_size(1)}});
   }
 }
 
@@ -151,7 +151,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> init_routing_v2(
     std::int64_t expert_num, std::int64_t drop_pad_mode, std::int64_t expert_tokens_num_type,
     bool expert_tokens_num_flag, std::int64_t quant_mode, c10::IntArrayRef active_expert_range,
     std::int64_t row_idx_type, std::optional<std::int64_t> x_dtype) {
-  const Checks check(kInitRouting, "x", x);
+  const Call check(kInitRouting, "x", x);
   const auto check_choice = [](const char* argument, std::int64_t value, std::int64_t most) {
     TORCH_CHECK(value >= 0 && value <= most, kInitRouting, ": ", argument, " must be from 0 to ",
                 most, ", but got ", value);
@@ -172,14 +172,14 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> init_routing_v2(
       !x_dtype || hifloat8 || (named && named->name == element_type(x.scalar_type()).name),
       kInitRouting, ": an x_dtype other than that of x, or hifloat8, is not implemented");
   if (hifloat8) {
-    check.tensor("a hifloat8 x", x, {at::kByte});
+    check.check_tensor("a hifloat8 x", x, {at::kByte});
   } else {
-    check.tensor("x", x, {at::kHalf, at::kBFloat16, at::kFloat, at::kChar});
+    check.check_tensor("x", x, {at::kHalf, at::kBFloat16, at::kFloat, at::kChar});
   }
-  check.rank("x", x, 2, 2);
-  check.needed("expert_idx", expert_idx);
-  check.tensor("expert_idx", expert_idx, {at::kInt});
-  check.shape("expert_idx", expert_idx, {{x.sym_size(0), top_k_of(expert_idx)}});
+  check.check_rank("x", x, 2, 2);
+  check.check_needed("expert_idx", expert_idx);
+  check.check_tensor("expert_idx", expert_idx, {at::kInt});
+  check.check_shape("expert_idx", expert_idx, {{x.sym_size(0), top_k_of(expert_idx)}});
   const auto counting = static_cast<Counting>(expert_tokens_num_type);
   const Routing routing = checked_routing(expert_num, active_expert_range, drop_pad_mode,
                                           expert_capacity, counting, x.sym_size(0));

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "torch/ops/core/argument_hazards.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/moe/expert_rows.h"
@@ -11,8 +9,6 @@
 
 namespace foothill::npu::moe_regrouping {
 namespace {
-
-using at::Tensor;
 
 Results init_routing(const Call& call) {
   const Tensor x = call.tensor("x", kFloats, 2);
@@ -45,7 +41,7 @@ Results init_routing_quant(const Call& call) {
   const std::int64_t counting = call.mode("expert_tokens_num_mode", {0, 1, 2});
   const std::int64_t quant_mode = call.mode("quant_mode", {0, 1});
   const Results routed =
-      invoke("npu::npu_moe_init_routing_v2", {call.tensor("x", kFloats), call.tensor("expert_idx")},
+      invoke("npu_moe_init_routing_v2", {call.tensor("x", kFloats), call.tensor("expert_idx")},
              {{"scale", call.tensor("scale")},
               {"offset", call.tensor("offset")},
               {"active_num", std::max<std::int64_t>(call.integer("active_num"), 0)},
@@ -69,7 +65,7 @@ Results compute_expert_tokens(const Call& call) {
   if (!call.has_values()) return {out};
   // Gating gives a finished token the number of experts as its expert.
   const Integers experts = call.integers(kSorted, 0, count);
-  TORCH_CHECK(std::ranges::is_sorted(experts), call.op(), ": ", kSorted, " must not decrease");
+  call.require(std::ranges::is_sorted(experts), kSorted, " must not decrease");
   Integers ends(count);
   for (std::int64_t i = 0; i < count; ++i) {
     ends[i] = std::ranges::upper_bound(experts, i) - experts.begin();
@@ -81,12 +77,12 @@ Results compute_expert_tokens(const Call& call) {
 Tensor checked_arrivals(const Call& call) {
   Tensor tokens = call.tensor("tokens", {}, 2);
   if (call.given("tokens_dtype")) {
-    checked_code(call.checks(), "tokens_dtype", call.integer("tokens_dtype"),
+    checked_code(call, "tokens_dtype", call.integer("tokens_dtype"),
                  {Code::kHiFloat8, Code::kE2M1, Code::kE1M2});
     return call.tensor("tokens", {at::kByte, at::kChar, at::kFloat4_e2m1fn_x2}).view(at::kByte);
   }
   if (c10::isFloat8Type(tokens.scalar_type())) {
-    require_950(call.checks(), dtype_name(tokens.scalar_type()));
+    call.require_chip(Chips::kOnly950, dtype_name(tokens.scalar_type()));
     return tokens;
   }
   return call.tensor("tokens", {at::kHalf, at::kBFloat16, at::kChar});
@@ -97,23 +93,22 @@ Results re_routing(const Call& call) {
   const Tensor tokens = checked_arrivals(call);
   const c10::SymInt rows = tokens.sym_size(0);
   const Tensor counts = call.tensor(kCounts, kIndices, 2);
-  call.checks().not_empty(kCounts, counts);
+  call.check_not_empty(kCounts, counts);
   const Tensor scales =
       call.tensor("per_token_scales", {at::kFloat, at::kByte, at::kFloat8_e8m0fnu});
-  call.rank("per_token_scales", 1, 3);
-  TORCH_CHECK(!scales.defined() || scales.sym_size(0) == rows, call.op(), ": per_token_scales ",
-              "must have a row for each of the ", rows, " tokens, but got shape ",
-              scales.sym_sizes());
+  call.tensor("per_token_scales", {}, 1, 3);
+  call.require(!scales.defined() || scales.sym_size(0) == rows, "per_token_scales ",
+               "must have a row for each of the ", rows, " tokens, but got shape ",
+               scales.sym_sizes());
   call.mode("expert_token_num_type", {1});
   const bool scatters = call.mode("idx_type", {0, 1}) == 1;
-  if (scatters) require_950(call.checks(), "idx_type 1");
+  if (scatters) call.require_chip(Chips::kOnly950, "idx_type 1");
   const Tensor index = call.empty({rows}, at::kInt);
   RowTerms terms;
   if (call.has_values()) {
     const Integers sizes = call.integers(kCounts, 0, tokens.size(0));
     const std::int64_t total = starts_of(sizes).back();
-    TORCH_CHECK(rows == total, call.op(), ": ", kCounts, " must add up to the ", rows,
-                " tokens, but got ", total);
+    call.require(rows == total, kCounts, " must add up to the ", rows, " tokens, but got ", total);
     terms = transposing_terms(sizes, counts.size(0));
     Integers positions(total);
     for (const RowTerm& term : terms) {
@@ -176,7 +171,7 @@ Results finalize_routing(const Call& call) {
   return {sums.to(dtype)};
 }
 
-const ComposedOperators kRegrouping{
+const Operators kRegrouping{
     {.schema = "npu_moe_init_routing(Tensor x, Tensor row_idx, Tensor expert_idx, "
                "int active_num) -> (Tensor, Tensor, Tensor)",
      .run = init_routing,

@@ -12,13 +12,11 @@
 namespace foothill::npu::moe_routing_map {
 namespace {
 
-using at::Tensor;
-
 Tensor checked_map(const Call& call, const c10::SymInt& tokens) {
   call.needed("routing_map");
   Tensor map = call.tensor("routing_map", {at::kBool, at::kChar}, 2);
   call.shaped("routing_map", {}, {{tokens, map.sym_size(1)}});
-  call.checks().not_empty("routing_map", map);
+  call.check_not_empty("routing_map", map);
   return map;
 }
 
@@ -39,8 +37,8 @@ Tensor chosen(const Call& call, const Tensor& map, const c10::SymInt& top_k, boo
     // In a traced graph, the faster nonzero_static would be reported as one that a chip lacks.
     return flat.argsort(/*stable=*/true, 0, /*descending=*/true).narrow_symint(0, 0, count);
   }
-  check_range(call.op(), "the number of each token's experts in routing_map",
-              integers_of(flags.sum(1)), top_k.expect_int(), top_k.expect_int());
+  call.check_range("the number of each token's experts in routing_map", integers_of(flags.sum(1)),
+                   top_k.expect_int(), top_k.expect_int());
   return flat.nonzero_static_symint(count).squeeze(1);
 }
 
@@ -112,7 +110,7 @@ Results permute_grad(const Call& call) {
     positions = padded_positions(call, token_of_row, tokens, experts);
   } else {
     const c10::SymInt top_k = share_of(call, rows, tokens);
-    tokens_grad = invoke("npu::npu_moe_token_permute_grad_v2",
+    tokens_grad = invoke("npu_moe_token_permute_grad_v2",
                          {grad, indices, tokens, grad.scalar_type(), top_k})[0]
                       .toTensor();
     if (probs_grad.defined()) positions = chosen(call, map, top_k, /*by_expert=*/true);
@@ -122,7 +120,7 @@ Results permute_grad(const Call& call) {
                            : Tensor()};
 }
 
-/// Checks restore_shape, and gives its number of tokens.
+/// Call restore_shape, and gives its number of tokens.
 std::int64_t restored_tokens(const Call& call, const Tensor& rows) {
   const std::vector<std::int64_t> shape = call.integers("restore_shape", 1, /*most=*/1 << 24);
   TORCH_CHECK(shape.size() == 2 && rows.sym_size(1) == shape[1], call.op(), ": restore_shape must ",
@@ -164,9 +162,9 @@ Results unpermute_in_full(const Call& call) {
   const Tensor factors =
       probs.defined() ? weights : call.empty({rows.sym_size(0)}, at::kFloat).fill_(1);
   const auto copy = [&] { return indices.clone(at::MemoryFormat::Contiguous); };
-  return {invoke("npu::npu_moe_token_unpermute",
-                 {rows, indices, factors.view_symint({tokens, top_k})})[0],
-          copy(), copy(), weights};
+  return {
+      invoke("npu_moe_token_unpermute", {rows, indices, factors.view_symint({tokens, top_k})})[0],
+      copy(), copy(), weights};
 }
 
 Results unpermute(const Call& call) { return {unpermute_in_full(call)[0]}; }
@@ -207,12 +205,12 @@ Results unpermute_grad(const Call& call) {
           scattered(call, positions, wide.mul(permuted).sum(1), tokens, experts).to(dtype)};
 }
 
-const ComposedOperators kRoutingMaps{
+const Operators kRoutingMaps{
     {.schema = "npu_moe_token_permute_with_routing_map(Tensor tokens, Tensor routing_map, *, "
                "Tensor? probs=None, int? num_out_tokens=None, bool drop_and_pad=False) -> "
                "(Tensor, Tensor, Tensor)",
      .run = permute,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema = "npu_moe_token_permute_with_routing_map_grad(Tensor permuted_token_out_grad, "
                "Tensor? probs_grad, Tensor sorted_indices, Tensor routing_map, "
                "SymInt experts_num, SymInt tokens_num, bool drop_and_pad) -> (Tensor, Tensor)",
@@ -221,14 +219,13 @@ const ComposedOperators kRoutingMaps{
                "Tensor sorted_indices, int[] restore_shape, *, Tensor? probs=None, "
                "Tensor? routing_map=None, bool drop_and_pad=False) -> Tensor",
      .run = unpermute,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema = "_npu_moe_token_unpermute_with_routing_map(Tensor permuted_tokens, "
                "Tensor sorted_indices, int[] restore_shape, *, Tensor? probs=None, "
                "Tensor? routing_map=None, bool drop_and_pad=False) -> (Tensor, Tensor, Tensor, "
                "Tensor)",
      .run = unpermute_in_full,
-     .autograd = true,
-     .statistics = {3}},
+     .gradient = Autodiff{.statistics = {3}}},
     {.schema = "npu_moe_token_unpermute_with_routing_map_grad(Tensor unpermuted_tokens_grad, "
                "Tensor out_index, Tensor permuted_token_id, Tensor? routing_map, "
                "Tensor? permuted_tokens, Tensor? probs, bool drop_and_pad, "

@@ -23,35 +23,33 @@
 namespace foothill::npu::moe_permute {
 namespace {
 
-using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
-void check_unpadded(const Checks& check, bool padded_mode) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!padded_mode, check.op(), ": padded_mode is not implemented");
+void check_unpadded(const Call& check, bool padded_mode) {
+  check.implemented(!padded_mode, "padded_mode");
 }
 
-void check_tokens(const Checks& check, const char* argument, const Tensor& tokens) {
-  check.needed(argument, tokens);
-  check.tensor(argument, tokens, {at::kHalf, at::kBFloat16, at::kFloat});
-  check.rank(argument, tokens, 2, 2);
+void check_tokens(const Call& check, const char* argument, const Tensor& tokens) {
+  check.check_needed(argument, tokens);
+  check.check_tensor(argument, tokens, {at::kHalf, at::kBFloat16, at::kFloat});
+  check.check_rank(argument, tokens, 2, 2);
 }
 
-void check_sorted_indices(const Checks& check, const Tensor& sorted_indices, const Tensor& probs) {
-  check.needed("sorted_indices", sorted_indices);
-  check.tensor("sorted_indices", sorted_indices, {at::kInt});
-  check.rank("sorted_indices", sorted_indices, 1, 1);
+void check_sorted_indices(const Call& check, const Tensor& sorted_indices, const Tensor& probs) {
+  check.check_needed("sorted_indices", sorted_indices);
+  check.check_tensor("sorted_indices", sorted_indices, {at::kInt});
+  check.check_rank("sorted_indices", sorted_indices, 1, 1);
   if (!probs.defined()) return;
   check_tokens(check, "probs", probs);
-  check.shape("sorted_indices", sorted_indices, {{probs.sym_numel()}});
+  check.check_shape("sorted_indices", sorted_indices, {{probs.sym_numel()}});
 }
 
 /// For each of a token's `top_k` choices, a term from its permuted row to the token. A row from
 /// `permuted_rows` on was dropped by num_out_tokens, and has no term.
-RowTerms terms_to_tokens(const Checks& check, const Tensor& sorted_indices,
+RowTerms terms_to_tokens(const Call& check, const Tensor& sorted_indices,
                          std::int64_t permuted_rows, std::int64_t top_k, const Tensor& probs = {}) {
   const Integers rows = integers_of(sorted_indices);
-  check_range(check.op(), "sorted_indices", rows, 0,
-              std::max(permuted_rows, sorted_indices.numel()) - 1);
+  check.check_range("sorted_indices", rows, 0, std::max(permuted_rows, sorted_indices.numel()) - 1);
   const std::vector<float> weights = floats_of(probs);
   RowTerms terms;
   terms.reserve(rows.size());
@@ -65,13 +63,14 @@ RowTerms terms_to_tokens(const Checks& check, const Tensor& sorted_indices,
 std::tuple<Tensor, Tensor> token_permute(const Tensor& tokens, const Tensor& indices,
                                          std::optional<c10::SymInt> num_out_tokens,
                                          bool padded_mode) {
-  const Checks check("npu_moe_token_permute", "tokens", tokens);
+  const Call check("npu_moe_token_permute", "tokens", tokens);
   check_unpadded(check, padded_mode);
-  check.tensor("tokens", tokens, {at::kHalf, at::kBFloat16, at::kFloat, at::kChar});
-  check.rank("tokens", tokens, 2, 2);
-  check.needed("indices", indices);
-  check.tensor("indices", indices, {at::kInt, at::kLong});
-  check.shape("indices", indices, {{tokens.sym_size(0)}, {tokens.sym_size(0), top_k_of(indices)}});
+  check.check_tensor("tokens", tokens, {at::kHalf, at::kBFloat16, at::kFloat, at::kChar});
+  check.check_rank("tokens", tokens, 2, 2);
+  check.check_needed("indices", indices);
+  check.check_tensor("indices", indices, {at::kInt, at::kLong});
+  check.check_shape("indices", indices,
+                    {{tokens.sym_size(0)}, {tokens.sym_size(0), top_k_of(indices)}});
   const c10::SymInt all = indices.sym_numel();
   const c10::SymInt wanted = std::move(num_out_tokens).value_or(0);
   const c10::SymInt kept = wanted > 0 ? wanted.min(all) : (all + wanted).max(0);
@@ -93,14 +92,14 @@ std::tuple<Tensor, Tensor> token_permute(const Tensor& tokens, const Tensor& ind
 
 Tensor token_permute_grad_v2(const Tensor& grad, const Tensor& sorted_indices, c10::SymInt tokens,
                              c10::ScalarType tokens_dtype, c10::SymInt top_k, bool padded_mode) {
-  const Checks check("npu_moe_token_permute_grad_v2", "grad_permuted_tokens", grad);
+  const Call check("npu_moe_token_permute_grad_v2", "grad_permuted_tokens", grad);
   check_unpadded(check, padded_mode);
   check_tokens(check, "grad_permuted_tokens", grad);
-  check.tensor("grad_permuted_tokens, like the tokens,", grad, {tokens_dtype});
+  check.check_tensor("grad_permuted_tokens, like the tokens,", grad, {tokens_dtype});
   check_sorted_indices(check, sorted_indices, {});
-  TORCH_CHECK(tokens >= 0 && top_k >= 0, check.op(), ": tokens_size_0 and num_topK must not be ",
-              "negative, but got ", tokens, " and ", top_k);
-  check.shape("sorted_indices", sorted_indices, {{tokens * top_k}});
+  check.require(tokens >= 0 && top_k >= 0, "tokens_size_0 and num_topK must not be ",
+                "negative, but got ", tokens, " and ", top_k);
+  check.check_shape("sorted_indices", sorted_indices, {{tokens * top_k}});
   Tensor out = new_output({std::move(tokens), grad.sym_size(1)}, tokens_dtype, grad);
   if (grad.is_meta()) return out;
   mix_into(grad, terms_to_tokens(check, sorted_indices, grad.size(0), top_k.expect_int()), out);
@@ -110,7 +109,7 @@ Tensor token_permute_grad_v2(const Tensor& grad, const Tensor& sorted_indices, c
 Tensor token_unpermute(const Tensor& permuted, const Tensor& sorted_indices,
                        const OptionalTensor& maybe_probs, bool padded_mode,
                        c10::OptionalIntArrayRef restore_shape) {
-  const Checks check("npu_moe_token_unpermute", "permuted_tokens", permuted);
+  const Call check("npu_moe_token_unpermute", "permuted_tokens", permuted);
   const Tensor& probs = or_undefined(maybe_probs);
   check_unpadded(check, padded_mode);
   check_tokens(check, "permuted_tokens", permuted);
@@ -153,19 +152,19 @@ std::tuple<Tensor, Tensor> token_unpermute_grad_v2(const Tensor& grad, const Ten
                                                    bool padded_mode,
                                                    c10::OptionalIntArrayRef /*restore_shape*/,
                                                    const OptionalTensor& maybe_permuted) {
-  const Checks check("npu_moe_token_unpermute_grad_v2", "grad_unpermuted_tokens", grad);
+  const Call check("npu_moe_token_unpermute_grad_v2", "grad_unpermuted_tokens", grad);
   const Tensor& probs = or_undefined(maybe_probs);
   const Tensor& permuted = or_undefined(maybe_permuted);
   check_unpadded(check, padded_mode);
   check_tokens(check, "grad_unpermuted_tokens", grad);
   check_sorted_indices(check, sorted_indices, probs);
-  check.tensor("grad_unpermuted_tokens, like permuted_tokens,", grad, {dtype});
-  check.shape("grad_unpermuted_tokens", grad,
-              {{(probs.defined() ? probs : sorted_indices).sym_size(0), grad.sym_size(1)}});
-  TORCH_CHECK(permuted.defined() || !probs.defined(), check.op(),
-              ": probs needs permuted_tokens, but got None");
-  check.tensor("permuted_tokens", permuted, {dtype});
-  check.shape("permuted_tokens", permuted, {{permuted_rows, grad.sym_size(1)}});
+  check.check_tensor("grad_unpermuted_tokens, like permuted_tokens,", grad, {dtype});
+  check.check_shape("grad_unpermuted_tokens", grad,
+                    {{(probs.defined() ? probs : sorted_indices).sym_size(0), grad.sym_size(1)}});
+  check.require(permuted.defined() || !probs.defined(),
+                "probs needs permuted_tokens, but got None");
+  check.check_tensor("permuted_tokens", permuted, {dtype});
+  check.check_shape("permuted_tokens", permuted, {{permuted_rows, grad.sym_size(1)}});
   Tensor dpermuted = new_output({std::move(permuted_rows), grad.sym_size(1)}, dtype, grad);
   Tensor dprobs = probs.defined() ? new_output(probs.sym_sizes(), probs.scalar_type(), grad)
                                   : new_output({}, dtype, grad);
@@ -198,7 +197,7 @@ const auto& unpermute_grad_operator() {
 
 Tensor token_permute_grad(const Tensor& tokens, const Tensor& grad, const Tensor& indices,
                           const Tensor& sorted_indices, bool padded_mode) {
-  check_tokens(Checks("npu_moe_token_permute_grad", "tokens", tokens), "tokens", tokens);
+  check_tokens(Call("npu_moe_token_permute_grad", "tokens", tokens), "tokens", tokens);
   return permute_grad_operator().call(grad, sorted_indices, tokens.sym_size(0),
                                       tokens.scalar_type(), top_k_of(indices), padded_mode);
 }
@@ -207,7 +206,7 @@ std::tuple<Tensor, Tensor> token_unpermute_grad(const Tensor& permuted, const Te
                                                 const Tensor& sorted_indices,
                                                 const OptionalTensor& probs, bool padded_mode,
                                                 c10::OptionalIntArrayRef restore_shape) {
-  const Checks check("npu_moe_token_unpermute_grad", "permuted_tokens", permuted);
+  const Call check("npu_moe_token_unpermute_grad", "permuted_tokens", permuted);
   check_tokens(check, "permuted_tokens", permuted);
   return unpermute_grad_operator().call(grad, sorted_indices, permuted.sym_size(0),
                                         permuted.scalar_type(), probs, padded_mode, restore_shape,

@@ -5,15 +5,12 @@
 
 #include <limits>
 
-#include "torch/ops/core/argument_hazards.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/composed_quant.h"
 
 namespace foothill::npu::fused_norms {
 namespace {
 
-using at::Tensor;
 using enum Code;
 
 Tensor wide(const Tensor& tensor) {
@@ -22,8 +19,8 @@ Tensor wide(const Tensor& tensor) {
 
 Tensor checked_input(const Call& call, const char* name, std::int64_t least_rank = 1) {
   Tensor x = call.tensor(name, kFloats);
-  call.rank(name, least_rank, 8);
-  call.checks().not_empty(name, x);
+  call.tensor(name, {}, least_rank, 8);
+  call.check_not_empty(name, x);
   return x;
 }
 
@@ -33,7 +30,7 @@ Tensor like(const Call& call, const char* name, const Tensor& other) {
 
 /// Its shape says which of the last dimensions of `x` are normalised.
 Tensor checked_gamma(const Call& call, const Tensor& x, Dtypes dtypes) {
-  call.rank("gamma", 1, x.dim());
+  call.tensor("gamma", {}, 1, x.dim());
   return call.shaped("gamma", dtypes, {x.sym_sizes().slice(x.dim() - call.tensor("gamma").dim())});
 }
 
@@ -134,8 +131,8 @@ Results deep_norm_backward(const Call& call) {
 struct Channels {
   Channels(const Call& call, const char* groups_name, bool allow_float32)
       : input(checked_input(call, "input", 2)), groups(call.integer(groups_name, 1)) {
-    TORCH_CHECK(input.sym_size(1) % groups == 0, call.op(), ": ", groups_name, " must divide the ",
-                "channels of input, but got ", groups, " for shape ", input.sym_sizes());
+    call.require(input.sym_size(1) % groups == 0, groups_name, " must divide the ",
+                 "channels of input, but got ", groups, " for shape ", input.sym_sizes());
     for (const auto& [name, tensor] : {std::pair{"weight", &weight}, {"bias", &bias}}) {
       *tensor = call.shaped(name, {}, {{input.sym_size(1)}});
       if (!allow_float32 || (tensor->defined() && tensor->scalar_type() != at::kFloat)) {
@@ -154,8 +151,8 @@ struct Channels {
   }
 
   void check_differentiable(const Call& call) const {
-    TORCH_CHECK(input.sym_size(1) / groups <= 4000, call.op(), ": a gradient needs at most 4000 ",
-                "channels in a group, but got ", groups, " groups for shape ", input.sym_sizes());
+    call.require(input.sym_size(1) / groups <= 4000, "a gradient needs at most 4000 ",
+                 "channels in a group, but got ", groups, " groups for shape ", input.sym_sizes());
   }
 
   Tensor input;
@@ -197,8 +194,7 @@ Results group_norm_swish_grad(const Call& call) {
   const Tensor mean = by_group(call.shaped("mean", {dtype}, {{batch, x.groups}}));
   const Tensor rstd = by_group(call.shaped("rstd", {dtype}, {{batch, x.groups}}));
   const c10::List<bool> wanted = call["grad_input_mask"].toBoolList();
-  TORCH_CHECK(wanted.size() == 3, call.op(), ": grad_input_mask must have 3 items, but got ",
-              wanted.size());
+  call.require(wanted.size() == 3, "grad_input_mask must have 3 items, but got ", wanted.size());
 
   const Tensor normalized = by_channel(by_group(x.input).sub(mean).mul_(rstd));
   const Tensor weight = wide(x.weight).unsqueeze(1);
@@ -220,7 +216,7 @@ Results group_norm_swish_grad(const Call& call) {
 Results gemma_rms_norm(const Call& call) {
   const Tensor self = checked_input(call, "self");
   const Tensor gamma = checked_gamma(call, self, {self.scalar_type()});
-  return invoke("npu::npu_rms_norm", {self, wide(gamma).add(1), call["epsilon"]});
+  return invoke("npu_rms_norm", {self, wide(gamma).add(1), call["epsilon"]});
 }
 
 /// rstd, the result and the sum.
@@ -247,7 +243,7 @@ std::pair<Tensor, Tensor> shifted_rms_norm(const Call& call, const Tensor& x, co
     const Tensor values = call.shaped(name, dtypes, {{x.sym_size(-1)}, {1, x.sym_size(-1)}});
     return values.defined() ? wide(values).flatten() : values;
   };
-  const Results results = invoke("npu::npu_rms_norm", {wide(x), row("gamma"), call["epsilon"]});
+  const Results results = invoke("npu_rms_norm", {wide(x), row("gamma"), call["epsilon"]});
   const Tensor& y = results[0].toTensor();
   if (const Tensor beta = row("beta"); beta.defined()) y.add_(beta);
   return {y, trained.requires_grad() ? results[1].toTensor() : call.empty({0}, at::kFloat)};
@@ -264,7 +260,7 @@ Results quantized_rms_norm(const Call& call, const c10::SymInt& width, bool divi
   const auto [y, rstd] = shifted_rms_norm(call, x, x, {x.scalar_type()});
   divide ? y.div_(scale) : y.mul_(scale);
   if (offset.defined()) y.add_(offset);
-  return {encoded(call.checks(), y, code), rstd};
+  return {encoded(call, y, code), rstd};
 }
 
 Results rms_norm_quant(const Call& call) {
@@ -279,17 +275,17 @@ Results rms_norm_quant(const Call& call) {
 }
 
 Results rms_norm_quant_v2(const Call& call) {
-  require_950(call.checks());
+  call.require_chip(Chips::kOnly950, "this operator");
   return quantized_rms_norm(call, checked_input(call, "x").sym_size(-1), call.flag("div_mode"));
 }
 
 /// The codes, their scales and rstd. `name` is the argument that `x` was made from.
 Results microscaled_rms_norm(const Call& call, const char* name, const Tensor& x) {
   code_argument(call, "dst_type", {kE4M3, kE5M2, kE2M1, kE1M2});
-  call.rank(name, 1, 7);
+  call.tensor(name, {}, 1, 7);
   const Tensor given = call.tensor(name, kHalves);
   const auto [y, rstd] = shifted_rms_norm(call, x, given, {given.scalar_type(), at::kFloat});
-  Results results = invoke("npu::npu_dynamic_mx_quant", {y},
+  Results results = invoke("npu_dynamic_mx_quant", {y},
                            {{"round_mode", call["round_mode"]},
                             {"dst_type", call["dst_type"]},
                             {"scale_alg", call["scale_alg"]}});
@@ -304,26 +300,24 @@ Results rms_norm_dynamic_mx_quant(const Call& call) {
 Results add_rms_norm_dynamic_mx_quant(const Call& call) {
   const auto [sum, dtype] = residual_sum(call);
   const Tensor x1 = call.tensor("x1");
-  TORCH_CHECK(x1.requires_grad() == like(call, "x2", x1).requires_grad(), call.op(),
-              ": The requires_grad of x1 and x2 must be consistent");
+  call.require(x1.requires_grad() == like(call, "x2", x1).requires_grad(),
+               "The requires_grad of x1 and x2 must be consistent");
   const Results results = microscaled_rms_norm(call, "x1", sum);
   return {results[0], sum.to(dtype), results[1], results[2]};
 }
 
-const ComposedOperators kOperators{
+const Operators kOperators{
     {.schema = "npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta, float "
                "epsilon=1e-05, bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)",
      .run = add_layer_norm,
-     .autograd = true,
-     .statistics = {1, 2}},
+     .gradient = Autodiff{.statistics = {1, 2}}},
     {.schema = "npu_add_layer_norm_backward(Tensor? dy_opt, Tensor x1, Tensor x2, Tensor rstd, "
                "Tensor mean, Tensor gamma, Tensor? dsum_opt) -> (Tensor, Tensor, Tensor, Tensor)",
      .run = add_layer_norm_backward},
     {.schema = "npu_deep_norm(Tensor x, Tensor gx, Tensor beta, Tensor gamma, float alpha=0.3, "
                "float epsilon=1e-06) -> (Tensor, Tensor, Tensor)",
      .run = deep_norm,
-     .autograd = true,
-     .statistics = {0, 1}},
+     .gradient = Autodiff{.statistics = {0, 1}}},
     {.schema = "npu_deep_norm_backward(Tensor dy, Tensor x, Tensor gx, Tensor gamma, Tensor mean, "
                "Tensor rstd, float alpha=0.3) -> (Tensor, Tensor, Tensor, Tensor)",
      .run = deep_norm_backward},
@@ -333,8 +327,7 @@ const ComposedOperators kOperators{
     {.schema = "npu_group_norm_swish(Tensor input, int num_groups, Tensor weight, Tensor bias, "
                "float? eps=1e-5, float? swish_scale=1.0) -> (Tensor, Tensor, Tensor)",
      .run = group_norm_swish,
-     .autograd = true,
-     .statistics = {1, 2}},
+     .gradient = Autodiff{.statistics = {1, 2}}},
     {.schema = "npu_group_norm_swish_grad(Tensor grad, Tensor input, int num_groups, Tensor "
                "weight, Tensor bias, Tensor mean, Tensor rstd, bool[3] grad_input_mask, float? "
                "swish_scale=1.0) -> (Tensor, Tensor, Tensor)",

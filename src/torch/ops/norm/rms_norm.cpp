@@ -12,8 +12,8 @@
 #include "kernels/quantize/scales.h"
 #include "kernels/table.h"
 #include "torch/device/memory/output_data.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/gradient.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/quant/quantized_tensor.h"
@@ -21,52 +21,51 @@
 namespace foothill::npu::rms_norm_ops {
 namespace {
 
-using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
 constexpr std::int64_t kMostDimensions = 8;
 
 /// Gamma's shape says which of the last dimensions are normalised.
-void check_gamma_shape(const Checks& check, const Tensor& x, const Tensor& gamma) {
-  TORCH_CHECK(gamma.dim() <= x.dim(), check.op(), ": The gamma shape should not be bigger than ",
-              "self shape, but got ", gamma.sym_sizes(), " and ", x.sym_sizes());
-  check.rank("gamma", gamma, 1, x.dim());
-  check.shape("gamma", gamma, {x.sym_sizes().slice(x.dim() - gamma.dim())});
+void check_gamma_shape(const Call& check, const Tensor& x, const Tensor& gamma) {
+  check.require(gamma.dim() <= x.dim(), "The gamma shape should not be bigger than ",
+                "self shape, but got ", gamma.sym_sizes(), " and ", x.sym_sizes());
+  check.check_rank("gamma", gamma, 1, x.dim());
+  check.check_shape("gamma", gamma, {x.sym_sizes().slice(x.dim() - gamma.dim())});
 }
 
-void check_norm(const Checks& check, const Tensor& self, const Tensor& gamma) {
-  check.needed("gamma", gamma);
-  check.tensor("self", self, {at::kHalf, at::kBFloat16, at::kFloat});
-  check.rank("self", self, 1, kMostDimensions);
-  check.tensor("gamma", gamma);
+void check_norm(const Call& check, const Tensor& self, const Tensor& gamma) {
+  check.check_needed("gamma", gamma);
+  check.check_tensor("self", self, {at::kHalf, at::kBFloat16, at::kFloat});
+  check.check_rank("self", self, 1, kMostDimensions);
+  check.check_tensor("gamma", gamma);
   if (gamma.scalar_type() != at::kFloat) {
-    check.tensor("gamma, unless it is float32,", gamma, {self.scalar_type()});
+    check.check_tensor("gamma, unless it is float32,", gamma, {self.scalar_type()});
   }
   check_gamma_shape(check, self, gamma);
 }
 
-void check_added_norm(const Checks& check, const Tensor& x1, const Tensor& x2, const Tensor& gamma,
+void check_added_norm(const Call& check, const Tensor& x1, const Tensor& x2, const Tensor& gamma,
                       bool allow_float32) {
-  check.needed("x2", x2);
-  check.needed("gamma", gamma);
+  check.check_needed("x2", x2);
+  check.check_needed("gamma", gamma);
   if (allow_float32) {
-    check.tensor("x1", x1, {at::kHalf, at::kBFloat16, at::kFloat});
+    check.check_tensor("x1", x1, {at::kHalf, at::kBFloat16, at::kFloat});
   } else {
-    check.tensor("x1", x1, {at::kHalf, at::kBFloat16});
+    check.check_tensor("x1", x1, {at::kHalf, at::kBFloat16});
   }
-  check.rank("x1", x1, 1, kMostDimensions);
-  check.tensor("x2, like x1,", x2, {x1.scalar_type()});
-  TORCH_CHECK(x1.sym_sizes().equals(x2.sym_sizes()), check.op(), ": The shape of x1 and x2 must ",
-              "be the same, but got ", x1.sym_sizes(), " and ", x2.sym_sizes());
-  check.tensor("gamma, like x1,", gamma, {x1.scalar_type()});
+  check.check_rank("x1", x1, 1, kMostDimensions);
+  check.check_tensor("x2, like x1,", x2, {x1.scalar_type()});
+  check.require(x1.sym_sizes().equals(x2.sym_sizes()), "The shape of x1 and x2 must ",
+                "be the same, but got ", x1.sym_sizes(), " and ", x2.sym_sizes());
+  check.check_tensor("gamma, like x1,", gamma, {x1.scalar_type()});
   check_gamma_shape(check, x1, gamma);
 }
 
 /// An optional vector with gamma's shape and one of the dtypes.
-Tensor checked_like_gamma(const Checks& check, const char* argument, const Tensor& tensor,
+Tensor checked_like_gamma(const Call& check, const char* argument, const Tensor& tensor,
                           const Tensor& gamma, std::initializer_list<c10::ScalarType> dtypes) {
-  check.tensor(argument, tensor, dtypes);
-  check.shape(argument, tensor, {gamma.sym_sizes()});
+  check.check_tensor(argument, tensor, dtypes);
+  check.check_shape(argument, tensor, {gamma.sym_sizes()});
   return tensor;
 }
 
@@ -111,7 +110,7 @@ class DenseNorm {
 };
 
 std::tuple<Tensor, Tensor> npu_rms_norm(const Tensor& self, const Tensor& gamma, double epsilon) {
-  check_norm(Checks("npu_rms_norm", "self", self), self, gamma);
+  check_norm(Call("npu_rms_norm", "self", self), self, gamma);
   Tensor y = new_like(self);
   Tensor rstd = new_output(rstd_shape(self, gamma), at::kFloat, self);
   if (self.is_meta()) return {y, rstd};
@@ -123,15 +122,15 @@ std::tuple<Tensor, Tensor> npu_rms_norm(const Tensor& self, const Tensor& gamma,
 
 std::tuple<Tensor, Tensor> npu_rms_norm_backward(const Tensor& dy, const Tensor& self,
                                                  const Tensor& gamma, const Tensor& rstd) {
-  const Checks check("npu_rms_norm_backward", "self", self);
+  const Call check("npu_rms_norm_backward", "self", self);
   check_norm(check, self, gamma);
-  check.needed("dy", dy);
-  check.needed("rstd", rstd);
-  check.tensor("dy, like self,", dy, {self.scalar_type()});
-  check.shape("dy, like self,", dy, {self.sym_sizes()});
-  check.tensor("rstd", rstd, {at::kFloat});
+  check.check_needed("dy", dy);
+  check.check_needed("rstd", rstd);
+  check.check_tensor("dy, like self,", dy, {self.scalar_type()});
+  check.check_shape("dy, like self,", dy, {self.sym_sizes()});
+  check.check_tensor("rstd", rstd, {at::kFloat});
   const c10::SymIntArrayRef rows = self.sym_sizes().slice(0, self.dim() - gamma.dim());
-  check.shape("rstd", rstd, {rstd_shape(self, gamma), rows});
+  check.check_shape("rstd", rstd, {rstd_shape(self, gamma), rows});
   Tensor dx = new_like(self);
   Tensor dgamma = new_output(gamma.sym_sizes(), at::kFloat, self);
   if (self.is_meta()) return {dx, dgamma};
@@ -168,9 +167,9 @@ std::tuple<Tensor, Tensor> rms_norm_with_gradient(const Tensor& self, const Tens
 
 std::tuple<Tensor, Tensor, Tensor> npu_add_rms_norm(const Tensor& x1, const Tensor& x2,
                                                     const Tensor& gamma, double epsilon) {
-  const Checks check("npu_add_rms_norm", "x1", x1);
+  const Call check("npu_add_rms_norm", "x1", x1);
   check_added_norm(check, x1, x2, gamma, /*allow_float32=*/true);
-  check.not_empty("x1", x1);
+  check.check_not_empty("x1", x1);
   Tensor y = new_like(x1);
   Tensor rstd = new_output(rstd_shape(x1, gamma), at::kFloat, x1);
   Tensor sum = new_like(x1);
@@ -181,9 +180,9 @@ std::tuple<Tensor, Tensor, Tensor> npu_add_rms_norm(const Tensor& x1, const Tens
 std::tuple<Tensor, Tensor, Tensor, Tensor> npu_add_rms_norm_cast(const Tensor& x1, const Tensor& x2,
                                                                  const Tensor& gamma,
                                                                  double epsilon) {
-  const Checks check("npu_add_rms_norm_cast", "x1", x1);
+  const Call check("npu_add_rms_norm_cast", "x1", x1);
   check_added_norm(check, x1, x2, gamma, /*allow_float32=*/false);
-  check.not_empty("x1", x1);
+  check.check_not_empty("x1", x1);
   Tensor wide = new_output(x1.sym_sizes(), at::kFloat, x1);
   Tensor y = new_like(x1);
   Tensor rstd = new_output(rstd_shape(x1, gamma), at::kFloat, x1);
@@ -227,9 +226,9 @@ struct StaticBranch {
   MutableCodes out;
 };
 
-void check_static_factors(const Checks& check, const Tensor& gamma, const Tensor& scales,
+void check_static_factors(const Call& check, const Tensor& gamma, const Tensor& scales,
                           const Tensor& zero_points) {
-  check.needed("scales1", scales);
+  check.check_needed("scales1", scales);
   const c10::ScalarType own = gamma.scalar_type();
   if (is_chip(Generation::k950)) {
     checked_like_gamma(check, "scales1", scales, gamma, {at::kFloat, own});
@@ -250,8 +249,8 @@ std::tuple<Tensor, Tensor, Tensor> npu_add_rms_norm_quant(
     const OptionalTensor& maybe_scales2, const OptionalTensor& maybe_zero_points2,
     std::int64_t axis, double epsilon, bool div_mode, std::optional<std::int64_t> dst_type) {
   using enum Code;
-  const Checks check("npu_add_rms_norm_quant", "x1", x1);
-  TORCH_CHECK(axis == -1, check.op(), ": axis only support -1, but got ", axis);
+  const Call check("npu_add_rms_norm_quant", "x1", x1);
+  check.require(axis == -1, "axis only support -1, but got ", axis);
   check_added_norm(check, x1, x2, gamma, is_chip(Generation::k950));
   const Code code =
       dst_type ? checked_code(check, "dst_type", *dst_type, {kInt8, kE4M3, kE5M2, kHiFloat8})
@@ -263,8 +262,8 @@ std::tuple<Tensor, Tensor, Tensor> npu_add_rms_norm_quant(
   const Tensor scales2 = checked_like_gamma(
       check, "scales2, like scales1,", or_undefined(maybe_scales2), gamma, {scales1.scalar_type()});
   const Tensor& zero_points2 = or_undefined(maybe_zero_points2);
-  TORCH_CHECK(scales2.defined() || !zero_points2.defined(), check.op(),
-              ": zero_points2 needs scales2, but got None");
+  check.require(scales2.defined() || !zero_points2.defined(),
+                "zero_points2 needs scales2, but got None");
   const c10::ScalarType usual = x1.scalar_type() == at::kHalf ? at::kInt : x1.scalar_type();
   checked_like_gamma(check, "zero_points2", zero_points2, gamma,
                      {zero_points1.defined() ? zero_points1.scalar_type() : usual});
@@ -314,13 +313,13 @@ struct DynamicBranch {
 
 using Mask = std::array<bool, 2>;
 
-Mask checked_mask(const Checks& check, std::optional<Mask> output_mask, Mask smoothed) {
+Mask checked_mask(const Call& check, std::optional<Mask> output_mask, Mask smoothed) {
   const Mask mask = output_mask.value_or(Mask{true, smoothed[0] && smoothed[1]});
-  TORCH_CHECK(mask[0] || mask[1], check.op(),
-              ": When the output_mask is not empty, at least one of y1 and y2 must be output");
+  check.require(mask[0] || mask[1],
+                "When the output_mask is not empty, at least one of y1 and y2 must be output");
   for (std::size_t i = 0; i < mask.size(); ++i) {
-    TORCH_CHECK(mask[i] || !smoothed[i], check.op(), ": smooth_scale", i + 1, " needs output_mask[",
-                i, "] to be True, but it is ", output_mask ? "False" : "None");
+    check.require(mask[i] || !smoothed[i], "smooth_scale", i + 1, " needs output_mask[", i,
+                  "] to be True, but it is ", output_mask ? "False" : "None");
   }
   return mask;
 }
@@ -330,12 +329,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> npu_add_rms_norm_dynamic_quan
     const OptionalTensor& smooth_scale2, const OptionalTensor& maybe_beta, double epsilon,
     std::optional<Mask> output_mask, std::optional<std::int64_t> y_dtype) {
   using enum Code;
-  const Checks check("npu_add_rms_norm_dynamic_quant", "x1", x1);
-  TORCH_CHECK(x1.dim() >= 2 && x1.dim() <= kMostDimensions, check.op(),
-              ": The x1 should be in 2~8D, but got shape ", x1.sym_sizes());
+  const Call check("npu_add_rms_norm_dynamic_quant", "x1", x1);
+  check.require(x1.dim() >= 2 && x1.dim() <= kMostDimensions,
+                "The x1 should be in 2~8D, but got shape ", x1.sym_sizes());
   check_added_norm(check, x1, x2, gamma, /*allow_float32=*/false);
-  check.not_empty("x1", x1);
-  check.rank("gamma", gamma, 1, 1);
+  check.check_not_empty("x1", x1);
+  check.check_rank("gamma", gamma, 1, 1);
   const auto checked = [&](const char* argument, const OptionalTensor& tensor) {
     return checked_like_gamma(check, argument, or_undefined(tensor), gamma, {x1.scalar_type()});
   };
@@ -346,8 +345,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> npu_add_rms_norm_dynamic_quan
   const Code code =
       y_dtype ? checked_code(check, "y_dtype", *y_dtype, {kInt8, kInt4, kE4M3, kE5M2, kHiFloat8})
               : kInt8;
-  TORCH_CHECK(code != kInt4 || x1.sym_size(-1) % 8 == 0, check.op(), ": The last dim input shape ",
-              "must be divisible by 8 if y dtype is int4, but got shape ", x1.sym_sizes());
+  check.require(code != kInt4 || x1.sym_size(-1) % 8 == 0, "The last dim input shape ",
+                "must be divisible by 8 if y dtype is int4, but got shape ", x1.sym_sizes());
 
   // Upstream gives an output that is masked out no dimensions, and so one unwritten element.
   const auto placeholder = [&](c10::ScalarType dtype) {

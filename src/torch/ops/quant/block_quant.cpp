@@ -10,8 +10,8 @@
 #include "kernels/quantize/scales.h"
 #include "support/parallel.h"
 #include "torch/device/memory/output_data.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/quant/composed_quant.h"
 #include "torch/ops/quant/quantized_tensor.h"
@@ -30,24 +30,25 @@ struct BlockRule {
   float most_scale = std::numeric_limits<float>::infinity();
 };
 
-BlockRule checked_rule(const Checks& check, const at::Tensor& x, double min_scale,
+BlockRule checked_rule(const Call& check, const at::Tensor& x, double min_scale,
                        std::string_view round_mode, Code code, BlockShape block,
                        double dst_type_max) {
-  TORCH_CHECK(x.dim() == 2 || x.dim() == 3, check.op(),
-              ": x must be 2 or 3 dimensional, but got shape ", x.sym_sizes());
-  check.tensor("x", x, {at::kHalf, at::kBFloat16});
-  TORCH_CHECK(min_scale >= 0, check.op(), ": min_scale must be at least 0, but got ", min_scale);
+  check.require(x.dim() == 2 || x.dim() == 3, "x must be 2 or 3 dimensional, but got shape ",
+                x.sym_sizes());
+  check.check_tensor("x", x, {at::kHalf, at::kBFloat16});
+  check.require(min_scale >= 0, "min_scale must be at least 0, but got ", min_scale);
   check_round_mode(check, round_mode, code);
-  TORCH_CHECK(block.rows == 1 || block.rows == 128 || block.rows == 256 || block.rows == 512,
-              check.op(), ": row_block_size must be 1, 128, 256 or 512, but got ", block.rows);
-  TORCH_CHECK(block.columns > 0 && block.columns <= 256 && block.columns % 64 == 0, check.op(),
-              ": col_block_size must be 64, 128, 192 or 256, but got ", block.columns);
-  if (block.rows != 1 || block.columns != 128) require_950(check, "a block other than 1 x 128");
+  check.require(block.rows == 1 || block.rows == 128 || block.rows == 256 || block.rows == 512,
+                "row_block_size must be 1, 128, 256 or 512, but got ", block.rows);
+  check.require(block.columns > 0 && block.columns <= 256 && block.columns % 64 == 0,
+                "col_block_size must be 64, 128, 192 or 256, but got ", block.columns);
+  if (block.rows != 1 || block.columns != 128)
+    check.require_chip(Chips::kOnly950, "a block other than 1 x 128");
   return {code, checked_largest(check, code, dst_type_max), block};
 }
 
 /// The outputs, with `scale_rows` rows of scales for each matrix.
-Result new_result(const Checks& check, const at::Tensor& x, const BlockRule& rule,
+Result new_result(const Call& check, const at::Tensor& x, const BlockRule& rule,
                   const c10::SymInt& scale_rows) {
   c10::SymDimVector shape(x.sym_sizes());
   shape[shape.size() - 2] = scale_rows;
@@ -92,7 +93,7 @@ Result dynamic_block_quant(const at::Tensor& x, double min_scale, std::string_vi
                            std::int64_t dst_type, std::int64_t row_block_size,
                            std::int64_t col_block_size, double dst_type_max) {
   using enum Code;
-  const Checks check("npu_dynamic_block_quant", "x", x);
+  const Call check("npu_dynamic_block_quant", "x", x);
   const Code code = checked_code(check, "dst_type", dst_type, {kInt8, kE4M3, kE5M2, kHiFloat8});
   BlockRule rule = checked_rule(check, x, min_scale, round_mode, code,
                                 {row_block_size, col_block_size}, dst_type_max);
@@ -109,14 +110,13 @@ Result grouped_dynamic_block_quant(const at::Tensor& x, const at::Tensor& group_
                                    std::int64_t col_block_size, std::int64_t group_list_type,
                                    double dst_type_max) {
   using enum Code;
-  const Checks check("npu_grouped_dynamic_block_quant", "x", x);
+  const Call check("npu_grouped_dynamic_block_quant", "x", x);
   const Code code = checked_code(check, "dst_type", dst_type, {kE4M3, kE5M2, kHiFloat8});
   BlockRule rule = checked_rule(check, x, min_scale, round_mode, code,
                                 {row_block_size, col_block_size}, dst_type_max);
   // Upstream's formula for this operator bounds the scale from above.
   if (min_scale > 0) rule.most_scale = 1 / static_cast<float>(min_scale);
-  TORCH_CHECK(group_list_type == 0, check.op(), ": group_list_type must be 0, but got ",
-              group_list_type);
+  check.require(group_list_type == 0, "group_list_type must be 0, but got ", group_list_type);
   check_group_ends(check, "group_list", group_list);
   Result result =
       new_result(check, x, rule, x.sym_size(-2) / row_block_size + group_list.sym_size(0));

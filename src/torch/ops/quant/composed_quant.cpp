@@ -13,21 +13,20 @@ namespace foothill::npu {
 
 Code code_argument(const Call& call, const char* name, std::initializer_list<Code> allowed) {
   if (!call.given(name)) return Code::kInt8;
-  return checked_code(call.checks(), name, call.integer(name), allowed);
+  return checked_code(call, name, call.integer(name), allowed);
 }
 
-void check_round_mode(const Checks& check, std::string_view mode, Code code) {
+void check_round_mode(const Call& check, std::string_view mode, Code code) {
   const bool hifloat8 = code == Code::kHiFloat8;
-  TORCH_CHECK_NOT_IMPLEMENTED(!hifloat8 || mode != "hybrid", check.op(),
-                              ": round_mode 'hybrid' is not implemented");
+  check.implemented(!hifloat8 || mode != "hybrid", "round_mode 'hybrid'");
   const std::string_view rounding = hifloat8 ? "round" : "rint";
   TORCH_CHECK(mode == rounding, check.op(), ": round_mode must be '", rounding, "' for ",
               element_type(code).name, ", but got '", mode, "'");
 }
 
 void check_nz(const Call& call, const char* name) {
-  TORCH_CHECK(!call.has_values() || is_nz(format_of(call.tensor(name))), call.op(), ": ", name,
-              " only supports NZ format. Cast it with npu_format_cast(", name, ", 29)");
+  call.require(!call.has_values() || is_nz(format_of(call.tensor(name))), name,
+               " only supports NZ format. Cast it with npu_format_cast(", name, ", 29)");
 }
 
 void encode_into(const at::Tensor& out, const at::Tensor& values, Code code, Rounding rounding) {
@@ -38,7 +37,7 @@ void encode_into(const at::Tensor& out, const at::Tensor& values, Code code, Rou
            kernel_context());
 }
 
-at::Tensor encoded(const Checks& check, const at::Tensor& values, Code code, Rounding rounding) {
+at::Tensor encoded(const Call& check, const at::Tensor& values, Code code, Rounding rounding) {
   at::Tensor out = new_codes(check, values, code);
   encode_into(out, values, code, rounding);
   return out;
@@ -57,7 +56,7 @@ void encode_by_row_into(const at::Tensor& out, const at::Tensor& scales, const a
                   {output_data(out), code, rows.rows, rows.columns}, kernel_context());
 }
 
-std::pair<at::Tensor, at::Tensor> encoded_by_row(const Checks& check, const at::Tensor& values,
+std::pair<at::Tensor, at::Tensor> encoded_by_row(const Call& check, const at::Tensor& values,
                                                  Code code, float largest, Rounding rounding) {
   at::Tensor codes = new_codes(check, values, code);
   at::Tensor scale = new_output(values.sym_sizes().slice(0, values.dim() - 1), at::kFloat, values);

@@ -15,7 +15,7 @@ namespace foothill::npu {
 Code code_argument(const Call& call, const char* name, std::initializer_list<Code> allowed);
 
 /// HiFloat8 takes "round", and the other codes of 8 bits "rint".
-void check_round_mode(const Checks& check, std::string_view mode, Code code);
+void check_round_mode(const Call& check, std::string_view mode, Code code);
 
 /// Throws unless the weight `name` is in the NZ format, which a traced tensor cannot show.
 void check_nz(const Call& call, const char* name);
@@ -24,7 +24,7 @@ void check_nz(const Call& call, const char* name);
 void encode_into(const at::Tensor& out, const at::Tensor& values, Code code,
                  Rounding rounding = Rounding::kNearestEven);
 /// The same, into the tensor that new_codes() makes.
-at::Tensor encoded(const Checks& check, const at::Tensor& values, Code code,
+at::Tensor encoded(const Call& check, const at::Tensor& values, Code code,
                    Rounding rounding = Rounding::kNearestEven);
 
 /// Gives each row the float32 scale that brings its largest magnitude to `largest`, and rounds it
@@ -33,7 +33,7 @@ void encode_by_row_into(const at::Tensor& out, const at::Tensor& scales, const a
                         Code code = Code::kInt8, float largest = traits(Code::kInt8).largest,
                         Rounding rounding = Rounding::kNearestEven);
 /// The same, into new codes and scales.
-std::pair<at::Tensor, at::Tensor> encoded_by_row(const Checks& check, const at::Tensor& values,
+std::pair<at::Tensor, at::Tensor> encoded_by_row(const Call& check, const at::Tensor& values,
                                                  Code code = Code::kInt8,
                                                  float largest = traits(Code::kInt8).largest,
                                                  Rounding rounding = Rounding::kNearestEven);

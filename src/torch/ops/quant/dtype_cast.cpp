@@ -5,8 +5,8 @@
 
 #include "kernels/quantize/quantize.h"
 #include "torch/device/hazards/hazards.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/gradient.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/no_derivative.h"
@@ -21,12 +21,13 @@ bool is_foreign(const ElementType& type) {
   return type.carrier == at::kByte && type.code != Code::kUInt8;
 }
 
-ElementType checked_type(const Checks& check, const char* argument, std::int64_t dtype) {
+ElementType checked_type(const Call& check, const char* argument, std::int64_t dtype) {
   const auto type = element_type(dtype);
   TORCH_CHECK(type && !c10::isQIntType(type->carrier) && !c10::isBitsType(type->carrier),
               check.op(), ": ", argument, " must be a type of the chip, but got ",
               type ? c10::str(type->name) : c10::str(dtype));
-  if (type->code && (!is_integer(*type->code) || is_foreign(*type))) require_950(check, type->name);
+  if (type->code && (!is_integer(*type->code) || is_foreign(*type)))
+    check.require_chip(Chips::kOnly950, type->name);
   return *type;
 }
 
@@ -46,7 +47,7 @@ at::Tensor decoded(const at::Tensor& self, Code code, c10::ScalarType dtype) {
   return out;
 }
 
-at::Tensor to_codes(const Checks& check, const at::Tensor& self, Code code) {
+at::Tensor to_codes(const Call& check, const at::Tensor& self, Code code) {
   c10::SymDimVector shape(self.sym_sizes());
   if (traits(code).bits == 4) {
     TORCH_CHECK(self.dim() > 0 && shape.back() % 2 == 0, check.op(), ": The last dim input shape ",
@@ -68,25 +69,23 @@ at::Tensor true_cast(const at::Tensor& self, c10::ScalarType dtype, bool copy) {
 
 at::Tensor dtype_cast(const at::Tensor& self, std::int64_t dtype,
                       std::optional<std::int64_t> input_dtype) {
-  const CompositeScope own_work("npu_dtype_cast");
-  const Checks check("npu_dtype_cast", "self", self);
+  const CompositeScope scope("npu_dtype_cast");
+  const Call check("npu_dtype_cast", "self", self);
   const auto own = static_cast<std::int64_t>(self.scalar_type());
   const ElementType to = checked_type(check, "dtype", dtype);
   const ElementType from =
       checked_type(check, input_dtype ? "input_dtype" : "self", input_dtype.value_or(own));
   const bool bytes = self.element_size() == 1 && c10::elementSize(from.carrier) == 1;
-  TORCH_CHECK(bytes || from.carrier == self.scalar_type(), check.op(), ": self is ",
-              dtype_name(self.scalar_type()), ", which cannot hold input_dtype ", from.name);
-  TORCH_CHECK_NOT_IMPLEMENTED(from.code != Code::kInt4, check.op(),
-                              ": input_dtype int4 is not implemented");
-  TORCH_CHECK(to.code != Code::kInt4 || from.code == Code::kInt32, check.op(),
-              ": only int32 can be cast to int4, but got ", from.name);
-  TORCH_CHECK(!is_foreign(to) || !self.is_complex(), check.op(), ": ", from.name,
-              " cannot be cast to ", to.name);
+  check.require(bytes || from.carrier == self.scalar_type(), "self is ",
+                dtype_name(self.scalar_type()), ", which cannot hold input_dtype ", from.name);
+  check.implemented(from.code != Code::kInt4, "input_dtype int4");
+  check.require(to.code != Code::kInt4 || from.code == Code::kInt32,
+                "only int32 can be cast to int4, but got ", from.name);
+  check.require(!is_foreign(to) || !self.is_complex(), from.name, " cannot be cast to ", to.name);
 
   at::Tensor values = self;
   if (is_foreign(from)) {
-    if (traits(*from.code).bits == 4) check.rank("a self of four-bit floats", self, 1, 8);
+    if (traits(*from.code).bits == 4) check.check_rank("a self of four-bit floats", self, 1, 8);
     values = decoded(self, *from.code, working_type(to.carrier));
   } else if (from.carrier != self.scalar_type()) {
     values = self.view(from.carrier);
@@ -123,7 +122,7 @@ at::Tensor dtype_cast_with_gradient(const at::Tensor& self, std::int64_t dtype,
 }
 
 at::Tensor scalar_type_cast(const at::Tensor& self, c10::ScalarType dtype) {
-  const Checks check("_npu_dtype_cast", "self", self);
+  const Call check("_npu_dtype_cast", "self", self);
   checked_type(check, "dtype", static_cast<std::int64_t>(dtype));
   return cast_operator().call(self, static_cast<std::int64_t>(dtype), std::nullopt);
 }

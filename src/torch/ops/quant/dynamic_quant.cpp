@@ -10,8 +10,8 @@
 #include "kernels/views.h"
 #include "support/parallel.h"
 #include "torch/device/memory/output_data.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/quant/quantized_tensor.h"
 #include "torch/ops/quant/row_groups.h"
@@ -23,28 +23,28 @@ constexpr std::int64_t kMostExperts = 1024;
 
 enum class Mode : std::uint8_t { kPerToken, kPerChannel, kPerTensor };
 
-Mode checked_mode(const Checks& check, std::string_view quant_mode) {
+Mode checked_mode(const Call& check, std::string_view quant_mode) {
   if (quant_mode == "pertoken") return Mode::kPerToken;
   if (quant_mode == "perchannel") return Mode::kPerChannel;
-  TORCH_CHECK(quant_mode == "pertensor", check.op(), ": quant_mode must be 'pertoken', ",
-              "'perchannel' or 'pertensor', but got '", quant_mode, "'");
+  check.require(quant_mode == "pertensor", "quant_mode must be 'pertoken', ",
+                "'perchannel' or 'pertensor', but got '", quant_mode, "'");
   return Mode::kPerTensor;
 }
 
-void check_smoothing(const Checks& check, const at::Tensor& input, const at::Tensor& smooth,
+void check_smoothing(const Call& check, const at::Tensor& input, const at::Tensor& smooth,
                      const at::Tensor& ends, Mode mode) {
-  check.tensor("smooth_scales", smooth, {at::kHalf, at::kBFloat16});
+  check.check_tensor("smooth_scales", smooth, {at::kHalf, at::kBFloat16});
   if (!ends.defined()) {
     const c10::SymInt length = input.sym_size(mode == Mode::kPerChannel ? -2 : -1);
-    return check.shape("smooth_scales", smooth, {{length}});
+    return check.check_shape("smooth_scales", smooth, {{length}});
   }
-  TORCH_CHECK(smooth.defined(), check.op(), ": group_index needs smooth_scales, but got None");
-  TORCH_CHECK(mode != Mode::kPerChannel, check.op(),
-              ": group_index must be None when quant_mode is 'perchannel'");
+  check.require(smooth.defined(), "group_index needs smooth_scales, but got None");
+  check.require(mode != Mode::kPerChannel,
+                "group_index must be None when quant_mode is 'perchannel'");
   check_group_ends(check, "group_index", ends);
   TORCH_CHECK(ends.sym_size(0) >= 1 && ends.sym_size(0) <= kMostExperts, check.op(),
               ": group_index must have 1 to ", kMostExperts, " groups, but got ", ends.sym_size(0));
-  check.shape("smooth_scales", smooth, {{ends.sym_size(0), input.sym_size(-1)}});
+  check.check_shape("smooth_scales", smooth, {{ends.sym_size(0), input.sym_size(-1)}});
 }
 
 c10::SymDimVector scale_shape(const at::Tensor& input, Mode mode) {
@@ -57,7 +57,7 @@ c10::SymDimVector scale_shape(const at::Tensor& input, Mode mode) {
 /// The input's rows, in bands that each have their own smoothing or their own channel scales.
 class SmoothedBands {
  public:
-  SmoothedBands(const Checks& check, const at::Tensor& input, const at::Tensor& smooth,
+  SmoothedBands(const Call& check, const at::Tensor& input, const at::Tensor& smooth,
                 const at::Tensor& ends, Mode mode)
       : dense_(input.contiguous()), x_(rows_of(dense_, input.size(-1))), smooth_(smooth) {
     if (ends.defined()) {
@@ -170,11 +170,11 @@ auto dynamic_quant(const at::Tensor& input, const std::optional<at::Tensor>& smo
                    std::optional<std::int64_t> dst_type, std::string_view quant_mode,
                    double dst_type_max) {
   using enum Code;
-  const Checks check(kAsymmetric ? "npu_dynamic_quant_asymmetric" : "npu_dynamic_quant", "input",
-                     input);
-  TORCH_CHECK(input.dim() > 1, check.op(), ": Input shape dim should be greater than 1, but got ",
-              "shape ", input.sym_sizes());
-  check.tensor("input", input, {at::kHalf, at::kBFloat16});
+  const Call check(kAsymmetric ? "npu_dynamic_quant_asymmetric" : "npu_dynamic_quant", "input",
+                   input);
+  check.require(input.dim() > 1, "Input shape dim should be greater than 1, but got ", "shape ",
+                input.sym_sizes());
+  check.check_tensor("input", input, {at::kHalf, at::kBFloat16});
   const Code code =
       dst_type ? checked_code(check, "dst_type", *dst_type, {kInt8, kInt4, kE4M3, kE5M2, kHiFloat8})
                : kInt8;
@@ -184,8 +184,9 @@ auto dynamic_quant(const at::Tensor& input, const std::optional<at::Tensor>& smo
   const at::Tensor& ends = or_undefined(group_index);
   check_smoothing(check, input, smooth, ends, mode);
   if constexpr (kAsymmetric) {
-    check.tensor("smooth_scales, like input,", smooth, {input.scalar_type()});
-    if (mode != Mode::kPerToken) require_950(check, c10::str("quant_mode '", quant_mode, "'"));
+    check.check_tensor("smooth_scales, like input,", smooth, {input.scalar_type()});
+    if (mode != Mode::kPerToken)
+      check.require_chip(Chips::kOnly950, c10::str("quant_mode '", quant_mode, "'"));
   }
 
   at::Tensor y = new_codes(check, input, code);

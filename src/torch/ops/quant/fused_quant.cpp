@@ -1,6 +1,5 @@
 // Quantisers with a step of their own: scales by group, a rotation, or two levels of scales.
 
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/composed_quant.h"
 #include "torch/ops/quant/row_groups.h"
@@ -8,7 +7,6 @@
 namespace foothill::npu::fused_quant {
 namespace {
 
-using at::Tensor;
 using enum Code;
 
 /// A float32 copy of `x` in which each group of rows is multiplied by its own scales.
@@ -21,7 +19,7 @@ Tensor scaled_groups(const Tensor& x, const std::vector<Band>& groups, const Ten
 Results group_quant(const Call& call) {
   const Tensor x = call.tensor("x", kFloats, 2);
   const Tensor ends = call.tensor("group_index", kIndices, 1);
-  call.checks().not_empty("group_index", ends);
+  call.check_not_empty("group_index", ends);
   const Tensor scale = call.shaped("scale", kFloats, {{ends.sym_size(0), x.sym_size(1)}});
   const Tensor offset = call.shaped("offset", {scale.scalar_type()}, {{1}});
   const bool qint8 =
@@ -30,18 +28,18 @@ Results group_quant(const Call& call) {
   const Tensor y = scaled_groups(
       x, row_groups(call, "group_index", Grouping::kEnds, x.sym_size(0), /*all_rows=*/true), scale);
   if (offset.defined()) y.add_(offset);
-  return {encoded(call.checks(), y, code)};
+  return {encoded(call, y, code)};
 }
 
 Results quant_max(const Call& call) {
   const Code code = code_argument(call, "dst_dtype", {kE4M3, kE5M2, kHiFloat8});
-  check_round_mode(call.checks(), call["round_mode"].toStringView(), code);
+  check_round_mode(call, call["round_mode"].toStringView(), code);
   const Tensor x = call.tensor("x", kFloats);
-  call.rank("x", 1, 8);
+  call.tensor("x", {}, 1, 8);
   const Tensor ends = call.tensor("group_list", {at::kLong}, 1);
   const c10::SymInt count = ends.defined() ? ends.sym_size(0) : 1;
-  TORCH_CHECK(count >= 1 && count <= 384, call.op(),
-              ": group_list must have from 1 to 384 elements, but got ", count);
+  call.require(count >= 1 && count <= 384, "group_list must have from 1 to 384 elements, but got ",
+               count);
   const Tensor scale = call.shaped("scale", {at::kFloat}, {{count}});
   const std::vector<Band> groups =
       row_groups(call, "group_list", Grouping::kEnds, x.sym_size(0), /*all_rows=*/true);
@@ -50,34 +48,31 @@ Results quant_max(const Call& call) {
     if (const Tensor part = rows_in(x, groups[i]); part.numel() > 0)
       amax[i].copy_(part.abs().amax());
   }
-  return {encoded(call.checks(), scaled_groups(x, groups, scale), code), amax};
+  return {encoded(call, scaled_groups(x, groups, scale), code), amax};
 }
 
 Results kronecker_quant(const Call& call) {
   const Tensor x = call.tensor("x", kHalves, 3);
-  call.checks().not_empty("x", x);
+  call.check_not_empty("x", x);
   const Tensor left =
       call.shaped("kronecker_p1", {x.scalar_type()}, {{x.sym_size(1), x.sym_size(1)}});
   const Tensor right =
       call.shaped("kronecker_p2", {x.scalar_type()}, {{x.sym_size(2), x.sym_size(2)}});
   const double clip = call.given("clip_ratio") ? call.real("clip_ratio") : 1;
-  TORCH_CHECK(clip > 0 && clip <= 1, call.op(),
-              ": clip_ratio must be above 0 and at most 1, but got ", clip);
-  TORCH_CHECK_NOT_IMPLEMENTED(!call.given("dst_type_max") || call.real("dst_type_max") == 0,
-                              call.op(), ": dst_type_max is not implemented");
+  call.require(clip > 0 && clip <= 1, "clip_ratio must be above 0 and at most 1, but got ", clip);
+  call.implemented(!call.given("dst_type_max") || call.real("dst_type_max") == 0, "dst_type_max");
   // An int32 holds eight int4 codes.
   const bool float4 = code_argument(call, "dst_dtype", {kInt32, kInt4, kE2M1}) == kE2M1;
-  TORCH_CHECK(x.sym_size(2) % (float4 ? 2 : 8) == 0, call.op(),
-              ": the last dimension of x must be ", "a multiple of ", float4 ? 2 : 8,
-              ", but got shape ", x.sym_sizes());
+  call.require(x.sym_size(2) % (float4 ? 2 : 8) == 0, "the last dimension of x must be ",
+               "a multiple of ", float4 ? 2 : 8, ", but got shape ", x.sym_sizes());
 
   const Tensor y = left.matmul(x.matmul(right)).flatten(1);
   if (float4) {
-    TORCH_CHECK_NOT_IMPLEMENTED(clip == 1, call.op(), ": clip_ratio is not implemented for float4");
-    return invoke("npu::npu_dynamic_mx_quant", {y});
+    call.require<c10::NotImplementedError>(clip == 1, "clip_ratio is not implemented for float4");
+    return invoke("npu_dynamic_mx_quant", {y});
   }
   const auto [codes, scale] =
-      encoded_by_row(call.checks(), y, kInt4, static_cast<float>(traits(kInt4).largest * clip));
+      encoded_by_row(call, y, kInt4, static_cast<float>(traits(kInt4).largest * clip));
   return {codes.unflatten_symint(1, {x.sym_size(1), x.sym_size(2) / 8}), scale};
 }
 
@@ -94,21 +89,21 @@ Tensor for_each_element(const Tensor& scales, const c10::SymInt& length) {
 }
 
 Results dynamic_dual_level_mx_quant(const Call& call) {
-  require_950(call.checks());
+  call.require_chip(Chips::kOnly950, "this operator");
   const Tensor input = call.tensor("input", kHalves);
-  call.rank("input", 1, 7);
-  call.checks().not_empty("input", input);
+  call.tensor("input", {}, 1, 7);
+  call.check_not_empty("input", input);
   call.word("round_mode", {"rint", "round", "floor"});
   const c10::SymInt length = input.sym_size(-1);
-  TORCH_CHECK(length % 2 == 0, call.op(),
-              ": the last dimension of input must be even, but got shape ", input.sym_sizes());
+  call.require(length % 2 == 0, "the last dimension of input must be even, but got shape ",
+               input.sym_sizes());
   c10::SymDimVector shape(input.sym_sizes());
   shape.back() = outer_blocks(length) * kOuterBlock;
   const Tensor sizes = call.zeros(shape, at::kFloat);
   sizes.narrow_symint(-1, 0, length).copy_(input.abs());
   const Tensor outer = sizes.unflatten(-1, {-1, kOuterBlock}).amax(-1).div_(traits(kE2M1).largest);
   const Tensor scaled = input.div(for_each_element(outer.masked_fill(outer.eq(0), 1), length));
-  const Results inner = invoke("npu::npu_dynamic_mx_quant", {scaled.to(input.scalar_type())},
+  const Results inner = invoke("npu_dynamic_mx_quant", {scaled.to(input.scalar_type())},
                                {{"round_mode", call["round_mode"]}});
   return {inner[0], outer, inner[1]};
 }
@@ -120,13 +115,13 @@ Tensor dual_level_values(const Call& call, const Tensor& codes, const Tensor& ou
   const c10::SymInt depth = codes.sym_size(1) * 2;
   const Tensor inner = call.shaped(inner_name, {at::kByte, at::kFloat8_e8m0fnu},
                                    {mx_scale_shape({codes.sym_size(0), depth}, 1)});
-  const Results values = invoke("npu::npu_anti_mx_quant", {codes.view(at::kByte), inner},
+  const Results values = invoke("npu_anti_mx_quant", {codes.view(at::kByte), inner},
                                 {{"dst_type", at::kFloat}, {"src_type", kFloat4}});
   return values[0].toTensor().mul_(for_each_element(outer, depth));
 }
 
 Results dual_level_quant_matmul(const Call& call) {
-  require_950(call.checks());
+  call.require_chip(Chips::kOnly950, "this operator");
   const Tensor x1 = call.tensor("x1", {at::kByte, at::kChar, at::kFloat4_e2m1fn_x2}, 2);
   const Tensor x2 = call.tensor("x2", {at::kByte, at::kChar, at::kFloat4_e2m1fn_x2}, 2);
   const c10::SymInt n = x2.sym_size(0);
@@ -137,14 +132,14 @@ Results dual_level_quant_matmul(const Call& call) {
   const Tensor right = call.shaped("x2_level0_scale", {at::kFloat}, {{blocks, n}});
   const Tensor bias = call.shaped("bias", {at::kFloat}, {{n}});
   const c10::ScalarType dtype =
-      checked_dtype(call.checks(), "output_dtype", call.integer("output_dtype"), kHalves);
+      checked_dtype(call, "output_dtype", call.integer("output_dtype"), kHalves);
   const Tensor y = dual_level_values(call, x1, left, "x1_level1_scale")
                        .mm(dual_level_values(call, x2, right.t(), "x2_level1_scale").t());
   if (bias.defined()) y.add_(bias);
   return {y.to(dtype)};
 }
 
-const ComposedOperators kOperators{
+const Operators kOperators{
     {.schema = "npu_group_quant(Tensor x, Tensor scale, Tensor group_index, *, Tensor? "
                "offset=None, ScalarType? dst_dtype=None) -> Tensor",
      .run = group_quant},

@@ -33,7 +33,7 @@ struct MxRule {
   }
 };
 
-Rounding checked_rounding(const Checks& check, std::string_view mode, Code code) {
+Rounding checked_rounding(const Call& check, std::string_view mode, Code code) {
   if (mode == "rint") return Rounding::kNearestEven;
   TORCH_CHECK(traits(code).bits == 4 && (mode == "round" || mode == "floor"), check.op(),
               ": round_mode must be 'rint', or for float4 'round' or 'floor', but got '", mode,
@@ -41,34 +41,33 @@ Rounding checked_rounding(const Checks& check, std::string_view mode, Code code)
   return mode == "round" ? Rounding::kNearestAway : Rounding::kDown;
 }
 
-MxRule checked_rule(const Checks& check, const at::Tensor& input, std::string_view round_mode,
+MxRule checked_rule(const Call& check, const at::Tensor& input, std::string_view round_mode,
                     std::int64_t dst_type, std::int64_t scale_alg, double dst_type_max) {
   using enum Code;
   const Code code = checked_code(check, "dst_type", dst_type, {kE4M3, kE5M2, kE2M1, kE1M2});
-  check.tensor("the input", input, {at::kHalf, at::kBFloat16, at::kFloat});
+  check.check_tensor("the input", input, {at::kHalf, at::kBFloat16, at::kFloat});
   TORCH_CHECK(scale_alg == 0 || (scale_alg == 1 && traits(code).bits == 8) ||
                   (scale_alg == 2 && code == kE2M1),
               check.op(), ": scale_alg must be 0, or 1 for float8, or 2 for float4_e2m1fn_x2, ",
               "but got ", scale_alg, " for ", element_type(code).name);
-  TORCH_CHECK(dst_type_max == 0 || (scale_alg == 2 && dst_type_max >= 6 && dst_type_max <= 12),
-              check.op(), ": dst_type_max must be 0, or with scale_alg 2 from 6 to 12, but got ",
-              dst_type_max);
+  check.require(dst_type_max == 0 || (scale_alg == 2 && dst_type_max >= 6 && dst_type_max <= 12),
+                "dst_type_max must be 0, or with scale_alg 2 from 6 to 12, but got ", dst_type_max);
   const float bound = dst_type_max == 0 ? traits(code).largest : static_cast<float>(dst_type_max);
   return {code, checked_rounding(check, round_mode, code), scale_alg == 0 ? 0 : bound};
 }
 
-std::int64_t checked_axis(const Checks& check, const char* argument, const at::Tensor& tensor,
+std::int64_t checked_axis(const Call& check, const char* argument, const at::Tensor& tensor,
                           std::int64_t axis) {
-  check.rank(argument, tensor, 1, kMostDimensions);
-  TORCH_CHECK(axis >= -tensor.dim() && axis < tensor.dim(), check.op(), ": Param (axis) is out of ",
-              argument, " dimension range: got ", axis, " for shape ", tensor.sym_sizes());
+  check.check_rank(argument, tensor, 1, kMostDimensions);
+  check.require(axis >= -tensor.dim() && axis < tensor.dim(), "Param (axis) is out of ", argument,
+                " dimension range: got ", axis, " for shape ", tensor.sym_sizes());
   return axis < 0 ? axis + tensor.dim() : axis;
 }
 
-void check_has_matrices(const Checks& check, const at::Tensor& input) {
-  TORCH_CHECK(input.dim() >= 2, check.op(), ": The input should be at least 2D, but got shape ",
-              input.sym_sizes());
-  check.rank("input", input, 2, kMostDimensions);
+void check_has_matrices(const Call& check, const at::Tensor& input) {
+  check.require(input.dim() >= 2, "The input should be at least 2D, but got shape ",
+                input.sym_sizes());
+  check.check_rank("input", input, 2, kMostDimensions);
 }
 
 /// Zeros, which is what pads an odd number of blocks.
@@ -112,7 +111,7 @@ void quantize_bands(const at::Tensor& input, std::int64_t columns, const std::ve
   for_each_job(kernel_context(), std::ssize(bands), cycles, quantize_band);
 }
 
-Result quantize_along(const Checks& check, const at::Tensor& input, std::int64_t axis,
+Result quantize_along(const Call& check, const at::Tensor& input, std::int64_t axis,
                       std::int64_t block, const MxRule& rule) {
   at::Tensor codes = new_codes(check, input, rule.code);
   at::Tensor scale = new_scales(mx_scale_shape(input.sym_sizes(), axis, block), input);
@@ -141,22 +140,22 @@ Result dynamic_mx_quant(const at::Tensor& input, std::int64_t axis, std::string_
                         std::int64_t dst_type, std::int64_t block_size,
                         std::optional<std::int64_t> scale_alg, double dst_type_max,
                         double max_low_bound) {
-  const Checks check("npu_dynamic_mx_quant", "input", input);
+  const Call check("npu_dynamic_mx_quant", "input", input);
   const MxRule rule =
       checked_rule(check, input, round_mode, dst_type, scale_alg.value_or(0), dst_type_max);
   axis = checked_axis(check, "input", input, axis);
-  TORCH_CHECK(block_size > 0 && block_size <= 1024 && block_size % kMxBlock == 0, check.op(),
-              ": Param (block_size) must be divisible by 32 and no greater than 1024, greater ",
-              "than 0, but got ", block_size);
-  TORCH_CHECK_NOT_IMPLEMENTED(max_low_bound == 0, check.op(),
-                              ": max_low_bound is not implemented, but got ", max_low_bound);
+  check.require(block_size > 0 && block_size <= 1024 && block_size % kMxBlock == 0,
+                "Param (block_size) must be divisible by 32 and no greater than 1024, greater ",
+                "than 0, but got ", block_size);
+  check.require<c10::NotImplementedError>(
+      max_low_bound == 0, "max_low_bound is not implemented, but got ", max_low_bound);
   return quantize_along(check, input, axis, block_size, rule);
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> dynamic_mx_quant_with_dual_axis(
     const at::Tensor& input, std::string_view round_mode, std::int64_t dst_type,
     std::int64_t scale_alg, std::optional<double> dst_type_max) {
-  const Checks check("npu_dynamic_mx_quant_with_dual_axis", "input", input);
+  const Call check("npu_dynamic_mx_quant_with_dual_axis", "input", input);
   const MxRule rule =
       checked_rule(check, input, round_mode, dst_type, scale_alg, dst_type_max.value_or(0));
   check_has_matrices(check, input);
@@ -168,12 +167,11 @@ Result grouped_dynamic_mx_quant(const at::Tensor& x, const at::Tensor& group_ind
                                 std::string_view round_mode, std::int64_t dst_type,
                                 std::int64_t blocksize, std::optional<std::int64_t> scale_alg,
                                 std::optional<double> dst_type_max) {
-  const Checks check("npu_grouped_dynamic_mx_quant", "x", x);
+  const Call check("npu_grouped_dynamic_mx_quant", "x", x);
   const MxRule rule =
       checked_rule(check, x, round_mode, dst_type, scale_alg.value_or(0), dst_type_max.value_or(0));
-  TORCH_CHECK(x.dim() == 2, check.op(), ": X dimNum should be 2, got ", x.dim());
-  TORCH_CHECK(blocksize == kMxBlock, check.op(), ": Parameter blocksize must be 32, got ",
-              blocksize);
+  check.require(x.dim() == 2, "X dimNum should be 2, got ", x.dim());
+  check.require(blocksize == kMxBlock, "Parameter blocksize must be 32, got ", blocksize);
   check_group_ends(check, "group_index", group_index);
   at::Tensor codes = new_codes(check, x, rule.code);
   const c10::SymInt pairs = x.sym_size(0) / (2 * kMxBlock) + group_index.sym_size(0);
@@ -199,7 +197,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> dynamic_block_mx_quant(const at::
                                                                       std::int64_t dst_type,
                                                                       std::int64_t scale_alg,
                                                                       double dst_type_max) {
-  const Checks check("npu_dynamic_block_mx_quant", "input", input);
+  const Call check("npu_dynamic_block_mx_quant", "input", input);
   const MxRule rule = checked_rule(check, input, round_mode, dst_type, scale_alg, dst_type_max);
   check_has_matrices(check, input);
   at::Tensor codes = new_codes(check, input, rule.code);
@@ -232,23 +230,23 @@ at::Tensor anti_mx_quant(const at::Tensor& x, const at::Tensor& mxscale,
                          std::optional<std::int64_t> dst_type,
                          std::optional<std::int64_t> src_type) {
   using enum Code;
-  const Checks check("npu_anti_mx_quant", "x", x);
-  check.needed("mxscale", mxscale);
+  const Call check("npu_anti_mx_quant", "x", x);
+  check.check_needed("mxscale", mxscale);
   // Upstream reads None as float4, though the default is float8.
   const Code code =
       checked_code(check, "src_type", src_type.value_or(296), {kE4M3, kE5M2, kE2M1, kE1M2});
   const bool packed = traits(code).bits == 4;
-  check.tensor(packed ? "When src_type is float4, x dtype"
-                      : "For float8, x dtype must be same as src_type: x",
-               x, {element_type(code).carrier});
+  check.check_tensor(packed ? "When src_type is float4, x dtype"
+                            : "For float8, x dtype must be same as src_type: x",
+                     x, {element_type(code).carrier});
   const c10::ScalarType dtype =
       dst_type ? checked_dtype(check, "dst_type", *dst_type, {at::kHalf, at::kBFloat16, at::kFloat})
                : at::kBFloat16;
   const std::int64_t axis = checked_axis(check, "x", x, maybe_axis.value_or(-1));
   c10::SymDimVector shape(x.sym_sizes());
   if (packed) shape.back() *= 2;
-  check.tensor("mxscale", mxscale, {at::kByte, at::kFloat8_e8m0fnu});
-  check.shape("mxscale", mxscale, {mx_scale_shape(shape, axis)});
+  check.check_tensor("mxscale", mxscale, {at::kByte, at::kFloat8_e8m0fnu});
+  check.check_shape("mxscale", mxscale, {mx_scale_shape(shape, axis)});
   at::Tensor out = new_output(shape, dtype, x);
   if (x.is_meta() || x.numel() == 0) return out;
 

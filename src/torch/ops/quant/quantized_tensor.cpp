@@ -6,7 +6,7 @@
 
 #include "kernels/table.h"
 #include "torch/device/memory/output_data.h"
-#include "torch/ops/core/chip_checks.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/tier.h"
 
@@ -52,7 +52,7 @@ std::optional<ElementType> find_type(Predicate predicate) {
 }
 
 template <class T>
-[[noreturn]] void refuse(const Checks& check, const char* argument, std::int64_t dtype,
+[[noreturn]] void refuse(const Call& check, const char* argument, std::int64_t dtype,
                          std::initializer_list<T> allowed) {
   std::string names;
   for (const T& item : allowed) {
@@ -88,17 +88,17 @@ std::optional<ElementType> element_type(std::int64_t dtype) {
       [&](const quantized_tensor::AclType& row) { return row.number == dtype; });
 }
 
-Code checked_code(const Checks& check, const char* argument, std::int64_t dtype,
+Code checked_code(const Call& check, const char* argument, std::int64_t dtype,
                   std::initializer_list<Code> allowed) {
   const auto type = element_type(dtype);
   if (!type || !type->code || std::ranges::count(allowed, *type->code) == 0) {
     quantized_tensor::refuse(check, argument, dtype, allowed);
   }
-  if (!is_integer(*type->code)) require_950(check, type->name);
+  if (!is_integer(*type->code)) check.require_chip(Chips::kOnly950, type->name);
   return *type->code;
 }
 
-c10::ScalarType checked_dtype(const Checks& check, const char* argument, std::int64_t dtype,
+c10::ScalarType checked_dtype(const Call& check, const char* argument, std::int64_t dtype,
                               std::initializer_list<c10::ScalarType> allowed) {
   const auto type = element_type(dtype);
   if (!type || std::ranges::count(allowed, type->carrier) == 0) {
@@ -107,7 +107,7 @@ c10::ScalarType checked_dtype(const Checks& check, const char* argument, std::in
   return type->carrier;
 }
 
-float checked_largest(const Checks& check, Code code, double dst_type_max) {
+float checked_largest(const Call& check, Code code, double dst_type_max) {
   const float largest = traits(code).largest;
   if (dst_type_max == 0) return largest;
   TORCH_CHECK(code == Code::kHiFloat8 && dst_type_max > 0 && dst_type_max <= largest, check.op(),
@@ -116,7 +116,7 @@ float checked_largest(const Checks& check, Code code, double dst_type_max) {
   return static_cast<float>(dst_type_max);
 }
 
-at::Tensor new_codes(const Checks& check, const at::Tensor& x, Code code) {
+at::Tensor new_codes(const Call& check, const at::Tensor& x, Code code) {
   if (traits(code).bits != 4) return new_output(x.sym_sizes(), element_type(code).carrier, x);
   const bool int4 = code == Code::kInt4;
   const std::int64_t packed = int4 ? 8 : 2;
@@ -131,16 +131,6 @@ at::Tensor new_codes(const Checks& check, const at::Tensor& x, Code code) {
 
 at::Tensor to_int8(const at::Tensor& x) {
   return x.round().clamp_(-128, 127).nan_to_num_().to(at::kChar);
-}
-
-Matrix rows_of(const at::Tensor& tensor, std::int64_t columns) {
-  return {tensor.const_data_ptr(), kernel_dtype(tensor.scalar_type()),
-          columns == 0 ? 0 : tensor.numel() / columns, columns};
-}
-
-MutableMatrix mutable_rows_of(const at::Tensor& tensor, std::int64_t columns) {
-  const Matrix rows = rows_of(tensor, columns);
-  return {output_data(tensor), rows.dtype, rows.rows, columns};
 }
 
 std::vector<float> floats_of(const at::Tensor& tensor) {

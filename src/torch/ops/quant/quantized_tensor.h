@@ -12,7 +12,7 @@
 
 #include "foothill/matrix.h"
 #include "kernels/quantize/codes.h"
-#include "torch/ops/core/checks.h"
+#include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu {
 
@@ -29,27 +29,23 @@ ElementType element_type(c10::ScalarType dtype);
 ElementType element_type(Code code);
 
 /// The code that a dtype argument names, which must be `allowed` and exist on this chip.
-Code checked_code(const Checks& check, const char* argument, std::int64_t dtype,
+Code checked_code(const Call& check, const char* argument, std::int64_t dtype,
                   std::initializer_list<Code> allowed);
 
 /// The dtype that an argument names, which must be `allowed`.
-c10::ScalarType checked_dtype(const Checks& check, const char* argument, std::int64_t dtype,
+c10::ScalarType checked_dtype(const Call& check, const char* argument, std::int64_t dtype,
                               std::initializer_list<c10::ScalarType> allowed);
 
 /// What the largest magnitude is scaled to: the code's largest value, or for HiFloat8 a
 /// `dst_type_max` that is not 0.
-float checked_largest(const Checks& check, Code code, double dst_type_max);
+float checked_largest(const Call& check, Code code, double dst_type_max);
 
 /// An uninitialised tensor for the codes of `x`. Along the last dimension, which must divide, int4
 /// codes are eight to an int32 and four-bit floats two to a uint8.
-at::Tensor new_codes(const Checks& check, const at::Tensor& x, Code code);
+at::Tensor new_codes(const Call& check, const at::Tensor& x, Code code);
 
 /// Rounds to even and saturates. NaN becomes 0.
 at::Tensor to_int8(const at::Tensor& x);
-
-/// A contiguous tensor as rows of `columns` elements.
-Matrix rows_of(const at::Tensor& tensor, std::int64_t columns);
-MutableMatrix mutable_rows_of(const at::Tensor& tensor, std::int64_t columns);
 
 /// The elements of a tensor of any float or integer code, in their logical order. None for an
 /// undefined tensor.

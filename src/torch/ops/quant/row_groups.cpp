@@ -7,12 +7,12 @@
 namespace foothill::npu {
 namespace {
 
-std::vector<Band> bands_ending_at(const Checks& check, const char* argument, const Integers& ends) {
+std::vector<Band> bands_ending_at(const Call& check, const char* argument, const Integers& ends) {
   std::vector<Band> bands;
   std::int64_t first = 0;
   for (const std::int64_t end : ends) {
-    TORCH_CHECK(end >= first, check.op(), ": ", argument, " holds cumulative ends and must not ",
-                "decrease, but got ", end, " after ", first, " at position ", bands.size());
+    check.require(end >= first, argument, " holds cumulative ends and must not ",
+                  "decrease, but got ", end, " after ", first, " at position ", bands.size());
     bands.push_back({first, end - first});
     first = end;
   }
@@ -31,18 +31,18 @@ std::vector<Band> equal_bands(std::int64_t rows, std::int64_t height) {
   return bands;
 }
 
-void check_group_ends(const Checks& check, const char* argument, const at::Tensor& ends) {
-  check.needed(argument, ends);
-  check.tensor(argument, ends, {at::kInt});
-  check.rank(argument, ends, 1, 1);
+void check_group_ends(const Call& check, const char* argument, const at::Tensor& ends) {
+  check.check_needed(argument, ends);
+  check.check_tensor(argument, ends, {at::kInt});
+  check.check_rank(argument, ends, 1, 1);
 }
 
-std::vector<Band> checked_groups(const Checks& check, const char* argument, const at::Tensor& ends,
+std::vector<Band> checked_groups(const Call& check, const char* argument, const at::Tensor& ends,
                                  std::int64_t rows) {
   std::vector<Band> groups = bands_ending_at(check, argument, integers_of(ends));
   const std::int64_t covered = rows_covered(groups);
-  TORCH_CHECK(covered == rows, check.op(), ": ", argument, " holds cumulative ends and must end ",
-              "at the number of rows, ", rows, ", but got ", covered);
+  check.require(covered == rows, argument, " holds cumulative ends and must end ",
+                "at the number of rows, ", rows, ", but got ", covered);
   return groups;
 }
 
@@ -53,10 +53,10 @@ std::vector<Band> row_groups(const Call& call, const char* name, Grouping groupi
   if (!call.given(name)) return {{0, most}};
   Integers ends = call.integers(name, 0, most);
   if (grouping == Grouping::kSizes) std::partial_sum(ends.begin(), ends.end(), ends.begin());
-  std::vector<Band> groups = bands_ending_at(call.checks(), name, ends);
+  std::vector<Band> groups = bands_ending_at(call, name, ends);
   const std::int64_t covered = rows_covered(groups);
-  TORCH_CHECK(all_rows ? covered == most : covered <= most, call.op(), ": ", name, " must cover ",
-              all_rows ? "all " : "at most ", most, " rows, but covers ", covered);
+  call.require(all_rows ? covered == most : covered <= most, name, " must cover ",
+               all_rows ? "all " : "at most ", most, " rows, but covers ", covered);
   return groups;
 }
 

@@ -25,10 +25,10 @@ inline at::Tensor rows_in(const at::Tensor& tensor, Band band) {
 std::vector<Band> equal_bands(std::int64_t rows, std::int64_t height);
 
 /// It is an int32 vector.
-void check_group_ends(const Checks& check, const char* argument, const at::Tensor& ends);
+void check_group_ends(const Call& check, const char* argument, const at::Tensor& ends);
 
 /// The groups that such a vector of cumulative ends cuts `rows` rows into.
-std::vector<Band> checked_groups(const Checks& check, const char* argument, const at::Tensor& ends,
+std::vector<Band> checked_groups(const Call& check, const char* argument, const at::Tensor& ends,
                                  std::int64_t rows);
 
 /// How a list describes groups of rows.

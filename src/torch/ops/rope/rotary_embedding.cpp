@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "torch/ops/atb/outputs.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/core/steps.h"
 #include "torch/ops/kv_cache/pages.h"
@@ -14,7 +13,6 @@
 namespace foothill::npu::position_ropes {
 namespace {
 
-using at::Tensor;
 using namespace serving;
 
 constexpr std::int64_t kMostWidth = 1024;
@@ -32,7 +30,7 @@ Tensor turned(const Tensor& x, std::int64_t head_size, const Tensor& angles, boo
   // The kernel reads one dtype, and wider angles must not be rounded.
   const Tensor front =
       heads.narrow(2, 0, width).to(c10::promoteTypes(x.scalar_type(), angles.scalar_type()));
-  Tensor out = invoke("npu::npu_rotary_mul",
+  Tensor out = invoke("npu_rotary_mul",
                       {front, table(0), table(width / 2), halves ? "half" : "interleave"})[0]
                    .toTensor()
                    .to(x.scalar_type());
@@ -43,9 +41,8 @@ Tensor turned(const Tensor& x, std::int64_t head_size, const Tensor& angles, boo
 void check_heads(const Call& call, const char* name, const Tensor& x, const c10::SymInt& tokens,
                  std::int64_t head_size) {
   const c10::SymInt row = x.dim() == 3 ? x.sym_size(1) * x.sym_size(2) : x.sym_size(1);
-  TORCH_CHECK(x.sym_size(0) == tokens && row % head_size == 0, call.op(), ": ", name, " must have ",
-              tokens, " tokens, with heads of head_size = ", head_size, ", but got shape ",
-              x.sym_sizes());
+  call.require(x.sym_size(0) == tokens && row % head_size == 0, name, " must have ", tokens,
+               " tokens, with heads of head_size = ", head_size, ", but got shape ", x.sym_sizes());
 }
 
 std::size_t hash_of_row(const Tensor& dense, std::int64_t row) {
@@ -79,12 +76,12 @@ Results rotary_embedding(const Call& call) {
   const Tensor key = call.tensor("key", {query.scalar_type()});
   const std::int64_t head_size = call.integer("head_size", 2, kMostWidth);
   const Tensor cache = call.tensor("cos_sin_cache", {query.scalar_type(), at::kFloat}, 2);
-  TORCH_CHECK(cache.sym_size(1) == head_size && head_size % 2 == 0, call.op(), ": cos_sin_cache ",
-              "must have an even width of head_size = ", head_size, ", but got shape ",
-              cache.sym_sizes());
+  call.require(cache.sym_size(1) == head_size && head_size % 2 == 0, "cos_sin_cache ",
+               "must have an even width of head_size = ", head_size, ", but got shape ",
+               cache.sym_sizes());
   const Tensor positions = call.indices("positions", 0, cache.sym_size(0) - 1).flatten();
   for (const char* name : {"query", "key"}) {
-    call.rank(name, 2, 3);
+    call.tensor(name, {}, 2, 3);
     check_heads(call, name, call.tensor(name), positions.sym_size(0), head_size);
     check_atb_output(call, name);
   }
@@ -108,8 +105,8 @@ Integers checked_sections(const Call& call, std::int64_t width, bool interleaved
   TORCH_CHECK(2 * std::reduce(sections.begin(), sections.end()) == width, call.op(),
               ": mrope_section must add up to half the width of cos_sin_cache, ", width,
               ", but got ", c10::IntArrayRef(sections));
-  TORCH_CHECK(!interleaved || sections.size() == 3, call.op(),
-              ": cache_mode 'interleave' needs 3 sections, but got 4");
+  call.require(!interleaved || sections.size() == 3,
+               "cache_mode 'interleave' needs 3 sections, but got 4");
   return sections;
 }
 
@@ -135,17 +132,17 @@ Results mrope(const Call& call) {
   const bool halves = call.word("rotary_mode", {"half", "interleave"}) == "half";
   const std::string_view mode =
       call.given("cache_mode") ? call["cache_mode"].toStringView() : "default";
-  TORCH_CHECK(mode == "default" || mode == "interleave", call.op(),
-              ": cache_mode only support default or interleave, but got '", mode, "'");
+  call.require(mode == "default" || mode == "interleave",
+               "cache_mode only support default or interleave, but got '", mode, "'");
   const Tensor query = call.tensor("query", kFloats, 2);
   const Tensor key = call.tensor("key", {query.scalar_type()}, 2);
   const Tensor cache = call.tensor("cos_sin_cache", {query.scalar_type()}, 2);
   const std::int64_t head_size = call.integer("head_size", 1, kMostWidth);
   const std::int64_t width = cache.sym_size(1).guard_int(__FILE__, __LINE__);
   const std::int64_t step = 64 / query.element_size();
-  TORCH_CHECK(head_size % step == 0 && width % step == 0 && width > 0 && width <= head_size,
-              call.op(), ": head_size and the width of cos_sin_cache must be multiples of ", step,
-              ", the second no larger, but got ", head_size, " and ", width);
+  call.require(head_size % step == 0 && width % step == 0 && width > 0 && width <= head_size,
+               "head_size and the width of cos_sin_cache must be multiples of ", step,
+               ", the second no larger, but got ", head_size, " and ", width);
   const Integers sections = checked_sections(call, width, mode == "interleave");
   const c10::SymInt tokens = query.sym_size(0);
   call.shaped("positions", kIndices,
@@ -169,8 +166,8 @@ Results interleave_rope(const Call& call) {
   const c10::SymInt batch = x.sym_size(0);
   const c10::SymInt width = x.sym_size(3);
   const bool any_width = is_chip(Generation::k950);
-  TORCH_CHECK(any_width ? width % 2 == 0 : width == kRopeWidth, call.op(), ": the last dimension ",
-              "of x must be ", any_width ? "even" : "64", ", but got shape ", x.sym_sizes());
+  call.require(any_width ? width % 2 == 0 : width == kRopeWidth, "the last dimension ",
+               "of x must be ", any_width ? "even" : "64", ", but got shape ", x.sym_sizes());
   const Tensor cos = call.shaped("cos", {x.scalar_type()},
                                  {{batch, 1, x.sym_size(2), width}, {batch, 1, 1, width}});
   const Tensor sin = call.shaped("sin", {x.scalar_type()}, {cos.sym_sizes()});
@@ -178,7 +175,7 @@ Results interleave_rope(const Call& call) {
   return {unzipped_rope(x, cos, sin)};
 }
 
-const ComposedOperators kRopes{
+const Operators kRopes{
     {.schema = "atb::_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, int "
                "head_size, Tensor cos_sin_cache, bool is_neox_style) -> ()",
      .run = rotary_embedding,

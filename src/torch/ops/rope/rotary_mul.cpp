@@ -13,8 +13,8 @@
 #include "torch/device/memory/output_data.h"
 #include "torch/device/runtime/streams.h"
 #include "torch/ops/core/argument_hazards.h"
+#include "torch/ops/core/call.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/gradient.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/no_derivative.h"
@@ -22,20 +22,18 @@
 namespace foothill::npu::rotary_ops {
 namespace {
 
-using at::Tensor;
-
 /// How far apart the elements of a pair are.
 c10::SymInt span_of(std::string_view mode, const c10::SymInt& width) {
   return mode == "interleave" ? 1 : width / (mode == "half" ? 2 : 4);
 }
 
-void check_width(const Checks& check, const char* argument, const Tensor& tensor,
+void check_width(const Call& check, const char* argument, const Tensor& tensor,
                  std::string_view mode) {
   const std::int64_t step = mode == "quarter" ? 4 : 2;
   const std::int64_t most = is_chip(Generation::k950) ? 1024 : 894;
-  TORCH_CHECK(tensor.sym_size(-1) % step == 0 && tensor.sym_size(-1) <= most, check.op(),
-              ": the last dimension of ", argument, " must be a multiple of ", step, " up to ",
-              most, ", but got shape ", tensor.sym_sizes());
+  check.require(tensor.sym_size(-1) % step == 0 && tensor.sym_size(-1) <= most,
+                "the last dimension of ", argument, " must be a multiple of ", step, " up to ",
+                most, ", but got shape ", tensor.sym_sizes());
 }
 
 Tensor with_dense_rows(const Tensor& tensor) {
@@ -69,38 +67,36 @@ void write_rotated(const Tensor& x, const Tensor& cos, const Tensor& sin, std::s
          kernel_context());
 }
 
-void check_rotary_mul(const Checks& check, const Tensor& self, const Tensor& r1, const Tensor& r2,
+void check_rotary_mul(const Call& check, const Tensor& self, const Tensor& r1, const Tensor& r2,
                       std::string_view mode) {
-  TORCH_CHECK(r1.defined() && r2.defined(), check.op(),
-              ": r1 and r2 must be tensors, but got None");
-  TORCH_CHECK_NOT_IMPLEMENTED(!is_chip(Generation::k950) || mode != "interleave-half", check.op(),
-                              ": rotary_mode 'interleave-half' is not implemented");
-  TORCH_CHECK(
+  check.require(r1.defined() && r2.defined(), "r1 and r2 must be tensors, but got None");
+  check.implemented(!is_chip(Generation::k950) || mode != "interleave-half",
+                    "rotary_mode 'interleave-half'");
+  check.require(
       mode == "half" || mode == "interleave" || (is_chip(Generation::k950) && mode == "quarter"),
-      check.op(), ": The rotary_mode of ", check.op(), " should be half or interleave, but got ",
-      mode);
+      "The rotary_mode of ", check.op(), " should be half or interleave, but got ", mode);
   for (const auto& [argument, tensor] : {std::pair{"self", &self}, {"r1", &r1}, {"r2", &r2}}) {
-    check.tensor(argument, *tensor, {at::kHalf, at::kBFloat16, at::kFloat});
+    check.check_tensor(argument, *tensor, {at::kHalf, at::kBFloat16, at::kFloat});
   }
-  check.rank("self", self, 3, 4);
+  check.check_rank("self", self, 3, 4);
   check_width(check, "self", self, mode);
-  check.rank("r1, like self,", r1, self.dim(), self.dim());
-  check.shape("r2, like r1,", r2, {r1.sym_sizes()});
+  check.check_rank("r1, like self,", r1, self.dim(), self.dim());
+  check.check_shape("r2, like r1,", r2, {r1.sym_sizes()});
   int varying_axes = 0;
   for (std::int64_t dim = 0; dim < self.dim(); ++dim) {
     if (dim + 1 < self.dim() && r1.sym_size(dim) == 1) continue;
-    TORCH_CHECK(r1.sym_size(dim) == self.sym_size(dim), check.op(), ": r1 must have the last ",
-                "dimension of self and broadcast to its shape ", self.sym_sizes(), ", but got ",
-                r1.sym_sizes());
+    check.require(r1.sym_size(dim) == self.sym_size(dim), "r1 must have the last ",
+                  "dimension of self and broadcast to its shape ", self.sym_sizes(), ", but got ",
+                  r1.sym_sizes());
     ++varying_axes;
   }
-  TORCH_CHECK(mode != "interleave" || varying_axes <= 2 || is_chip(Generation::k950), check.op(),
-              ": in interleave mode r1 may vary only along the sequence and the last dimension, ",
-              "but got shape ", r1.sym_sizes());
+  check.require(mode != "interleave" || varying_axes <= 2 || is_chip(Generation::k950),
+                "in interleave mode r1 may vary only along the sequence and the last dimension, ",
+                "but got shape ", r1.sym_sizes());
 }
 
 /// A call does not name its layout, but the tables repeat only along the batch and the heads.
-void report_many_heads(const Checks& check, const Tensor& self, const Tensor& r1,
+void report_many_heads(const Call& check, const Tensor& self, const Tensor& r1,
                        std::string_view mode) {
   constexpr std::int64_t kLimit = 1000;
   if (self.numel() < kLimit * r1.numel() || is_chip(Generation::k950)) return;
@@ -118,11 +114,11 @@ void report_many_heads(const Checks& check, const Tensor& self, const Tensor& r1
 
 Tensor npu_rotary_mul(const Tensor& self, const Tensor& r1, const Tensor& r2, std::string_view mode,
                       const std::optional<Tensor>& rotate) {
-  const Checks check("npu_rotary_mul", "self", self);
+  const Call check("npu_rotary_mul", "self", self);
   check_rotary_mul(check, self, r1, r2, mode);
   const Tensor& matrix = or_undefined(rotate);
-  check.tensor("rotate", matrix, {at::kHalf, at::kBFloat16, at::kFloat});
-  check.shape("rotate", matrix, {{self.sym_size(-1), self.sym_size(-1)}});
+  check.check_tensor("rotate", matrix, {at::kHalf, at::kBFloat16, at::kFloat});
+  check.check_shape("rotate", matrix, {{self.sym_size(-1), self.sym_size(-1)}});
   Tensor out = new_output(self.sym_sizes(), self.scalar_type(), self);
   if (self.is_meta() || self.numel() == 0) return out;
 
@@ -171,11 +167,11 @@ std::tuple<Tensor, Tensor, Tensor> all_gradients(const Tensor& dy, const Tensor&
 std::tuple<Tensor, Tensor, Tensor> npu_rotary_mul_backward(const Tensor& grad, const Tensor& self,
                                                            const Tensor& r1, const Tensor& r2,
                                                            std::string_view mode) {
-  const Checks check("npu_rotary_mul_backward", "self", self);
+  const Call check("npu_rotary_mul_backward", "self", self);
   check_rotary_mul(check, self, r1, r2, mode);
-  check.needed("grad", grad);
-  check.tensor("grad", grad, {at::kHalf, at::kBFloat16, at::kFloat});
-  check.shape("grad, like self,", grad, {self.sym_sizes()});
+  check.check_needed("grad", grad);
+  check.check_tensor("grad", grad, {at::kHalf, at::kBFloat16, at::kFloat});
+  check.check_shape("grad, like self,", grad, {self.sym_sizes()});
   const Tensor dy = grad.to(self.scalar_type());
   if (r1.requires_grad() || r2.requires_grad()) return all_gradients(dy, self, r1, r2, mode);
   // Upstream then keeps self from its kernel.
@@ -207,24 +203,25 @@ Tensor rotary_mul_with_gradient(const Tensor& self, const Tensor& r1, const Tens
   return out;
 }
 
-void check_query_and_key(const Checks& check, const Tensor& query, const Tensor& key,
+void check_query_and_key(const Call& check, const Tensor& query, const Tensor& key,
                          const Tensor& cos, const Tensor& sin, std::string_view layout,
                          std::string_view mode) {
-  TORCH_CHECK(key.defined() && cos.defined() && sin.defined(), check.op(),
-              ": key, cos and sin must be tensors, but got None");
-  TORCH_CHECK(mode == "half" || mode == "quarter" || mode == "interleave", check.op(),
-              ": rotary_mode should be half/quarter/interleave, but got ", mode);
-  if (mode != "half") require_950(check, c10::str("rotary_mode '", mode, "'"));
-  if (layout == "BNSD" || layout == "SBND") require_950(check, c10::str("layout '", layout, "'"));
+  check.require(key.defined() && cos.defined() && sin.defined(),
+                "key, cos and sin must be tensors, but got None");
+  check.require(mode == "half" || mode == "quarter" || mode == "interleave",
+                "rotary_mode should be half/quarter/interleave, but got ", mode);
+  if (mode != "half") check.require_chip(Chips::kOnly950, c10::str("rotary_mode '", mode, "'"));
+  if (layout == "BNSD" || layout == "SBND")
+    check.require_chip(Chips::kOnly950, c10::str("layout '", layout, "'"));
   const std::int64_t rank = layout == "TND" ? 3 : 4;
-  check.tensor("query", query, {at::kHalf, at::kBFloat16, at::kFloat});
+  check.check_tensor("query", query, {at::kHalf, at::kBFloat16, at::kFloat});
   for (const auto& [argument, tensor] :
        {std::pair{"query", &query}, {"key", &key}, {"cos", &cos}, {"sin", &sin}}) {
-    check.tensor(argument, *tensor, {query.scalar_type()});
-    check.rank(argument, *tensor, rank, rank);
+    check.check_tensor(argument, *tensor, {query.scalar_type()});
+    check.check_rank(argument, *tensor, rank, rank);
     check_width(check, argument, *tensor, mode);
     if (is_chip(Generation::k950)) continue;
-    check.not_empty(argument, *tensor);
+    check.check_not_empty(argument, *tensor);
     TORCH_CHECK(tensor->sym_size(-1) == 64 || tensor->sym_size(-1) == 128, check.op(),
                 ": the last dimension of ", argument, " must be 64 or 128, but got shape ",
                 tensor->sym_sizes());
@@ -232,18 +229,18 @@ void check_query_and_key(const Checks& check, const Tensor& query, const Tensor&
   const std::int64_t heads = layout == "BNSD" ? 1 : rank - 2;
   c10::SymDimVector shape(query.sym_sizes());
   shape[heads] = key.sym_size(heads);
-  check.shape("key", key, {shape});
+  check.check_shape("key", key, {shape});
   shape[heads] = 1;
   shape.back() = shape.back().min(cos.sym_size(-1));
   const std::int64_t batch = layout == "SBND" ? 1 : 0;
   if (is_chip(Generation::k950) && rank == 4 && cos.sym_size(batch) == 1) shape[batch] = 1;
-  check.shape("cos", cos, {shape});
-  check.shape("sin", sin, {shape});
+  check.check_shape("cos", cos, {shape});
+  check.check_shape("sin", sin, {shape});
 }
 
 void rotate_in_place(const Tensor& query, const Tensor& key, const Tensor& cos, const Tensor& sin,
                      std::string_view layout, std::string_view mode) {
-  const Checks check("npu_apply_rotary_pos_emb", "query", query);
+  const Call check("npu_apply_rotary_pos_emb", "query", query);
   check_query_and_key(check, query, key, cos, sin, layout, mode);
   if (query.is_meta()) return;
   if (layout != "BSND" && layout != "BSH" && layout != "TND" && layout != "BNSD" &&

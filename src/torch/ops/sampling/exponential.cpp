@@ -11,7 +11,7 @@ namespace {
 
 Results sim_exponential(const Call& call) {
   const at::Tensor self = call.tensor("self", kFloats);
-  call.rank("self", 0, 8);
+  call.tensor("self", {}, 0, 8);
   const double rate = call.real("lambd");
   TORCH_CHECK(rate > 0, call.op(), " expects lambd > 0.0, but found lambd=", rate);
   if (std::isinf(rate)) {
@@ -22,7 +22,7 @@ Results sim_exponential(const Call& call) {
   return {};
 }
 
-const ComposedOperators kOperators{
+const Operators kOperators{
     {.schema = "npu_sim_exponential_(Tensor(a!) self, float lambd=1, *, Generator? generator=None) "
                "-> Tensor(a!)",
      .run = sim_exponential,

@@ -6,7 +6,6 @@
 
 #include "chip/chip.h"
 #include "support/integers.h"
-#include "torch/ops/core/argument_hazards.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/core/steps.h"
@@ -15,15 +14,14 @@
 namespace foothill::npu::next_tokens {
 namespace {
 
-using at::Tensor;
 using namespace serving;
 
 constexpr std::int64_t kMostK = 1024;
 
 Tensor logits_of(const Call& call) {
   Tensor logits = call.tensor("logits", kFloats, 2);
-  TORCH_CHECK(logits.sym_size(1) > 0, call.op(), ": logits must have columns, but got shape ",
-              logits.sym_sizes());
+  call.require(logits.sym_size(1) > 0, "logits must have columns, but got shape ",
+               logits.sym_sizes());
   return logits;
 }
 
@@ -31,8 +29,7 @@ Results top_k_top_p(const Call& call) {
   const Tensor logits = logits_of(call);
   const Tensor p = call.shaped("p", {logits.scalar_type()}, {{logits.sym_size(0)}});
   const Tensor k = call.shaped("k", {at::kInt}, {{logits.sym_size(0)}});
-  TORCH_CHECK(p.defined() || k.defined(), call.op(),
-              ": p or k must be a tensor, but both are None");
+  call.require(p.defined() || k.defined(), "p or k must be a tensor, but both are None");
   const Tensor out = call.empty(logits.sym_sizes(), logits.scalar_type());
   if (!call.has_values()) return {out};
 
@@ -204,8 +201,8 @@ void advance_speculatively(const Call& call, Batch& batch, std::int64_t width) {
   for (std::int64_t row = 0; row < std::ssize(accepted); ++row) {
     const auto sampled = std::span(batch.sampled).subspan(row * width, width);
     const auto end = std::ranges::find(sampled, -1);
-    TORCH_CHECK(end != sampled.begin(), call.op(), ": each row of sampled_token_ids must start ",
-                "with a token, but got -1 in row ", row);
+    call.require(end != sampled.begin(), "each row of sampled_token_ids must start ",
+                 "with a token, but got -1 in row ", row);
     for (std::int64_t j = 0, i = row * width; j < width; ++j, ++i) {
       batch.tokens[i] = j == 0 ? end[-1] : guesses[row * (width - 1) + j - 1];
       batch.positions[i] += accepted[row] + 1;
@@ -222,8 +219,8 @@ Results advance_step_flashattn(const Call& call) {
                                           : call.integer("num_queries", 1, sequences - 1);
   const c10::SymInt width =
       speculates ? call.tensor("spec_token", {at::kLong}, 2).sym_size(1) + 1 : 1;
-  TORCH_CHECK(call.given("accepted_num") == speculates, call.op(),
-              ": spec_token and accepted_num must be given together, but got only one");
+  call.require(call.given("accepted_num") == speculates,
+               "spec_token and accepted_num must be given together, but got only one");
   call.shaped("spec_token", {}, {{sequences, width - 1}});
   call.shaped("accepted_num", {at::kLong}, {{sequences}});
   call.shaped("sampled_token_ids", {at::kLong}, {{queries, width}});
@@ -245,7 +242,7 @@ Results advance_step_flashattn(const Call& call) {
   return {};
 }
 
-const ComposedOperators kNextTokens{
+const Operators kNextTokens{
     {.schema = "npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor",
      .run = top_k_top_p},
     {.schema = "npu_top_k_top_p_sample(Tensor logits, Tensor top_k, Tensor top_p, Tensor? q=None, "

@@ -6,8 +6,6 @@
 #include <array>
 
 #include "support/integers.h"
-#include "torch/ops/core/argument_hazards.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/core/steps.h"
@@ -16,7 +14,6 @@
 namespace foothill::npu::token_windows {
 namespace {
 
-using at::Tensor;
 using attention::Span;
 using namespace serving;
 
@@ -54,7 +51,7 @@ struct Windows {
 struct Masked {
   explicit Masked(const Call& call)
       : input(call.tensor("input", kHalves, 3)), windows{input.sym_size(0)} {
-    require_950(call.checks());
+    call.require_chip(Chips::kOnly950, "this operator");
     weight =
         call.shaped("weight", {input.scalar_type()}, {{kTaps, input.sym_size(2)}}).to(at::kFloat);
     mask = call.shaped("mask", {at::kBool}, {{input.sym_size(1), input.sym_size(0)}});
@@ -135,8 +132,8 @@ class Continued {
   std::int64_t entry(std::int64_t sequence, std::int64_t column) const {
     if (!call_.given("cache_indices")) return sequence;
     const std::int64_t columns = std::ssize(lines_) / std::ssize(sequences_);
-    TORCH_CHECK(column < columns, call_.op(), ": cache_indices must have a column for block ",
-                column, ", but got ", columns);
+    call_.require(column < columns, "cache_indices must have a column for block ", column,
+                  ", but got ", columns);
     return lines_[sequence * columns + column];
   }
 
@@ -154,8 +151,8 @@ class Continued {
     const bool fresh = !computed_.empty() && computed_[i] == 0;
     const std::int64_t spare = state.size(0) - (kTaps - 1);
     const std::int64_t skipped = fresh ? 0 : accepted_.empty() ? spare : accepted_[i] - 1;
-    TORCH_CHECK(skipped >= 0 && skipped <= spare, call_.op(),
-                ": num_accepted_tokens must be from 1 to ", spare + 1, ", but got ", skipped + 1);
+    call_.require(skipped >= 0 && skipped <= spare, "num_accepted_tokens must be from 1 to ",
+                  spare + 1, ", but got ", skipped + 1);
     const Tensor before = state.narrow(0, 0, skipped + kTaps - 1);
     const Tensor history = at::cat({fresh ? before.new_zeros(before.sizes()) : before, tokens});
     writes_.emplace_back(line(i, by_blocks() ? blocks_[1][i] : 0),
@@ -204,21 +201,21 @@ void report_unsupported(const Call& call) {
 }
 
 Results fused_causal_conv1d(const Call& call) {
-  require_950(call.checks());
-  call.rank("x", 2, 3);
+  call.require_chip(Chips::kOnly950, "this operator");
+  call.tensor("x", {}, 2, 3);
   const Tensor x = call.tensor("x", kHalves);
-  call.checks().not_empty("x", x);
+  call.check_not_empty("x", x);
   const c10::SymInt width = x.sym_size(-1);
-  TORCH_CHECK(width >= 64 && width <= 16384 && width % 16 == 0, call.op(),
-              ": the last dimension of x must be a multiple of 16 from 64 to 16384, but got ",
-              width);
+  call.require(width >= 64 && width <= 16384 && width % 16 == 0,
+               "the last dimension of x must be a multiple of 16 from 64 to 16384, but got ",
+               width);
   call.shaped("weight", {x.scalar_type()}, {{kTaps, width}});
   const Tensor states = call.tensor("conv_states", {x.scalar_type()}, 3);
   call.shaped("conv_states", {}, {{states.sym_size(0), states.sym_size(1).max(kTaps - 1), width}});
   call.mode("residual_connection", {0, 1});
   if (x.dim() == 2) call.needed("query_start_loc");
   if (call.given("query_start_loc"))
-    call.checks().not_empty("query_start_loc", call.tensor("query_start_loc"));
+    call.check_not_empty("query_start_loc", call.tensor("query_start_loc"));
   const bool by_blocks = std::ranges::any_of(Continued::kBlockArguments,
                                              [&](const char* name) { return call.given(name); });
   if (by_blocks || call.word("conv_mode", {"default", "pangu"}) == "pangu")
@@ -256,7 +253,7 @@ struct Compression {
   void for_each(const Call& call, const Visit& visit) const {
     const std::int64_t tokens = call.tensor("input").sym_size(0).guard_int(__FILE__, __LINE__);
     for (const Span span : attention::packed_spans(
-             call.checks(), "actual_seq_len", call.integers("actual_seq_len"), tokens, false)) {
+             call, "actual_seq_len", call.integers("actual_seq_len"), tokens, false)) {
       if (span.count >= size) visit(span, Windows{(span.count - size) / stride + 1, stride});
     }
   }
@@ -318,18 +315,18 @@ Results nsa_compress_infer(const Call& call) {
     for (std::int64_t j = lengths[i] - in.size; j < lengths[i]; ++j)
       sources.push_back(table.slot(i, j));
   }
-  check_range(call.op(), "slot_mapping", targets, kNoSlot, cache.size(0) - 1);
+  call.check_range("slot_mapping", targets, kNoSlot, cache.size(0) - 1);
   const Tensor sums = Windows{std::ssize(targets), in.size}.sums(
       load_rows(pages, sources).to(at::kFloat), in.weight);
   store_rows(cache.unsqueeze(0), targets, sums.to(in.dtype));
   return {};
 }
 
-const ComposedOperators kWindows{
+const Operators kWindows{
     {.schema =
          "npu_masked_causal_conv1d(Tensor input, Tensor weight, *, Tensor? mask=None) -> Tensor",
      .run = masked_causal_conv1d,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema = "npu_masked_causal_conv1d_backward(Tensor grad_output, Tensor input, Tensor weight, "
                "*, Tensor? mask=None) -> (Tensor, Tensor)",
      .run = masked_causal_conv1d_backward},
@@ -354,7 +351,7 @@ const ComposedOperators kWindows{
     {.schema = "npu_nsa_compress(Tensor input, Tensor weight, int compress_block_size, int "
                "compress_stride, *, int[]? actual_seq_len=None) -> Tensor",
      .run = nsa_compress,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema =
          "npu_nsa_compress_grad(Tensor grad, Tensor input, Tensor weight, int compress_block_size, "
          "int compress_stride, *, int[]? actual_seq_len=None) -> (Tensor, Tensor)",

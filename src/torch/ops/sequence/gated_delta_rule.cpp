@@ -7,8 +7,6 @@
 #include <cmath>
 
 #include "support/integers.h"
-#include "torch/ops/core/argument_hazards.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/core/steps.h"
 #include "torch/ops/kv_cache/pages.h"
@@ -16,7 +14,6 @@
 namespace foothill::npu::delta_rules {
 namespace {
 
-using at::Tensor;
 using attention::Span;
 using namespace serving;
 
@@ -34,8 +31,8 @@ class Operands {
         value_(call.tensor("value", {at::kBFloat16}, 3)),
         beta_(call.shaped("beta", {at::kBFloat16}, {{query_.sym_size(0), value_.sym_size(1)}})),
         g_(call.shaped("g", {at::kFloat}, {{query_.sym_size(0), value_.sym_size(1)}})) {
-    call.checks().not_empty("query", query_);
-    call.checks().not_empty("value", value_);
+    call.check_not_empty("query", query_);
+    call.check_not_empty("value", value_);
     const c10::SymInt heads = value_.sym_size(1);
     call.shaped("value", {}, {{query_.sym_size(0), heads, value_.sym_size(2)}});
     TORCH_CHECK(heads <= most_heads && heads % query_.sym_size(1) == 0, call.op(), ": value must ",
@@ -101,7 +98,8 @@ Results chunk_gated_delta_rule(const Call& call) {
   const Tensor initial =
       call.shaped("initial_state", {at::kBFloat16, at::kFloat},
                   {in.state_sizes(call.tensor("actual_seq_lengths").sym_size(0))});
-  if (initial.scalar_type() == at::kFloat) require_950(call.checks(), "a float32 initial_state");
+  if (initial.scalar_type() == at::kFloat)
+    call.require_chip(Chips::kOnly950, "a float32 initial_state");
   const Tensor states = call.empty(initial.sym_sizes(), initial.scalar_type());
   if (!call.has_values()) return {in.out, states};
 
@@ -164,7 +162,7 @@ Results recurrent_gated_delta_rule(const Call& call) {
   return results;
 }
 
-const ComposedOperators kDeltaRules{
+const Operators kDeltaRules{
     {.schema = "npu_chunk_gated_delta_rule(Tensor query, Tensor key, Tensor value, *, Tensor? "
                "beta=None, Tensor? initial_state=None, Tensor? actual_seq_lengths=None, float? "
                "scale=None, Tensor? g=None) -> (Tensor, Tensor)",

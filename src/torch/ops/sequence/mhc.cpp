@@ -4,22 +4,18 @@
 
 #include <optional>
 
-#include "torch/ops/core/argument_hazards.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/gradient.h"
 #include "torch/ops/core/operator.h"
 
 namespace foothill::npu::hyper_connections {
 namespace {
 
-using at::Tensor;
-
 /// An argument of shape `(T, n, D)` or `(B, S, n, D)`, and the shapes that follow from it.
 class Streams {
  public:
   Streams(const Call& call, const char* name, Dtypes dtypes) : call_(call) {
-    require_950(call.checks());
-    call.rank(name, 3, 4);
+    call.require_chip(Chips::kOnly950, "this operator");
+    call.tensor(name, {}, 3, 4);
     x_ = call.tensor(name, dtypes);
     for (const c10::SymInt& size : leading()) tokens *= size;
     n = x_.sym_size(-2);
@@ -30,9 +26,9 @@ class Streams {
 
   /// Only npu_mhc_post takes any number of streams, or no elements.
   void check_sizes(const char* name) const {
-    call_.checks().not_empty(name, x_);
-    TORCH_CHECK(n == 4 || n == 6 || n == 8, call_.op(), ": the second last dimension of ", name,
-                " must be 4, 6 or 8, but got shape ", x_.sym_sizes());
+    call_.check_not_empty(name, x_);
+    call_.require(n == 4 || n == 6 || n == 8, "the second last dimension of ", name,
+                  " must be 4, 6 or 8, but got shape ", x_.sym_sizes());
   }
 
   /// An argument with `tail` for each token, as float32 with one dimension of tokens.
@@ -74,9 +70,8 @@ struct Mixing {
         has_res(alpha.sym_size(0) == 3),
         gamma(call.shaped("gamma", {at::kFloat}, {{x.n, x.width}})) {
     x.check_sizes("x");
-    TORCH_CHECK(x.width <= 16384 && x.width % 16 == 0, call.op(),
-                ": the last dimension of x must be a multiple of 16 up to 16384, but got ",
-                x.width);
+    call.require(x.width <= 16384 && x.width % 16 == 0,
+                 "the last dimension of x must be a multiple of 16 up to 16384, but got ", x.width);
     sizes = {x.n, x.n};
     if (has_res) sizes.push_back(x.n * x.n);
     count = has_res ? x.n * (x.n + 2) : x.n * 2;
@@ -183,15 +178,14 @@ Results mhc_post(const Call& call) {
 void check_post_backward(const Call& call) {
   const Tensor x = call.tensor("x");
   const c10::ScalarType post = call.tensor("h_post").scalar_type();
-  TORCH_CHECK(x.scalar_type() == at::kHalf || x.scalar_type() == at::kBFloat16, call.op(),
-              ": x dtype must be FLOAT16 or BFLOAT16, but got ", dtype_name(x.scalar_type()));
-  TORCH_CHECK(post == at::kFloat, call.op(), ": h_post dtype must be FLOAT32, but got ",
-              dtype_name(post));
-  TORCH_CHECK(x.dim() == 3 || x.dim() == 4, call.op(), ": x dim must be 3 or 4, but got ", x.dim());
+  call.require(x.scalar_type() == at::kHalf || x.scalar_type() == at::kBFloat16,
+               "x dtype must be FLOAT16 or BFLOAT16, but got ", dtype_name(x.scalar_type()));
+  call.require(post == at::kFloat, "h_post dtype must be FLOAT32, but got ", dtype_name(post));
+  call.require(x.dim() == 3 || x.dim() == 4, "x dim must be 3 or 4, but got ", x.dim());
   const Tensor dy = call.tensor("grad_y");
-  TORCH_CHECK(dy.sym_sizes() == x.sym_sizes(), call.op(), ": grad_y shape must be the same as x ",
-              "shape, but got ", dy.sym_sizes(), " and ", x.sym_sizes());
-  call.checks().not_empty("x", x);
+  call.require(dy.sym_sizes() == x.sym_sizes(), "grad_y shape must be the same as x ",
+               "shape, but got ", dy.sym_sizes(), " and ", x.sym_sizes());
+  call.check_not_empty("x", x);
   c10::SymDimVector square(x.sym_sizes());
   square.back() = x.sym_size(-2);
   const Tensor res = call.tensor("h_res");
@@ -272,11 +266,10 @@ Results mhc_sinkhorn_backward(const Call& call) {
   const Tensor sums = call.tensor("sum", {at::kFloat});
   const c10::SymInt per_step = dy.tokens * kPaddedRow;
   const std::int64_t count = (sums.sym_numel() / per_step).guard_int(__FILE__, __LINE__);
-  TORCH_CHECK(count > 0 && count % 2 == 0 && sums.sym_numel() == per_step * count &&
-                  results.sym_numel() == sums.sym_numel() * dy.n,
-              call.op(),
-              ": norm and sum must be those that npu_mhc_sinkhorn gives with out_flag=1, ",
-              "but got shapes ", results.sym_sizes(), " and ", sums.sym_sizes());
+  call.require(count > 0 && count % 2 == 0 && sums.sym_numel() == per_step * count &&
+                   results.sym_numel() == sums.sym_numel() * dy.n,
+               "norm and sum must be those that npu_mhc_sinkhorn gives with out_flag=1, ",
+               "but got shapes ", results.sym_sizes(), " and ", sums.sym_sizes());
   const Steps steps(dy, results.contiguous(), sums.contiguous());
   Tensor gradient = dy.values;
   for (std::int64_t step = count - 1; step >= 0; --step) {
@@ -286,13 +279,12 @@ Results mhc_sinkhorn_backward(const Call& call) {
   return {dy.result(gradient)};
 }
 
-const ComposedOperators kOperators{
+const Operators kOperators{
     {.schema = "npu_mhc_pre(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? "
                "gamma=None, float norm_eps=1e-6, float hc_eps=1e-6, int out_flag=0, int "
                "inner_precise=0) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
      .run = mhc_pre,
-     .autograd = true,
-     .statistics = {3, 4, 5}},
+     .gradient = Autodiff{.statistics = {3, 4, 5}}},
     {.schema = "npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in, Tensor "
                "grad_h_post, Tensor grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre, Tensor "
                "h_post, Tensor? gamma=None, float hc_eps=1e-6, Tensor? grad_x_post=None) -> "
@@ -300,15 +292,14 @@ const ComposedOperators kOperators{
      .run = mhc_pre_backward},
     {.schema = "npu_mhc_post(Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post) -> Tensor",
      .run = mhc_post,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema = "npu_mhc_post_backward(Tensor grad_y, Tensor x, Tensor? h_res, Tensor h_out, Tensor "
                "h_post) -> (Tensor, Tensor, Tensor, Tensor)",
      .run = mhc_post_backward},
     {.schema = "npu_mhc_sinkhorn(Tensor x, *, float eps=1e-6, SymInt num_iters=20, int out_flag=0) "
                "-> (Tensor, Tensor, Tensor)",
      .run = mhc_sinkhorn,
-     .autograd = true,
-     .statistics = {1, 2}},
+     .gradient = Autodiff{.statistics = {1, 2}}},
     {.schema = "npu_mhc_sinkhorn_backward(Tensor grad_y, Tensor norm, Tensor sum) -> Tensor",
      .run = mhc_sinkhorn_backward},
 };

@@ -3,14 +3,12 @@
 #include <algorithm>
 
 #include "support/integers.h"
-#include "torch/ops/core/argument_hazards.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/sparse_attention/selection.h"
 
 namespace foothill::npu::chosen_blocks {
 namespace {
 
-using at::Tensor;
 using attention::Span;
 using namespace serving;
 
@@ -26,8 +24,8 @@ class BlockSparse {
     key = call.tensor("key", {query.scalar_type()}, query.dim());
     const std::int64_t key_heads = call.integer("num_key_value_heads", 1);
     const c10::SymInt width = query.sym_size(-1);
-    TORCH_CHECK(width == 128 || (width == 64 && !call.has("d_out")), call.op(), ": a head must be ",
-                "128 wide, or in the forward pass 64, but got ", width);
+    call.require(width == 128 || (width == 64 && !call.has("d_out")), "a head must be ",
+                 "128 wide, or in the forward pass 64, but got ", width);
     TORCH_CHECK(query.sym_size(1) > 0 && query.sym_size(1) % key_heads == 0, call.op(),
                 ": num_key_value_heads must divide ", "the ", query.sym_size(1),
                 " heads of query, but got ", key_heads);
@@ -44,8 +42,8 @@ class BlockSparse {
     const bool has_lengths =
         packed_ || call.given("actual_seq_lengths") || call.given("actual_seq_lengths_kv");
     for (const char* name : {"actual_seq_lengths", "actual_seq_lengths_kv"}) {
-      TORCH_CHECK(call.given(name) == has_lengths, call.op(), ": ", name, " must be specified in ",
-                  "the layout TND, and whenever the other lengths are, but got none");
+      call.require(call.given(name) == has_lengths, name, " must be specified in ",
+                   "the layout TND, and whenever the other lengths are, but got none");
     }
   }
 
@@ -121,8 +119,8 @@ class BlockSparse {
 
 Results block_sparse_attention(const Call& call) {
   const BlockSparse in(call);
-  TORCH_CHECK(call.mode("inner_precise", {0, 1}) == 0 || in.query.scalar_type() == at::kHalf,
-              call.op(), ": with bfloat16, inner_precise must be 0, but got 1");
+  call.require(call.mode("inner_precise", {0, 1}) == 0 || in.query.scalar_type() == at::kHalf,
+               "with bfloat16, inner_precise must be 0, but got 1");
   const bool returns_lse =
       call.given("softmax_lse_flag") && call.mode("softmax_lse_flag", {0, 1}) == 1;
   const Tensor out = call.zeros(in.query.sym_sizes(), in.query.scalar_type());
@@ -180,11 +178,10 @@ c10::SymDimVector check_nsa(const Call& call) {
   const c10::SymInt width = query.sym_size(2);
   const std::int64_t heads = call.integer("head_num", 1);
   call.shaped("query", {}, {{tokens, heads, width}});
-  TORCH_CHECK(value.sym_size(1) > 0 && heads % value.sym_size(1) == 0 && value.sym_size(2) > 0 &&
-                  value.sym_size(2) <= width,
-              call.op(),
-              ": the heads of value must divide those of query and be no wider, but got shapes ",
-              value.sym_sizes(), " and ", query.sym_sizes());
+  call.require(value.sym_size(1) > 0 && heads % value.sym_size(1) == 0 && value.sym_size(2) > 0 &&
+                   value.sym_size(2) <= width,
+               "the heads of value must divide those of query and be no wider, but got shapes ",
+               value.sym_sizes(), " and ", query.sym_sizes());
   call.shaped("key", {query.scalar_type()}, {{value.sym_size(0), value.sym_size(1), width}});
   call.shaped("topk_indices", {at::kInt},
               {{tokens, value.sym_size(1), call.integer("select_block_count", 1)}});
@@ -204,7 +201,7 @@ Selection nsa_selection(const Call& call, const Tensor& out, const Tensor& max, 
 
 void run_nsa(const Call& call, const Selection& selection) {
   const auto sequences = [&](const char* name, const Tensor& tensor) {
-    return attention::packed_spans(call.checks(), name, call.integers(name), tensor.size(1), false);
+    return attention::packed_spans(call, name, call.integers(name), tensor.size(1), false);
   };
   const std::vector<Span> queries = sequences("actual_seq_qlen", selection.query);
   const std::vector<Span> keys = sequences("actual_seq_kvlen", selection.key);
@@ -252,13 +249,15 @@ Results nsa_select_attention_grad(const Call& call) {
                            [](const Tensor& x) { return x.unsqueeze(0); });
 }
 
-const ComposedOperators kChosenBlocks{
+const Operators kChosenBlocks{
     {.schema = "npu_block_sparse_attention(Tensor query, Tensor key, Tensor value, Tensor "
                "block_sparse_mask, int[] block_shape, *, str q_input_layout='TND', str "
                "kv_input_layout='TND', int num_key_value_heads=1, float scale_value=0.0, int "
                "inner_precise=1, int[]? actual_seq_lengths=None, int[]? "
                "actual_seq_lengths_kv=None, int? softmax_lse_flag=0) -> (Tensor, Tensor)",
      .run = block_sparse_attention,
+     .gradient = Backward{"npu_block_sparse_attention_backward", "query, key, value",
+                          "d_out=grad, attention_out=result0, softmax_lse=result1"},
      .tuned = true},
     {.schema = "npu_block_sparse_attention_backward(Tensor d_out, Tensor query, Tensor key, Tensor "
                "value, Tensor attention_out, Tensor softmax_lse, Tensor block_sparse_mask, int[]? "
@@ -272,6 +271,9 @@ const ComposedOperators kChosenBlocks{
                "select_block_count, *, Tensor? atten_mask=None, int[]? actual_seq_qlen=None, "
                "int[]? actual_seq_kvlen=None) -> (Tensor, Tensor, Tensor)",
      .run = nsa_select_attention,
+     .gradient =
+         Backward{"npu_nsa_select_attention_grad", "query, key, value",
+                  "grad=grad, attention_out=result0, softmax_max=result1, softmax_sum=result2"},
      .tuned = true,
      .lacks = "atten_mask"},
     {.schema = "npu_nsa_select_attention_grad(Tensor grad, Tensor query, Tensor key, Tensor value, "

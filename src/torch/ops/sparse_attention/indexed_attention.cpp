@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "support/integers.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/sparse_attention/selection.h"
@@ -12,7 +11,6 @@
 namespace foothill::npu::indexed_attention {
 namespace {
 
-using at::Tensor;
 using attention::Span;
 using namespace serving;
 
@@ -45,16 +43,16 @@ struct Operands {
     }
     query = call.tensor("query", dtypes, packed ? 3 : 4);
     key = call.tensor("key", {query.scalar_type()}, packed && !paged ? 3 : 4);
-    call.checks().not_empty("query", query);
-    call.checks().not_empty("key", key);
+    call.check_not_empty("query", query);
+    call.check_not_empty("key", key);
     call.shaped("query", {}, {per_query({query.sym_size(-2), width})});
     call.shaped("key", {}, {per_key({1, width})});
     if (!packed && !paged) call.shaped("key", {}, {{query.sym_size(0), key.sym_size(1), 1, width}});
     TORCH_CHECK(!paged || (key.sym_size(1) % 16 == 0 && key.sym_size(1) <= 1024), call.op(),
                 ": a block of key must hold a multiple of 16 tokens up to 1024, but got ",
                 key.sym_size(1));
-    TORCH_CHECK(call.given("block_table") == paged, call.op(),
-                ": block_table goes with the layout PA_BSND, but got only one of them");
+    call.require(call.given("block_table") == paged,
+                 "block_table goes with the layout PA_BSND, but got only one of them");
     if (packed) call.needed(names.query_lengths);
     if (packed || paged) call.needed(names.key_lengths);
     call.tensor(names.query_lengths, {at::kInt}, 1);
@@ -85,8 +83,7 @@ class Sequences {
   Sequences(const Call& call, const Names& names, const Operands& in) : in_(in) {
     const auto spans = [&](const char* name, const Tensor& tensor) {
       if (!in.packed) return padded_spans(call, name, tensor.size(0), tensor.size(1));
-      return attention::packed_spans(call.checks(), name, call.integers(name), tensor.size(0),
-                                     true);
+      return attention::packed_spans(call, name, call.integers(name), tensor.size(0), true);
     };
     queries = spans(names.query_lengths, in.query);
     if (in.paged) table_.emplace(call, "block_table", in.key, std::ssize(queries));
@@ -115,7 +112,7 @@ class Sequences {
 
 Tensor indexer_weights(const Call& call, const Operands& in) {
   const c10::SymInt heads = in.query.sym_size(-2);
-  TORCH_CHECK(heads <= 64, call.op(), ": query must have at most 64 heads, but got ", heads);
+  call.require(heads <= 64, "query must have at most 64 heads, but got ", heads);
   if (!in.query.is_floating_point())
     return call.shaped("weights", kHalves, {in.per_query({heads})});
   return call.shaped("weights", {in.query.scalar_type(), at::kFloat}, {in.per_query({heads})});
@@ -129,8 +126,8 @@ Results lightning_indexer(const Call& call) {
                                 : Operands(call, kOfIndexer, kHalves, 128);
   const c10::SymInt heads = in.query.sym_size(-2);
   const std::int64_t count = call.integer("sparse_count", 1, quantized ? 2048 : 8192);
-  TORCH_CHECK(count <= 2048 || count % 1024 == 0, call.op(),
-              ": a sparse_count above 2048 must be a multiple of 1024, but got ", count);
+  call.require(count <= 2048 || count % 1024 == 0,
+               "a sparse_count above 2048 must be a multiple of 1024, but got ", count);
   const Tensor weights = indexer_weights(call, in);
   Tensor query_scale, key_scale;
   if (quantized) {
@@ -184,7 +181,7 @@ Results lightning_indexer(const Call& call) {
 Results lightning_indexer_grad(const Call& call) {
   const Operands in(call, kOfIndexerGradient, kHalves, 128);
   const Tensor weights = indexer_weights(call, in);
-  call.rank("dy", 1, 4);
+  call.tensor("dy", {}, 1, 4);
   const c10::SymInt count = call.tensor("dy").sym_size(-1);
   const auto per_choice = [&](const char* name, Dtypes dtypes) {
     return call.shaped(name, dtypes, {in.per_query({1, count}), in.per_query({count})})
@@ -232,18 +229,17 @@ class SparseAttention {
     const c10::ScalarType dtype = in.query.scalar_type();
     const std::int64_t heads = in.query.sym_size(-2).guard_int(__FILE__, __LINE__);
     const bool any_heads = is_chip(Generation::k950);
-    TORCH_CHECK(heads <= 128 && (any_heads || 128 % heads == 0), call.op(),
-                ": the heads of query must ", any_heads ? "be at most" : "divide", " 128, but got ",
-                heads);
-    TORCH_CHECK(call.given("query_rope") == call.given("key_rope"), call.op(),
-                ": query_rope and key_rope must be given together, but got only one");
+    call.require(heads <= 128 && (any_heads || 128 % heads == 0), "the heads of query must ",
+                 any_heads ? "be at most" : "divide", " 128, but got ", heads);
+    call.require(call.given("query_rope") == call.given("key_rope"),
+                 "query_rope and key_rope must be given together, but got only one");
     if (call.given("attention_mode")) call.mode("attention_mode", {0, 2});
     call.shaped("value", {dtype}, {in.key.sym_sizes()});
     call.shaped("query_rope", {dtype}, {in.per_query({heads, kRopeWidth})});
     call.shaped("key_rope", {dtype}, {in.per_key({1, kRopeWidth})});
     const Tensor indices = call.tensor("sparse_indices", {at::kInt}, in.query.dim());
     call.shaped("sparse_indices", {}, {in.per_query({1, indices.sym_size(-1)})});
-    call.checks().not_empty("sparse_indices", indices);
+    call.check_not_empty("sparse_indices", indices);
   }
 
   /// The axis of the one key head comes before that of the tokens.
@@ -297,7 +293,7 @@ Results sparse_flash_attention(const Call& call) {
   const SparseAttention sparse(call, kOfAttention);
   const Tensor& query = sparse.in.query;
   if (call.shaped("sinks", {at::kFloat}, {{query.sym_size(-2)}}).defined())
-    require_950(call.checks(), "sinks");
+    call.require_chip(Chips::kOnly950, "sinks");
   const Tensor out = call.zeros(query.sym_sizes(), query.scalar_type());
   const Tensor max = call.empty(sparse.statistics_sizes(), at::kFloat).fill_(kNothing);
   const Tensor sum = call.zeros(max.sym_sizes(), at::kFloat);
@@ -311,8 +307,8 @@ Results sparse_flash_attention_grad(const Call& call) {
   const Tensor& query = sparse.in.query;
   const Tensor dy = call.shaped("d_out", {query.scalar_type()}, {query.sym_sizes()});
   const Tensor out = call.shaped("out", {query.scalar_type()}, {query.sym_sizes()});
-  TORCH_CHECK(call.tensor("softmax_max").sym_numel() > 0, call.op(), ": softmax_max is empty. ",
-              "Call the forward operator with return_softmax_lse=True");
+  call.require(call.tensor("softmax_max").sym_numel() > 0, "softmax_max is empty. ",
+               "Call the forward operator with return_softmax_lse=True");
   const Tensor max = call.shaped("softmax_max", {at::kFloat}, {sparse.statistics_sizes()});
   const Tensor sum = call.shaped("softmax_sum", {at::kFloat}, {max.sym_sizes()});
   Selection selection;
@@ -333,13 +329,19 @@ Results sparse_flash_attention_grad(const Call& call) {
           rounded("key_rope", sums.key, kLatentWidth)};
 }
 
-const ComposedOperators kIndexed{
+void refuse_pages(const Call& call, const Results& /*results*/, BackwardCall& backward) {
+  if (call.given("block_table")) backward.refuse("there is no gradient with a block_table");
+}
+
+const Operators kIndexed{
     {.schema = "npu_lightning_indexer(Tensor query, Tensor key, Tensor weights, *, Tensor? "
                "actual_seq_lengths_query=None, Tensor? actual_seq_lengths_key=None, Tensor? "
                "block_table=None, str layout_query=\"BSND\", str layout_key=\"BSND\", int "
                "sparse_count=2048, int sparse_mode=3, int pre_tokens=9223372036854775807, int "
                "next_tokens=9223372036854775807, bool return_value=False) -> (Tensor, Tensor)",
-     .run = lightning_indexer},
+     .run = lightning_indexer,
+     .gradient = Backward{"npu_lightning_indexer_grad", "query, key, weights",
+                          "dy=grad1, sparse_indices=result0, layout=layout_query", refuse_pages}},
     {.schema = "npu_lightning_indexer_grad(Tensor query, Tensor key, Tensor dy, Tensor "
                "sparse_indices, Tensor weights, Tensor? actual_seq_lengths_query=None, Tensor? "
                "actual_seq_lengths_key=None, str? layout=\"BSND\", int? sparse_mode=3, int? "
@@ -364,6 +366,13 @@ const ComposedOperators kIndexed{
                "attention_mode=0, bool return_softmax_lse=False, Tensor? sinks=None) -> (Tensor, "
                "Tensor, Tensor)",
      .run = sparse_flash_attention,
+     .gradient =
+         Backward{
+             "npu_sparse_flash_attention_grad", "query, key, value, query_rope, key_rope",
+             "d_out=grad, out=result0, softmax_max=result1, softmax_sum=result2, "
+             "layout=layout_query, "
+             "actual_seq_qlen=actual_seq_lengths_query, actual_seq_kvlen=actual_seq_lengths_kv",
+             refuse_pages},
      .tuned = true},
     {.schema = "npu_sparse_flash_attention_grad(Tensor query, Tensor key, Tensor value, Tensor "
                "sparse_indices, Tensor d_out, Tensor out, Tensor softmax_max, Tensor softmax_sum, "

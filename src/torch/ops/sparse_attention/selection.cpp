@@ -10,7 +10,7 @@ namespace foothill::npu::serving {
 Integers chosen_tokens(const Call& call, const char* name, const at::Tensor& blocks,
                        std::int64_t block_size, std::int64_t tokens, std::int64_t visible) {
   const Integers listed = integers_of(blocks);
-  check_range(call.op(), name, listed, -1, ceil_div(tokens, block_size) - 1);
+  call.check_range(name, listed, -1, ceil_div(tokens, block_size) - 1);
   Integers chosen;
   for (const std::int64_t block : listed) {
     if (block < 0) continue;

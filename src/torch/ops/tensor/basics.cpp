@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <tuple>
 
-#include "torch/ops/core/argument_hazards.h"
 #include "torch/ops/core/bits.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/kernel_call.h"
@@ -14,8 +13,6 @@
 
 namespace foothill::npu::basics {
 namespace {
-
-using at::Tensor;
 
 constexpr Dtypes kNoBFloat16 = {at::kFloat, at::kHalf};
 /// For arguments that make a result larger.
@@ -29,8 +26,7 @@ constexpr std::int64_t kMostRank = 8;
 Results linear(const Call& call) {
   const Tensor input =
       call.tensor("input", {at::kFloat, at::kHalf, at::kBFloat16, at::kInt, at::kChar}, 2);
-  TORCH_CHECK_NOT_IMPLEMENTED(input.is_floating_point(), call.op(),
-                              ": an integer input is not implemented");
+  call.implemented(input.is_floating_point(), "an integer input");
   const Tensor weight = call.tensor("weight", {input.scalar_type()}, 2);
   call.shaped("weight", {}, {{weight.sym_size(0), input.sym_size(1)}});
   const Tensor bias = call.shaped("bias", {input.scalar_type()}, {{weight.sym_size(0)}});
@@ -40,12 +36,12 @@ Results linear(const Call& call) {
 Results batch_matmul(const Call& call) {
   const Tensor self = call.tensor("self", {at::kFloat, at::kHalf, at::kInt});
   const Tensor mat2 = call.tensor("mat2", {self.scalar_type()});
-  call.rank("self", 2, kMostRank);
-  call.rank("mat2", 2, kMostRank);
-  TORCH_CHECK_NOT_IMPLEMENTED(!call.given("output_sizes"), call.op(),
-                              ": output_sizes is not implemented, and must be []");
-  TORCH_CHECK(self.sym_size(-1) == mat2.sym_size(-2), call.op(), ": mat2 must have a row for each ",
-              "column of self, but got ", self.sym_sizes(), " and ", mat2.sym_sizes());
+  call.tensor("self", {}, 2, kMostRank);
+  call.tensor("mat2", {}, 2, kMostRank);
+  call.require<c10::NotImplementedError>(!call.given("output_sizes"),
+                                         "output_sizes is not implemented, and must be []");
+  call.require(self.sym_size(-1) == mat2.sym_size(-2), "mat2 must have a row for each ",
+               "column of self, but got ", self.sym_sizes(), " and ", mat2.sym_sizes());
   return {self.matmul(mat2).contiguous()};
 }
 
@@ -89,9 +85,9 @@ Results layer_norm(const Call& call) {
   const Integers sizes = call.integers("normalized_shape", 0);
   const c10::SymIntArrayRef shape = c10::fromIntArrayRefKnownNonNegative(sizes);
   const std::int64_t outer = input.dim() - std::ssize(sizes);
-  TORCH_CHECK(!sizes.empty() && outer >= 0 && input.sym_sizes().slice(outer) == shape, call.op(),
-              ": normalized_shape must be the last sizes of input, ", input.sym_sizes(),
-              ", but got ", shape);
+  call.require(!sizes.empty() && outer >= 0 && input.sym_sizes().slice(outer) == shape,
+               "normalized_shape must be the last sizes of input, ", input.sym_sizes(),
+               ", but got ", shape);
   const auto parameter = [&](const char* name) {
     const Tensor given = call.shaped(name, kFloats, {shape});
     return given.defined() ? given.to(at::kFloat) : given;
@@ -102,28 +98,30 @@ Results layer_norm(const Call& call) {
   return {made[0].toTensor().to(input.scalar_type())};
 }
 
-const ComposedOperators kLayers{
+const Operators kLayers{
     {.schema = "npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
      .run = linear,
-     .autograd = true,
+     .gradient = Autodiff{},
      .tuned = true,
      .limits = "integer inputs"},
     {.schema = "npu_bmmV2(Tensor self, Tensor mat2, int[] output_sizes) -> Tensor",
      .run = batch_matmul,
-     .autograd = true,
+     .gradient = Autodiff{},
      .tuned = true,
      .limits = "output_sizes other than []"},
     {.schema = "npu_conv2d(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, "
                "int[] dilation, int groups) -> Tensor",
      .run = convolution<2>,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema = "npu_conv3d(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, "
                "int[] dilation, int groups) -> Tensor",
      .run = convolution<3>,
-     .autograd = true},
-    {.schema = "npu_silu(Tensor self) -> Tensor", .run = silu, .autograd = true},
-    {.schema = "npu_silu_(Tensor(a!) self) -> Tensor(a!)", .run = silu_in_place, .autograd = true},
-    {.schema = "npu_mish(Tensor self) -> Tensor", .run = mish, .autograd = true},
+     .gradient = Autodiff{}},
+    {.schema = "npu_silu(Tensor self) -> Tensor", .run = silu, .gradient = Autodiff{}},
+    {.schema = "npu_silu_(Tensor(a!) self) -> Tensor(a!)",
+     .run = silu_in_place,
+     .gradient = Autodiff{}},
+    {.schema = "npu_mish(Tensor self) -> Tensor", .run = mish, .gradient = Autodiff{}},
     {.schema = "npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None, "
                "Tensor? bias=None, float eps=1e-05) -> Tensor",
      .run = layer_norm},
@@ -163,8 +161,8 @@ Results broadcast(const Call& call) {
 Results pad(const Call& call) {
   const Tensor input = call.tensor("input");
   Integers paddings = call.integers("paddings", 0, kMostSize);
-  TORCH_CHECK(std::ssize(paddings) <= 2 * input.dim(), call.op(), ": paddings must have at most ",
-              2 * input.dim(), " values, but got ", paddings.size());
+  call.require(std::ssize(paddings) <= 2 * input.dim(), "paddings must have at most ",
+               2 * input.dim(), " values, but got ", paddings.size());
   paddings.resize(2 * input.dim());
   c10::SymDimVector shape;
   for (std::int64_t axis = 0; axis < input.dim(); ++axis) {
@@ -197,12 +195,11 @@ Results unpack_signs(const Call& call) {
   const Tensor bytes = call.tensor("input", {at::kByte}, 1);
   const c10::SymInt count = bytes.sym_numel() * 8;
   const std::int64_t rows = call.integer("size", 1);
-  TORCH_CHECK(count % rows == 0, call.op(), ": size must divide the ", count, " bits, but got ",
-              rows);
+  call.require(count % rows == 0, "size must divide the ", count, " bits, but got ", rows);
   const auto dtype =
       static_cast<c10::ScalarType>(call.integer("dtype", 0, c10::NumScalarTypes - 1));
-  TORCH_CHECK(dtype == at::kFloat || dtype == at::kHalf, call.op(),
-              ": dtype must be float32 or float16, but got ", dtype_name(dtype));
+  call.require(dtype == at::kFloat || dtype == at::kHalf,
+               "dtype must be float32 or float16, but got ", dtype_name(dtype));
   return {unpack_bits(bytes, count).view_symint({rows, count / rows}).to(dtype).mul(2).sub(1)};
 }
 
@@ -213,12 +210,12 @@ Results prefetch(const Call& call) {
   call.integer("max_size", 1);
   const std::int64_t offset = call.integer("offset", 0);
   const c10::SymInt size = self.sym_numel() * self.element_size();
-  TORCH_CHECK(offset < size, call.op(), ": offset must be less than the ", size,
-              " bytes of self, but got ", offset);
+  call.require(offset < size, "offset must be less than the ", size, " bytes of self, but got ",
+               offset);
   return {};
 }
 
-const ComposedOperators kRearrangements{
+const Operators kRearrangements{
     // require_contiguous only spares upstream a copy.
     {.schema = "npu_transpose(Tensor self, int[] perm, bool require_contiguous=True) -> Tensor",
      .run = transpose},
@@ -228,7 +225,7 @@ const ComposedOperators kRearrangements{
     {.schema = "npu_confusion_transpose(Tensor self, int[] perm, int[] shape, "
                "bool transpose_first) -> Tensor",
      .run = confusion_transpose,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema = "npu_broadcast(Tensor self, int[] size) -> Tensor", .run = broadcast},
     {.schema = "npu_pad(Tensor input, int[] paddings) -> Tensor", .run = pad},
     {.schema = "npu_prefetch(Tensor self, Tensor? dependency, int max_size, int offset=0) -> ()",
@@ -246,9 +243,9 @@ Results slice(const Call& call) {
   Tensor part = call.tensor("self");
   const Integers offsets = call.integers("offsets", 0, kMostIndex);
   const Integers sizes = call.integers("size", 0, kMostIndex);
-  TORCH_CHECK(std::ssize(offsets) == part.dim() && sizes.size() == offsets.size(), call.op(),
-              ": offsets and size must have ", part.dim(), " values, but got ", offsets.size(),
-              " and ", sizes.size());
+  call.require(std::ssize(offsets) == part.dim() && sizes.size() == offsets.size(),
+               "offsets and size must have ", part.dim(), " values, but got ", offsets.size(),
+               " and ", sizes.size());
   for (std::int64_t axis = 0; axis < part.dim(); ++axis) {
     TORCH_CHECK(part.sym_size(axis) >= offsets[axis] + sizes[axis], call.op(), ": offsets + size ",
                 "must be at most ", part.sym_size(axis), " in dimension ", axis, ", but got ",
@@ -280,9 +277,9 @@ Results strided_slice(const Call& call) {
   const Integers end = call.integers("end");
   const Integers steps = call.integers("strides");
   const std::int64_t count = std::ssize(begin);
-  TORCH_CHECK(count <= 2 * kMostRank && std::ssize(end) == count && std::ssize(steps) == count,
-              call.op(), ": begin, end and strides must have one length of at most ", 2 * kMostRank,
-              ", but got ", count, ", ", end.size(), " and ", steps.size());
+  call.require(count <= 2 * kMostRank && std::ssize(end) == count && std::ssize(steps) == count,
+               "begin, end and strides must have one length of at most ", 2 * kMostRank,
+               ", but got ", count, ", ", end.size(), " and ", steps.size());
   const auto has = [&](const char* mask, std::int64_t i) {
     return (call.integer(mask, 0) >> i & 1) != 0;
   };
@@ -295,12 +292,12 @@ Results strided_slice(const Call& call) {
       --unnamed;
     }
   }
-  TORCH_CHECK(ellipses <= 1, call.op(), ": ellipsis_mask may set one bit, but sets ", ellipses);
-  TORCH_CHECK(unnamed >= 0, call.op(), ": begin indexes ", part.dim() - unnamed,
-              " dimensions, but self has ", part.dim());
+  call.require(ellipses <= 1, "ellipsis_mask may set one bit, but sets ", ellipses);
+  call.require(unnamed >= 0, "begin indexes ", part.dim() - unnamed, " dimensions, but self has ",
+               part.dim());
 
   for (std::int64_t i = 0, axis = 0; i < count; ++i) {
-    TORCH_CHECK(steps[i] != 0, call.op(), ": strides must not be 0, but is at position ", i);
+    call.require(steps[i] != 0, "strides must not be 0, but is at position ", i);
     if (has("ellipsis_mask", i)) {
       axis += unnamed;
     } else if (has("new_axis_mask", i)) {
@@ -316,7 +313,7 @@ Results strided_slice(const Call& call) {
                      has("end_mask", i) ? std::nullopt : std::optional(end[i]), steps[i]);
     }
   }
-  call.checks().rank("the result", part, 0, kMostRank);
+  call.check_rank("the result", part, 0, kMostRank);
   return {dense_copy(part)};
 }
 
@@ -339,15 +336,15 @@ Results sorted_values(const Call& call) {
 Results one_hot(const Call& call) {
   const Tensor classes = call.tensor("self").to(at::kInt).contiguous();
   const std::int64_t axis = call.axis("num_classes", classes.dim() + 1);
-  TORCH_CHECK_NOT_IMPLEMENTED(axis == classes.dim(), call.op(), ": num_classes is the new axis, ",
-                              "and only the last is implemented, but got ", axis);
+  call.require<c10::NotImplementedError>(axis == classes.dim(), "num_classes is the new axis, ",
+                                         "and only the last is implemented, but got ", axis);
   const Tensor hot = classes.unsqueeze(-1).eq(call.arange(call.integer("depth", 1, kMostSize)));
   return {call.empty(hot.sym_sizes(), at::kFloat)
               .fill_(call.real("off_value"))
               .masked_fill_(hot, call.real("on_value"))};
 }
 
-const ComposedOperators kSelections{
+const Operators kSelections{
     {.schema = "npu_slice(Tensor self, int[] offsets, int[] size) -> Tensor", .run = slice},
     {.schema = "npu_indexing(Tensor self, int[] begin, int[] end, int[] strides, int begin_mask=0, "
                "int end_mask=0, int ellipsis_mask=0, int new_axis_mask=0, int shrink_axis_mask=0) "
@@ -356,11 +353,11 @@ const ComposedOperators kSelections{
     {.schema =
          "npu_max.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
      .run = extreme<true>,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema =
          "npu_min.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
      .run = extreme<false>,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema = "npu_sort_v2(Tensor self, int dim=-1, bool descending=False) -> Tensor",
      .run = sorted_values},
     {.schema = "npu_one_hot(Tensor self, int num_classes=-1, int depth=1, Scalar on_value=1, "

@@ -9,13 +9,12 @@
 namespace foothill::npu::indexed_rows {
 namespace {
 
-using at::Tensor;
 using namespace serving;
 
 Results gather_sparse_index(const Call& call) {
-  call.rank("input", 1, 8);
+  call.tensor("input", {}, 1, 8);
   const Tensor input = call.tensor("input");
-  call.rank("index", 0, std::min<std::int64_t>(7, 9 - input.dim()));
+  call.tensor("index", {}, 0, std::min<std::int64_t>(7, 9 - input.dim()));
   const Tensor index = call.indices("index", 0, input.sym_size(0) - 1);
   c10::SymDimVector sizes(index.sym_sizes());
   sizes.append(input.sym_sizes().begin() + 1, input.sym_sizes().end());
@@ -25,7 +24,7 @@ Results gather_sparse_index(const Call& call) {
 Results gather_sparse_index_backward(const Call& call) {
   const Tensor gradient = call.tensor("grad", kFloats);
   const Integers sizes = call.integers("self_sizes", 0, std::numeric_limits<std::int32_t>::max());
-  TORCH_CHECK(!sizes.empty(), call.op(), ": self_sizes must have a dimension, but got none");
+  call.require(!sizes.empty(), "self_sizes must have a dimension, but got none");
   const Tensor index = call.indices("index", 0, sizes[0] - 1);
   c10::SymDimVector expected(index.sym_sizes());
   expected.append(sizes.begin() + 1, sizes.end());
@@ -42,7 +41,7 @@ Results batch_gather_matmul(const Call& call) {
   const Tensor y = call.tensor("self", {at::kHalf}, 2);
   const Tensor x = call.tensor("x", {at::kHalf}, 2);
   const Tensor b = call.tensor("weight_b", {at::kHalf}, 4);
-  call.checks().not_empty("weight_b", b);
+  call.check_not_empty("weight_b", b);
   const Tensor a = call.shaped("weight_a", {at::kHalf},
                                {{b.sym_size(0), b.sym_size(1), b.sym_size(3), x.sym_size(1)}});
   call.shaped("x", {}, {{y.sym_size(0), a.defined() ? x.sym_size(1) : b.sym_size(3)}});
@@ -78,10 +77,10 @@ Results batch_gather_matmul(const Call& call) {
   return {};
 }
 
-const ComposedOperators kIndexedRows{
+const Operators kIndexedRows{
     {.schema = "npu_gather_sparse_index(Tensor input, Tensor index) -> Tensor",
      .run = gather_sparse_index,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema = "npu_gather_sparse_index_backward(Tensor grad, SymInt[] self_sizes, Tensor index) "
                "-> Tensor",
      .run = gather_sparse_index_backward},

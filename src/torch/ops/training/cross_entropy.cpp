@@ -6,8 +6,6 @@
 namespace foothill::npu::losses {
 namespace {
 
-using at::Tensor;
-
 /// The loss of a row is `-(of_target * log_prob[target] + sum(of_classes * log_prob))`.
 struct Labels {
   Labels(const Call& call, const char* scores_name)
@@ -16,14 +14,14 @@ struct Labels {
         smoothing(call.real("label_smoothing")) {
     const c10::SymInt rows = scores.sym_size(0);
     const c10::SymInt classes = scores.sym_size(1);
-    call.checks().not_empty(scores_name, scores);
-    TORCH_CHECK(rows <= 200000, call.op(), ": ", scores_name,
-                " must have at most 200000 rows, but got shape ", scores.sym_sizes());
-    TORCH_CHECK(smoothing >= 0 && smoothing < 1, call.op(),
-                ": label_smoothing must be at least 0 and below 1, but got ", smoothing);
+    call.check_not_empty(scores_name, scores);
+    call.require(rows <= 200000, scores_name, " must have at most 200000 rows, but got shape ",
+                 scores.sym_sizes());
+    call.require(smoothing >= 0 && smoothing < 1,
+                 "label_smoothing must be at least 0 and below 1, but got ", smoothing);
     const std::int64_t ignore_index = call.integer("ignore_index");
-    TORCH_CHECK(classes > ignore_index, call.op(), ": ignore_index must be below the ", classes,
-                " classes, but got ", ignore_index);
+    call.require(classes > ignore_index, "ignore_index must be below the ", classes,
+                 " classes, but got ", ignore_index);
     call.shaped("target", {at::kLong}, {{rows}});
     target = call.indices("target", 0, classes - 1).unsqueeze(1);
     ignored = target.eq(ignore_index);
@@ -49,11 +47,11 @@ struct Labels {
 };
 
 void check_differentiable(const Call& call, const Labels& labels) {
-  TORCH_CHECK(labels.smoothing == 0, call.op(),
-              ": a gradient needs a label_smoothing of 0, but got ", labels.smoothing);
-  TORCH_CHECK(
+  call.require(labels.smoothing == 0, "a gradient needs a label_smoothing of 0, but got ",
+               labels.smoothing);
+  call.require(
       labels.reduction != "mean" || (!call.given("weight") && call.integer("ignore_index") < 0),
-      call.op(), ": with reduction 'mean', a gradient needs the default weight and ignore_index");
+      "with reduction 'mean', a gradient needs the default weight and ignore_index");
 }
 
 Results cross_entropy_loss(const Call& call) {
@@ -75,8 +73,7 @@ Results cross_entropy_loss_backward(const Call& call) {
   const Labels labels(call, "log_prob");
   check_differentiable(call, labels);
   for (const char* name : {"grad_zloss", "lse_for_zloss"}) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!call.given(name) || call.tensor(name).sym_numel() == 0, call.op(),
-                                ": ", name, " is not implemented");
+    call.implemented(!call.given(name) || call.tensor(name).sym_numel() == 0, name);
   }
   const c10::ScalarType dtype = labels.scores.scalar_type();
   const Tensor dloss = labels.reduction == "none"
@@ -88,15 +85,14 @@ Results cross_entropy_loss_backward(const Call& call) {
   return {dx.scatter_add_(1, labels.target, factors.neg()).to(dtype)};
 }
 
-const ComposedOperators kOperators{
+const Operators kOperators{
     {.schema = "npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, str "
                "reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float "
                "lse_square_scale_for_zloss=0.0, bool return_zloss=False) -> (Tensor, Tensor, "
                "Tensor, Tensor)",
      .run = cross_entropy_loss,
-     .autograd = true,
-     .lacks = "lse_square_scale_for_zloss, return_zloss",
-     .statistics = {1, 2, 3}},
+     .gradient = Autodiff{.statistics = {1, 2, 3}},
+     .lacks = "lse_square_scale_for_zloss, return_zloss"},
     {.schema = "npu_cross_entropy_loss_backward(Tensor grad_loss, Tensor log_prob, Tensor target, "
                "Tensor? weight=None, Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, str "
                "reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float "

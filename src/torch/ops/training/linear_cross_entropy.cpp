@@ -15,8 +15,6 @@
 namespace foothill::npu::linear_cross_entropy {
 namespace {
 
-using at::Tensor;
-
 /// A tile's float32 logits take 1 MiB.
 constexpr std::int64_t kTileTokens = 512;
 constexpr std::int64_t kTileWords = 512;
@@ -34,7 +32,7 @@ struct Linear {
       : input(call.tensor("input", kHalves, 2)),
         weight(call.tensor("weight", {input.scalar_type()}, 2)) {
     call.shaped("weight", {}, {{weight.sym_size(0), input.sym_size(1)}});
-    call.checks().not_empty("weight", weight);
+    call.check_not_empty("weight", weight);
   }
 
   /// Rounded to the dtype of the input, as those that the caller can ask for are.
@@ -78,8 +76,7 @@ Results online_max_sum(const Call& call) {
       kept};
   if (!call.has_values()) return results;
 
-  check_range(call.op(), "target - vocab_start_index", integers_of(local), 0,
-              in.weight.size(0) - 1);
+  call.check_range("target - vocab_start_index", integers_of(local), 0, in.weight.size(0) - 1);
   // Finite, so that a tile of -inf adds nothing and makes no NaN.
   max.fill_(std::numeric_limits<float>::lowest());
   for (const Band words : tiles_of(in.weight.size(0), kTileWords)) {
@@ -136,8 +133,7 @@ Results loss_with_max_sum_backward(const Call& call) {
   const c10::SymInt count = in.input.sym_size(0);
   const c10::SymInt vocabulary = in.weight.sym_size(0);
   const c10::ScalarType dtype = in.input.scalar_type();
-  TORCH_CHECK(vocabulary >= 128, call.op(), ": weight must have at least 128 rows, but got ",
-              vocabulary);
+  call.require(vocabulary >= 128, "weight must have at least 128 rows, but got ", vocabulary);
   const Tensor grad = call.shaped("grad", {at::kFloat}, {{count}}).unsqueeze(1);
   const Tensor mask = call.tensor("target_mask", {at::kByte}, 1);
   TORCH_CHECK(mask.sym_numel() * 8 >= count, call.op(), ": target_mask must have a bit for each ",
@@ -178,7 +174,7 @@ Results loss_with_max_sum_backward(const Call& call) {
   return {of_input.to(dtype), of_weight};
 }
 
-const ComposedOperators kOperators{
+const Operators kOperators{
     {.schema = "npu_fused_linear_online_max_sum(Tensor input, Tensor weight, Tensor target, "
                "int vocab_start_index, int vocab_end_index, bool return_logits=False) -> "
                "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",

@@ -15,7 +15,6 @@
 namespace foothill::npu::training {
 namespace {
 
-using at::Tensor;
 using Pair = std::tuple<Tensor, Tensor>;
 
 // Dropout. These are traced through, so that a compiler sees their random draws.
@@ -31,9 +30,9 @@ void check_probability(const char* op, double p) {
   TORCH_CHECK(p >= 0 && p <= 1, op, ": dropout probability has to be between 0 and 1, but got ", p);
 }
 
-Checks check_dropout(const char* op, const Tensor& self, double p) {
-  const Checks check(op, "self", self);
-  check.tensor("self", self, kFloats);
+Call check_dropout(const char* op, const Tensor& self, double p) {
+  const Call check(op, "self", self);
+  check.check_tensor("self", self, kFloats);
   check_probability(op, p);
   return check;
 }
@@ -72,9 +71,9 @@ Tensor draw_mask(c10::IntArrayRef size, double p, std::optional<c10::ScalarType>
 }
 
 Pair apply_mask(const Tensor& self, const Tensor& mask, double p) {
-  const Checks check = check_dropout("npu_dropout_do_mask", self, p);
-  check.needed("mask", mask);
-  check.tensor("mask", mask, {at::kByte});
+  const Call check = check_dropout("npu_dropout_do_mask", self, p);
+  check.check_needed("mask", mask);
+  check.check_tensor("mask", mask, {at::kByte});
   TORCH_CHECK(mask.sym_numel() * 8 >= self.sym_numel(), check.op(), ": mask must have a bit for ",
               "each of ", self.sym_numel(), " elements, but got ", mask.sym_numel(), " bytes");
   return {drop(self, unpack_bits(mask, self.sym_numel()), p), mask.clone()};
@@ -88,18 +87,18 @@ Tensor dropout_with_byte_mask(const Tensor& self, double p, bool train) {
 std::tuple<Tensor, Tensor, Tensor> add_softmax_dropout(const Tensor& self, const Tensor& x1,
                                                        const at::Scalar& alpha, double p,
                                                        std::int64_t dim) {
-  const Checks check = check_dropout("npu_dropout_with_add_softmax", self, p);
-  check.rank("self", self, 4, 4);
-  check.needed("x1", x1);
-  check.tensor("x1", x1, {self.scalar_type()});
-  check.shape("x1", x1, {self.sym_sizes()});
-  TORCH_CHECK(p < 1, check.op(), ": prob must be less than 1, but got ", p);
-  TORCH_CHECK(dim == -1 || dim == 3, check.op(), ": dim must be the last, but got ", dim);
+  const Call check = check_dropout("npu_dropout_with_add_softmax", self, p);
+  check.check_rank("self", self, 4, 4);
+  check.check_needed("x1", x1);
+  check.check_tensor("x1", x1, {self.scalar_type()});
+  check.check_shape("x1", x1, {self.sym_sizes()});
+  check.require(p < 1, "prob must be less than 1, but got ", p);
+  check.require(dim == -1 || dim == 3, "dim must be the last, but got ", dim);
   const auto is_tiled = [](const c10::SymInt& size) { return size % 128 == 0 && size <= 512; };
-  TORCH_CHECK(self.sym_size(0) * self.sym_size(1) % 32 == 0 && is_tiled(self.sym_size(2)) &&
-                  is_tiled(self.sym_size(3)),
-              check.op(), ": self must be [N, C, H, W] with N * C a multiple of 32, and H and W ",
-              "128, 256, 384 or 512, but got ", self.sym_sizes());
+  check.require(self.sym_size(0) * self.sym_size(1) % 32 == 0 && is_tiled(self.sym_size(2)) &&
+                    is_tiled(self.sym_size(3)),
+                "self must be [N, C, H, W] with N * C a multiple of 32, and H and W ",
+                "128, 256, 384 or 512, but got ", self.sym_sizes());
   const Tensor added = x1.to(at::kFloat).view_as(x1);
   report_in_backward(check.op(), added,
                      "the chip gives x1 the result's gradient, as if there were no softmax",
@@ -140,13 +139,13 @@ std::vector<std::int64_t> all_axes_but(const Tensor& tensor, std::int64_t kept) 
 /// The gradient of `torch.renorm`, which scales each slice whose norm is over `maxnorm`.
 Results renorm_backward(const Call& call) {
   const Tensor self = call.tensor("self", kFloats);
-  call.rank("self", 2, 8);
+  call.tensor("self", {}, 2, 8);
   const Tensor grad = call.shaped("grad", {self.scalar_type()}, {self.sym_sizes()}).to(at::kFloat);
   const auto axes = all_axes_but(self, call.axis("dim", self.dim()));
   const double p = call.real("p");
   const double most = call.real("maxnorm");
-  TORCH_CHECK(p > 0 && most >= 0, call.op(), ": p must be positive and maxnorm at least 0, but ",
-              "got ", p, " and ", most);
+  call.require(p > 0 && most >= 0, "p must be positive and maxnorm at least 0, but ", "got ", p,
+               " and ", most);
   const Tensor x = self.to(at::kFloat);
   const Tensor norm = x.norm(p, axes, /*keepdim=*/true);
   Tensor slope;  // Of the norm.
@@ -164,16 +163,16 @@ Results renorm_backward(const Call& call) {
 
 Results channel_sums(const Call& call) {
   const Tensor x = call.tensor("input", kFloats).to(at::kFloat);
-  TORCH_CHECK(x.dim() > 1, call.op(), ": a 0-dim or 1-dim input tensor has no channels, but got ",
-              "shape ", x.sym_sizes());
+  call.require(x.dim() > 1, "a 0-dim or 1-dim input tensor has no channels, but got ", "shape ",
+               x.sym_sizes());
   const auto axes = all_axes_but(x, 1);
   return {x.sum(axes), x.square().sum(axes)};
 }
 
-const ComposedOperators kComposed{
+const Operators kComposed{
     {.schema = "npu_softmax_cross_entropy_with_logits(Tensor self, Tensor labels) -> Tensor",
      .run = cross_entropy_with_logits,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema = "npu_renorm_backward(Tensor grad, Tensor self, Scalar p, int dim, Scalar maxnorm) "
                "-> Tensor",
      .run = renorm_backward},
@@ -188,15 +187,15 @@ Pair gather_statistics(const Tensor& input, const Tensor& sums, const Tensor& sq
                        const std::optional<Tensor>& running_mean,
                        const std::optional<Tensor>& running_var, double momentum, double eps,
                        const Tensor& counts) {
-  const Checks check("batch_norm_gather_stats_update", "input", input);
-  check.rank("input", input, 2, 8);
-  TORCH_CHECK(sums.defined() && squares.defined() && counts.defined(), check.op(),
-              ": mean, invstd and counts must be tensors, but got None");
-  check.tensor("counts", counts);
-  check.rank("counts", counts, 1, 1);
+  const Call check("batch_norm_gather_stats_update", "input", input);
+  check.check_rank("input", input, 2, 8);
+  check.require(sums.defined() && squares.defined() && counts.defined(),
+                "mean, invstd and counts must be tensors, but got None");
+  check.check_tensor("counts", counts);
+  check.check_rank("counts", counts, 1, 1);
   const auto expect = [&](const char* name, const Tensor& tensor, c10::SymIntArrayRef shape) {
-    check.tensor(name, tensor, kFloats);
-    check.shape(name, tensor, {shape});
+    check.check_tensor(name, tensor, kFloats);
+    check.check_shape(name, tensor, {shape});
   };
   expect("mean", sums, {counts.sym_size(0), input.sym_size(1)});
   expect("invstd", squares, sums.sym_sizes());

@@ -7,9 +7,7 @@
 #include <cmath>
 #include <tuple>
 
-#include "torch/ops/core/argument_hazards.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/quantized_tensor.h"
@@ -18,7 +16,6 @@ namespace foothill::npu::updates {
 namespace {
 
 using at::Scalar;
-using at::Tensor;
 
 /// Writes the call's updates into `target`, which is `self` or a copy of it.
 using Scatter = void (*)(const Call& call, const Tensor& target);
@@ -40,22 +37,22 @@ void scatter_nd(const Call& call, const Tensor& target) {
   const Tensor self =
       call.tensor("self", {at::kFloat, at::kHalf, at::kBFloat16, at::kBool, at::kLong, at::kChar});
   const Tensor indices = call.tensor("indices", kIndices);
-  call.rank("self", 1, 8);
-  call.rank("indices", 2, 8);
+  call.tensor("self", {}, 1, 8);
+  call.tensor("indices", {}, 2, 8);
   const std::int64_t axes = indices.sym_size(-1).guard_int(__FILE__, __LINE__);
-  TORCH_CHECK(axes >= 1 && axes <= self.dim(), call.op(), ": the last dimension of indices must ",
-              "be from 1 to the rank of self, ", self.dim(), ", but got ", axes);
+  call.require(axes >= 1 && axes <= self.dim(), "the last dimension of indices must ",
+               "be from 1 to the rank of self, ", self.dim(), ", but got ", axes);
   c10::SymDimVector shape(indices.sym_sizes().slice(0, indices.dim() - 1));
   shape.append(self.sym_sizes().begin() + axes, self.sym_sizes().end());
   const Tensor updates = call.shaped("updates", {}, {shape});
-  call.checks().tensor("updates, like self,", updates, {self.scalar_type()});
+  call.check_tensor("updates, like self,", updates, {self.scalar_type()});
   if (!call.has_values()) return;
 
   c10::List<std::optional<Tensor>> by_axis;
   for (std::int64_t axis = 0; axis < axes; ++axis) {
     const Tensor along = indices.select(-1, axis);
-    check_range(call.op(), c10::str("indices[..., ", axis, "]").c_str(), integers_of(along), 0,
-                self.size(axis) - 1);
+    call.check_range(c10::str("indices[..., ", axis, "]").c_str(), integers_of(along), 0,
+                     self.size(axis) - 1);
     by_axis.push_back(along.to(at::kLong));
   }
   target.index_put_(by_axis, updates);
@@ -68,12 +65,12 @@ struct Placement {
   std::int64_t start;
 };
 
-/// Checks every placement before it writes any.
+/// Call every placement before it writes any.
 void place(const Call& call, const std::vector<Placement>& placements, std::int64_t axis) {
   for (const auto& [target, update, start] : placements) {
     const std::int64_t last = target.size(axis) - update.size(axis);
-    TORCH_CHECK(start >= 0 && start <= last, call.op(), ": indices must be from 0 to ", last,
-                " along axis, but got ", start);
+    call.require(start >= 0 && start <= last, "indices must be from 0 to ", last,
+                 " along axis, but got ", start);
   }
   for (const auto& [target, update, start] : placements) {
     target.narrow(axis, start, update.size(axis)).copy_(update);
@@ -88,14 +85,14 @@ void check_updates(const Call& call, const c10::SymInt& entries, c10::SymIntArra
   shape.append(item.begin(), item.end());
   shape[axis + 1] = updates.sym_size(axis + 1).min(item[axis]);
   call.shaped("updates", {}, {shape});
-  call.checks().not_empty("updates", updates);
+  call.check_not_empty("updates", updates);
 }
 
 /// An index is where an update starts along `axis`, or else a pair of its batch entry and that.
 void scatter_along(const Call& call, const Tensor& target, const Tensor& updates) {
   const std::int64_t axis = call.axis("axis", target.dim());
-  TORCH_CHECK(axis > 0, call.op(), ": axis must not be the first, which is the batch");
-  call.rank("indices", 1, 2);
+  call.require(axis > 0, "axis must not be the first, which is the batch");
+  call.tensor("indices", {}, 1, 2);
   const c10::SymInt count = call.tensor("indices").sym_size(0);
   const bool paired = call.shaped("indices", kIndices, {{count}, {count, 2}}).dim() == 2;
   check_updates(call, count, target.sym_sizes().slice(1), axis - 1);
@@ -113,13 +110,13 @@ void scatter_along(const Call& call, const Tensor& target, const Tensor& updates
 
 void scatter_plain(const Call& call, const Tensor& target) {
   call.tensor("self", {at::kFloat, at::kHalf, at::kBFloat16, at::kInt, at::kChar});
-  call.rank("self", 2, 8);
+  call.tensor("self", {}, 2, 8);
   scatter_along(call, target, call.tensor("updates", {target.scalar_type()}));
 }
 
 void scatter_quantised(const Call& call, const Tensor& target) {
   call.tensor("self", {at::kChar});
-  call.rank("self", 3, 8);
+  call.tensor("self", {}, 3, 8);
   call.tensor("indices", {at::kInt});
   call.word("reduce", {"update"});
   const std::int64_t last = target.dim() - 1;
@@ -128,12 +125,12 @@ void scatter_quantised(const Call& call, const Tensor& target) {
               call.integer("quant_axis"), " and ", call.integer("axis"));
   const Tensor updates = call.tensor("updates", kHalves, target.dim());
   const c10::SymInt width = updates.sym_size(-1);
-  TORCH_CHECK(width * updates.element_size() % 32 == 0, call.op(),
-              ": the rows of updates must be a multiple of 32 bytes, but have ", width, " values");
+  call.require(width * updates.element_size() % 32 == 0,
+               "the rows of updates must be a multiple of 32 bytes, but have ", width, " values");
   const auto per_column = [&](const char* name, Dtypes dtypes) {
     const Tensor given = call.tensor(name, dtypes);
-    TORCH_CHECK(given.sym_numel() == width, call.op(), ": ", name, " must have ", width,
-                " values, but got shape ", given.sym_sizes());
+    call.require(given.sym_numel() == width, name, " must have ", width, " values, but got shape ",
+                 given.sym_sizes());
     return given.flatten().to(at::kFloat);
   };
   const Tensor steps = updates.div(per_column("quant_scales", {at::kFloat, at::kBFloat16}));
@@ -145,15 +142,16 @@ void scatter_quantised(const Call& call, const Tensor& target) {
 
 /// Item i of the list takes update i, unless the mask is 0 there.
 void scatter_list(const Call& call, const Tensors& targets) {
-  TORCH_CHECK(!targets.empty(), call.op(), ": self must hold a tensor, but is empty");
+  call.require(!targets.empty(), "self must hold a tensor, but is empty");
   const Tensor& first = targets.front();
   for (const Tensor& target : targets) {
-    call.checks().tensor("each of self", target, {first.scalar_type()});
-    call.checks().shape("each of self", target, {first.sym_sizes()});
+    call.check_tensor("each of self", target, {first.scalar_type()});
+    call.check_shape("each of self", target, {first.sym_sizes()});
   }
   call.word("reduce", {"update"});
-  TORCH_CHECK_NOT_IMPLEMENTED(call.tensor("indices").dim() < 2 && call.integer("axis") < 0,
-                              call.op(), ": 2-D indices and an axis from 0 are not implemented");
+  call.require<c10::NotImplementedError>(
+      call.tensor("indices").dim() < 2 && call.integer("axis") < 0,
+      "2-D indices and an axis from 0 are not implemented");
   const std::int64_t count = std::ssize(targets);
   const std::int64_t axis = call.axis("axis", first.dim());
   call.shaped("indices", kIndices, {{count}});
@@ -184,7 +182,7 @@ Results scatter_list_in_place(const Call& call) {
 
 constexpr const char* kListLimits = "2-D indices, and an axis that is not negative";
 
-const ComposedOperators kScatters{
+const Operators kScatters{
     {.schema = "npu_scatter_nd_update(Tensor self, Tensor indices, Tensor updates) -> Tensor",
      .run = into_copy<scatter_nd>},
     {.schema =
@@ -230,7 +228,7 @@ class AdamStep {
   AdamStep(const char* op, const Tensor& grad, at::TensorList out, Dtypes dtypes)
       : check_(op, "grad", grad), out_(out) {
     TORCH_CHECK(out.size() == 3, op, ": out must be (var, m, v), but got ", out.size(), " tensors");
-    check_.tensor("grad", grad, dtypes);
+    check_.check_tensor("grad", grad, dtypes);
     var = widened("var", out[0], grad);
     m = widened("m", out[1], grad);
     v = widened("v", out[2], grad);
@@ -262,9 +260,9 @@ class AdamStep {
 
   /// Checks that `tensor` is like the gradient.
   Tensor widened(const char* argument, const Tensor& tensor, const Tensor& grad) const {
-    check_.needed(argument, tensor);
-    check_.tensor(argument, tensor, {grad.scalar_type()});
-    check_.shape(argument, tensor, {grad.sym_sizes()});
+    check_.check_needed(argument, tensor);
+    check_.check_tensor(argument, tensor, {grad.scalar_type()});
+    check_.check_shape(argument, tensor, {grad.sym_sizes()});
     return tensor.to(at::kFloat);
   }
 
@@ -294,7 +292,7 @@ class AdamStep {
 
  private:
   at::NoGradGuard untracked_;
-  Checks check_;
+  Call check_;
   at::TensorList out_;
 };
 

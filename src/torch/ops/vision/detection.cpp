@@ -10,7 +10,6 @@
 #include <span>
 
 #include "torch/device/memory/output_data.h"
-#include "torch/ops/core/chip_checks.h"
 #include "torch/ops/core/gradient.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/no_derivative.h"
@@ -19,8 +18,6 @@
 
 namespace foothill::npu::detection {
 namespace {
-
-using at::Tensor;
 
 constexpr Dtypes kCoordinates = {at::kFloat, at::kHalf};
 /// For sizes that are arguments, and that no input bounds.
@@ -102,8 +99,8 @@ Results penalised_iou(const Call& call) {
   const Tensor truth = columns("gtboxes");
   if (!crossed) call.shaped("gtboxes", {}, {{4, self.sym_size(0)}});
   if (kPenalty == Penalty::kEmptyHull) {
-    TORCH_CHECK(call.flag("trans") && !crossed && call.integer("mode") == 0, call.op(),
-                ": only trans=True, is_cross=False and mode=0 are supported");
+    call.require(call.flag("trans") && !crossed && call.integer("mode") == 0,
+                 "only trans=True, is_cross=False and mode=0 are supported");
   }
   if (kPenalty == Penalty::kDistanceAndAspect && is_chip(Generation::k950)) {
     TORCH_CHECK(!crossed && self.sym_size(0) % 1024 == 0, call.op(), ": the Ascend 950 needs ",
@@ -233,22 +230,22 @@ Results rotated_pairs(const Call& call) {
   return {result.to(self.scalar_type())};
 }
 
-const ComposedOperators kOverlaps{
+const Operators kOverlaps{
     {.schema = "npu_iou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor", .run = iou},
     {.schema = "npu_ptiou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor", .run = iou},
     {.schema = "npu_giou(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=False, "
                "int mode=0) -> Tensor",
      .run = penalised_iou<Penalty::kEmptyHull>,
-     .autograd = true},
+     .gradient = Autodiff{}},
     {.schema = "npu_diou(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=False, "
                "int mode=0) -> Tensor",
      .run = penalised_iou<Penalty::kDistance>,
-     .autograd = true,
+     .gradient = Autodiff{},
      .lacks = "mode"},
     {.schema = "npu_ciou(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=True, "
                "int mode=0, bool atan_sub_flag=False) -> Tensor",
      .run = penalised_iou<Penalty::kDistanceAndAspect>,
-     .autograd = true,
+     .gradient = Autodiff{},
      .lacks = "mode"},
     {.schema = "npu_rotated_iou(Tensor self, Tensor query_boxes, bool trans=False, int mode=0, "
                "bool is_cross=True, float v_threshold=0.0, float e_threshold=0.0) -> Tensor",
@@ -289,7 +286,7 @@ Results decode_boxes(const Call& call) {
   TORCH_CHECK(image.size() == 2, call.op(), ": max_shape must be [height, width], but got ",
               c10::IntArrayRef(image));
   const double clip = call.real("wh_ratio_clip");
-  TORCH_CHECK(clip > 0, call.op(), ": wh_ratio_clip must be positive, but got ", clip);
+  call.require(clip > 0, "wh_ratio_clip must be positive, but got ", clip);
   const double most = std::abs(std::log(clip));
   const Tensor size = anchors.size().add(1);
   const auto boxes =
@@ -319,14 +316,14 @@ Results anchor_flags(const Call& call) {
   const Tensor centres = Boxes::from_corners(box_rows(call, "self")).centre();
   const Integers grid = call.integers("featmap_size", 1, kMostSide);
   const Integers stride = call.integers("stride", 1);
-  TORCH_CHECK(grid.size() == 2 && stride.size() == 2, call.op(), ": featmap_size and stride must ",
-              "have 2 values, but got ", grid.size(), " and ", stride.size());
+  call.require(grid.size() == 2 && stride.size() == 2, "featmap_size and stride must ",
+               "have 2 values, but got ", grid.size(), " and ", stride.size());
   const Tensor flags =
       call.zeros({grid[0] * grid[1], call.integer("num_base_anchors", 1, kMostSide)}, at::kByte);
   if (call.has_values()) {
     const auto cell = [&](int axis) {
       const Tensor along = centres.select(1, axis).div(stride[axis]).floor().to(at::kLong);
-      check_range(call.op(), "the cell of each centre", integers_of(along), 0, grid[1 - axis] - 1);
+      call.check_range("the cell of each centre", integers_of(along), 0, grid[1 - axis] - 1);
       return along;
     };
     flags.index_fill_(0, cell(0).add(cell(1), grid[1]), 1);
@@ -334,7 +331,7 @@ Results anchor_flags(const Call& call) {
   return {flags.flatten()};
 }
 
-const ComposedOperators kCodes{
+const Operators kCodes{
     {.schema = "npu_bounding_box_encode(Tensor anchor_box, Tensor ground_truth_box, float means0, "
                "float means1, float means2, float means3, float stds0, float stds1, float stds2, "
                "float stds3) -> Tensor",
@@ -396,8 +393,8 @@ Results nms(const Call& call) {
   const Tensor most_iou = call.tensor("iou_threshold", kCoordinates, 0);
   const Tensor least_score = call.tensor("scores_threshold", kCoordinates, 0);
   const double most = call.real("max_output_size");
-  TORCH_CHECK(most >= 0 && most <= kMostCount, call.op(), ": max_output_size must be from 0 to ",
-              kMostCount, ", but got ", most);
+  call.require(most >= 0 && most <= kMostCount, "max_output_size must be from 0 to ", kMostCount,
+               ", but got ", most);
   const Tensor selected = call.zeros({static_cast<std::int64_t>(most)}, at::kInt);
   const Tensor count = call.zeros({}, at::kInt);
   if (call.has_values()) {
@@ -436,7 +433,7 @@ Results batch_nms(const Call& call) {
   const Tensor boxes = call.shaped(
       "self", kCoordinates,
       {{images, scores.sym_size(1), 1, 4}, {images, scores.sym_size(1), scores.sym_size(2), 4}});
-  call.checks().not_empty("self", boxes);
+  call.check_not_empty("self", boxes);
   const std::int64_t most_each = call.integer("max_size_per_class", 1);
   const std::int64_t most = call.integer("max_total_size", 1, kMostCount);
   // A row is four corners, a score and a class.
@@ -466,7 +463,7 @@ Results batch_nms(const Call& call) {
   return {part(rows.narrow(2, 0, 4)), part(rows.select(2, 4)), part(rows.select(2, 5)), counts};
 }
 
-const ComposedOperators kSuppressions{
+const Operators kSuppressions{
     // Upstream's result has max_output_size elements whatever pad_to_max_output_size says.
     {.schema = "npu_nms_v4(Tensor self, Tensor scores, Scalar max_output_size, "
                "Tensor iou_threshold, Tensor scores_threshold, bool pad_to_max_output_size=False) "
@@ -501,7 +498,7 @@ class Regions {
         samples_(call.integer("sample_num", 0, kMostSide)),
         end_mode_(call.given("roi_end_mode") ? call.integer("roi_end_mode", 0, 3) : 1) {
     call.shaped("rois", {}, {{rois_.sym_size(0), 5}});
-    TORCH_CHECK_NOT_IMPLEMENTED(end_mode_ != 2, call.op(), ": roi_end_mode 2 is not implemented");
+    call.implemented(end_mode_ != 2, "roi_end_mode 2");
   }
 
   c10::SymDimVector pooled_shape() const {
@@ -533,9 +530,9 @@ class Regions {
     double length = (end + (end_mode_ == 1 ? 1 : 0) - start) * scale;
     if (end_mode_ != 3) length = std::max(length, 1.0);
     start = start * scale - (end_mode_ == 3 ? 0.5 : 0);
-    TORCH_CHECK(std::isfinite(start) && std::abs(length) <= kMostCount, call_.op(), ": rois times ",
-                "spatial_scale must span at most ", kMostCount, ", but got ", length, " from ",
-                start);
+    call_.require(std::isfinite(start) && std::abs(length) <= kMostCount, "rois times ",
+                  "spatial_scale must span at most ", kMostCount, ", but got ", length, " from ",
+                  start);
     const double bin_length = length / static_cast<double>(bins);
     const auto samples = samples_ > 0 ? samples_ : static_cast<std::int64_t>(std::ceil(bin_length));
     const auto last = static_cast<double>(pixels - 1);
@@ -567,7 +564,7 @@ class Regions {
 
 Results roi_align(const Call& call) {
   const Tensor images = call.tensor("self", kCoordinates, 4);
-  call.checks().not_empty("self", images);
+  call.check_not_empty("self", images);
   const Regions regions(call, images.sym_sizes());
   const Tensor pooled = call.empty(regions.pooled_shape(), images.scalar_type());
   regions.for_each(images, [&](auto i, const auto& window, const auto& rows, const auto& columns) {
@@ -590,7 +587,7 @@ Results roi_align_backward(const Call& call) {
   return {images.to(gradient.dtype())};
 }
 
-const ComposedOperators kRegions{
+const Operators kRegions{
     {.schema = "npu_roi_align(Tensor self, Tensor rois, float spatial_scale, int pooled_height, "
                "int pooled_width, int sample_num, int roi_end_mode) -> Tensor",
      .run = roi_align,

@@ -1,19 +1,23 @@
 """Calls every operator with odd arguments: `odd_arguments.py CALLS [SEED [NAME ...]]`.
 
-Each call must give a result or a Python exception, and an internal assert is neither. A call starts
+Each call must give a result or a Python exception, and an internal assert is neither. What the npu
+refuses without reading an index or a length, the Meta kernel must refuse too. A call starts
 from the operator's valid sample, so that it gets past the first checks, and then has one to three
 arguments of its schema changed. It needs tests/python on PYTHONPATH.
 """
 
 import faulthandler
 import random
+import re
 import resource
 import sys
 import warnings
 
 import torch
+from refusals import on_meta
 from samples import find
 from test_every_operator import OPERATORS, SAMPLES
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from foothill import _C
 
@@ -23,6 +27,10 @@ FLOATS = [-1.0, 0.0, 1e-45, 0.5, 1.0, 1e39, float("inf"), float("nan")]
 WORDS = ["", "BSH", "SBH", "BSND", "BNSD", "TND", "NTD", "pertensor", "perchannel", "floor", "%s\0"]
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.float16]
 DTYPES += [torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.float8_e4m3fn]
+# Refusals that rest on where a tensor lies, which a meta tensor does not say.
+NEEDS_MEMORY = re.compile(
+    "same device|out of memory|share memory|single memory|zero tensor|live hccl group"
+)
 
 
 def odd_tensor(rng, own, others):
@@ -87,6 +95,32 @@ def describe(value):
     return [describe(item) for item in value] if isinstance(value, list) else value
 
 
+def holds_integers(value):
+    leaves = tree_leaves(value)
+    if torch.is_tensor(value):
+        return not value.is_floating_point()
+    return isinstance(value, list) and any(type(x) is int or holds_integers(x) for x in leaves)
+
+
+def check_refusal(operator, positional, keywords, message):
+    """It is no internal assert, and the Meta kernel refuses too unless it could not know."""
+    assert "INTERNAL ASSERT FAILED" not in message, message
+    names = (argument.name for argument in operator._schema.arguments)
+    arguments = dict(zip(names, positional, strict=False)) | keywords
+    words = set(re.findall(r"\w+", message))
+    if NEEDS_MEMORY.search(message) or any(holds_integers(arguments.get(w)) for w in words):
+        return
+    try:
+        operator(
+            *tree_map_only(torch.Tensor, on_meta, positional),
+            **tree_map_only(torch.Tensor, on_meta, keywords),
+        )
+    except (RuntimeError, ValueError, TypeError, IndexError) as refusal:
+        assert "INTERNAL ASSERT FAILED" not in str(refusal), refusal
+    else:
+        print(f"Only the npu refuses: {message.splitlines()[0]}", file=sys.stderr)
+
+
 def exercise(name, calls, seed):
     """Returns how many calls gave a result."""
     operator, rng, results = find(name), random.Random(f"{name} {seed}"), 0
@@ -119,8 +153,7 @@ def exercise(name, calls, seed):
             operator(*positional, **arguments)
             results += 1
         except (RuntimeError, ValueError, TypeError, IndexError) as refusal:
-            if "INTERNAL ASSERT FAILED" in str(refusal):
-                raise
+            check_refusal(operator, positional, arguments, str(refusal))
     return results
 
 
