@@ -1,13 +1,19 @@
 """Finds the code blocks of a Markdown page, and runs them.
 
-A page's Python blocks run in order, in one namespace, in an empty folder. A comment on the line
-before a block, such as `<!-- test: file=train.py ranks=2 -->`, says what else it needs:
+A page's blocks run in order, in a folder that holds only a copy of `examples/`. Its Python blocks
+share one namespace. A `console` block is a `$ command` and all that it must print, where `...`
+stands for any text. Line breaks do not count when outputs are compared.
 
-    chip=NAME    It runs on that chip, and so do the blocks after it.
-    file=NAME    It is saved under that name. pytest runs a `test_*.py`.
+A comment on the line before a block, such as `<!-- test: file=train.py ranks=2 -->`, says more:
+
+    chip=NAME    It runs on that chip, and so do the Python blocks after it.
+    edit=NAME    It is a diff, and is applied to that file.
+    file=NAME    It is saved under that name, and runs. pytest runs a `test_*.py`.
+    output       It is text that the page's Python blocks must print.
     raises=NAME  It must end in that exception.
     ranks=COUNT  It is a program of its own, and runs on that many ranks.
-    output       It is text that the page's blocks must print, give or take line breaks.
+    save=NAME    It is saved under that name, for a later command to run.
+    status=CODE  Its command must exit with that code, and not with 0.
 """
 
 import contextlib
@@ -15,6 +21,7 @@ import dataclasses
 import doctest
 import os
 import re
+import subprocess
 import sys
 import textwrap
 import types
@@ -38,14 +45,17 @@ class Block:
     language: str
     text: str
     chip: str = ""
+    edit: str = ""
     file: str = ""
+    output: str | None = None
     raises: str = ""
     ranks: str = ""
-    output: str | None = None
+    save: str = ""
+    status: str = "0"
 
     @property
-    def is_python(self):
-        return self.language in ("py", "pycon", "python")
+    def runs(self):
+        return self.language in ("console", "diff", "py", "pycon", "python")
 
 
 def blocks_of(page):
@@ -62,7 +72,31 @@ def blocks_of(page):
     ]
 
 
-def run_block(block, namespace):
+def apply_diff(block):
+    lines, file = block.text.splitlines(keepends=True), Path(block.edit)
+    before, after = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+    assert file.read_text().count(before) == 1, f"{file} must have this once:\n{before}"
+    file.write_text(file.read_text().replace(before, after))
+
+
+def run_command(block):
+    command, _, shown = block.text.removeprefix("$ ").partition("\n")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    result = subprocess.run(
+        command,
+        shell=True,
+        env=os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    matches = doctest.OutputChecker().check_output(shown, result.stdout, flags)
+    assert matches, f"{command} printed:\n{result.stdout}"
+    assert result.returncode == int(block.status), f"{command} exited with {result.returncode}"
+
+
+def run_python(block, namespace):
     if block.chip:
         _C.use_chip(block.chip)
     source = doctest.script_from_examples(block.text) if block.language == "pycon" else block.text
@@ -90,4 +124,11 @@ def run_program(blocks, log, variables):
         os.dup2(file.fileno(), 2)
     sys.modules["__main__"] = main = types.ModuleType("__main__")
     for block in blocks:
-        run_block(block, vars(main))
+        if block.save:
+            Path(block.save).write_text(block.text)
+        elif block.language == "diff":
+            apply_diff(block)
+        elif block.language == "console":
+            run_command(block)
+        else:
+            run_python(block, vars(main))

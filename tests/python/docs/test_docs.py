@@ -1,24 +1,17 @@
-"""The code and the links of the README and docs/. doc_blocks.py lists the markers for blocks."""
+"""The code of the README and docs/ runs. doc_blocks.py lists the markers for blocks."""
 
 import multiprocessing
 import re
+import shutil
 import socket
-from pathlib import Path
 
 import pytest
 from doc_blocks import blocks_of, run_program
-
-ROOT = Path(__file__).parents[3]
-README = ROOT / "README.md"
-PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
+from doc_pages import MANUAL, README, ROOT, on_one_line
 
 # Programs are forked from one interpreter, which has done the slow imports and used no device.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["pytest", "torch", "torch._dynamo"])
-
-
-def on_one_line(text):
-    return " ".join(text.split())
 
 
 def torchrun_variables(ranks):
@@ -49,7 +42,8 @@ def run_side_by_side(blocks, log, environments):
 def run_page(page, folder):
     """Returns what the page's code printed."""
     blocks, log = blocks_of(page), folder / "printed.log"
-    code = [block for block in blocks if block.is_python]
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    code = [block for block in blocks if block.runs]
     run_side_by_side([block for block in code if not block.ranks], log, [{}])
     for block in code:
         if block.ranks:
@@ -63,7 +57,7 @@ def run_page(page, folder):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if any(block.is_python for block in blocks_of(page))],
+    [page for page in MANUAL if any(block.runs for block in blocks_of(page))],
     ids=lambda page: page.name,
 )
 def test_code_runs(page, tmp_path):
@@ -80,8 +74,11 @@ def test_code_runs(page, tmp_path):
         ("<!-- test: raises=KeyError -->\n```python\n[][0]\n```", "index out of range"),
         ("<!-- test: file=test_it.py -->\n```python\ndef test_it(): 1 / 0\n```", "1 failed"),
         ("```pycon\n>>> print(12)\n```\n<!-- test: output -->\n```\n13\n```", "'13' in '12'"),
+        ("```console\n$ echo 1 2 3\n1 ... 4\n```", "printed:\n1 2 3"),
+        ("```console\n$ false\n```", "exited with 1"),
+        ("<!-- test: save=a -->\n```py\nx\n```\n<!-- test: edit=a -->\n```diff\n-y\n```", "once"),
     ],
-    ids=["error", "raises", "pytest", "output"],
+    ids=["error", "raises", "pytest", "output", "command", "status", "diff"],
 )
 def test_a_wrong_page_is_noticed(text, complaint, tmp_path):
     page = tmp_path / "page.md"
@@ -96,10 +93,3 @@ def test_cpp_and_cmake_blocks_are_parts_of_the_example():
     assert blocks
     for block in blocks:
         assert on_one_line(block.text) in on_one_line(example)
-
-
-def test_links_lead_to_files():
-    for page in PAGES:
-        prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
-        for target in re.findall(r"\]\((?!https?:)([\w./-]+)", prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
