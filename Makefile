@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv. docs/install.md lists them.
+# Every target sets up what it needs in .venv. CONTRIBUTING.md lists them.
 
 PYTHON ?= python3
 BIN := .venv/bin

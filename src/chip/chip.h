@@ -18,7 +18,7 @@ struct CoreMemories {
   std::int64_t l0c;
 };
 
-/// What an Ascend chip is. docs/device.md says what the figures rest on.
+/// What an Ascend chip is. docs/settings.md says what the figures rest on.
 struct Chip {
   std::string_view name;
   Generation generation;

@@ -82,7 +82,7 @@ class Report:
         self._usages[source] = usage
 
     def as_data(self) -> dict[str, Any]:
-        """The JSON that docs/ci.md describes. Within a version, keys may be added but must stay."""
+        """The JSON of docs/commands.md. Within a version, keys may be added but must stay."""
         hazards = [
             {
                 "kind": place.kind,

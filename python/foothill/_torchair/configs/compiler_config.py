@@ -11,7 +11,7 @@ from foothill._torchair.configs.options import Group, choice, instance, switch
 
 @defined_in("torchair.configs.compiler_config")
 class CompilerConfig(Group):
-    """The options of torchair's backend. docs/graph-mode.md says which have an effect."""
+    """The options of torchair's backend. docs/torchair.md says which have an effect."""
 
     def __init__(self) -> None:
         super().__init__(

@@ -9,7 +9,7 @@
 namespace foothill::npu {
 
 struct Hazard {
-  const char* kind;  ///< One of those in docs/differences.md.
+  const char* kind;  ///< One of those in docs/hazards.md.
   std::string_view op;
   std::string reason;
   std::string_view remedy;

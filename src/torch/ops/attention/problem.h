@@ -27,7 +27,7 @@ std::vector<Span> packed_spans(const Call& check, const char* argument,
                                std::span<const std::int64_t> ends, std::int64_t tokens,
                                bool may_drop);
 
-/// Upstream's sparse modes. docs/attention.md says what each shows.
+/// Upstream's sparse modes. docs/guides/attention.md says what each shows.
 enum SparseMode : std::int64_t {
   kMaskInBand = 0,
   kMaskAlone = 1,
