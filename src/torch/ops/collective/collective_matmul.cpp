@@ -2,7 +2,7 @@
 
 #include "torch/ops/collective/ranks.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/matmul/grouped_product.h"
+#include "torch/ops/matmul/grouped_gemm.h"
 #include "torch/ops/matmul/quant_operand.h"
 #include "torch/ops/quant/quantized_tensor.h"
 

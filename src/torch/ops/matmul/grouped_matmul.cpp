@@ -1,7 +1,7 @@
 // npu_grouped_matmul: which dtypes, factors and group lists go together.
 
 #include "torch/ops/core/operator.h"
-#include "torch/ops/matmul/grouped_product.h"
+#include "torch/ops/matmul/grouped_gemm.h"
 #include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu::grouped_matmul {

@@ -1,4 +1,4 @@
-#include "torch/ops/matmul/grouped_product.h"
+#include "torch/ops/matmul/grouped_gemm.h"
 
 #include <c10/util/accumulate.h>
 

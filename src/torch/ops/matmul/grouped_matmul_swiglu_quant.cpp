@@ -11,7 +11,7 @@
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/matmul/grouped_product.h"
+#include "torch/ops/matmul/grouped_gemm.h"
 #include "torch/ops/quant/composed_quant.h"
 #include "torch/ops/quant/quantized_tensor.h"
 

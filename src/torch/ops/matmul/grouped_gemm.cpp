@@ -12,7 +12,7 @@
 #include "support/quant_param.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/matmul/grouped_product.h"
+#include "torch/ops/matmul/grouped_gemm.h"
 #include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu {
