@@ -401,7 +401,7 @@ Results alltoallv_gmm(const Call& call) {
   const Tensor arrived = ranks.swapped(layer.x, layer.sent.of_rank, counts.of_rank, counts.total);
   const RowTerms terms =
       call.has_values() ? transposing_terms(counts.table, ranks.size()) : RowTerms();
-  const Tensor rows = mixed(arrived, terms, counts.total);
+  const Tensor rows = mix_rows(call, arrived, terms, counts.total);
   return {layer.product(rows, counts), layer.shared,
           call.flag("permute_out_flag") ? rows : Tensor()};
 }
@@ -412,7 +412,7 @@ Results gmm_alltoallv(const Call& call) {
   const TokenCounts& counts = layer.sent;
   const RowTerms terms =
       transposing_terms(transposed_table(counts.table, ranks.size()), std::ssize(counts.of_expert));
-  const Tensor rows = mixed(layer.product(layer.x, counts), terms, counts.total);
+  const Tensor rows = mix_rows(call, layer.product(layer.x, counts), terms, counts.total);
   return {ranks.swapped(rows, counts.of_rank, layer.received.of_rank, layer.received.total),
           layer.shared};
 }

@@ -346,8 +346,8 @@ Results dispatch(const Call& call) {
     for (const auto part : {&Cargo::values, &Cargo::scales, &Cargo::weights}) {
       if (!(cargo.*part).defined()) continue;
       const Tensor got = ranks.swapped(cargo.*part, outgoing.of_rank, of_rank, std::ssize(by_slot));
-      mix_into(got.dim() == 2 ? got : got.unsqueeze(1), by_slot,
-               (arrived.*part).slice(0, 0, std::ssize(by_slot)));
+      mix_rows_into(got.dim() == 2 ? got : got.unsqueeze(1), by_slot,
+                    (arrived.*part).slice(0, 0, std::ssize(by_slot)));
     }
     mark_unwritten(arrived.values.slice(0, std::ssize(by_slot)));
     const Integers by_source = transposed_table(sizes, layout.ranks);

@@ -7,7 +7,7 @@
 #include "kernels/rowwise/element_steps.h"
 #include "torch/ops/core/call.h"
 #include "torch/ops/matmul/matrix_stack.h"
-#include "torch/ops/moe/expert_rows.h"
+#include "torch/ops/matmul/mix_rows.h"
 
 namespace foothill::npu {
 

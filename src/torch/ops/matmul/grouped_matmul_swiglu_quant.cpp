@@ -193,7 +193,7 @@ Results finalize_routing(const Call& call) {
       terms.push_back({targets[row], row, logit.defined() ? weights[row] : 1});
     }
   }
-  const Tensor out = mixed(rows, terms, tokens);
+  const Tensor out = mix_rows(call, rows, terms, tokens);
   const Tensor shared = call.tensor("shared_input", {at::kBFloat16}, 2);
   if (!shared.defined()) return {out};
   call.shaped("shared_input", {}, {{shared.sym_size(0), rows.sym_size(1)}});

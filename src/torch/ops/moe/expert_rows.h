@@ -7,12 +7,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/rowwise/mix_rows.h"
-#include "torch/ops/core/integers.h"
+#include "torch/ops/matmul/mix_rows.h"
 
 namespace foothill::npu {
-
-using RowTerms = std::vector<RowTerm>;
 
 /// How many experts each token chooses.
 inline c10::SymInt top_k_of(const at::Tensor& choices) {
@@ -22,9 +19,6 @@ inline c10::SymInt top_k_of(const at::Tensor& choices) {
 /// The positions of the keys in sorted order. Equal keys keep their order.
 Integers sorted_order(const Integers& keys);
 
-/// Where each of several runs starts, and then where the last one ends.
-Integers starts_of(const Integers& sizes);
-
 /// `sizes` is a table of `rows` rows. Gives it column by column.
 Integers transposed_table(const Integers& sizes, std::int64_t rows);
 
@@ -32,10 +26,7 @@ Integers transposed_table(const Integers& sizes, std::int64_t rows);
 /// in the order of the transposed table: by expert instead of by rank, or back.
 RowTerms transposing_terms(const Integers& sizes, std::int64_t rows);
 
-/// Fills the dense tensor `out`, whose rows are as long as those of the matrix `in`.
-void mix_into(const at::Tensor& in, const RowTerms& terms, const at::Tensor& out);
-
-/// A new tensor of `rows` rows like those of `in`. Of a meta tensor, only the shape is made.
+/// TEMPORARY: use mix_rows().
 at::Tensor mixed(const at::Tensor& in, const RowTerms& terms, const c10::SymInt& rows);
 
 }  // namespace foothill::npu

@@ -130,10 +130,10 @@ void write_counts(const Integers& sizes, const Routing& routing, Counting counti
 void write_expanded(const Tensor& x, const Tensor& scale, const Tensor& offset, QuantMode mode,
                     const Placement& placement, const Tensor& expanded, const Tensor& row_scales) {
   if (mode == QuantMode::kNone) {
-    mix_into(x, placement.tokens, expanded);
-    if (scale.defined()) mix_into(scale.unsqueeze(1), placement.tokens, row_scales);
+    mix_rows_into(x, placement.tokens, expanded);
+    if (scale.defined()) mix_rows_into(scale.unsqueeze(1), placement.tokens, row_scales);
   } else if (mode == QuantMode::kStatic) {
-    mix_into(to_int8(x.to(at::kFloat).mul(scale).add_(offset)), placement.tokens, expanded);
+    mix_rows_into(to_int8(x.to(at::kFloat).mul(scale).add_(offset)), placement.tokens, expanded);
   } else {
     const bool widens = scale.defined() || !x.is_floating_point();
     const Tensor values =

@@ -86,7 +86,7 @@ std::tuple<Tensor, Tensor> token_permute(const Tensor& tokens, const Tensor& ind
     rows[order[row]] = static_cast<std::int32_t>(row);
     if (row < permuted.size(0)) terms.push_back({row, order[row] / top_k});
   }
-  mix_into(tokens, terms, permuted);
+  mix_rows_into(tokens, terms, permuted);
   return {permuted, sorted_indices};
 }
 
@@ -102,7 +102,8 @@ Tensor token_permute_grad_v2(const Tensor& grad, const Tensor& sorted_indices, c
   check.check_shape("sorted_indices", sorted_indices, {{tokens * top_k}});
   Tensor out = new_output({std::move(tokens), grad.sym_size(1)}, tokens_dtype, grad);
   if (grad.is_meta()) return out;
-  mix_into(grad, terms_to_tokens(check, sorted_indices, grad.size(0), top_k.expect_int()), out);
+  mix_rows_into(grad, terms_to_tokens(check, sorted_indices, grad.size(0), top_k.expect_int()),
+                out);
   return out;
 }
 
@@ -126,7 +127,7 @@ Tensor token_unpermute(const Tensor& permuted, const Tensor& sorted_indices,
       terms_to_tokens(check, sorted_indices, permuted.size(0), top_k_of(probs).expect_int(), probs);
   // vllm-ascend gives other ranks' experts a weight of 0, and a row that nothing may have written.
   std::erase_if(terms, [](const RowTerm& term) { return term.weight == 0; });
-  mix_into(permuted, terms, out);
+  mix_rows_into(permuted, terms, out);
   return out;
 }
 
@@ -174,7 +175,7 @@ std::tuple<Tensor, Tensor> token_unpermute_grad_v2(const Tensor& grad, const Ten
   RowTerms terms = terms_to_tokens(check, sorted_indices, dpermuted.size(0),
                                    top_k_of(probs).expect_int(), probs);
   for (RowTerm& term : terms) std::swap(term.to, term.from);
-  mix_into(grad, terms, dpermuted);
+  mix_rows_into(grad, terms, dpermuted);
   if (probs.defined()) {
     write_probs_gradient(grad, sorted_indices, permuted, dprobs);
   } else {
