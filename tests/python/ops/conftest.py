@@ -1,1 +1,20 @@
 """Its presence puts this folder on the path, so that every room can import the references here."""
+
+import pytest
+from samples import arguments_of, find, samples_of_families
+
+
+@pytest.fixture
+def run_sample(request):
+    """Calls an operator on its sample with some changes, and returns the results and the arguments.
+    Each change is a value, or a function of the sample's arguments."""
+
+    def run(name, **changes):
+        sample = samples_of_families()[name]
+        if hasattr(sample, "on_950"):
+            request.getfixturevalue("ascend950")
+        given = arguments_of(name, sample)
+        given |= {key: x(given) if callable(x) else x for key, x in changes.items()}
+        return find(name)(**given), given
+
+    return run
