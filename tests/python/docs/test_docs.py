@@ -74,7 +74,7 @@ def test_code_runs(page, tmp_path):
         ("<!-- test: raises=KeyError -->\n```python\n[][0]\n```", "index out of range"),
         ("<!-- test: file=test_it.py -->\n```python\ndef test_it(): 1 / 0\n```", "1 failed"),
         ("```pycon\n>>> print(12)\n```\n<!-- test: output -->\n```\n13\n```", "'13' in '12'"),
-        ("```console\n$ echo 1 2 3\n1 ... 4\n```", "printed:\n1 2 3"),
+        ("```console\n$ echo 1 2 3\n1 ... 4\n```", "echo 1 2 3 printed"),
         ("```console\n$ false\n```", "exited with 1"),
         ("<!-- test: save=a -->\n```py\nx\n```\n<!-- test: edit=a -->\n```diff\n-y\n```", "once"),
     ],
