@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::foothill.HazardWarning")
 
 SHAPES = [(5, 7), (3,), (2, 3, 4), ()]
 STEPS = 6
+LR, DECAY = 0.05, 0.1
 
 
 def history(seed=0):
@@ -42,7 +43,7 @@ def close(actual, expected):
     assert_close(actual, expected, rtol=2e-5, atol=2e-6)
 
 
-LIKE_PYTORCH = [
+STANDARD = [
     ("SGD", {}),
     ("SGD", {"momentum": 0.9, "dampening": 0.3}),
     ("SGD", {"momentum": 0.9, "nesterov": True}),
@@ -55,12 +56,73 @@ LIKE_PYTORCH = [
 ]
 
 
-@pytest.mark.parametrize(("name", "settings"), LIKE_PYTORCH)
-def test_steps_are_pytorchs(name, settings):
+def sgd(x, g, state, momentum=0, dampening=0, nesterov=False):
+    g = g + DECAY * x
+    if momentum:
+        old = state.get("momentum_buffer")
+        b = state["momentum_buffer"] = g if old is None else momentum * old + (1 - dampening) * g
+        g = g + momentum * b if nesterov else b
+    return x - LR * g
+
+
+def average(state, name, value, rate):
+    state[name] = rate * state.get(name, 0) + (1 - rate) * value
+    return state[name]
+
+
+def adadelta(x, g, state, rho):
+    g = g + DECAY * x
+    square = average(state, "square_avg", g * g, rho)
+    delta = g * ((state.get("acc_delta", 0) + 1e-6) / (square + 1e-6)).sqrt()
+    average(state, "acc_delta", delta * delta, rho)
+    return x - LR * delta
+
+
+def adam_direction(g, state, betas=(0.9, 0.999), eps=1e-8, amsgrad=False):
+    m, v = average(state, "exp_avg", g, betas[0]), average(state, "exp_avg_sq", g * g, betas[1])
+    if amsgrad:
+        v = state["max_exp_avg_sq"] = v.maximum(state.get("max_exp_avg_sq", v))
+    step = state["step"]
+    return m / (1 - betas[0] ** step) / ((v / (1 - betas[1] ** step)).sqrt() + eps)
+
+
+def adam(x, g, state, **settings):
+    return x - LR * adam_direction(g + DECAY * x, state, **settings)
+
+
+def adamw(x, g, state, **settings):
+    return x - LR * (adam_direction(g, state, **settings) + DECAY * x)
+
+
+def rmsprop(x, g, state, momentum=0, centered=False, eps=1e-8):
+    g = g + DECAY * x
+    variance = average(state, "square_avg", g * g, 0.99)
+    if centered:
+        variance = variance - average(state, "grad_avg", g, 0.99) ** 2
+    update = g / (variance.sqrt() + eps)
+    if momentum:
+        update = state["momentum_buffer"] = momentum * state.get("momentum_buffer", 0) + update
+    return x - LR * update
+
+
+@pytest.mark.parametrize(("name", "settings"), STANDARD)
+def test_standard_rules_and_their_states(name, settings, checks):
+    rule = {"SGD": sgd, "Adadelta": adadelta, "Adam": adam, "AdamW": adamw, "RMSprop": rmsprop}
     start, steps = history()
-    settings = {"lr": 0.05, "weight_decay": 0.1} | settings
-    peer = getattr(torch.optim, name)([x.double() for x in start], **settings)
-    close(train(fused(name, start, **settings), steps), train(peer, steps))
+    ours = fused(name, start, lr=LR, weight_decay=DECAY, **settings)
+    results = train(ours, steps)
+    for i, param in enumerate(ours.param_groups[0]["params"]):
+        x, state = start[i].double(), {}
+        for step, gradients in enumerate(steps, 1):
+            state |= {} if name == "SGD" else {"step": step}
+            x = rule[name](x, gradients[i].double(), state, **settings)
+        close(results[i], x)
+        kept = dict(ours.state[param])
+        # Upstream counts in an int, and its stored states hold one.
+        assert repr(kept.pop("step", None)) == repr(state.pop("step", None))
+        close({key: tensor.cpu().double() for key, tensor in kept.items()}, state)
+        if settings.get("amsgrad") and param.dim():
+            assert (kept["max_exp_avg_sq"] > kept["exp_avg_sq"]).any()
 
 
 def by_definition(start, steps, move):
@@ -153,7 +215,7 @@ def test_rmsprop_tf(variant):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        *LIKE_PYTORCH,
+        *STANDARD,
         ("AdamP", {}),
         ("Lamb", {"adam": True}),
         ("BertAdam", {"warmup": 0.5, "t_total": 8}),
@@ -255,7 +317,10 @@ def backward_and_step(model, optimiser):
     optimiser.step()
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamP", "Lamb", "BertAdam", "RMSpropTF"])
+@pytest.mark.parametrize(
+    "name",
+    ["SGD", "Adadelta", "Adam", "AdamW", "AdamP", "Lamb", "BertAdam", "RMSprop", "RMSpropTF"],
+)
 def test_an_ordinary_loop_meets_no_hazard(name, checks):
     model, state = torch.nn.Linear(3, 2).npu(), None
     for _ in range(2):

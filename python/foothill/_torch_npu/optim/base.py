@@ -15,8 +15,9 @@ from torch.optim.optimizer import Optimizer, required
 
 from foothill._hazards import attribution
 from foothill._pickles.upstream_paths import defined_in
-from foothill._torch_npu.optim.buffers import Buffers
+from foothill._torch_npu.optim.flat_buffers import Buffers
 
+Betas = tuple[float, float]
 Group = dict[str, Any]
 State = dict[str, Any]
 
@@ -36,21 +37,15 @@ def check_decay_rates(owner: Optimizer, **rates: float) -> None:
             raise ValueError(f"{type(owner).__name__}: {name} must be in [0, 1), but got {value}")
 
 
-def buffer(state: State, name: str, like: Tensor, start: float = 0) -> Tensor:
-    if name not in state:
-        state[name] = torch.full_like(like, start)
-    return state[name]
-
-
 def joint_norm(tensors: list[Tensor], order: float = 2) -> Tensor:
     each = [torch.linalg.vector_norm(t, order, dtype=torch.float32) for t in tensors if t.numel()]
     return torch.linalg.vector_norm(torch.stack(each), order) if each else torch.tensor(0.0)
 
 
-def clip(gradients: list[Tensor], most: float, order: float = 2) -> Tensor:
-    """Scales the gradients down to a joint norm of `most`. Returns the norm that they had."""
+def clip(gradients: list[Tensor], max_norm: float, order: float = 2) -> Tensor:
+    """Scales the gradients down to a joint norm of `max_norm`. Returns the norm that they had."""
     norm = joint_norm(gradients, order)
-    if (factor := most / (norm + 1e-6)) < 1:
+    if (factor := max_norm / (norm + 1e-6)) < 1:
         for gradient in gradients:
             gradient.mul_(factor)
     return norm
@@ -186,3 +181,15 @@ class NpuFusedOptimizerBase(Optimizer):
             if grad.is_sparse:
                 raise RuntimeError(f"{name} does not support sparse gradients")
         return pairs
+
+
+class AdamBase(NpuFusedOptimizerBase):
+    """Checks the settings that Adam and its variants share."""
+
+    def __init__(
+        self, params: Any, lr: float, betas: Betas, eps: float, weight_decay: float, **more: Any
+    ) -> None:
+        settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
+        check_settings(self, **settings)
+        check_decay_rates(self, **{"betas[0]": betas[0], "betas[1]": betas[1]})
+        super().__init__(params, {"betas": betas, **settings, **more})

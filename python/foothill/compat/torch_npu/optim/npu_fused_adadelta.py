@@ -1,1 +1,1 @@
-from foothill._torch_npu.optim.rules import NpuFusedAdadelta
+from foothill._torch_npu.optim.standard import NpuFusedAdadelta

@@ -1,1 +1,1 @@
-from foothill._torch_npu.optim.rules import NpuFusedAdamP
+from foothill._torch_npu.optim.adamp import NpuFusedAdamP

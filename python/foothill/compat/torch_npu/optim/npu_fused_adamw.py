@@ -1,1 +1,1 @@
-from foothill._torch_npu.optim.rules import NpuFusedAdamW
+from foothill._torch_npu.optim.standard import NpuFusedAdamW

@@ -1,1 +1,1 @@
-from foothill._torch_npu.optim.rules import NpuFusedBertAdam
+from foothill._torch_npu.optim.bert_adam import NpuFusedBertAdam

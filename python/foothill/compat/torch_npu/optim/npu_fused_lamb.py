@@ -1,1 +1,1 @@
-from foothill._torch_npu.optim.rules import NpuFusedLamb
+from foothill._torch_npu.optim.lamb import NpuFusedLamb

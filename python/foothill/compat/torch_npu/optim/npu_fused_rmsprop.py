@@ -1,1 +1,1 @@
-from foothill._torch_npu.optim.rules import NpuFusedRMSprop
+from foothill._torch_npu.optim.standard import NpuFusedRMSprop

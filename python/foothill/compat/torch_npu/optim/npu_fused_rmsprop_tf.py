@@ -1,1 +1,1 @@
-from foothill._torch_npu.optim.rules import NpuFusedRMSpropTF
+from foothill._torch_npu.optim.rmsprop_tf import NpuFusedRMSpropTF

@@ -1,1 +1,1 @@
-from foothill._torch_npu.optim.rules import NpuFusedSGD
+from foothill._torch_npu.optim.standard import NpuFusedSGD
