@@ -4,12 +4,13 @@ PYTEST_DONT_REWRITE: this package holds a plugin, and pytest would warn if torch
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from foothill._api.explain import explain
     from foothill._api.quantize import QuantizedTensor, quantize
-    from foothill._hazards.checks import HazardError, HazardWarning, allow_hazards
+    from foothill._hazards import HazardError, HazardWarning, allow_hazards
 
 __all__ = [
     "HazardError",
@@ -26,9 +27,21 @@ def __getattr__(name: str) -> Any:
     if name == "explain":
         return importlib.import_module("foothill._api.explain").explain
     if name in ("HazardError", "HazardWarning", "allow_hazards"):
-        return getattr(importlib.import_module("foothill._hazards.checks"), name)
+        return getattr(importlib.import_module("foothill._hazards"), name)
     if name in __all__:
         return getattr(importlib.import_module("foothill._api.quantize"), name)
     if name == "testing":
         return importlib.import_module("foothill.testing")
     raise AttributeError(f"module 'foothill' has no attribute {name!r}")
+
+
+class _MovedModules:
+    """The last finder: serves stored pickles that name a module by a former path."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        if not name.startswith("foothill._"):
+            return None
+        return importlib.import_module("foothill._pickles.migration").find_spec(name)
+
+
+sys.meta_path.append(_MovedModules())

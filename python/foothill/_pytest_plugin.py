@@ -15,7 +15,7 @@ from typing import Any
 import pytest
 
 from foothill import _startup
-from foothill._hazards import journal
+from foothill._hazards import findings, journal
 from foothill._hazards.report import Place, Report, Usage
 from foothill._support import machine, terminal
 
@@ -147,9 +147,8 @@ class _Reporter:
             terminalreporter.line(line)
 
     def _new_findings(self, test: str | None) -> list[dict[str, Any]]:
-        hazards = sys.modules.get("foothill._hazards.checks")
         new = []
-        for finding in map(vars, hazards.findings() if hazards else ()):
+        for finding in map(vars, findings()):
             place = Place.of(finding)
             if (count := finding["count"] - self._told[place]) > 0:
                 new.append(finding | {"count": count, "test": test})
@@ -158,12 +157,12 @@ class _Reporter:
 
     def _news(self, test: str | None) -> str | None:
         """What has changed since the last call. JSON, since xdist cannot send every str."""
-        findings, self._early = self._early + self._new_findings(test), []
+        new, self._early = self._early + self._new_findings(test), []
         state = {"usage": _usage(), "dormant": _startup.dormant_reason()}
-        if not findings and (state == self._state or not any(state.values())):
+        if not new and (state == self._state or not any(state.values())):
             return None
         self._state = state
-        return json.dumps(state | {"findings": findings})
+        return json.dumps(state | {"findings": new})
 
     def _receive(self, text: str | None) -> None:
         if text is None:

@@ -10,11 +10,9 @@ import importlib.util
 import os
 import sys
 
-import foothill
+from foothill._support.folders import COMPAT_FOLDERS
 
 _MODES = ("auto", "on", "off")
-# An editable install has two: the sources, and the metadata that the build made.
-COMPAT_FOLDERS = [os.path.realpath(os.path.join(root, "compat")) for root in foothill.__path__]
 
 
 def autoload() -> None:
@@ -46,12 +44,11 @@ def _start() -> str | None:
     if reason:
         _withdraw_upstream_names(reason)
     else:
-        from foothill._torch import compile
-        from foothill._torch_npu import distributed, npu
+        from foothill._torch_npu import registration
+        from foothill._torchair import default_backend
 
-        npu.register()
-        distributed.register()
-        compile.install()
+        registration.register()
+        default_backend.install()
     return reason
 
 
@@ -92,12 +89,11 @@ def other_torch_npu() -> str | None:
 
 def _rival_for_the_device() -> str | None:
     """PyTorch has room for one out-of-tree device, so no setting overrides these."""
-    import torch
+    from foothill._torch import private_use
 
     if reason := other_torch_npu():
         return reason
-    owner = torch._C._get_privateuse1_backend_name()
-    if owner != "privateuseone" and "foothill._C" not in sys.modules:
+    if (owner := private_use.owner()) and "foothill._C" not in sys.modules:
         return f"PyTorch's one out-of-tree device is already '{owner}'"
     return None
 

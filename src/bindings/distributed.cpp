@@ -9,9 +9,10 @@ namespace foothill::npu {
 void bind_distributed(pybind11::module_& module) {
   namespace py = pybind11;
   constexpr std::int64_t kHcclMegabytes = 200;  // Upstream's default for HCCL_BUFFSIZE.
+  py::module_::import("torch.distributed");     // It binds the base class.
   // Gloo's destructor joins threads that may be waiting for the interpreter.
   py::class_<HcclBackend, c10::intrusive_ptr<HcclBackend>>(
-      module, "ProcessGroupHCCL", py::module_::import("torch._C._distributed_c10d").attr("Backend"),
+      module, "ProcessGroupHCCL", py::type::of<c10d::Backend>(),
       py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](c10::intrusive_ptr<c10d::Backend> gloo, std::uint64_t machine,
                        std::int64_t buffer_megabytes) {

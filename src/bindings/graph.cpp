@@ -24,17 +24,13 @@ bool pause_in_python() {
   return py::module_::import("threading").attr("active_count")().cast<int>() > 1;
 }
 
-/// The dispatcher does not tell what a kernel is written in, but torch.library lists its own.
 bool has_python_kernel(const c10::OperatorHandle& op) {
-  std::string key = c10::toString(op.operator_name()) + "/";
-  key.replace(key.find("::"), 2, "/");
   const py::gil_scoped_acquire gil;
-  const py::object registered = py::module_::import("torch.library").attr("_impls");
-  if (op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) {
-    return registered.contains(key + "PrivateUse1") || registered.contains(key + "NPU");
-  }
-  return registered.contains(key + "CompositeExplicitAutograd") ||
-         registered.contains(key + "CompositeExplicitAutogradNonFunctional");
+  const py::object ask =
+      py::module_::import("foothill._torch.dispatcher").attr("has_python_kernel");
+  return ask(c10::toString(op.operator_name()),
+             op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1))
+      .cast<bool>();
 }
 
 void launch_python(const std::string& name, const py::function& function,

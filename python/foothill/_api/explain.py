@@ -16,12 +16,13 @@ def explain(function: Callable[..., Any], *inputs: Any, config: Any = None) -> N
     `config` is a `torchair.CompilerConfig`.
     """
     _startup.require("foothill.explain")
+    from foothill._torch import dynamo
     from foothill._torchair import backend, compiler
 
     npu_backend = backend.torchair.get_npu_backend(compiler_config=config)
-    uncompiled = getattr(function, "_orig_mod", function)
+    uncompiled = dynamo.uncompiled(function)
     with compiler.collect_findings() as graphs:
-        backend.compile_apart(uncompiled, npu_backend, dynamic=False)(*inputs)
+        dynamo.compile_apart(uncompiled, npu_backend, dynamic=False)(*inputs)
 
     findings = [finding for graph in graphs for finding in graph]
     missed = sum(finding.obstacle is not None for finding in findings)

@@ -19,6 +19,7 @@ from typing import Any
 from foothill import _C
 from foothill._asc.polling import LoopWatch
 from foothill._hazards import checks
+from foothill._hazards.finding import Finding
 
 FRONT_END = os.path.dirname(__file__) + os.sep
 
@@ -80,7 +81,7 @@ def core(function: str) -> Any:
 
 def _report(kernel: str, message: str, filename: str, line: int, fatal: bool) -> None:
     remedy = _REMEDIES[message.partition(" in kernel ")[0]]
-    finding = checks.Finding("kernel", kernel, message, remedy, filename, line, 1)
+    finding = Finding("kernel", kernel, message, remedy, filename, line, 1)
     if fatal:
         checks.record(finding)
         wait = current_block("report").early_waits.get((filename, line))
@@ -124,6 +125,7 @@ class Grid:
             self._at_barrier.clear()
         self._suspend(block)
         if block in self._at_barrier:
+            assert self._ended is not None  # Only a block that has ended can fail to arrive.
             block.core.give_up(self._ended)
 
     def _pause(self) -> None:

@@ -6,10 +6,9 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 
 from foothill import _C
 from foothill._asc.arguments import instance, integer
@@ -17,18 +16,10 @@ from foothill._asc.blocks import FRONT_END, Grid, current_block, in_kernel
 from foothill._asc.integers import Int
 from foothill._asc.passing import Loans, by_value, without_tensors
 from foothill._asc.tensors import GlobalAddress
+from foothill._torch.accelerator import DEVICE_TYPE
+from foothill._torch.frames import never_compiled
 
 _MAX_BLOCKS = 65535
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def _uncompiled(function: Function) -> Function:
-    """As torch.compiler.disable, which would import the compiler. It must not trace a kernel."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    vars(function)["_torchdynamo_disable"] = True
-    return function
 
 
 class JitFunction:
@@ -50,7 +41,7 @@ class JitFunction:
             )
         return self._function(*args, **kwargs)
 
-    @_uncompiled
+    @never_compiled
     def __getitem__(self, options: Any) -> Callable[..., None]:
         blocks, *streams = options if isinstance(options, tuple) and options else (options,)
         count = integer(self._name, "the number of blocks", blocks)
@@ -64,7 +55,7 @@ class JitFunction:
         stream = _stream(self._name, streams[0]) if streams else None
         return functools.partial(self._launch, count, stream)
 
-    @_uncompiled
+    @never_compiled
     def _launch(
         self, count: int, stream: torch.Stream | None, /, *args: Any, **kwargs: Any
     ) -> None:
@@ -81,7 +72,7 @@ class JitFunction:
         with stream or contextlib.nullcontext():
             _C.launch(self._name, functools.partial(self._run, count, bound), tensors)
 
-    @_uncompiled
+    @never_compiled
     def _run(self, count: int, bound: inspect.BoundArguments, tensors: list[torch.Tensor]) -> None:
         grid = Grid(self._name, count)
         loans = Loans(self._name, grid.machine)
@@ -110,7 +101,7 @@ def _stream(kernel: str, given: object) -> torch.Stream | None:
         stream = instance(kernel, "stream", given, torch.Stream)
         return stream if stream.device.type == "npu" else None
     # What `npu_stream` gives: the type of the device, its index and the stream's number.
-    if given >> 56 != torch._C._autograd.DeviceType.PrivateUse1.value:
+    if given >> 56 != DEVICE_TYPE:
         return None
     return torch.Stream(given % 2**48, (given >> 48) % 2**8, given >> 56)
 

@@ -64,7 +64,7 @@ class MatmulType:
 
 def machine_types(
     function: str, a: object, b: object, c: object, bias: object
-) -> tuple[object, ...]:
+) -> "_C._MatmulTypes":
     """The types of a product, as the machine takes them."""
     matrices = [
         instance(function, name, given, MatmulType)
@@ -72,12 +72,12 @@ def machine_types(
     ]
     if matrices[2].is_trans:
         raise ValueError(f"{function}: c cannot be transposed, but got is_trans=True")
-    described = [
+    first, second, result = [
         (m.dtype.name, m.position is TPosition.GM, m.format is CubeFormat.NZ, bool(m.is_trans))
         for m in matrices
     ]
     added = None if bias is None else instance(function, "bias", bias, MatmulType).dtype.name
-    return (*described, added)
+    return first, second, result, added
 
 
 def _atomic(function: str, en_atomic: int) -> str:

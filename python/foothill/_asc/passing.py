@@ -14,6 +14,7 @@ from foothill import _C
 from foothill._asc.dtypes import DataType
 from foothill._asc.integers import Int
 from foothill._asc.tensors import GlobalAddress
+from foothill._torch import dispatcher
 from foothill._torch_npu.npu import Format
 
 _BASE_FORMATS = (Format.ND, Format.NCHW, Format.NHWC, Format.NCDHW)
@@ -96,9 +97,9 @@ def _checked(what: str, value: torch.Tensor | np.ndarray) -> torch.Tensor:
             f"{what} must be bool or one of {', '.join(DataType.__members__)}, but got "
             f"{_type_name(value)}"
         )
-    if torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python):
+    if dispatcher.is_dispatched_in_python(value):
         raise TypeError(f"{what} must have memory of its own, but got a {type(value).__name__}")
-    if value.is_neg() or value._is_zerotensor():
+    if value.is_neg() or dispatcher.is_zero_tensor(value):
         raise ValueError(f"{what} must hold its values in its memory: pass a clone of it")
     held = value.untyped_storage().nbytes()
     if sum(_span(value)) > held:

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import foothill
 from foothill import _startup
 from foothill._build import TORCH_RELEASE
 from foothill._support import terminal
+from foothill._support.folders import COMPAT_FOLDERS
 from foothill._support.machine import Machine, UsageError, describe_machine
 from foothill._support.terminal import counted, printable, size
 
@@ -60,7 +60,7 @@ def main() -> int:
 
 def _rows() -> Iterator[_Row]:
     version = importlib.metadata.version("foothill")
-    folder = os.path.dirname(foothill.__file__)
+    folder = os.path.dirname(_startup.__file__)
     yield _Row("Foothill", f"{version}, built for PyTorch {TORCH_RELEASE}, at {folder}")
     yield _Row("Python", f"{platform.python_version()} on {platform.machine()}, {sys.executable}")
     facts = _probe()
@@ -123,7 +123,7 @@ def _pytorch_rows(facts: dict[str, Any]) -> Iterator[_Row]:
 
 def _torch_npu_row() -> _Row:
     folders = _packages_named("torch_npu")
-    real = next((folder for folder in folders if folder not in _startup.COMPAT_FOLDERS), None)
+    real = next((folder for folder in folders if folder not in COMPAT_FOLDERS), None)
     if not folders:
         return _Row("torch_npu", "is not on the path", "install Foothill again")
     if real:

@@ -7,5 +7,6 @@ from foothill._hazards.checks import (
     clear_findings,
     findings,
 )
+from foothill._hazards.finding import Finding
 
-__all__ = ["HazardError", "HazardWarning", "allow_hazards", "clear_findings", "findings"]
+__all__ = ["Finding", "HazardError", "HazardWarning", "allow_hazards", "clear_findings", "findings"]

@@ -1,4 +1,4 @@
-"""How a hazard reaches the user: something that runs here, but may fail or go wrong on a chip.
+"""What becomes of a hazard: FOOTHILL_CHECKS and `allow_hazards` decide.
 
 Programs use its public names on a real chip too, so importing it loads neither torch nor _C.
 """
@@ -12,8 +12,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 
 from foothill._hazards import journal
-
-KINDS = ("dtype", "host-fallback", "argument", "stream", "kernel")
+from foothill._hazards.finding import KINDS, Finding
 
 
 class HazardWarning(RuntimeWarning):
@@ -26,19 +25,6 @@ class HazardError(RuntimeError):
     """A hazard under FOOTHILL_CHECKS=strict, or one that the program cannot continue past."""
 
     __module__ = "foothill"
-
-
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    """One hazard at one line of the user's code."""
-
-    kind: str
-    operator: str
-    reason: str
-    remedy: str
-    filename: str
-    line: int
-    count: int
 
 
 class _ThreadState(threading.local):
@@ -83,15 +69,15 @@ def allow_hazards(*kinds: str) -> Iterator[None]:
             raise ValueError(
                 f"allow_hazards: each kind must be one of {', '.join(KINDS)}, but got {kind!r}"
             )
-    from torch._C._autograd import _get_sequence_nr
+    from foothill._torch.autograd import next_sequence_number
 
     allowed = _allowed.get().union(kinds or KINDS)
-    token, first_node = _allowed.set(allowed), _get_sequence_nr()
+    token, first_node = _allowed.set(allowed), next_sequence_number()
     try:
         yield
     finally:
         _allowed.reset(token)
-        if nodes := range(first_node, _get_sequence_nr()):
+        if nodes := range(first_node, next_sequence_number()):
             _thread.allowed_nodes.append((nodes, allowed))
 
 

@@ -14,13 +14,11 @@ import struct
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from foothill._hazards.finding import Finding
 from foothill._hazards.report import Usage
 from foothill._support import terminal
-
-if TYPE_CHECKING:
-    from foothill._hazards.checks import Finding
 
 VARIABLE = "_FOOTHILL_JOURNAL"
 # Where the files go. None outside `foothill run`.
@@ -52,7 +50,7 @@ class _Writer:
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
-    def add(self, finding: "Finding", times: int) -> None:
+    def add(self, finding: Finding, times: int) -> None:
         if self._failed:
             return
         try:
@@ -71,7 +69,7 @@ class _Writer:
         self._end = 0
         self._lines: dict[Finding, tuple[int, int]] = {}  # The offset and the count.
 
-    def _count(self, finding: "Finding", times: int) -> None:
+    def _count(self, finding: Finding, times: int) -> None:
         if not self._path:
             file, self._path = tempfile.mkstemp(".findings", dir=self._folder)
             os.close(file)
@@ -95,7 +93,7 @@ class _Writer:
 _writer = _Writer(FOLDER) if FOLDER else None
 
 
-def count(first_seen: "Finding", times: int) -> None:
+def count(first_seen: Finding, times: int) -> None:
     """Adds to a finding's count, under `foothill run`. Calls must not overlap."""
     if _writer:
         _writer.add(first_seen, times)

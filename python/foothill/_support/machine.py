@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 
-import foothill
+from foothill._support.folders import PACKAGE_FOLDERS
 
 _VARIABLES = {"chip": "FOOTHILL_CHIP", "devices": "FOOTHILL_DEVICES"}
 
@@ -31,7 +31,7 @@ class Machine:
 
 def describe_machine(options: Mapping[str, str] = {}, prefix: str = "--") -> Machine:
     """`options`, such as {"chip": ...}, override settings. Errors name them after `prefix`."""
-    program = shutil.which("_describe_machine", path=os.pathsep.join(foothill.__path__))
+    program = shutil.which("_describe_machine", path=os.pathsep.join(PACKAGE_FOLDERS))
     if program is None:
         raise UsageError("Foothill's compiled parts are missing; install it again")
     for option, value in options.items():

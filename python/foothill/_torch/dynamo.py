@@ -1,7 +1,6 @@
-"""Teaches Dynamo the functions of `torch.npu`, as it knows those of `torch.cuda`."""
+"""Dynamo's private entry points, and the tables in which it must find `torch.npu`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +13,11 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables import torch as torch_variables
 from torch._prims import rng_prims
 
-from foothill._torch_npu import npu
+from foothill._torch.dispatcher import DispatchKey, patch_kernels
+from foothill._torch.patching import Function
+
+npu: Any = torch.get_device_module("npu")
+maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
 
 # Dynamo calls these while it traces.
 _CONSTANT = (
@@ -40,13 +43,13 @@ class _Interface(device_interface.DeviceInterface):
     current_stream = staticmethod(npu.current_stream)
     set_stream = staticmethod(npu.set_stream)
     synchronize = staticmethod(npu.synchronize)
-    get_device_properties = staticmethod(npu.get_device_properties)  # type: ignore[assignment]
+    get_device_properties = staticmethod(npu.get_device_properties)
     is_bf16_supported = staticmethod(npu.is_bf16_supported)
     memory_allocated = staticmethod(npu.memory_allocated)
 
 
 class _DeviceContext(ctx_manager.AcceleratorDeviceIndexVariable):
-    _get_device_index_fn = staticmethod(npu._get_device_index)  # type: ignore[assignment]
+    _get_device_index_fn = staticmethod(npu._get_device_index)
 
     def module_name(self) -> str:
         return "torch.npu"
@@ -58,8 +61,20 @@ class _DeviceContext(ctx_manager.AcceleratorDeviceIndexVariable):
         return npu.device
 
 
+def compile_apart(function: Function, backend: Any, **options: Any) -> Function:
+    """Dynamo compiles one function only a few times. This does not count towards that limit."""
+    options["isolate_recompiles"] = True
+    return torch.compile(function, backend=backend, **options)
+
+
+def uncompiled(function: Function) -> Function:
+    """The module within a compiled one. Anything else is returned as it is."""
+    return getattr(function, "_orig_mod", function)
+
+
 @functools.cache
 def introduce_device() -> None:
+    """Teaches Dynamo `torch.npu` as it knows `torch.cuda`, so that its calls break no graph."""
     for name in ("npu", *(f"npu:{index}" for index in range(npu.device_count()))):
         device_interface.register_interface_for_device(name, _Interface)
     # After transfer_to_npu, Dynamo has taken this class for CUDA's.
@@ -71,8 +86,9 @@ def introduce_device() -> None:
     for packet in (torch.ops.npu.get_npu_format, torch.ops.npu.npu_format_cast_):
         for operator in (packet, *packet.op_overloads()):
             torch._dynamo.disallow_in_graph(operator)
-    _serve_npu(rng_prims.run_and_save_rng_state, _run_and_save_state)
-    _serve_npu(rng_prims.run_with_rng_state, _run_with_state)
+    keys = [DispatchKey.BackendSelect]
+    patch_kernels(rng_prims.run_and_save_rng_state, keys, _run_and_save_rng_state)
+    patch_kernels(rng_prims.run_with_rng_state, keys, _run_with_rng_state)
 
 
 def _introduce_functions() -> None:
@@ -94,31 +110,28 @@ def _introduce_functions() -> None:
     trace_rules.clear_lru_cache()
 
 
-def _serve_npu(operator: Any, kernel: Callable[..., Any]) -> None:
-    """Activation checkpointing replays random operators, on a fixed list of devices."""
-    key = torch._C.DispatchKey.BackendSelect
-    others = operator.py_kernels[key]
-
-    def select(*args: Any, **kwargs: Any) -> Any:
-        leaves = [kwargs.get("device"), *(getattr(argument, "device", None) for argument in args)]
-        devices = [torch.device(leaf) for leaf in leaves if leaf is not None]
-        device = next((device for device in devices if device.type == "npu"), None)
-        return others(*args, **kwargs) if device is None else kernel(device, *args, **kwargs)
-
-    operator.py_kernels[key] = select
-    operator._dispatch_cache.clear()
+def _run_and_save_rng_state(original: Function, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Activation checkpointing replays random operators, but only on a fixed list of devices."""
+    if (device := _npu_among(args, kwargs)) is None:
+        return original(op, *args, **kwargs)
+    return npu.get_rng_state(device), op(*args, **kwargs)
 
 
-def _run_and_save_state(npu: torch.device, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return npu.get_rng_state(npu), op(*args, **kwargs)
-
-
-def _run_with_state(
-    npu: torch.device, state: torch.Tensor, op: Any, /, *args: Any, **kwargs: Any
+def _run_with_rng_state(
+    original: Function, rng_state: torch.Tensor, op: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    before = npu.get_rng_state(npu)
-    npu.set_rng_state(state, npu)
+    """The replay of what `_run_and_save_rng_state` ran."""
+    if (device := _npu_among((rng_state, *args), kwargs)) is None:
+        return original(rng_state, op, *args, **kwargs)
+    before = npu.get_rng_state(device)
+    npu.set_rng_state(rng_state, device)
     try:
         return op(*args, **kwargs)
     finally:
-        npu.set_rng_state(before, npu)
+        npu.set_rng_state(before, device)
+
+
+def _npu_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
+    named = [kwargs.get("device"), *(getattr(argument, "device", None) for argument in args)]
+    devices = (torch.device(device) for device in named if device is not None)
+    return next((device for device in devices if device.type == "npu"), None)

@@ -1,19 +1,18 @@
 """Tells the other ranks of an hccl group when PyTorch refuses a call before the backend sees it."""
 
-import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import c10d_logger
 from torch.distributed import distributed_c10d as c10d
-from torch.utils._pytree import tree_leaves
 
 from foothill import _C
+from foothill._torch.patching import Function, patch
+from foothill._torch.pytree import tree_leaves
 
 _COLLECTIVES = (
     "all_gather",
@@ -41,22 +40,20 @@ _PEER_ARGUMENTS = {"send": "dst", "send_object_list": "dst", "recv": "src"}
 
 
 def install() -> None:
-    """PyTorch describes each failed call for its log. Listening there costs good calls nothing, and
-    leaves its functions as its compiler knows them."""
-    c10d_logger._get_msg_dict = _with_withdrawal(c10d_logger._get_msg_dict)
+    patch(c10d_logger, "_get_msg_dict", _withdraw_failed_call)
 
 
-def _with_withdrawal(describe: Callable[..., dict[str, Any]]) -> Callable[..., Any]:
-    @functools.wraps(describe)
-    def describe_failure(call: str, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        if _is_untold(call, sys.exception()):
-            _withdraw(call, args, kwargs)
-        return describe(call, *args, **kwargs)
+def _withdraw_failed_call(original: Function, func_name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch describes each failed call for its log.
 
-    return describe_failure
+    Listening there costs good calls nothing, and leaves its functions as its compiler knows them.
+    """
+    if _missed_the_backend(func_name, sys.exception()):
+        _withdraw(func_name, args, kwargs)
+    return original(func_name, *args, **kwargs)
 
 
-def _is_untold(call: str, error: BaseException | None) -> bool:
+def _missed_the_backend(call: str, error: BaseException | None) -> bool:
     """Whether the call failed before it reached the backend, whose errors are DistBackendErrors."""
     if error is None or isinstance(error, dist.DistBackendError):
         return False

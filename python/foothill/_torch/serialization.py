@@ -3,18 +3,18 @@
 src/torch/device/memory/serialization.cpp puts the format into the metadata, and takes it out.
 """
 
-import functools
 import sys
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import _utils, serialization
+from torch import _utils, _weights_only_unpickler, serialization
 
-from foothill._pickles import upstream_paths
+from foothill._pickles.upstream_paths import defined_in
+from foothill._torch.patching import Function, patch
 
 
-@upstream_paths.defined_in("torch_npu.utils.storage")
+@defined_in("torch_npu.utils.storage")
 def _rebuild_npu_tensor(
     storage: torch.TypedStorage,
     storage_offset: int,
@@ -66,20 +66,25 @@ def _copy_format(source: torch.UntypedStorage, target: torch.UntypedStorage) -> 
     _utils.set_tensor_metadata(over(target), _utils.get_tensor_metadata(over(source)))
 
 
-def _keep_formats_in_deepcopy() -> None:
-    deepcopy = torch.TypedStorage._deepcopy
-
-    @functools.wraps(deepcopy)
-    def with_format(self: torch.TypedStorage, memo: dict[Any, Any]) -> torch.TypedStorage:
-        twin = deepcopy(self, memo)
-        if self._untyped_storage.device.type == "npu":
-            _copy_format(self._untyped_storage, twin._untyped_storage)
-        return twin
-
-    torch.TypedStorage._deepcopy = with_format  # type: ignore[method-assign]
+def _deepcopy_with_format(
+    original: Function, self: torch.TypedStorage, memo: dict[Any, Any]
+) -> torch.TypedStorage:
+    """PyTorch copies a storage's bytes alone."""
+    copied = original(self, memo)
+    if self._untyped_storage.device.type == "npu":
+        _copy_format(self._untyped_storage, copied._untyped_storage)
+    return copied
 
 
-def register() -> None:
+def _safe_under_former_paths(original: Function) -> dict[str, Any]:
+    """What a program marks as safe for `weights_only` is so under its path in a stored file too."""
+    from foothill._pickles import migration
+
+    safe = original()
+    return migration.former_paths(safe.values()) | safe
+
+
+def install() -> None:
     serialization.add_safe_globals([_rebuild_npu_tensor])
-    upstream_paths.allow_own_paths()
-    _keep_formats_in_deepcopy()
+    patch(_weights_only_unpickler, "_get_user_allowed_globals", _safe_under_former_paths)
+    patch(torch.TypedStorage, "_deepcopy", _deepcopy_with_format)

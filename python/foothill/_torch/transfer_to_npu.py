@@ -1,9 +1,11 @@
-"""Redirects a CUDA script to the npu, for `torch_npu.contrib.transfer_to_npu`."""
+"""Redirects a CUDA script to the npu, for `torch_npu.contrib.transfer_to_npu`.
+
+That is the reason for every change here: each place where a script names CUDA must take it for npu.
+"""
 
 import functools
 import inspect
 import re
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -11,8 +13,11 @@ import torch
 import torch.distributed as dist
 import torch.utils._device
 
-from foothill._torch_npu import distributed, npu
-from foothill._torch_npu.profiler.profiler import profile
+from foothill import _C
+from foothill._torch.device import allow_on_lazy_parameters
+from foothill._torch.patching import Function, patch
+
+npu: Any = torch.get_device_module("npu")
 
 _CUDA_DEVICE = re.compile(r"cuda(:\d+)?")
 # Factories that are written by hand, and so have no schema to be found by.
@@ -20,14 +25,14 @@ _FACTORIES = {"as_tensor", "asarray", "new", "new_tensor", "tensor", "sparse_csr
 
 
 @functools.cache
-def redirect_cuda() -> None:
-    """Changes torch for the rest of the process. A second call does nothing."""
+def redirect_cuda(profile: type) -> None:
+    """Changes torch for the rest of the process. `profile` takes the place of its profiler."""
     _redirect_cuda_module()
     _redirect_tensors()
     _redirect_modes()
     _redirect_distributed()
     torch.serialization.register_package(0, lambda storage: None, _restore_cuda_storage)
-    _redirect_location_maps()
+    patch(torch.serialization, "_get_restore_location", _restore_by_npu_keys)
     _replace(torch.profiler, profile=profile)
 
 
@@ -44,7 +49,7 @@ def _to_npu(value: Any) -> Any:
     return value
 
 
-def _redirected(function: Callable[..., Any]) -> Callable[..., Any]:
+def _redirected(function: Function) -> Function:
     @functools.wraps(function)
     def redirected(*args: Any, **kwargs: Any) -> Any:
         kwargs = {name: _to_npu(value) for name, value in kwargs.items()}
@@ -73,9 +78,8 @@ def _mirror(cuda: ModuleType, ours: ModuleType) -> None:
         if name.startswith("__") or not hasattr(cuda, name):
             continue
         if isinstance(value, ModuleType):
-            if value.__name__ == f"{ours.__name__}.{name}" and inspect.ismodule(
-                getattr(cuda, name)
-            ):
+            is_submodule = value.__name__ == f"{ours.__name__}.{name}"
+            if is_submodule and inspect.ismodule(getattr(cuda, name)):
                 _mirror(getattr(cuda, name), value)
         elif name in getattr(ours, "__all__", ()) or (ours is npu and not name.startswith("_")):
             setattr(cuda, name, _accepting_cuda(value))
@@ -118,8 +122,7 @@ def _redirect_tensors() -> None:
         return tensor.to(torch.device("npu", index), **options)
 
     _replace(torch.Tensor, cuda=cuda, is_cuda=property(lambda tensor: tensor.device.type == "npu"))
-    # An uninitialised parameter allows only the methods on this list.
-    vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(torch.Tensor.to)
+    allow_on_lazy_parameters(torch.Tensor.to)
 
 
 def _stand_in(original: type) -> type:
@@ -154,14 +157,9 @@ def _redirect_modes() -> None:
 def _redirect_distributed() -> None:
     from torch.distributed import device_mesh, fsdp
 
-    parse = dist.Backend.__new__
-
-    def parse_backend(cls: type[dist.Backend], name: str) -> Any:
-        return parse(cls, name).replace("nccl", "hccl").replace("cuda:", "npu:")
-
-    _replace(dist.Backend, __new__=parse_backend)
-    _replace(dist, is_nccl_available=distributed.is_hccl_available)
-    _replace(dist, ProcessGroupNCCL=distributed.ProcessGroupHCCL)
+    patch(dist.Backend, "__new__", _parse_backend)
+    _replace(dist, is_nccl_available=vars(dist)["is_hccl_available"])
+    _replace(dist, ProcessGroupNCCL=_C.ProcessGroupHCCL)
     _redirect(dist, "init_process_group", "new_group", "init_device_mesh")
     _redirect(dist.ProcessGroup, "_get_backend")
     _redirect(device_mesh, "init_device_mesh")
@@ -173,6 +171,11 @@ def _redirect_distributed() -> None:
         _redirect(wrapper, "__init__")
 
 
+def _parse_backend(original: Function, cls: type, name: str) -> str:
+    """Every name of a backend passes through here, alone or in a "device:backend" list."""
+    return original(cls, name).replace("nccl", "hccl").replace("cuda:", "npu:")
+
+
 def _restore_cuda_storage(storage: Any, location: str) -> Any:
     """Serves checkpoints that were saved on a GPU, and `map_location="cuda"`."""
     if not _CUDA_DEVICE.fullmatch(location):
@@ -180,13 +183,8 @@ def _restore_cuda_storage(storage: Any, location: str) -> Any:
     return torch.serialization.default_restore_location(storage, _to_npu(location))
 
 
-def _redirect_location_maps() -> None:
+def _restore_by_npu_keys(original: Function, map_location: Any) -> Any:
     """In `map_location={"cuda:0": "cuda:1"}`, the key also stands for the npu of that index."""
-    restorer = torch.serialization._get_restore_location
-
-    def redirected(map_location: Any) -> Any:
-        if isinstance(map_location, dict):
-            map_location = {_to_npu(key): to for key, to in map_location.items()} | map_location
-        return restorer(map_location)
-
-    _replace(torch.serialization, _get_restore_location=redirected)
+    if isinstance(map_location, dict):
+        map_location = {_to_npu(key): to for key, to in map_location.items()} | map_location
+    return original(map_location)

@@ -7,13 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from foothill._torch import dynamo
-from foothill._torchair import gears, scope
+from foothill._torch import aot_autograd, dynamo
+from foothill._torchair import gears
 from foothill._torchair.compiler import compile_graph
 from foothill._torchair.configs.compiler_config import (
     CompilerConfig,
@@ -22,6 +19,7 @@ from foothill._torchair.configs.compiler_config import (
     nested,
     with_options,
 )
+from foothill._torchair.passes import streams
 
 Compiled = Callable[..., Any]
 Decompositions = Mapping[Any, Callable[..., Any]]
@@ -46,31 +44,25 @@ def npu_backend(
     settings = nested(config)
     if settings.mode.raw == "max-autotune":
         gears.guard_gears(module, example_inputs)
-    uses_streams = scope.uses_streams(module)
-    scope.remove_waits(module)
+    uses_streams = streams.uses_streams(module)
+    streams.remove_waits(module)
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Compiled:
-        metadata = TracingContext.get().fw_metadata
-        constants = metadata.static_input_indices if metadata else ()
-        return make_boxed_func(compile_graph(graph, inputs, config, constants=constants))
+        return compile_graph(graph, inputs, config, constants=aot_autograd.static_inputs())
 
     def backward(graph: GraphModule, inputs: Sequence[Any]) -> Compiled:
         if forward_only:
-            return make_boxed_func(_refuse_backward)
+            return _refuse_backward
         # It may be compiled at its first use, after Dynamo has fixed its guards.
-        return make_boxed_func(compile_graph(graph, inputs, config, can_guard=False))
+        return compile_graph(graph, inputs, config, can_guard=False)
 
-    keep_mutations = settings.experimental_config.keep_inference_input_mutations
-    compiled = aot_autograd(
-        fw_compiler=forward,
-        bw_compiler=backward,
-        decompositions=dict(decompositions or {}),
-        keep_inference_input_mutations=bool(keep_mutations),
-    )(module, example_inputs)
+    keep_mutations = bool(settings.experimental_config.keep_inference_input_mutations)
+    backend = aot_autograd.make_backend(forward, backward, decompositions or {}, keep_mutations)
+    compiled = backend(module, example_inputs)
     if settings.experimental_config.aot_config_enable_joint_graph and not forward_only:
         loss_index = int(settings.experimental_config.aot_config_output_loss_index.raw)
         compiled = _with_backward(compiled, loss_index)
-    return scope.in_order(compiled) if uses_streams else compiled
+    return streams.in_order(compiled) if uses_streams else compiled
 
 
 def _with_backward(forward: Compiled, loss_index: int) -> Compiled:
@@ -90,12 +82,6 @@ def _with_backward(forward: Compiled, loss_index: int) -> Compiled:
 
 def _refuse_backward(*args: Any) -> NoReturn:
     raise RuntimeError("cache_compile compiles only the forward pass; train with torch.compile")
-
-
-def compile_apart(function: Compiled, backend: Any, **options: Any) -> Compiled:
-    """Dynamo compiles one function only a few times. This does not count towards that limit."""
-    options["isolate_recompiles"] = True
-    return torch.compile(function, backend=backend, **options)
 
 
 class Frontend:
@@ -176,7 +162,7 @@ class Frontend:
             decompositions={**given.get("decompositions", {}), **(custom_decompositions or {})},
             forward_only=True,
         )
-        return compile_apart(func, compiler, fullgraph=True, dynamic=dynamic)
+        return dynamo.compile_apart(func, compiler, fullgraph=True, dynamic=dynamic)
 
 
 torchair = Frontend(CompilerConfig)

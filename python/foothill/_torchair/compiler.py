@@ -7,14 +7,14 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from foothill import _C
-from foothill._torchair import dumps, scope
+from foothill._torch.dispatcher import OpOverload, is_dispatched, schema_of
+from foothill._torchair import dumps
 from foothill._torchair.configs.compiler_config import CompilerConfig, Config, nested
 from foothill._torchair.logger import logger
-from foothill._torchair.passes import frozen_parameter, reinplace, simplify
+from foothill._torchair.passes import frozen_parameter, reinplace, simplify, streams
 from foothill._torchair.passes.fusions import FUSIONS
 from foothill._torchair.passes.matcher import Finding, apply_fusions
 from foothill._torchair.passes.patterns import pattern_manager
@@ -45,17 +45,17 @@ def compile_graph(
     settings, name = nested(config), dumps.next_graph_name()
     dumps.dump_graph(module, settings, f"dynamo_original_{name}")
     dumps.dump_summary(module, settings, name)
-    scope.resolve_waits(module.graph)
-    scope.pin_devices(module.graph)
+    streams.resolve_waits(module.graph)
+    streams.pin_devices(module.graph)
     if settings.dump_config.data_dump_stage.raw == "original":
-        scope.label_scopes(module.graph)
+        streams.label_scopes(module.graph)
         if dumper := dumps.data_dumper(module, settings, name):
             return dumper
 
     def run_custom(hook: Any) -> None:
         if hook:
             hook.raw(module, example_inputs, config)
-        scope.label_scopes(module.graph)
+        streams.label_scopes(module.graph)
 
     run_custom(settings.post_grad_custom_pre_pass)
     findings = _optimize(module, settings, can_guard)
@@ -98,16 +98,16 @@ def _optimize(module: GraphModule, settings: CompilerConfig, can_guard: bool) ->
 def _runner(module: GraphModule) -> Callable[..., Any]:
     """The graph as a Python function that enters the dispatcher by the shortest way."""
     graph = copy.deepcopy(module.graph)
-    scope.remove_markers(graph)
+    streams.remove_markers(graph)
     for node in graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload):
+        if isinstance(node.target, OpOverload):
             node.target = _shortcut(node.target)
     return GraphModule(module, graph).forward
 
 
 @functools.cache
-def _shortcut(operator: torch._ops.OpOverload) -> Callable[..., Any]:
-    schema = operator._schema
-    if not torch._C._dispatch_has_kernel(operator.name()):
-        return operator  # TorchScript's own, which the dispatcher does not know.
+def _shortcut(operator: OpOverload) -> Callable[..., Any]:
+    schema = schema_of(operator)
+    if not is_dispatched(operator):
+        return operator
     return _C.DirectCall(schema.name, schema.overload_name, operator)

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch.fx import GraphModule, Interpreter, Node
-from torch.utils import _pytree
 
 from foothill._support import files, terminal
+from foothill._torch.dispatcher import OpOverload
+from foothill._torch.pytree import tree_leaves
 from foothill._torchair.configs.compiler_config import CompilerConfig
 from foothill._torchair.passes import nodes
 
@@ -50,7 +51,7 @@ def dump_graph(module: GraphModule, config: CompilerConfig, name: str) -> None:
 def dump_summary(module: GraphModule, config: CompilerConfig, name: str) -> None:
     if config.debug.fx_summary.type:
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
-        counts = collections.Counter(str(n.target) for n in calls if not nodes.is_selection(n))
+        counts = collections.Counter(str(n.target) for n in calls if not nodes.is_getitem(n))
         table = io.StringIO()
         csv.writer(table).writerows([("operator", "calls"), *counts.most_common()])
         _write(Path(f"summary_{name}.csv"), table.getvalue())
@@ -96,7 +97,7 @@ class _Dumper(Interpreter):
 
     def run_node(self, n: Node) -> Any:
         due = not self.steps or any(self._step in span for span in self.steps)
-        if not (due and isinstance(n.target, torch._ops.OpOverload) and self._wanted(n)):
+        if not (due and isinstance(n.target, OpOverload) and self._wanted(n)):
             return super().run_node(n)
         self._save(n, "input", self.fetch_args_kwargs_from_env(n))
         result = super().run_node(n)
@@ -106,7 +107,7 @@ class _Dumper(Interpreter):
     def _save(self, node: Node, side: str, values: Any) -> None:
         if side not in self.sides:
             return
-        tensors = [leaf for leaf in _pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+        tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
         for index, tensor in enumerate(tensors):
             tensor = tensor.detach().cpu()
             if tensor.is_floating_point() and tensor.dtype not in (torch.half, torch.double):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from foothill._torch import dynamo
+
 
 def set_dim_gears(t: torch.Tensor, dim_gears: dict[int, Sequence[int]]) -> None:
     """Makes those dimensions of a compiled function's input dynamic, and limits their sizes."""
@@ -23,7 +25,7 @@ def set_dim_gears(t: torch.Tensor, dim_gears: dict[int, Sequence[int]]) -> None:
             raise AssertionError(
                 f"set_dim_gears: dimension {dim} needs 2 to 100 positive sizes, but got {sizes!r}"
             )
-        torch._dynamo.maybe_mark_dynamic(t, dim)
+        dynamo.maybe_mark_dynamic(t, dim)
     t.dim_gears = dim_gears  # type: ignore[attr-defined]
 
 

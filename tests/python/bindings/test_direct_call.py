@@ -7,7 +7,7 @@ import torch_npu
 from torch.overrides import TorchFunctionMode
 
 from foothill import _C
-from foothill._torch_npu.ops import operators
+from foothill._torch.dispatcher import shorten_calls
 
 SCHEMA = (
     "echo(Tensor x, Tensor? y=None, int n=3, float f=1.5, bool b=False, *, str s='a', "
@@ -33,7 +33,7 @@ def echo():
         library.impl("echo", kernel, "CompositeImplicitAutograd")
         operator = torch.ops.direct.echo
         general, before = operator._op, hash(operator)
-        assert hash(operators.shorten_calls(operator)) == before
+        assert hash(shorten_calls(operator)) == before
         yield operator, general, seen
 
 

@@ -3,8 +3,7 @@
 import dataclasses
 import os
 
-from foothill._hazards import journal
-from foothill._hazards.checks import Finding
+from foothill._hazards import Finding, journal
 from foothill._hazards.report import Report, Usage, spans
 
 FINDING = Finding("dtype", "op", "Why.", "How.", "/elsewhere/a.py", 3, 1)

@@ -62,7 +62,7 @@ def test_every_public_definition_is_found_at_its_path(module):
         if not name.startswith("_") and (inspect.isclass(value) or inspect.isfunction(value)):
             data = pickle.dumps(value)
             assert pickle.loads(data) is value
-            assert b"foothill" not in data or name == "register"
+            assert b"foothill" not in data
 
 
 def test_pickling_needs_no_import_of_torch_npu(run_python):

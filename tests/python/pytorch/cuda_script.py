@@ -4,8 +4,11 @@ import io
 
 import torch
 import torch.distributed as dist
+from signatures import misfit
 from torch import nn
 from torch_npu.contrib import transfer_to_npu  # noqa: F401
+
+from foothill._torch.patching import PATCHES
 
 NPU0, NPU1 = torch.device("npu:0"), torch.device("npu:1")
 
@@ -112,5 +115,19 @@ def nccl():
     dist.destroy_process_group()
 
 
-for part in (devices, tensors, randomness, training, checkpoints, compilers, profiling, nccl):
+def patches():
+    assert [found for pair in PATCHES if (found := misfit(*pair))] == []
+
+
+for part in (
+    patches,
+    devices,
+    tensors,
+    randomness,
+    training,
+    checkpoints,
+    compilers,
+    profiling,
+    nccl,
+):
     part()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from foothill import _build, _startup
+from foothill._support.folders import COMPAT_FOLDERS
 
 IS_DORMANT = """
     import importlib.util, sys, torch
@@ -109,7 +110,7 @@ def test_compat_in_front_answers_the_real_entry_point_and_may_be_imported_first(
         import torch_npu, torch
         assert not hasattr(torch_npu, "REAL") and torch_npu.npu is torch.npu
     """
-    run_python(code, PYTHONPATH=":".join([*_startup.COMPAT_FOLDERS, str(real_torch_npu)]))
+    run_python(code, PYTHONPATH=":".join([*COMPAT_FOLDERS, str(real_torch_npu)]))
 
 
 def test_a_bad_mode_lists_the_good_ones(monkeypatch):

@@ -9,6 +9,7 @@ import torch_npu
 
 from foothill._cli.bench import int8_peers
 from foothill._cli.bench.measure import Call, Case
+from foothill._torch import cpu_kernels
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DTYPES = {"bf16": BF16, "fp16": FP16, "fp32": FP32}
@@ -55,11 +56,11 @@ def _weight_only(form: str, m: int, k: int, n: int) -> Case:
     scale = (torch.rand(k // group, n) + 0.5).to(BF16)
     if form == "int4":
         weight = _pack_int4(rows).T
-        packed = torch._convert_weight_to_int4pack_for_cpu(rows.int() + 8, 1)
+        packed = cpu_kernels.pack_int4_weight(rows.int() + 8, 1)
         factors = torch.stack([scale, torch.zeros_like(scale)], -1)
-        peer: Call = partial(torch._weight_int4pack_mm_for_cpu, x, packed, group, factors)
+        peer: Call = partial(cpu_kernels.int4_weight_mm, x, packed, group, factors)
     else:
-        weight, peer = rows.to("npu").T, partial(torch._weight_int8pack_mm, x, rows, scale[0])
+        weight, peer = rows.to("npu").T, partial(cpu_kernels.int8_weight_mm, x, rows, scale[0])
     ours = partial(
         torch_npu.npu_weight_quant_batchmatmul,
         x.to("npu"),

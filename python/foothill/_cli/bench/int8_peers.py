@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from foothill._cli.bench.measure import Call, contenders
+from foothill._torch import cpu_kernels
 
 
 def _onednn(
@@ -121,6 +122,6 @@ def eager_peers(
         return (F.gelu(sums * factor) if gelu else sums * factor).half()
 
     peers: dict[str, Call] = {"PyTorch float32": lambda: finish(torch.mm(*floats))}
-    if torch.cpu._is_vnni_supported():  # Without it, this is a plain loop.
-        peers["PyTorch _int_mm"] = lambda: finish(torch._int_mm(a, columns))
+    if cpu_kernels.has_vnni():  # Without it, this is a plain loop.
+        peers["PyTorch _int_mm"] = lambda: finish(cpu_kernels.int_mm(a, columns))
     return peers

@@ -1,18 +1,7 @@
 """The module that becomes `torch.npu`."""
 
-
-def register() -> None:
-    """Gives PyTorch the `npu` device. A second call does nothing."""
-    from foothill._torch import device
-
-    device.register()
-
-
-# ruff: noqa: E402, F403
-# Importing torch calls `register`, so that comes first and the submodules last.
+# ruff: noqa: F403
 import sys
-
-import torch  # noqa: F401
 
 from foothill._torch_npu.npu import _upstream_paths
 from foothill._torch_npu.npu import amp as amp

@@ -6,8 +6,9 @@ import warnings
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from foothill._torch.grad_scaler import OneFlagScaler, applies_scale_itself
+from foothill._torch.pytree import tree_leaves
 from foothill._torch_npu.npu.utils import is_available
 
 __all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
@@ -23,15 +24,11 @@ class autocast(torch.amp.autocast):
         super().__init__("npu", dtype=dtype, enabled=enabled, cache_enabled=cache_enabled)
 
 
-class GradScaler(torch.amp.GradScaler):
+class GradScaler(OneFlagScaler):
     """Upstream's scaler. An overflow in one optimiser skips every later step until `update`.
 
     With `dynamic=False` the scale stays as it is, and no step is skipped.
     """
-
-    # Each is missing from some pickles: the first from a chip's, the second from older ones.
-    _device = "npu"
-    _has_overflow = False
 
     def __init__(
         self,
@@ -54,61 +51,22 @@ class GradScaler(torch.amp.GradScaler):
         self._dynamic = dynamic
 
     def scale(self, outputs: Any) -> Any:
-        for output in tree_leaves(outputs) if self._enabled else ():
+        for output in tree_leaves(outputs) if self.is_enabled() else ():
             if isinstance(output, torch.Tensor) and output.device.type != "npu":
                 raise ValueError(f"GradScaler: outputs must be on an npu, but got {output.device}")
         return super().scale(outputs)
 
-    def _unscale_grads_(
-        self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool
-    ) -> dict[torch.device, torch.Tensor]:
-        gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
-        takes_half = allow_fp16 or hasattr(optimizer, "is_fused_optimizer")
-        if not takes_half and any(g is not None and g.dtype == torch.float16 for g in gradients):
-            raise TypeError("Attempting to unscale FP16 gradients.")
-        flags = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16=True)
-        if self._dynamic and any(flag.item() for flag in flags.values()):
-            self._has_overflow = True
-        # Upstream has a flag even for an optimiser without gradients, which can therefore step.
-        flags.setdefault(found_inf.device, found_inf)
-        return {device: flag.fill_(self._has_overflow) for device, flag in flags.items()}
-
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> float | None:
-        if self._enabled:
+        if self.is_enabled():
             _check_takes_scaler(optimizer)
-            # They are stale if another optimiser has overflowed since `unscale_`.
-            for flag in self._found_inf_per_device(optimizer).values():
-                flag.fill_(self._has_overflow)
         return super().step(optimizer, *args, **kwargs)
 
-    def _maybe_opt_step(
-        self, optimizer: Any, optimizer_state: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> float | None:
-        if not self._has_overflow:
-            return optimizer.step(*args, **kwargs)
-        print("Gradient overflow. Skipping step")
-        return None
-
-    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
-        if not self._enabled:
-            return
-        scale, good_steps = self._check_scale_growth_tracker("update")
-        if new_scale is None and self._dynamic:
-            overflow = torch.full_like(scale, self._has_overflow)
-            factors = self._growth_factor, self._backoff_factor, self._growth_interval
-            torch._amp_update_scale_(scale, good_steps, overflow, *factors)
-            if good_steps.item() == 0:
-                change = "reducing" if self._has_overflow else "increasing"
-                print(f"Loss scaler {change} loss scale to {scale.item()}")
-        super().update(scale if new_scale is None else new_scale)
-        self._has_overflow = False
-
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | ({"dynamic": self._dynamic} if self._enabled else {})
+        return super().state_dict() | ({"dynamic": self._dynamic} if self.is_enabled() else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        if self._enabled and "dynamic" not in state_dict:
+        if self.is_enabled() and "dynamic" not in state_dict:
             _report(
                 "GradScaler.load_state_dict",
                 "a chip raises KeyError for a state without 'dynamic'",
@@ -123,7 +81,7 @@ class GradScaler(torch.amp.GradScaler):
 
 
 def _check_takes_scaler(optimizer: Any) -> None:
-    if not getattr(optimizer, "_step_supports_amp_scaling", False):
+    if not applies_scale_itself(optimizer):
         return
     signature = inspect.signature(optimizer.step).parameters.values()
     if not any(each.name == "grad_scaler" or each.kind is each.VAR_KEYWORD for each in signature):

@@ -7,9 +7,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from foothill import _C
+from foothill._torch import accelerator
 from foothill._torch_npu.npu._snapshots import _dump_snapshot as _dump_snapshot
 from foothill._torch_npu.npu._snapshots import _record_memory_history as _record_memory_history
 from foothill._torch_npu.npu._snapshots import _snapshot as _snapshot
@@ -43,20 +42,20 @@ __all__ = [
 
 
 def empty_cache() -> None:
-    torch.accelerator.empty_cache()
+    accelerator.empty_cache()
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """The free and the total bytes. Cached blocks are not free."""
-    return torch.accelerator.get_memory_info(_get_device_index(device))
+    return accelerator.get_memory_info(_get_device_index(device))
 
 
 def memory_stats(device: Device = None) -> dict[str, Any]:
-    return torch.accelerator.memory_stats(_get_device_index(device))
+    return accelerator.memory_stats(_get_device_index(device))
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
-    return torch._C._accelerator_getDeviceStats(_get_device_index(device))
+    return accelerator.nested_memory_stats(_get_device_index(device))
 
 
 def _bytes(device: Device, kind: str, figure: str) -> int:
@@ -80,11 +79,11 @@ def max_memory_reserved(device: Device = None) -> int:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    torch.accelerator.reset_peak_memory_stats(_get_device_index(device))
+    accelerator.reset_peak_memory_stats(_get_device_index(device))
 
 
 def reset_accumulated_memory_stats(device: Device = None) -> None:
-    torch.accelerator.reset_accumulated_memory_stats(_get_device_index(device))
+    accelerator.reset_accumulated_memory_stats(_get_device_index(device))
 
 
 def _warn_renamed(old: str, new: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from foothill import _C
+from foothill._torch import accelerator
 from foothill._torch_npu.npu.utils import Device, _get_device_index
 
 __all__ = [
@@ -21,7 +22,7 @@ __all__ = [
     "stream",
 ]
 
-_NPU = torch._C._autograd.DeviceType.PrivateUse1.value
+_NPU = accelerator.DEVICE_TYPE
 
 
 class Stream(torch.Stream):
@@ -38,7 +39,7 @@ class Stream(torch.Stream):
     @property
     def npu_stream(self) -> int:
         """A number that is this stream's alone. It points to nothing."""
-        return self.native_handle  # type: ignore[attr-defined]
+        return accelerator.native_handle(self)
 
     def record_event(self, event: torch.Event | None = None) -> torch.Event:
         event = Event() if event is None else event
@@ -114,7 +115,7 @@ class ExternalEvent(Event):
 
 def current_stream(device: Device = None) -> Stream:
     index = _get_device_index(device)
-    stream_id = torch._C._accelerator_getStream(index).stream_id
+    stream_id = accelerator.get_stream(index).stream_id
     return Stream(stream_id=stream_id, device_index=index, device_type=_NPU)
 
 
@@ -125,7 +126,7 @@ def default_stream(device: Device = None) -> Stream:
 def set_stream(stream: torch.Stream | None) -> None:
     """Makes the stream current, and its device too."""
     if stream is not None:
-        torch._C._accelerator_setStream(stream)
+        accelerator.set_stream(stream)
 
 
 class StreamContext(contextlib.ContextDecorator):

@@ -12,6 +12,7 @@ from uuid import UUID
 import torch
 
 from foothill import _C
+from foothill._torch import accelerator
 from foothill._torch_npu.utils.cann_version import _is_gte_cann_version as _is_gte_cann_version
 from foothill._torch_npu.utils.cann_version import get_cann_version as get_cann_version
 
@@ -137,7 +138,7 @@ def set_device(device: Device) -> None:
 
 def synchronize(device: Device = None) -> None:
     """Waits for hccl work. Every other operator has finished by the time its call returns."""
-    torch._C._accelerator_synchronizeDevice(_get_device_index(device))
+    accelerator.synchronize(_get_device_index(device))
 
 
 @dataclasses.dataclass(frozen=True)

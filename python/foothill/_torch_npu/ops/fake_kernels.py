@@ -7,8 +7,9 @@ kernel can make a size that depends on values, too, which npu_paged_cache_load n
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
+
+from foothill._torch.dispatcher import OpOverload, call_composite_kernel
+from foothill._torch.pytree import tree_map_only
 
 _OF_ATB = (
     "_npu_paged_attention",
@@ -32,8 +33,7 @@ def _register(operator: OpOverload) -> None:
 
     def fake(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = moved(((query, *args), kwargs), "meta")
-        kernel = torch._C.DispatchKey.CompositeExplicitAutograd
-        return moved(operator._op_dk(kernel, *args, **kwargs), query.device)
+        return moved(call_composite_kernel(operator, *args, **kwargs), query.device)
 
     torch.library.register_fake(operator, fake)
 

@@ -2,10 +2,8 @@
 
 import functools
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch._ops import _OpNamespace
+from foothill._torch import dispatcher
 
 
 class MissingOperatorError(NotImplementedError, AttributeError):
@@ -29,19 +27,11 @@ def no_such_name(owner: str, name: str, *namespaces: str) -> AttributeError:
     return AttributeError(f"module {owner!r} has no attribute {name!r}")
 
 
-class _Namespace(_OpNamespace):
-    # Operators inherit this, and FX prints them by it.
-    __module__ = _OpNamespace.__module__
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if f"{self.name}::{name}" not in upstream_operators():
-                raise
-        raise no_such_name(self.__name__, name, self.name)
+def _missing_from(namespace: str, name: str) -> AttributeError | None:
+    is_upstreams = f"{namespace}::{name}" in upstream_operators()
+    return no_such_name(f"torch.ops.{namespace}", name, namespace) if is_upstreams else None
 
 
 def explain_in_torch_ops() -> None:
-    for namespace in (torch.ops.npu, torch.ops.atb):
-        namespace.__class__ = _Namespace
+    for namespace in ("npu", "atb"):
+        dispatcher.explain_missing(namespace, functools.partial(_missing_from, namespace))

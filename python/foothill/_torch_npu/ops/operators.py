@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverloadPacket
 
-from foothill import _C
 from foothill._pickles.upstream_paths import defined_in
+from foothill._torch.dispatcher import OpOverloadPacket, operator_names, shorten_calls
 from foothill._torch_npu.npu import Format
 from foothill._torch_npu.ops import missing
 
@@ -20,17 +19,15 @@ def get_npu_format(tensor: torch.Tensor) -> Format:
 
 
 @functools.cache
-def _defined_in(namespace: str) -> dict[str, Callable[..., Any]]:
-    qualified = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
-    names = {name.partition(".")[0] for space, _, name in qualified if space == namespace}
+def _operators_in(namespace: str) -> dict[str, Callable[..., Any]]:
     packets = getattr(torch.ops, namespace)
-    return {name: shorten_calls(getattr(packets, name)) for name in sorted(names)}
+    return {name: shorten_calls(getattr(packets, name)) for name in operator_names(namespace)}
 
 
 def operators() -> dict[str, Callable[..., Any]]:
     """The operators of `torch_npu`, by name. It has the private ones of the ATB library too."""
-    of_atb = {name: op for name, op in _defined_in("atb").items() if name.startswith("_")}
-    return _defined_in("npu") | of_atb | {"get_npu_format": get_npu_format}
+    of_atb = {name: op for name, op in _operators_in("atb").items() if name.startswith("_")}
+    return _operators_in("npu") | of_atb | {"get_npu_format": get_npu_format}
 
 
 def public_names() -> list[str]:
@@ -39,7 +36,7 @@ def public_names() -> list[str]:
 
 def atb_operators() -> dict[str, Callable[..., Any]]:
     """The operators of `torch_npu.atb`, by name."""
-    return {name: op for name, op in _defined_in("atb").items() if not name.startswith("_")}
+    return {name: op for name, op in _operators_in("atb").items() if not name.startswith("_")}
 
 
 def find_operator(name: str) -> OpOverloadPacket:
@@ -47,15 +44,4 @@ def find_operator(name: str) -> OpOverloadPacket:
     operator = None if name.startswith("__") else getattr(torch.ops.npu, name, None)
     if not isinstance(operator, OpOverloadPacket):
         raise missing.no_such_name("torch_npu", name, "npu", "atb")
-    return operator
-
-
-def shorten_calls(operator: OpOverloadPacket) -> OpOverloadPacket:
-    """Speeds up the overload that a call tries first.
-
-    The object stays PyTorch's own, so Dynamo, export and pattern matchers know it as before.
-    """
-    name = operator._qualified_op_name
-    operator._op = _C.DirectCall(name, operator._overload_names[0], operator._op)
-    torch.jit._builtins._register_builtin(operator._op, name)
     return operator

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ _UPSTREAM = "torch_npu.profiler.experimental_config"
 Activity = defined_in("torch_npu._C._profiler")(_C.ProfilerActivity)
 
 
-def ProfilerActivity(number: int) -> Any:
-    """Pickles that name an activity by this module number them from 0."""
+@functools.wraps(Activity, assigned=(), updated=())  # So it is safe to load wherever the class is.
+def activity_from_zero(number: int) -> Any:
+    """What stands for the class in pickles of release b1f41fa, which number its members from 0."""
     return (Activity.CPU, Activity.NPU)[number]
 
 

@@ -14,6 +14,7 @@ from torch.profiler import ProfilerAction
 from foothill import _C
 from foothill._pickles.upstream_paths import defined_in
 from foothill._support import files, terminal
+from foothill._torch.profiler import Profile, config_with_stacks
 from foothill._torch_npu.profiler.config import _ExperimentalConfig
 from foothill._torch_npu.profiler.output import write_trace
 
@@ -51,7 +52,7 @@ _pytorch_schedule = functools.cache(torch.profiler.schedule)
 
 
 @defined_in("torch_npu.profiler.profiler")
-class profile(torch.profiler.profile):
+class profile(Profile):
     """An npu's operators run on the host, so both activities give the same events and times."""
 
     def __init__(
@@ -77,8 +78,7 @@ class profile(torch.profiler.profile):
                 )
             experimental_config = None
         if options.get("with_stack") and experimental_config is None:
-            # Without it, PyTorch's events have no stacks to export.
-            experimental_config = torch._C._profiler._ExperimentalConfig(verbose=True)
+            experimental_config = config_with_stacks()
         super().__init__(
             activities=[torch.profiler.ProfilerActivity.CPU],
             experimental_config=experimental_config,
@@ -117,15 +117,12 @@ class profile(torch.profiler.profile):
                 super().add_metadata_json(key, json.dumps(value, ensure_ascii=False))
         super().stop_trace()
 
-    def _trace_ready(self) -> None:
+    def _handler_failed(self, error: Exception) -> None:
         # Upstream too prints a handler's exception, and lets training go on.
-        try:
-            super()._trace_ready()
-        except Exception as error:
-            terminal.print_loss(
-                f"the profile that ended at step {self.step_num} is lost: "
-                f"on_trace_ready raised {type(error).__name__}: {error}"
-            )
+        terminal.print_loss(
+            f"the profile that ended at step {self.step_num} is lost: "
+            f"on_trace_ready raised {type(error).__name__}: {error}"
+        )
 
     def export_chrome_trace(self, output_path: str | Path) -> None:  # type: ignore[override]
         Path(output_path).parent.mkdir(parents=True, exist_ok=True)

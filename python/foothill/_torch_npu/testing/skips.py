@@ -6,8 +6,7 @@ import unittest
 from collections.abc import Callable, Container
 from typing import Any
 
-import torch
-
+from foothill._torch.cpu_kernels import HAS_LAPACK
 from foothill._torch_npu import npu
 from foothill._torch_npu.utils import cann_version
 
@@ -51,7 +50,7 @@ def SkipIfNotGteCANNVersion(base_version: str, module: str = "CANN") -> Callable
 
 
 def SkipIfNoLapack() -> Callable[[Test], Test]:
-    return _skip_when(lambda: None if torch._C.has_lapack else "needs a PyTorch with LAPACK")
+    return _skip_when(lambda: None if HAS_LAPACK else "needs a PyTorch with LAPACK")
 
 
 def skipIfUnsupportMultiNPU(npu_number_needed: int) -> Callable[[Test], Test]:

@@ -75,9 +75,9 @@ class Group:
 
     def __copy__(self) -> Self:
         """Has options of its own, and shares their values."""
-        twin = object.__new__(type(self))
-        vars(twin).update({name: copy.copy(member) for name, member in vars(self).items()})
-        return twin
+        copied = object.__new__(type(self))
+        vars(copied).update({name: copy.copy(member) for name, member in vars(self).items()})
+        return copied
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Upstream's classes take this too: pickle stores the groups, and assigns the values."""

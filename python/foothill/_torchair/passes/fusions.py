@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from foothill import _C
+from foothill._torch.dispatcher import TO_COPY, schema_of
+from foothill._torch.symbolic_shapes import guard_or_false, statically_known_true
 from foothill._torchair.passes import nodes
 from foothill._torchair.passes.matcher import Fusion, Site, require
 from foothill._torchair.passes.nodes import arguments, aten, npu, value
@@ -20,7 +21,7 @@ FUSIONS: list[Fusion] = []
 
 _Rewrite = Callable[[Site], None]
 _NORM = "npu::npu_add_rms_norm"
-_LONGEST = 65535
+_MAX_SIZE = 65535
 _INT8_CODES = (1, 12, 258)  # torch.int8, torch.qint8, and CANN's number for int8.
 
 
@@ -30,7 +31,7 @@ def _fuses(name: str, producer: str, *consumers: str, **more: Any) -> Callable[[
 
 def _require_defaults(node: Node, *names: str) -> None:
     given = arguments(node)
-    for argument in node.target._schema.arguments:  # type: ignore[union-attr]
+    for argument in schema_of(node.target).arguments:
         if argument.name in names:
             require(given[argument.name] == argument.default_value, f"{argument.name} is set")
 
@@ -69,11 +70,11 @@ def _bmm_then_transpose(site: Site) -> None:
     )
     require(k % 128 == 0, f"K is {k}, not a multiple of 128")
     require(n % 128 == 0, f"N is {n}, not a multiple of 128")
-    require(k <= _LONGEST, f"K is {k}, above {_LONGEST}")
+    require(k <= _MAX_SIZE, f"K is {k}, above {_MAX_SIZE}")
 
     options = {}
     same_stream = x1.meta.get("stream_label") == site.producer.meta.get("stream_label")
-    if _permutation(x1) == [1, 0, 2] and same_stream and guard_or_false(batch * k <= _LONGEST):
+    if _permutation(x1) == [1, 0, 2] and same_stream and guard_or_false(batch * k <= _MAX_SIZE):
         x1, options = x1.args[0], {"perm_x1": [1, 0, 2]}
     fused = npu.npu_transpose_batchmatmul.default
     if not site.adopt_layout(site.call(fused, x1, x2, **options)):
@@ -138,7 +139,7 @@ def _only_widens(cast: Node) -> bool:
     return before.dtype != after.dtype == torch.float32
 
 
-@_fuses("npu_add_rms_norm_cast", _NORM, "aten::_to_copy", concerns=_only_widens)
+@_fuses("npu_add_rms_norm_cast", _NORM, TO_COPY.name(), concerns=_only_widens)
 def _norm_then_cast(site: Site) -> None:
     fused = site.call(npu.npu_add_rms_norm_cast.default, *arguments(site.producer).values())
     wide, *usual = site.results(fused)

@@ -4,21 +4,19 @@ Inductor's matcher, which serves users' patterns, cannot say why a chain did not
 overlooks keyword arguments that a pattern does not name.
 """
 
-import contextlib
 import heapq
-import logging
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import free_symbols, guard_or_false
 from torch.fx.node import map_arg
 
+from foothill._torch import fx
+from foothill._torch.dispatcher import OpOverload
+from foothill._torch.symbolic_shapes import free_symbols, guard_or_false
 from foothill._torchair.passes import nodes
 from foothill._torchair.passes.nodes import value
 from foothill._torchair.passes.simplify import STORAGE_READERS
@@ -61,7 +59,7 @@ class Site:
     def __init__(self, producer: Node, path: Sequence[Node], consumer: Node) -> None:
         self.producer = producer
         self.consumer = consumer
-        self.views = [node for node in path if not nodes.is_selection(node)]
+        self.views = [node for node in path if not nodes.is_getitem(node)]
         self._chain = [producer, *path, consumer]
         self._added: list[Node] = []
         self._replaced: dict[Node, Node] = {}
@@ -105,7 +103,7 @@ class Site:
     def replace_results(self, call: Node, new: Sequence[Node | None]) -> None:
         """None stands for a result that the fused operator does not give."""
         for user in call.users:
-            if nodes.is_selection(user) and (replacement := new[user.args[1]]):  # type: ignore[index]
+            if nodes.is_getitem(user) and (replacement := new[user.args[1]]):  # type: ignore[index]
                 self.replace(user, replacement)
 
     def adopt_layout(self, new: Node) -> bool:
@@ -158,9 +156,9 @@ class Site:
             node.meta["val"] = result
         for old, new in self._replaced.items():
             old.replace_all_uses_with(new)
-        selections = [u for node in self._chain for u in node.users if nodes.is_selection(u)]
+        getitems = [u for node in self._chain for u in node.users if nodes.is_getitem(u)]
         absorbed = [node for node in self.producer.all_input_nodes if nodes.base(node) is not node]
-        _erase_unused({*absorbed, *self._chain, *selections, *self._added})
+        _erase_unused({*absorbed, *self._chain, *getitems, *self._added})
 
     def abandon(self) -> None:
         _erase_unused(set(self._added))
@@ -177,7 +175,7 @@ class Site:
         if node in self._replaced:
             return
         for user in node.users:
-            if user not in self._chain and not nodes.is_selection(user):
+            if user not in self._chain and not nodes.is_getitem(user):
                 raise Miss(f"an intermediate value has another user: {_describe(user)}")
             self._check_unused(user)
 
@@ -185,13 +183,12 @@ class Site:
         self, target: Any, args: Any, kwargs: Any, changed: dict[Node, Any] | None = None
     ) -> Any:
         args, kwargs = map_arg((args, kwargs), lambda n: (changed or {}).get(n, value(n)))
-        mode = detect_fake_mode([value(self._chain[-2])]) or contextlib.nullcontext()
-        with mode, enable_python_dispatcher(), _refusals_unlogged():
+        with fx.tracing_like(value(self._chain[-2])):
             return target(*args, **kwargs)
 
 
 def _depends_on_layout(node: Node) -> bool:
-    if nodes.is_selection(node) or node.target in nodes.RESHAPES:
+    if nodes.is_getitem(node) or node.target in nodes.RESHAPES:
         return False
     return (
         not nodes.is_known(node)  # The output too: the caller may take a view of it.
@@ -214,19 +211,8 @@ def _erase_unused(candidates: set[Node]) -> None:
             node.graph.erase_node(node)
 
 
-@contextlib.contextmanager
-def _refusals_unlogged() -> Iterator[None]:
-    """A fake tensor logs a traceback for each operator that raises."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")
-    before, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = before
-
-
 def _calls(node: Node, name: str) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target.name() == name
+    return isinstance(node.target, OpOverload) and node.target.name() == name
 
 
 def _is_traced(node: Node) -> bool:
@@ -239,7 +225,7 @@ def _site_ending_at(consumer: Node, fusion: Fusion) -> Site | None:
         return None
     path: list[Node] = []
     node = consumer.all_input_nodes[0]
-    while node.target in nodes.RESHAPES or (nodes.is_selection(node) and node.args[1] == 0):
+    while node.target in nodes.RESHAPES or (nodes.is_getitem(node) and node.args[1] == 0):
         path.insert(0, node)
         node = node.all_input_nodes[0]
     if not _calls(node, fusion.producer):
@@ -253,7 +239,7 @@ def apply_fusions(graph: Graph, fusions: Sequence[Fusion], can_guard: bool) -> l
     findings = []
     for node in list(graph.nodes):
         for fusion in fusions:
-            site = None if node._erased else _site_ending_at(node, fusion)
+            site = None if fx.is_erased(node) else _site_ending_at(node, fusion)
             if site is None:
                 continue
             where, obstacle = nodes.user_line(node), None

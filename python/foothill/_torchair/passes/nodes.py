@@ -7,19 +7,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-import foothill
+from foothill._support.folders import PACKAGE_FOLDERS
+from foothill._torch.aot_autograd import writes_copies
+from foothill._torch.dispatcher import UNSAFE_VIEW, OpOverload, schema_of
+from foothill._torch.symbolic_shapes import statically_known_true, sym_eq
 
 aten = torch.ops.aten
 npu = torch.ops.npu
 
-RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+RESHAPES = (aten.view.default, UNSAFE_VIEW, aten.reshape.default)
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*(\n {4}(?P<code>.*))?')
-_LIBRARIES = tuple(folder + os.sep for folder in (*torch.__path__, *foothill.__path__))
+_LIBRARIES = tuple(folder + os.sep for folder in (*torch.__path__, *PACKAGE_FOLDERS))
 
 
 def value(node: Node) -> Any:
@@ -30,7 +31,7 @@ def value(node: Node) -> Any:
 def arguments(node: Node) -> dict[str, Any]:
     """An operator's arguments by their names in its schema, defaults included."""
     assert isinstance(node.target, OpOverload)
-    schema = node.target._schema.arguments
+    schema = schema_of(node.target).arguments
     defaults = {argument.name: argument.default_value for argument in schema}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
@@ -63,13 +64,13 @@ def is_known(node: Node) -> bool:
     if not isinstance(node.target, OpOverload):
         return False
     return node.target.namespace in ("aten", "npu", "atb", "mindiesd") and not (
-        node.target.overloadpacket in (aten._unsafe_view, aten.unsafe_split)
+        node.target.overloadpacket in (UNSAFE_VIEW.overloadpacket, aten.unsafe_split)
         or node.target.name().startswith("npu::npu_format_cast")
     )
 
 
 def mutates(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
 def may_alias(node: Node) -> bool:
@@ -77,15 +78,8 @@ def may_alias(node: Node) -> bool:
     if node.op != "call_function" or isinstance(value(node), torch.SymInt):
         return False
     if not is_known(node):
-        return not _writes_copies(node)
-    return any(result.alias_info for result in node.target._schema.returns)  # type: ignore[union-attr]
-
-
-def _writes_copies(node: Node) -> bool:
-    """Whether the node is what functionalisation makes of a custom operator that writes."""
-    return isinstance(node.target, HigherOrderOperator) and node.target.name().startswith(
-        "auto_functionalized"
-    )
+        return not writes_copies(node)
+    return any(result.alias_info for result in schema_of(node.target).returns)
 
 
 def aliases(node: Node) -> set[Node]:
@@ -114,7 +108,7 @@ def base(node: Node) -> Node:
     return node
 
 
-def is_selection(node: Node) -> bool:
+def is_getitem(node: Node) -> bool:
     """Whether the node picks one of an operator's results."""
     return node.target is operator.getitem
 

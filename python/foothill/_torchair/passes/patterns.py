@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch._inductor import pattern_matcher
-from torch._inductor.pattern_matcher import Match, PatternExpr, PatternMatcherPass, fwd_only
 from torch.fx import Graph, GraphModule
 
+from foothill._torch import inductor
+from foothill._torch.inductor import Match, PatternExpr, PatternMatcherPass, fwd_only
 from foothill._torchair.logger import logger
 
 
@@ -37,7 +37,7 @@ class PatternPassManager:
 
         With a `search_fn_pattern`, `search_fn` only names the arguments.
         """
-        pattern_matcher.register_replacement(
+        inductor.register_replacement(
             search_fn,
             replace_fn,
             list(example_inputs),
@@ -47,8 +47,6 @@ class PatternPassManager:
             scalar_workaround=scalar_workaround,
             search_fn_pattern=search_fn_pattern,
             skip_duplicates=skip_duplicates,
-            # Our graphs are not decomposed as Inductor's are, so neither are the patterns.
-            get_decomp_fn=dict,
         )
 
     def apply_pass(self, fx_graph: Graph | GraphModule) -> None:

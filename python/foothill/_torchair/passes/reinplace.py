@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._higher_order_ops import auto_functionalize
-from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 
+from foothill._torch import aot_autograd
+from foothill._torch.dispatcher import OpOverload, schema_of
 from foothill._torchair.passes import nodes
 from foothill._torchair.passes.nodes import aten, value
 from foothill._torchair.passes.simplify import STORAGE_READERS
@@ -27,8 +27,6 @@ _REARRANGEMENTS = (
     *(aten.transpose.int, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim),
     aten.squeeze.dims,
 )
-_BY_NAME = auto_functionalize.auto_functionalized
-_BY_BASE = auto_functionalize.auto_functionalized_v2
 
 
 @dataclasses.dataclass
@@ -60,7 +58,7 @@ def reinplace(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.copy.default):
         _spare_the_storage(node)
     for node in reversed(graph.nodes):
-        if not node.users and (nodes.is_selection(node) or nodes.is_view(node)):
+        if not node.users and (nodes.is_getitem(node) or nodes.is_view(node)):
             graph.erase_node(node)
 
 
@@ -77,7 +75,7 @@ def _merge_equal_views(graph: Graph) -> None:
 
 
 def _is_piece(node: Node) -> bool:
-    return nodes.is_selection(node) and node.all_input_nodes[0].target in _SPLITS
+    return nodes.is_getitem(node) and node.all_input_nodes[0].target in _SPLITS
 
 
 def _updates_of_input(write: Node) -> list[_Update]:
@@ -131,7 +129,7 @@ def _chain(
 
 def _viewed(home: Any, view: Node) -> Any:
     """The view, taken of `home`. None if on those strides it might be a copy, or mean another."""
-    if nodes.is_selection(view):
+    if nodes.is_getitem(view):
         return home[view.args[1]]
     if view.target in nodes.RESHAPES:
         is_as_traced = nodes.same_layout(home, value(view.all_input_nodes[0]))
@@ -180,7 +178,7 @@ def _reads_twice(update: _Update, memory: set[Node]) -> bool:
 
 def _writes_a_dead_temporary(update: _Update) -> bool:
     root = nodes.base(update.before)
-    producer = root.all_input_nodes[0] if nodes.is_selection(root) else root
+    producer = root.all_input_nodes[0] if nodes.is_getitem(root) else root
     if not nodes.is_known(producer) or nodes.may_alias(producer):
         return False
     memory = nodes.aliases(root) - nodes.aliases(update.call)
@@ -207,7 +205,7 @@ def _update(node: Node) -> _Update | None:
 
 
 def _update_of_a_clone(copy: Node) -> _Update | None:
-    """A permuted tensor is traced as cloned, updated and copied back: see fakes.py."""
+    """A permuted tensor is traced as cloned, updated and copied back: see _torch/fake_tensor.py."""
     view, source = copy.args[:2]
     if not (isinstance(view, Node) and isinstance(source, Node) and len(source.users) == 1):
         return None
@@ -229,14 +227,14 @@ def _update_of_a_clone(copy: Node) -> _Update | None:
 
 @functools.cache
 def _in_place_form(operator: OpOverload) -> OpOverload | None:
-    packet = getattr(aten, f"{operator._opname}_", None)
+    packet = getattr(aten, f"{operator.overloadpacket.__name__}_", None)
     if operator.namespace != "aten" or operator.is_view or packet is None:
         return None
     if torch.Tag.nondeterministic_seeded in operator.tags:
         return None
 
     def signature(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+        return [(argument.name, str(argument.type)) for argument in schema_of(overload).arguments]
 
     forms = (getattr(packet, name) for name in packet.overloads())
     return next(
@@ -269,32 +267,19 @@ def _spare_the_storage(copy: Node) -> None:
 
 def _custom_update(node: Node) -> _Update | None:
     """PyTorch runs an operator that writes its arguments on copies, which follow its results."""
-    if not nodes.is_selection(node):
+    if not nodes.is_getitem(node):
         return None
     call: Any = node.args[0]
     index: Any = node.args[1]
-    written: dict[Any, Any]
-    forms: Any = _BY_BASE, auto_functionalize.auto_functionalized_v2_dense
-    if call.target in forms and isinstance(call.args[0], OpOverload):
-        written = dict(enumerate(call.kwargs.get("_all_bases", [])))
-        option = "_only_clone_these_bases"
-    elif call.target in (forms := (_BY_NAME, auto_functionalize.auto_functionalized_dense)):
-        names, _ = auto_functionalize.get_mutable_args(call.args[0])
-        written = {name: call.kwargs[name] for name in names}
-        option = "_only_clone_these_tensors"
-    else:
+    if not (written := aot_autograd.copied_arguments(call)):
         return None
-    position = index - max(1, len(call.args[0]._schema.returns))
+    position = index - max(1, len(schema_of(call.args[0]).returns))
     if not 0 <= position < len(written):
         return None
     key, before = list(written.items())[position]
-
-    def spare_the_copy() -> None:
-        call.target = forms[1]
-        copied = call.kwargs.get(option, written)
-        call.update_kwarg(option, tuple(other for other in copied if other != key))
-
-    return _Update(node, call, before, spare_the_copy) if isinstance(before, Node) else None
+    if not isinstance(before, Node):
+        return None
+    return _Update(node, call, before, lambda: aot_autograd.spare_copy(call, key))
 
 
 def _replace(node: Node, replacement: Any) -> None:

@@ -2,6 +2,7 @@
 
 from torch.fx import Graph, Node
 
+from foothill._torch.dispatcher import UNSAFE_VIEW
 from foothill._torchair.passes import nodes
 from foothill._torchair.passes.nodes import aten, value
 
@@ -38,7 +39,7 @@ def remove_noops(graph: Graph) -> None:
 
 def _is_needless_copy(copy: Node, source: Node) -> bool:
     origin = nodes.base(source)
-    producer = origin.all_input_nodes[0] if nodes.is_selection(origin) else origin
+    producer = origin.all_input_nodes[0] if nodes.is_getitem(origin) else origin
     if not nodes.is_known(producer) or nodes.may_alias(producer):
         return False
     sides = [list(nodes.readers(copy)), list(nodes.readers(origin))]
@@ -49,7 +50,7 @@ def _is_needless_copy(copy: Node, source: Node) -> bool:
 
 def views_to_reshapes(graph: Graph) -> None:
     """A replacement may change strides, after which a view could fail where a reshape copies."""
-    for target in (aten.view.default, aten._unsafe_view.default):
+    for target in (aten.view.default, UNSAFE_VIEW):
         for node in graph.find_nodes(op="call_function", target=target):
             views = nodes.aliases(node)  # A custom pass may have added a write through one.
             if not any(nodes.mutates(view) and view.args[0] in views for view in views):

@@ -1,7 +1,7 @@
 from torch.distributed import is_available
 
-from foothill._torch_npu.distributed import (
+from foothill._torch_npu.distributed.hccl import is_hccl_available
+from foothill._torch_npu.distributed.uneven import (
     all_gather_into_tensor_uneven,
-    is_hccl_available,
     reduce_scatter_tensor_uneven,
 )

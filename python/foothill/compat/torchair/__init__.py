@@ -10,8 +10,8 @@ from foothill._torchair.graph_engine import (
     dynamo_export,
     patch_for_hcom,
     register_fx_node_ge_converter,
-    use_internal_format_weight,
 )
+from foothill._torchair.weight_format import use_internal_format_weight
 
 from . import configs, core, inference, ops, patterns, scope
 from .configs.compiler_config import CompilerConfig

@@ -1,1 +1,1 @@
-from foothill._torch_npu.distributed import ProcessGroupHCCL
+from foothill._torch_npu.distributed.hccl import ProcessGroupHCCL

@@ -1,0 +1,50 @@
+"""What FX and Dynamo note on a graph's nodes, and running a node's operator on fake tensors."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.fx import Node
+
+_STREAM_WAITS = {
+    "streams.record_stream",
+    "streams.synchronize_device",
+    "streams.synchronize_event",
+    "streams.synchronize_stream",
+    "streams.wait_event",
+    "streams.wait_stream",
+}
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def stream_index(node: Node) -> int:
+    """Dynamo numbers the streams of `torch.npu.stream`, and the current one is 0."""
+    return node.meta.get("custom", {}).get("stream") or 0
+
+
+def is_stream_call(node: Node) -> bool:
+    """Whether it is one of the operators by which Dynamo traces streams and events."""
+    return str(node.target).startswith("streams.")
+
+
+def is_stream_wait(node: Node) -> bool:
+    return str(node.target).removesuffix(".default") in _STREAM_WAITS
+
+
+@contextlib.contextmanager
+def tracing_like(fake: Any) -> Iterator[None]:
+    """Operators run as in the trace that made `fake`, but log no traceback if they raise."""
+    mode = detect_fake_mode([fake]) or contextlib.nullcontext()
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    before, log.disabled = log.disabled, True
+    try:
+        with mode, enable_python_dispatcher():
+            yield
+    finally:
+        log.disabled = before

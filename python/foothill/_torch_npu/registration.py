@@ -1,0 +1,18 @@
+"""Gives PyTorch the `npu` device and the `hccl` backend."""
+
+from foothill import _C
+from foothill._support import aliases
+from foothill._torch import autograd, device, dispatcher, fake_tensor, serialization
+from foothill._torch_npu import npu
+from foothill._torch_npu.distributed import hccl
+
+
+def register() -> None:
+    _C.install()
+    device.register(npu)
+    aliases.alias_package("torch.npu", npu)
+    autograd.install()
+    dispatcher.install()
+    serialization.install()
+    fake_tensor.install()
+    hccl.register()
