@@ -29,7 +29,7 @@ void bind_distributed(pybind11::module_& module) {
           },
           py::arg("rankid"), py::arg("init_comm") = true);
   module.attr("HCCL_MEGABYTES") = kHcclMegabytes;
-  module.def("report_untold_work", [] { report_pending_failures(); });
+  module.def("report_pending_failures", [] { report_pending_failures(); });
 }
 
 }  // namespace foothill::npu

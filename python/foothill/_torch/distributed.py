@@ -46,4 +46,4 @@ def _new_group_serving_cpu(
 def _destroy_then_raise(original: Function, group: dist.ProcessGroup | None = None) -> None:
     """An error from within the backend would leave the group half destroyed."""
     original(group)
-    _C.report_untold_work()
+    _C.report_pending_failures()

@@ -54,7 +54,7 @@ def bound_types(value):
 
 
 def test_the_names_are_the_same():
-    assert sorted(DECLARED) == sorted(BOUND)
+    assert DECLARED.keys() == BOUND.keys()
 
 
 def test_the_signatures_agree():

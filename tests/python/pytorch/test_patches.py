@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 import torch_npu
 from signatures import misfit
+from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch.aot_autograd import aot_export_module
 from torch._prims import rng_prims
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -131,7 +133,7 @@ def test_functionalisation_keeps_the_strides_of_an_update():
         return x.sin().t().add_(1).t().view(-1)
 
     x = torch.randn(2, 3).npu()
-    traced, _ = torch._functorch.aot_autograd.aot_export_module(
+    traced, _ = aot_export_module(
         type("Update", (torch.nn.Module,), {"forward": lambda _, x: (update(x),)})(),
         [x],
         trace_joint=False,
@@ -141,7 +143,7 @@ def test_functionalisation_keeps_the_strides_of_an_update():
 
 def test_a_traced_matmul_of_mixed_floats_is_not_rounded():
     left, right = torch.ones(1, 1, 2).half().npu(), torch.tensor([[2049.0], [-2048.0]]).npu()
-    with torch._dispatch.python.enable_python_dispatcher():
+    with enable_python_dispatcher():
         traced = make_fx(torch.matmul, tracing_mode="fake")(left, right)
     assert "torch.float32" in traced.code and traced(left, right).item() == 1
 
@@ -214,7 +216,7 @@ def test_a_group_without_a_named_backend_serves_the_cpu_too(default_group):
 
 def test_a_group_is_destroyed_before_its_errors_are_raised(default_group, monkeypatch):
     states = []
-    monkeypatch.setattr(_C, "report_untold_work", lambda: states.append(dist.is_initialized()))
+    monkeypatch.setattr(_C, "report_pending_failures", lambda: states.append(dist.is_initialized()))
     dist.destroy_process_group()
     assert states == [False]
 

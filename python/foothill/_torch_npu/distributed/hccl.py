@@ -56,7 +56,7 @@ def register() -> None:
     ProcessGroupHCCL.Options = Options
     distributed.register_hccl(_create, is_hccl_available)
     failed_collectives.install()
-    atexit.register(_C.report_untold_work)
+    atexit.register(_C.report_pending_failures)
 
 
 def _create(group: Any, options: object) -> Any:
