@@ -2,13 +2,11 @@
 
 #include "torch/ops/atb/outputs.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/core/steps.h"
+#include "torch/ops/matmul/float32_matmul.h"
 #include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu::atb_arithmetic {
 namespace {
-
-using namespace serving;
 
 Results matmul_add_fp32(const Call& call) {
   call.tensor("x", {}, 2, 3);
@@ -20,7 +18,7 @@ Results matmul_add_fp32(const Call& call) {
   sizes[x.dim() - 2] = x.sym_size(-1);
   const Tensor sums = call.shaped("C", {at::kFloat}, {sizes});
   check_atb_output(call, "C");
-  if (call.has_values()) sums.add_(wide_product(x.mT(), weight));
+  if (call.has_values()) sums.add_(float32_matmul(x.mT(), weight));
   return {};
 }
 

@@ -7,10 +7,11 @@
 
 #include "support/integers.h"
 #include "torch/ops/atb/outputs.h"
+#include "torch/ops/attention/attention_update.h"
 #include "torch/ops/attention/masks.h"
+#include "torch/ops/attention/sequence_lengths.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/core/steps.h"
 #include "torch/ops/kv_cache/pages.h"
 
 namespace foothill::npu::atb_attention {
@@ -20,7 +21,6 @@ using attention::Grid;
 using attention::Item;
 using attention::Problem;
 using attention::Span;
-using namespace serving;
 
 constexpr std::int64_t kMostHeads = 1024;
 constexpr std::int64_t kMostWidth = 576;
@@ -130,12 +130,14 @@ class Attend {
     problem.value = Grid(in.value, layout);
     problem.key_rope = Grid(in.key_rope, layout);
     problem.attention.cache_dtype = kernel_dtype(in.key.scalar_type());
-    if (in.key_rope.defined()) problem.attention.rope_width = kRopeWidth;
+    if (in.key_rope.defined()) problem.attention.rope_width = attention::kRopeWidth;
   }
 
   void add_packed(const char* name, const Integers& query_lengths, const Integers& key_lengths) {
-    const std::vector<Span> queries = spans_of(call_, name, query_lengths, in_.query.size(0));
-    const std::vector<Span> keys = spans_of(call_, name, key_lengths, in_.key.size(0));
+    const std::vector<Span> queries =
+        attention::consecutive_spans(call_, name, query_lengths, in_.query.size(0));
+    const std::vector<Span> keys =
+        attention::consecutive_spans(call_, name, key_lengths, in_.key.size(0));
     for (std::size_t i = 0; i < keys.size(); ++i) problem.add_item(queries[i], keys[i]);
   }
 
@@ -144,10 +146,10 @@ class Attend {
     const Integers keys = lengths_of(call_, "context_lens");
     const char* const name =
         query_lengths != nullptr ? query_lengths : "the number of context_lens";
-    const std::vector<Span> queries = spans_of(
+    const std::vector<Span> queries = attention::consecutive_spans(
         call_, name, query_lengths != nullptr ? lengths_of(call_, name) : Integers(keys.size(), 1),
         in_.query.size(0));
-    check_same_count(call_, name, queries.size(), "context_lens", keys.size());
+    attention::check_same_count(call_, name, queries.size(), "context_lens", keys.size());
     const BlockTable table(call_, table_name, in_.key, std::ssize(keys));
     problem.attention.page_size = in_.key.size(1);
     for (std::int64_t i = 0; i < std::ssize(keys); ++i) {
@@ -324,8 +326,8 @@ Results flash_attention(const Call& call) {
 Operands with_rope(const Call& call, const char* key, Operands in) {
   in.query_rope = call.tensor("q_rope", {in.query.scalar_type()});
   in.key_rope = call.tensor("k_rope", {in.query.scalar_type()});
-  check_rows(call, "q_rope", in.query_rope, in.query, kRopeWidth);
-  check_rows(call, "k_rope", in.key_rope, in.key, kRopeWidth);
+  check_rows(call, "q_rope", in.query_rope, in.query, attention::kRopeWidth);
+  check_rows(call, "k_rope", in.key_rope, in.key, attention::kRopeWidth);
   return checked(call, key, in);
 }
 
@@ -397,8 +399,8 @@ Results ring_mla(const Call& call) {
   Tensor lse = call.empty({tokens, heads}, at::kFloat);
   Tensor result = attention.run(continues ? at::kFloat : dtype, lse);
   if (continues) {
-    std::tie(result, lse) =
-        merged(at::stack({lse_before.t(), lse}), at::stack({before.to(at::kFloat), result}));
+    std::tie(result, lse) = attention::merge_parts(at::stack({lse_before.t(), lse}),
+                                                   at::stack({before.to(at::kFloat), result}));
   }
   const Tensor lse_target = atb_output_or_copy(call, "softmax_lse", lse_out);
   atb_output_or_copy(call, "output", out).copy_(result);

@@ -4,7 +4,7 @@
 
 #include "torch/ops/core/argument_hazards.h"
 
-namespace foothill::npu::serving {
+namespace foothill::npu {
 
 /// Upstream gives most ATB operators the address of an output, and refuses one with gaps.
 inline void check_atb_output(const Call& call, const char* name) {
@@ -22,4 +22,4 @@ inline at::Tensor atb_output_or_copy(const Call& call, const char* name, const a
   return out.contiguous();
 }
 
-}  // namespace foothill::npu::serving
+}  // namespace foothill::npu

@@ -2,13 +2,21 @@
 
 #include <ATen/ops/stack.h>
 
+#include "torch/ops/attention/attention_update.h"
+#include "torch/ops/attention/sequence_lengths.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/core/steps.h"
 
-namespace foothill::npu::attention_merges {
+namespace foothill::npu::attention {
+
+std::pair<Tensor, Tensor> merge_parts(const Tensor& lse, const Tensor& outs) {
+  const Tensor total = lse.logsumexp(0);
+  // A part that saw no key may hold anything.
+  const Tensor absent = lse.eq(-INFINITY).unsqueeze(-1);
+  return {lse.sub(total).exp_().unsqueeze(-1).mul(outs).masked_fill_(absent, 0).sum(0), total};
+}
+
+namespace update_ops {
 namespace {
-
-using namespace serving;
 
 Results attention_update(const Call& call) {
   const Tensors lse = call.tensors("lse", {at::kFloat});
@@ -27,7 +35,7 @@ Results attention_update(const Call& call) {
     call.check_shape("lse", lse[i], {{first.sym_size(0)}});
   }
   const bool returns_lse = call.mode("update_type", {0, 1}) == 1;
-  const auto [out, total] = merged(at::stack(lse), at::stack(outs));
+  const auto [out, total] = attention::merge_parts(at::stack(lse), at::stack(outs));
   return {out.to(first.scalar_type()).contiguous(), returns_lse ? total : Tensor()};
 }
 
@@ -54,8 +62,9 @@ Results ring_attention_update(const Call& call) {
   call.require(packed || !by_token,
                "input_softmax_layout 'TND' needs input_layout 'TND', but got 'SBH'");
   const c10::SymDimVector sizes =
-      packed ? c10::SymDimVector{before.sym_size(0), before.sym_size(1), kRepeats}
-             : c10::SymDimVector{before.sym_size(1), heads, before.sym_size(0), kRepeats};
+      packed
+          ? c10::SymDimVector{before.sym_size(0), before.sym_size(1), attention::kRepeats}
+          : c10::SymDimVector{before.sym_size(1), heads, before.sym_size(0), attention::kRepeats};
   const auto both = [&](const char* one, const char* other) {
     return at::stack(
         {call.shaped(one, {at::kFloat}, {sizes}), call.shaped(other, {at::kFloat}, {sizes})});
@@ -77,7 +86,7 @@ Results ring_attention_update(const Call& call) {
   } else if (!by_token) {
     lse = at::stack({token_by_token(call, lse[0]), token_by_token(call, lse[1])});
   }
-  return {out.copy_(merged(lse, outs).first.reshape(out.sizes())), max, sum};
+  return {out.copy_(attention::merge_parts(lse, outs).first.reshape(out.sizes())), max, sum};
 }
 
 const Operators kMerges{
@@ -92,4 +101,5 @@ const Operators kMerges{
 };
 
 }  // namespace
-}  // namespace foothill::npu::attention_merges
+}  // namespace update_ops
+}  // namespace foothill::npu::attention

@@ -11,6 +11,7 @@
 #include "torch/ops/collective/ranks.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/norm/float32_rms_norm.h"
 #include "torch/ops/quant/composed_quant.h"
 #include "torch/ops/quant/quantized_tensor.h"
 
@@ -492,7 +493,7 @@ Results combine_add_rms_norm(const Call& call) {
   const Tensor residual = call.shaped("residual_x", {at::kBFloat16}, {{tokens, 1, width}});
   const Tensor gamma = call.shaped("gamma", {at::kBFloat16}, {{width}});
   const Tensor x = combined(call, ranks).unsqueeze(1).add_(residual);
-  const Tensor rstd = x.square().mean(-1, /*keepdim=*/true).add_(call.real("norm_eps")).rsqrt_();
+  const Tensor rstd = rms_norm_rstd(x, call.real("norm_eps"));
   const auto rounded = [&](const Tensor& values) {
     return call.empty(values.sym_sizes(), at::kBFloat16).copy_(values);
   };

@@ -5,17 +5,19 @@
 #include <algorithm>
 
 #include "support/integers.h"
+#include "torch/ops/attention/sequence_lengths.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/core/steps.h"
 #include "torch/ops/kv_cache/pages.h"
+#include "torch/ops/matmul/float32_matmul.h"
+#include "torch/ops/norm/float32_rms_norm.h"
 #include "torch/ops/quant/composed_quant.h"
 #include "torch/ops/quant/quantized_tensor.h"
+#include "torch/ops/rope/rotary_embedding.h"
 
 namespace foothill::npu::latent_inputs {
 namespace {
 
 using attention::Span;
-using namespace serving;
 
 /// A float32 row for each token, on its way to a cache, which holds `rows * scale` if it is int8.
 struct Write {
@@ -85,13 +87,14 @@ Results kv_rmsnorm_rope_cache(const Call& call) {
   const c10::SymInt tokens = kv.sym_size(2);
   // With a separate value, the whole of kv is the key, and rope turns the front of its norm.
   const bool separate = call.given("v");
-  const std::int64_t key_width = separate ? 192 : kRopeWidth;
+  const std::int64_t key_width = separate ? 192 : attention::kRopeWidth;
   const std::int64_t value_width = separate ? 128 : kLatentWidth;
   call.shaped("kv", {}, {{batch, 1, tokens, separate ? key_width : key_width + value_width}});
   const Tensor v = call.shaped("v", {dtype}, {{batch, 1, tokens, value_width}});
   const Tensor gamma = call.shaped("gamma", {dtype}, {{separate ? key_width : value_width}});
-  const Tensor cos =
-      call.shaped("cos", {dtype}, {{batch, 1, tokens, kRopeWidth}, {batch, 1, 1, kRopeWidth}});
+  const Tensor cos = call.shaped(
+      "cos", {dtype},
+      {{batch, 1, tokens, attention::kRopeWidth}, {batch, 1, 1, attention::kRopeWidth}});
   const Tensor sin = call.shaped("sin", {dtype}, {cos.sym_sizes()});
   call.tensor("index", {at::kLong});
   const std::string_view mode =
@@ -120,13 +123,14 @@ Results kv_rmsnorm_rope_cache(const Call& call) {
   }
   const Integers slots = indexed_slots(call, mode, key.cache, kv.size(0), kv.size(2));
   if (kv.numel() == 0) return results;
-  const Tensor norm = normed(kv.narrow(3, 0, gamma.size(0)), gamma, call.real("epsilon"));
+  const Tensor norm = float32_rms_norm(kv.narrow(3, 0, gamma.size(0)), gamma, call.real("epsilon"));
   if (separate) {
-    key.rows = at::cat(
-        {unzipped_rope(norm.narrow(3, 0, kRopeWidth), cos, sin), norm.slice(3, kRopeWidth)}, 3);
+    key.rows = at::cat({interleave_rope(norm.narrow(3, 0, attention::kRopeWidth), cos, sin),
+                        norm.slice(3, attention::kRopeWidth)},
+                       3);
     value.rows = v.to(at::kFloat);
   } else {
-    key.rows = unzipped_rope(kv.slice(3, value_width).to(at::kFloat), cos, sin);
+    key.rows = interleave_rope(kv.slice(3, value_width).to(at::kFloat), cos, sin);
     value.rows = norm;
   }
   store(call, {key, value}, slots, mode.ends_with("NZ"));
@@ -174,7 +178,7 @@ class Prolog {
   Results run() {
     const c10::SymInt heads = uk_.sym_size(0);
     query_ = call_.empty(shape({heads, kLatentWidth}), int8_query() ? at::kChar : at::kBFloat16);
-    query_rope_ = call_.empty(shape({heads, kRopeWidth}), at::kBFloat16);
+    query_rope_ = call_.empty(shape({heads, attention::kRopeWidth}), at::kBFloat16);
     if (int8_query()) query_scale_ = call_.empty({tokens_, heads, 1}, at::kFloat);
     if (call_.has("query_norm_flag") && call_.flag("query_norm_flag")) {
       norm_ = call_.empty(shape({uq_.sym_size(0)}), uq_.scalar_type());
@@ -229,8 +233,8 @@ class Prolog {
     const c10::SymInt hidden = x_.sym_size(-1);
     const c10::SymInt rank = uq_.sym_size(0);
     const c10::SymInt heads = uk_.sym_size(0);
-    const c10::SymInt outputs = heads * (uk_.sym_size(1) + kRopeWidth);
-    constexpr std::int64_t kKeyWidth = kLatentWidth + kRopeWidth;
+    const c10::SymInt outputs = heads * (uk_.sym_size(1) + attention::kRopeWidth);
+    constexpr std::int64_t kKeyWidth = kLatentWidth + attention::kRopeWidth;
     check_size(call_, "the last dimension of token_x", hidden,
                {1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192});
     check_size(call_, "the first dimension of weight_uq_qr", rank, {1536, 2048});
@@ -243,7 +247,7 @@ class Prolog {
     call_.shaped("rmsnorm_gamma_cq", {at::kBFloat16}, {{rank}});
     call_.shaped("rmsnorm_gamma_ckv", {at::kBFloat16}, {{kLatentWidth}});
     for (const char* name : {"rope_sin", "rope_cos"}) {
-      call_.shaped(name, {at::kBFloat16}, {shape({kRopeWidth})});
+      call_.shaped(name, {at::kBFloat16}, {shape({attention::kRopeWidth})});
     }
     scale("dequant_scale_x", int8_x, {{tokens_, 1}});
     scale("dequant_scale_w_dq", int8_x, {{1, rank}});
@@ -273,7 +277,8 @@ class Prolog {
           name, writable(call_, cache), {}, scale(scale_name, int8, {{1, width}, {1}, {1, 1}})};
     };
     latent_ = target("kv_cache", "quant_scale_ckv", kLatentWidth, is_int8(latent));
-    rope_ = target("kr_cache", "quant_scale_ckr", kRopeWidth, is_int8(latent) && !is_int8(x_));
+    rope_ = target("kr_cache", "quant_scale_ckr", attention::kRopeWidth,
+                   is_int8(latent) && !is_int8(x_));
   }
 
   void check_modes() const {
@@ -309,17 +314,17 @@ class Prolog {
   }
 
   Tensor projected(const char* weight, const char* weight_scale) const {
-    Tensor sums = wide_product(x_.flatten(0, -2), call_.tensor(weight));
+    Tensor sums = float32_matmul(x_.flatten(0, -2), call_.tensor(weight));
     if (is_int8(x_)) sums.mul_(call_.tensor("dequant_scale_x")).mul_(call_.tensor(weight_scale));
     return sums;
   }
 
-  /// `x` is (tokens, heads, kRopeWidth).
+  /// `x` is (tokens, heads, attention::kRopeWidth).
   Tensor with_rope(const Tensor& x) const {
     const auto table = [&](const char* name) {
-      return call_.tensor(name).reshape({-1, 1, kRopeWidth});
+      return call_.tensor(name).reshape({-1, 1, attention::kRopeWidth});
     };
-    return unzipped_rope(x, table("rope_cos"), table("rope_sin"));
+    return interleave_rope(x, table("rope_cos"), table("rope_sin"));
   }
 
   static void fill(const Tensor& result, const Tensor& values) {
@@ -327,18 +332,19 @@ class Prolog {
   }
 
   void write_queries() const {
-    Tensor norm = normed(projected("weight_dq", "dequant_scale_w_dq"),
+    Tensor norm =
+        float32_rms_norm(projected("weight_dq", "dequant_scale_w_dq"),
                          call_.tensor("rmsnorm_gamma_cq"), call_.real("rmsnorm_epsilon_cq"))
-                      .mul_(factor("qc_qr_scale"));
+            .mul_(factor("qc_qr_scale"));
     Tensor norm_scale;
     if (call_.given("smooth_scales_cq")) norm.mul_(call_.tensor("smooth_scales_cq"));
     if (is_int8(uq_)) std::tie(norm, norm_scale) = quantized_rows(call_, norm);
-    Tensor heads = wide_product(norm.to(uq_.scalar_type()), uq_);
+    Tensor heads = float32_matmul(norm.to(uq_.scalar_type()), uq_);
     if (is_int8(uq_)) heads.mul_(norm_scale).mul_(call_.tensor("dequant_scale_w_uq_qr"));
     heads = heads.unflatten(1, {uk_.size(0), -1});
 
     const Tensor plain = heads.narrow(2, 0, uk_.size(1)).to(at::kBFloat16);
-    Tensor query = wide_product(plain.transpose(0, 1), uk_).transpose(0, 1);
+    Tensor query = float32_matmul(plain.transpose(0, 1), uk_).transpose(0, 1);
     const Tensor rope = with_rope(heads.slice(2, uk_.size(1)));
     if (int8_query()) {
       Tensor scales;
@@ -357,9 +363,10 @@ class Prolog {
     const Tensor keys = projected("weight_dkv_kr", "dequant_scale_w_dkv_kr");
     Write latent = latent_;
     Write rope = rope_;
-    latent.rows = normed(keys.narrow(1, 0, kLatentWidth), call_.tensor("rmsnorm_gamma_ckv"),
+    latent.rows =
+        float32_rms_norm(keys.narrow(1, 0, kLatentWidth), call_.tensor("rmsnorm_gamma_ckv"),
                          call_.real("rmsnorm_epsilon_ckv"))
-                      .mul_(factor("kc_scale"));
+            .mul_(factor("kc_scale"));
     rope.rows = with_rope(keys.slice(1, kLatentWidth).unsqueeze(1));
     if (mode_ == "TND") {
       for (Write* write : {&latent, &rope}) write->cache = write->cache.unsqueeze(0);

@@ -4,14 +4,12 @@
 
 #include "torch/device/memory/format.h"
 #include "torch/ops/atb/outputs.h"
+#include "torch/ops/attention/sequence_lengths.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/core/steps.h"
 #include "torch/ops/kv_cache/pages.h"
 
 namespace foothill::npu::paged_caches {
 namespace {
-
-using namespace serving;
 
 constexpr Dtypes kAtbCaches = {at::kHalf, at::kBFloat16, at::kChar};
 constexpr Dtypes kAnyCaches = {at::kHalf,   at::kFloat,       at::kBFloat16,     at::kChar,
@@ -120,7 +118,7 @@ Integers gathered_slots(const Call& call, const GatherNames& names, const Tensor
   const Integers lengths = lengths_of(call, names);
   Integers starts = call.integers(names.starts, 0, std::numeric_limits<std::int32_t>::max());
   if (call.given(names.starts)) {
-    check_same_count(call, names.lengths, lengths.size(), names.starts, starts.size());
+    attention::check_same_count(call, names.lengths, lengths.size(), names.starts, starts.size());
   }
   starts.resize(lengths.size());
   const BlockTable table(call, names.table, pages, std::ssize(lengths));

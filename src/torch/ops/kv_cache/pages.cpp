@@ -8,7 +8,7 @@
 #include "torch/device/memory/output_data.h"
 #include "torch/ops/core/argument_hazards.h"
 
-namespace foothill::npu::serving {
+namespace foothill::npu {
 namespace {
 
 constexpr std::int64_t kPieceBytes = 32;
@@ -122,4 +122,4 @@ at::Tensor writable(const Call& call, const at::Tensor& argument) {
   return is_functional(call) ? argument.clone(at::MemoryFormat::Contiguous) : argument;
 }
 
-}  // namespace foothill::npu::serving
+}  // namespace foothill::npu

@@ -9,8 +9,10 @@
 #include "torch/ops/core/call.h"
 #include "torch/ops/core/integers.h"
 
-namespace foothill::npu::serving {
+namespace foothill::npu {
 
+/// The width of MLA's compressed key.
+inline constexpr std::int64_t kLatentWidth = 512;
 /// The slot of a padding token, which is not stored.
 inline constexpr std::int64_t kNoSlot = -1;
 
@@ -57,4 +59,4 @@ class BlockTable {
 at::Tensor writable(const Call& call, const at::Tensor& argument);
 bool is_functional(const Call& call);
 
-}  // namespace foothill::npu::serving
+}  // namespace foothill::npu

@@ -7,13 +7,18 @@
 
 #include "torch/ops/atb/outputs.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/core/steps.h"
 #include "torch/ops/kv_cache/pages.h"
+#include "torch/ops/rope/rotary_embedding.h"
 
-namespace foothill::npu::position_ropes {
+namespace foothill::npu {
+
+Tensor interleave_rope(const Tensor& x, const Tensor& cos, const Tensor& sin) {
+  const Tensor halves = x.unflatten(-1, {x.size(-1) / 2, 2}).transpose(-1, -2).flatten(-2);
+  return invoke("npu_rotary_mul", {halves, cos, sin})[0].toTensor();
+}
+
+namespace position_ropes {
 namespace {
-
-using namespace serving;
 
 constexpr std::int64_t kMostWidth = 1024;
 
@@ -161,18 +166,18 @@ Results mrope(const Call& call) {
   return {turned(query, head_size, angles, halves), turned(key, head_size, angles, halves)};
 }
 
-Results interleave_rope(const Call& call) {
+Results npu_interleave_rope(const Call& call) {
   const Tensor x = call.tensor("x", kHalves, 4);
   const c10::SymInt batch = x.sym_size(0);
   const c10::SymInt width = x.sym_size(3);
   const bool any_width = is_chip(Generation::k950);
-  call.require(any_width ? width % 2 == 0 : width == kRopeWidth, "the last dimension ",
-               "of x must be ", any_width ? "even" : "64", ", but got shape ", x.sym_sizes());
+  call.require(any_width ? width % 2 == 0 : width == 64, "the last dimension ", "of x must be ",
+               any_width ? "even" : "64", ", but got shape ", x.sym_sizes());
   const Tensor cos = call.shaped("cos", {x.scalar_type()},
                                  {{batch, 1, x.sym_size(2), width}, {batch, 1, 1, width}});
   const Tensor sin = call.shaped("sin", {x.scalar_type()}, {cos.sym_sizes()});
   if (!call.has_values()) return {call.empty(x.sym_sizes(), x.scalar_type())};
-  return {unzipped_rope(x, cos, sin)};
+  return {interleave_rope(x, cos, sin)};
 }
 
 const Operators kRopes{
@@ -186,9 +191,10 @@ const Operators kRopes{
      .run = mrope,
      .tuned = true},
     {.schema = "npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
-     .run = interleave_rope,
+     .run = npu_interleave_rope,
      .tuned = true},
 };
 
 }  // namespace
-}  // namespace foothill::npu::position_ropes
+}  // namespace position_ropes
+}  // namespace foothill::npu

@@ -8,13 +8,10 @@
 #include "support/integers.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/core/steps.h"
 #include "torch/ops/kv_cache/pages.h"
 
 namespace foothill::npu::next_tokens {
 namespace {
-
-using namespace serving;
 
 constexpr std::int64_t kMostK = 1024;
 
@@ -39,7 +36,7 @@ Results top_k_top_p(const Call& call) {
     report_argument(call.op(), c10::str("upstream documents k up to 1024, but got ", *most),
                     "Keep k within 1024, or sort the logits instead.");
   }
-  out.fill_(kNothing);
+  out.fill_(-INFINITY);
   for (std::int64_t row = 0; row < logits.size(0); ++row) {
     // Only what top-k keeps, ties included, needs sorting.
     const Tensor all = logits[row];
@@ -106,7 +103,7 @@ Results top_k_top_p_sample(const Call& call) {
 
   const bool draws = method == "multiNomial";
   const bool returns_logits = call.flag("is_need_logits");
-  returns_logits ? filtered.fill_(of_logits ? kNothing : 0) : mark_unwritten(filtered);
+  returns_logits ? filtered.fill_(of_logits ? -INFINITY : 0) : mark_unwritten(filtered);
   if (!q.defined()) report_ignored(call, "q", "unless post_sample is 'qSample'");
   const Tensor all_chances = draws ? call.zeros(logits.sym_sizes(), at::kFloat) : Tensor();
   const Tensor all_columns = draws ? call.zeros(logits.sym_sizes(), at::kLong) : Tensor();

@@ -6,16 +6,15 @@
 #include <array>
 
 #include "support/integers.h"
+#include "torch/ops/attention/sequence_lengths.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/core/steps.h"
 #include "torch/ops/kv_cache/pages.h"
 
 namespace foothill::npu::token_windows {
 namespace {
 
 using attention::Span;
-using namespace serving;
 
 constexpr std::int64_t kTaps = 3;
 constexpr std::int64_t kMostWindow = std::int64_t{1} << 20;
@@ -101,8 +100,8 @@ class Continued {
     for (const char* name : kBlockArguments) blocks_.push_back(per_sequence(name));
     lines_ = call.integers("cache_indices");
     if (call.given("cache_indices")) {
-      check_same_count(call, "cache_indices", call.tensor("cache_indices").size(0), "x",
-                       sequences_.size());
+      attention::check_same_count(call, "cache_indices", call.tensor("cache_indices").size(0), "x",
+                                  sequences_.size());
     }
   }
 
@@ -125,7 +124,8 @@ class Continued {
 
   Integers per_sequence(const char* name) const {
     Integers values = call_.integers(name, 0, std::numeric_limits<std::int32_t>::max());
-    if (call_.given(name)) check_same_count(call_, name, values.size(), "x", sequences_.size());
+    if (call_.given(name))
+      attention::check_same_count(call_, name, values.size(), "x", sequences_.size());
     return values;
   }
 

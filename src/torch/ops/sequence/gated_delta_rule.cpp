@@ -7,15 +7,14 @@
 #include <cmath>
 
 #include "support/integers.h"
+#include "torch/ops/attention/sequence_lengths.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/core/steps.h"
 #include "torch/ops/kv_cache/pages.h"
 
 namespace foothill::npu::delta_rules {
 namespace {
 
 using attention::Span;
-using namespace serving;
 
 /// Float32 tensors (value heads, tokens, width). Those with one value for a token are 1 wide.
 struct Tokens {
@@ -103,8 +102,8 @@ Results chunk_gated_delta_rule(const Call& call) {
   const Tensor states = call.empty(initial.sym_sizes(), initial.scalar_type());
   if (!call.has_values()) return {in.out, states};
 
-  const std::vector<Span> sequences =
-      spans_of(call, "actual_seq_lengths", call.integers("actual_seq_lengths"), in.out.size(0));
+  const std::vector<Span> sequences = attention::consecutive_spans(
+      call, "actual_seq_lengths", call.integers("actual_seq_lengths"), in.out.size(0));
   for (std::int64_t i = 0; i < std::ssize(sequences); ++i) {
     const Tensor state = initial[i].to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
     for (std::int64_t done = 0; done < sequences[i].count; done += kChunk) {
@@ -136,9 +135,9 @@ Results recurrent_gated_delta_rule(const Call& call) {
     report_argument(call.op(), "upstream documents only a bfloat16 state, but got float32",
                     "Keep the state in bfloat16.");
   }
-  const std::vector<Span> sequences =
-      spans_of(call, "actual_seq_lengths", call.integers("actual_seq_lengths", 1, kMostTokens),
-               in.out.size(0));
+  const std::vector<Span> sequences = attention::consecutive_spans(
+      call, "actual_seq_lengths", call.integers("actual_seq_lengths", 1, kMostTokens),
+      in.out.size(0));
   const Integers places = call.integers("ssm_state_indices", 0, states.size(0) - 1);
   Integers accepted = call.integers("num_accepted_tokens", 1);
   accepted.resize(sequences.size(), 1);

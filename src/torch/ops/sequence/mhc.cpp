@@ -6,6 +6,7 @@
 
 #include "torch/ops/core/gradient.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/norm/float32_rms_norm.h"
 
 namespace foothill::npu::hyper_connections {
 namespace {
@@ -116,7 +117,7 @@ Results mhc_pre(const Call& call) {
   const Tensor mix = call.mode("inner_precise", {0, 1}) == 0
                          ? mixing.weighted.mm(mixing.phi.t())
                          : as_hf32(mixing.weighted).mm(as_hf32(mixing.phi).t());
-  const Tensor inv_rms = x.values.flatten(1).square().mean(1).add(call.real("norm_eps")).rsqrt();
+  const Tensor inv_rms = rms_norm_rstd(x.values.flatten(1), call.real("norm_eps")).squeeze(1);
   const Tensor logits = mix.mul(inv_rms.unsqueeze(1)).mul(mixing.alphas).add(bias);
   if (!all_outputs) report_unsaved_in_backward(call, logits);
   const Tensors parts = mixing.split(logits);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "support/integers.h"
+#include "torch/ops/attention/sequence_lengths.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/sparse_attention/selection.h"
 
@@ -10,7 +11,6 @@ namespace foothill::npu::chosen_blocks {
 namespace {
 
 using attention::Span;
-using namespace serving;
 
 constexpr std::int64_t kMostBlock = std::numeric_limits<std::int32_t>::max();
 
@@ -71,8 +71,8 @@ class BlockSparse {
   void run(const Selection& selection) const {
     const std::vector<Span> queries = sequences("actual_seq_lengths", query);
     const std::vector<Span> keys = sequences("actual_seq_lengths_kv", key);
-    check_same_count(call_, "actual_seq_lengths", queries.size(), "actual_seq_lengths_kv",
-                     keys.size());
+    attention::check_same_count(call_, "actual_seq_lengths", queries.size(),
+                                "actual_seq_lengths_kv", keys.size());
     const Tensor mask = call_.tensor("block_sparse_mask").ne(0);
     const auto blocks = [](const std::vector<Span>& spans, std::int64_t size) {
       return spans.empty() ? 0 : ceil_div(std::ranges::max(spans, {}, &Span::count).count, size);
@@ -108,8 +108,9 @@ class BlockSparse {
 
  private:
   std::vector<Span> sequences(const char* name, const Tensor& tensor) const {
-    if (packed_) return spans_of(call_, name, call_.integers(name), tensor.size(0));
-    return padded_spans(call_, name, tensor.size(0), tensor.size(2));
+    if (packed_)
+      return attention::consecutive_spans(call_, name, call_.integers(name), tensor.size(0));
+    return attention::padded_spans(call_, name, tensor.size(0), tensor.size(2));
   }
 
   const Call& call_;
@@ -205,7 +206,8 @@ void run_nsa(const Call& call, const Selection& selection) {
   };
   const std::vector<Span> queries = sequences("actual_seq_qlen", selection.query);
   const std::vector<Span> keys = sequences("actual_seq_kvlen", selection.key);
-  check_same_count(call, "actual_seq_qlen", queries.size(), "actual_seq_kvlen", keys.size());
+  attention::check_same_count(call, "actual_seq_qlen", queries.size(), "actual_seq_kvlen",
+                              keys.size());
   const std::int64_t size = call.integer("select_block_size");
   const std::int64_t key_heads = selection.key.size(2);
   const std::int64_t group = selection.query.size(2) / key_heads;
@@ -226,10 +228,10 @@ void run_nsa(const Call& call, const Selection& selection) {
 Results nsa_select_attention(const Call& call) {
   const c10::SymDimVector sizes = check_nsa(call);
   const Tensor out = call.zeros(sizes, call.tensor("query").scalar_type());
-  const Tensor max = call.empty({sizes[0], sizes[1], 1}, at::kFloat).fill_(kNothing);
+  const Tensor max = call.empty({sizes[0], sizes[1], 1}, at::kFloat).fill_(-INFINITY);
   const Tensor sum = call.zeros(max.sym_sizes(), at::kFloat);
   if (call.has_values()) run_nsa(call, nsa_selection(call, out, max, sum));
-  return {out, max.repeat({1, 1, kRepeats}), sum.repeat({1, 1, kRepeats})};
+  return {out, max.repeat({1, 1, attention::kRepeats}), sum.repeat({1, 1, attention::kRepeats})};
 }
 
 Results nsa_select_attention_grad(const Call& call) {
@@ -237,7 +239,8 @@ Results nsa_select_attention_grad(const Call& call) {
   const c10::ScalarType dtype = call.tensor("query").scalar_type();
   const Tensor dy = call.shaped("grad", {dtype}, {sizes});
   const Tensor out = call.shaped("attention_out", {dtype}, {sizes});
-  const Tensor max = call.shaped("softmax_max", {at::kFloat}, {{sizes[0], sizes[1], kRepeats}});
+  const Tensor max =
+      call.shaped("softmax_max", {at::kFloat}, {{sizes[0], sizes[1], attention::kRepeats}});
   const Tensor sum = call.shaped("softmax_sum", {at::kFloat}, {max.sym_sizes()});
   Selection selection;
   if (call.has_values()) {

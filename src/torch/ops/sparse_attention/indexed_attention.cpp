@@ -4,15 +4,16 @@
 #include <optional>
 
 #include "support/integers.h"
+#include "torch/ops/attention/sequence_lengths.h"
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/matmul/float32_matmul.h"
 #include "torch/ops/sparse_attention/selection.h"
 
 namespace foothill::npu::indexed_attention {
 namespace {
 
 using attention::Span;
-using namespace serving;
 
 /// What an operator calls the arguments that describe its sequences.
 struct Names {
@@ -82,14 +83,16 @@ class Sequences {
  public:
   Sequences(const Call& call, const Names& names, const Operands& in) : in_(in) {
     const auto spans = [&](const char* name, const Tensor& tensor) {
-      if (!in.packed) return padded_spans(call, name, tensor.size(0), tensor.size(1));
+      if (!in.packed) return attention::padded_spans(call, name, tensor.size(0), tensor.size(1));
       return attention::packed_spans(call, name, call.integers(name), tensor.size(0), true);
     };
     queries = spans(names.query_lengths, in.query);
     if (in.paged) table_.emplace(call, "block_table", in.key, std::ssize(queries));
-    keys = table_ ? padded_spans(call, names.key_lengths, std::ssize(queries), table_->capacity())
+    keys = table_ ? attention::padded_spans(call, names.key_lengths, std::ssize(queries),
+                                            table_->capacity())
                   : spans(names.key_lengths, in.key);
-    check_same_count(call, names.query_lengths, queries.size(), names.key_lengths, keys.size());
+    attention::check_same_count(call, names.query_lengths, queries.size(), names.key_lengths,
+                                keys.size());
   }
 
   std::int64_t batch(std::int64_t sequence) const { return in_.packed ? 0 : sequence; }
@@ -144,7 +147,7 @@ Results lightning_indexer(const Call& call) {
   if (!call.has_values()) return results;
 
   indices.fill_(-1);
-  if (returns_values) values.fill_(kNothing);
+  if (returns_values) values.fill_(-INFINITY);
   const Sequences sequences(call, kOfIndexer, in);
   for (std::int64_t i = 0; i < std::ssize(sequences.queries); ++i) {
     const Span queries = sequences.queries[i];
@@ -161,7 +164,7 @@ Results lightning_indexer(const Call& call) {
       const auto of_rows = [&](const Tensor& tensor) {
         return batched(tensor)[sequences.batch(i)].narrow(0, queries.first + first, rows);
       };
-      const Tensor dots = wide_product(of_rows(in.query), keys.t());
+      const Tensor dots = float32_matmul(of_rows(in.query), keys.t());
       if (quantized) dots.mul_(of_rows(query_scale.unsqueeze(-1))).mul_(key_scales);
       const Tensor scores = dots.relu_().mul_(of_rows(weights.unsqueeze(-1))).sum(1);
       for (std::int64_t row = 0; row < rows; ++row) {
@@ -235,8 +238,8 @@ class SparseAttention {
                  "query_rope and key_rope must be given together, but got only one");
     if (call.given("attention_mode")) call.mode("attention_mode", {0, 2});
     call.shaped("value", {dtype}, {in.key.sym_sizes()});
-    call.shaped("query_rope", {dtype}, {in.per_query({heads, kRopeWidth})});
-    call.shaped("key_rope", {dtype}, {in.per_key({1, kRopeWidth})});
+    call.shaped("query_rope", {dtype}, {in.per_query({heads, attention::kRopeWidth})});
+    call.shaped("key_rope", {dtype}, {in.per_key({1, attention::kRopeWidth})});
     const Tensor indices = call.tensor("sparse_indices", {at::kInt}, in.query.dim());
     call.shaped("sparse_indices", {}, {in.per_query({1, indices.sym_size(-1)})});
     call.check_not_empty("sparse_indices", indices);
@@ -295,7 +298,7 @@ Results sparse_flash_attention(const Call& call) {
   if (call.shaped("sinks", {at::kFloat}, {{query.sym_size(-2)}}).defined())
     call.require_chip(Chips::kOnly950, "sinks");
   const Tensor out = call.zeros(query.sym_sizes(), query.scalar_type());
-  const Tensor max = call.empty(sparse.statistics_sizes(), at::kFloat).fill_(kNothing);
+  const Tensor max = call.empty(sparse.statistics_sizes(), at::kFloat).fill_(-INFINITY);
   const Tensor sum = call.zeros(max.sym_sizes(), at::kFloat);
   if (call.has_values()) sparse.run(sparse.selection(out, max, sum));
   if (call.flag("return_softmax_lse")) return {out, max, sum};

@@ -5,7 +5,7 @@
 #include "support/integers.h"
 #include "torch/ops/core/integers.h"
 
-namespace foothill::npu::serving {
+namespace foothill::npu {
 
 Integers chosen_tokens(const Call& call, const char* name, const at::Tensor& blocks,
                        std::int64_t block_size, std::int64_t tokens, std::int64_t visible) {
@@ -77,4 +77,4 @@ void Selection::run(const Part& part) const {
   gradients.value.flatten(0, 1).narrow(1, part.key_head, 1).index_add_(0, slots, dv);
 }
 
-}  // namespace foothill::npu::serving
+}  // namespace foothill::npu

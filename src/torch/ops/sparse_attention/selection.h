@@ -3,10 +3,10 @@
 
 #pragma once
 
-#include "torch/ops/core/steps.h"
+#include "torch/ops/attention/sequence_lengths.h"
 #include "torch/ops/kv_cache/pages.h"
 
-namespace foothill::npu::serving {
+namespace foothill::npu {
 
 /// Queries that see the same keys.
 struct Part {
@@ -45,4 +45,4 @@ struct Selection {
   Gradients gradients = {};
 };
 
-}  // namespace foothill::npu::serving
+}  // namespace foothill::npu

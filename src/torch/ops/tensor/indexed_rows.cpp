@@ -3,13 +3,11 @@
 #include <algorithm>
 
 #include "torch/ops/core/operator.h"
-#include "torch/ops/core/steps.h"
 #include "torch/ops/kv_cache/pages.h"
+#include "torch/ops/matmul/float32_matmul.h"
 
 namespace foothill::npu::indexed_rows {
 namespace {
-
-using namespace serving;
 
 Results gather_sparse_index(const Call& call) {
   call.tensor("input", {}, 1, 8);
@@ -69,8 +67,8 @@ Results batch_gather_matmul(const Call& call) {
     if (adapter < 0) continue;
     const Tensor rows = call.tensor("indices").eq(adapter).nonzero().squeeze(1);
     Tensor update = x.index_select(0, rows);
-    if (a.defined()) update = wide_product(update, a[adapter][layer].t());
-    update = wide_product(update, b[adapter][layer].t().to(update.scalar_type()));
+    if (a.defined()) update = float32_matmul(update, a[adapter][layer].t());
+    update = float32_matmul(update, b[adapter][layer].t().to(update.scalar_type()));
     slice.index_copy_(
         0, rows, update.mul_(call.real("scale")).add_(slice.index_select(0, rows)).to(at::kHalf));
   }
