@@ -139,7 +139,7 @@ Results mm_all_reduce(const Call& call) {
   if (const Tensor x3 = call.shaped("x3", {dtype}, {shape}); x3.defined()) total.add_(x3);
   if (is_chip(Generation::kA2)) ranks.chip_takes({1, 2, 4, 8});
   ranks.plan(1, dtype);
-  ranks.sum(total);
+  ranks.all_reduce(total);
   return {call.empty(shape, dtype).copy_(total)};
 }
 
@@ -242,8 +242,8 @@ Results all_gather_mm(const Call& call) {
   }
   check_layer_group(call, ranks);
   ranks.plan(scale.defined() ? 2 : 1, layer.x1.scalar_type());
-  layer.x1 = ranks.gathered(layer.x1);
-  if (scale.defined()) scale = ranks.gathered(scale);
+  layer.x1 = ranks.all_gather(layer.x1);
+  if (scale.defined()) scale = ranks.all_gather(scale);
   const Tensor out = layer.product(layer.dtype);
   return with_unasked_amax(
       call, {out, call.flag("gather_output") ? layer.x1 : call.empty({0}, layer.x1.scalar_type())});
@@ -266,7 +266,7 @@ Results mm_reduce_scatter(const Call& call) {
   check_divides(call, ranks, "the rows of x1", layer.x1.sym_size(0));
   if (!call.has("y_dtype")) check_layer_group(call, ranks);
   ranks.plan(1, layer.dtype);
-  const Tensor shares = by_rank(ranks, ranks.swapped(layer.product(at::kFloat)));
+  const Tensor shares = by_rank(ranks, ranks.all_to_all(layer.product(at::kFloat)));
   return with_unasked_amax(call, {shares.sum(0, /*keepdim=*/false, at::kFloat).to(layer.dtype)});
 }
 
@@ -295,7 +295,7 @@ Results all_to_all_matmul(const Call& call) {
   check_divides(call, ranks, "the rows of x1", x1.sym_size(0));
   check_depth(call, x1.sym_size(1) * ranks.size(), x2.sym_size(0));
   ranks.chip_takes({2, 4, 8, 16});
-  const Tensor rows = by_rank(ranks, ranks.swapped(x1)).transpose(0, 1).contiguous().flatten(1);
+  const Tensor rows = by_rank(ranks, ranks.all_to_all(x1)).transpose(0, 1).contiguous().flatten(1);
   return {float_product(call, rows, x2, bias, x1.scalar_type()),
           call.flag("all2all_out_flag") ? rows : Tensor()};
 }
@@ -310,7 +310,7 @@ Results matmul_all_to_all(const Call& call) {
   const Tensor parts =
       float_product(call, x1, x2, bias, x1.scalar_type())
           .view_symint({x1.sym_size(0), ranks.size(), x2.sym_size(1) / ranks.size()});
-  return {ranks.swapped(parts.transpose(0, 1).flatten(0, 1))};
+  return {ranks.all_to_all(parts.transpose(0, 1).flatten(0, 1))};
 }
 
 // All-to-all of uneven parts, around the experts' product.
@@ -398,7 +398,8 @@ Results alltoallv_gmm(const Call& call) {
   Ranks ranks(call, "hcom", "ep_world_size");
   const ExpertLayer layer(call, ranks);
   const TokenCounts& counts = layer.received;
-  const Tensor arrived = ranks.swapped(layer.x, layer.sent.of_rank, counts.of_rank, counts.total);
+  const Tensor arrived =
+      ranks.all_to_all(layer.x, layer.sent.of_rank, counts.of_rank, counts.total);
   const RowTerms terms =
       call.has_values() ? transposing_terms(counts.table, ranks.size()) : RowTerms();
   const Tensor rows = mix_rows(call, arrived, terms, counts.total);
@@ -413,7 +414,7 @@ Results gmm_alltoallv(const Call& call) {
   const RowTerms terms =
       transposing_terms(transposed_table(counts.table, ranks.size()), std::ssize(counts.of_expert));
   const Tensor rows = mix_rows(call, layer.product(layer.x, counts), terms, counts.total);
-  return {ranks.swapped(rows, counts.of_rank, layer.received.of_rank, layer.received.total),
+  return {ranks.all_to_all(rows, counts.of_rank, layer.received.of_rank, layer.received.total),
           layer.shared};
 }
 

@@ -257,7 +257,7 @@ Integers incoming_sizes(const Call& call, Ranks& ranks, const Layout& layout,
   for (const auto& setting : settings) own.push_back(setting.second);
   const Tensor message = call.empty({std::ssize(own)}, at::kLong);
   write_integers(own, message);
-  const Integers all = integers_of(ranks.gathered(message));
+  const Integers all = integers_of(ranks.all_gather(message));
   Integers sizes;
   for (std::int64_t from = 0; from < layout.ranks; ++from) {
     const auto row = all.begin() + from * std::ssize(own);
@@ -346,7 +346,8 @@ Results dispatch(const Call& call) {
     const RowTerms by_slot = transposing_terms(sizes, layout.ranks);
     for (const auto part : {&Cargo::values, &Cargo::scales, &Cargo::weights}) {
       if (!(cargo.*part).defined()) continue;
-      const Tensor got = ranks.swapped(cargo.*part, outgoing.of_rank, of_rank, std::ssize(by_slot));
+      const Tensor got =
+          ranks.all_to_all(cargo.*part, outgoing.of_rank, of_rank, std::ssize(by_slot));
       mix_rows_into(got.dim() == 2 ? got : got.unsqueeze(1), by_slot,
                     (arrived.*part).slice(0, 0, std::ssize(by_slot)));
     }
@@ -472,9 +473,9 @@ Tensor combined(const Call& call, Ranks& ranks) {
   const RowTerms terms = terms_to_tokens(call, layout, outgoing, integers_of(places), weights);
   const Integers sizes = returning_sizes(call, ends, expand_x.size(0));
   const RowTerms by_rank = transposing_terms(sizes, slots);
-  const Tensor returned = ranks.swapped(mixed(expand_x, by_rank, std::ssize(by_rank)),
-                                        row_sums(transposed_table(sizes, slots), layout.ranks),
-                                        outgoing.of_rank, outgoing.starts.back());
+  const Tensor returned = ranks.all_to_all(mixed(expand_x, by_rank, std::ssize(by_rank)),
+                                           row_sums(transposed_table(sizes, slots), layout.ranks),
+                                           outgoing.of_rank, outgoing.starts.back());
   Tensor sums = mixed(returned.to(at::kFloat), terms, layout.tokens);
   add_local_experts(call, layout, outgoing, weights, sums);
   return sums;
@@ -504,7 +505,7 @@ Results barrier(const Call& call) {
   Ranks ranks(call, "group", "world_size");
   call.require_chip(Chips::kFromA3, "this operator");
   const Tensor x = call.tensor("x_ref");
-  ranks.gathered(call.empty({0}, at::kByte));
+  ranks.all_gather(call.empty({0}, at::kByte));
   return {x.clone(at::MemoryFormat::Contiguous)};
 }
 

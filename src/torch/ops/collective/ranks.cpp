@@ -58,12 +58,12 @@ void Ranks::plan(int collectives, c10::ScalarType dtype) {
   if (collectives > 1) plan_ += c10::str(" in ", collectives, " steps");
 }
 
-void Ranks::sum(const at::Tensor& values) {
+void Ranks::all_reduce(const at::Tensor& values) {
   if (!turns_.group) return;
   communicate(values, [&](const std::string& remark) { turns_.group->sum(remark, values); });
 }
 
-at::Tensor Ranks::gathered(const at::Tensor& own) {
+at::Tensor Ranks::all_gather(const at::Tensor& own) {
   c10::SymDimVector shape(own.sym_sizes());
   shape.front() *= size_;
   at::Tensor all = call_.empty(shape, own.scalar_type());
@@ -71,13 +71,13 @@ at::Tensor Ranks::gathered(const at::Tensor& own) {
   return all;
 }
 
-at::Tensor Ranks::swapped(const at::Tensor& parts) {
+at::Tensor Ranks::all_to_all(const at::Tensor& parts) {
   const Integers equal(size_, turns_.group ? parts.size(0) / size_ : 0);
-  return swapped(parts, equal, equal, parts.sym_size(0));
+  return all_to_all(parts, equal, equal, parts.sym_size(0));
 }
 
-at::Tensor Ranks::swapped(const at::Tensor& parts, const Integers& sent, const Integers& received,
-                          const c10::SymInt& rows) {
+at::Tensor Ranks::all_to_all(const at::Tensor& parts, const Integers& sent,
+                             const Integers& received, const c10::SymInt& rows) {
   c10::SymDimVector shape(parts.sym_sizes());
   shape.front() = rows;
   at::Tensor out = call_.empty(shape, parts.scalar_type());

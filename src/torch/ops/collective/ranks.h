@@ -34,15 +34,15 @@ class Ranks {
   void plan(int collectives, c10::ScalarType dtype);
 
   /// Replaces a contiguous tensor by its sum over the ranks.
-  void sum(const at::Tensor& values);
+  void all_reduce(const at::Tensor& values);
   /// Every rank's tensor, one under another.
-  at::Tensor gathered(const at::Tensor& own);
+  at::Tensor all_gather(const at::Tensor& own);
   /// Part r of the first dimension, which the ranks divide, goes to rank r and is replaced by its.
-  at::Tensor swapped(const at::Tensor& parts);
+  at::Tensor all_to_all(const at::Tensor& parts);
   /// The next `sent[r]` rows go to rank r. The result has `rows` rows, which begin with the
   /// `received[r]` from each rank r. Any others are uninitialised.
-  at::Tensor swapped(const at::Tensor& parts, const Integers& sent, const Integers& received,
-                     const c10::SymInt& rows);
+  at::Tensor all_to_all(const at::Tensor& parts, const Integers& sent, const Integers& received,
+                        const c10::SymInt& rows);
 
  private:
   void exchange(const Tensors& outputs, const Tensors& inputs);
