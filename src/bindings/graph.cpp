@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "torch/device/graph/backlog.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/graph/capture.h"
 #include "torch/device/graph/graph.h"
-#include "torch/device/graph/launch.h"
+#include "torch/device/graph/kernel_launch.h"
 #include "torch/device/runtime/event.h"
 
 namespace foothill::npu {

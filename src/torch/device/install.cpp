@@ -13,7 +13,7 @@
 #include "torch/device/memory/serialization.h"
 #include "torch/device/memory/storage.h"
 #include "torch/device/runtime/generator.h"
-#include "torch/device/runtime/guard.h"
+#include "torch/device/guard.h"
 #include "torch/device/runtime/runtime.h"
 
 namespace foothill::npu {

@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "torch/device/runtime/jobs.h"
+#include "torch/device/comm_queue.h"
 #include "torch/distributed/collectives.h"
 
 namespace foothill::npu {

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "torch/device/runtime/jobs.h"
+#include "torch/device/comm_queue.h"
 
 namespace foothill::npu {
 

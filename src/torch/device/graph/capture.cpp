@@ -10,8 +10,8 @@
 
 #include "chip/machine.h"
 #include "torch/device/fallback/tensor_metadata.h"
-#include "torch/device/graph/backlog.h"
-#include "torch/device/graph/lengths.h"
+#include "torch/device/runtime/backlog.h"
+#include "torch/device/graph/sequence_lengths.h"
 #include "torch/device/graph/recorder.h"
 #include "torch/device/hazards/hazards.h"
 #include "torch/device/hazards/operator_checks.h"

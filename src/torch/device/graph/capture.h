@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "torch/device/graph/player.h"
-#include "torch/device/graph/step.h"
+#include "torch/device/graph/node.h"
 
 namespace foothill::npu {
 

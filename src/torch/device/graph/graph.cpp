@@ -12,7 +12,7 @@
 #include <sstream>
 #include <utility>
 
-#include "torch/device/graph/backlog.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/graph/capture.h"
 #include "torch/device/graph/player.h"
 #include "torch/device/runtime/event.h"

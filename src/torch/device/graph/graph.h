@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "torch/device/graph/lengths.h"
+#include "torch/device/graph/sequence_lengths.h"
 
 namespace foothill::npu {
 

@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "torch/device/graph/step.h"
+#include "torch/device/graph/node.h"
 #include "torch/device/runtime/in_flight.h"
 
 namespace foothill::npu {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "torch/device/graph/dry_run.h"
+#include "torch/device/graph/infer_outputs.h"
 #include "torch/device/hazards/operator_checks.h"
 #include "torch/device/memory/storage.h"
 #include "torch/device/runtime/ivalues.h"

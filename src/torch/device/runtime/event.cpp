@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "torch/device/graph/backlog.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/graph/capture.h"
 
 namespace foothill::npu {

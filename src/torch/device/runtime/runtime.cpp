@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "chip/machine.h"
-#include "torch/device/graph/backlog.h"
+#include "torch/device/runtime/backlog.h"
 
 namespace foothill::npu {
 namespace {

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "chip/machine.h"
-#include "torch/device/graph/backlog.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/hazards/hazards.h"
 #include "torch/device/memory/storage.h"
 #include "torch/device/runtime/ivalues.h"

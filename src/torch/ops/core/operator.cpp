@@ -10,7 +10,7 @@
 #include <ranges>
 #include <utility>
 
-#include "torch/device/graph/backlog.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/graph/capture.h"
 #include "torch/device/runtime/ivalues.h"
 #include "torch/ops/core/backward.h"

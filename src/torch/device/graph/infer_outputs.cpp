@@ -1,4 +1,4 @@
-#include "torch/device/graph/dry_run.h"
+#include "torch/device/graph/infer_outputs.h"
 
 #include <ATen/EmptyTensor.h>
 
@@ -13,7 +13,7 @@
 
 #include "foothill/error.h"
 #include "torch/device/fallback/tensor_metadata.h"
-#include "torch/device/graph/step.h"
+#include "torch/device/graph/node.h"
 #include "torch/device/hazards/hazards.h"
 #include "torch/device/memory/empty.h"
 #include "torch/device/memory/storage.h"

@@ -1,4 +1,4 @@
-#include "torch/device/fallback/host_call.h"
+#include "torch/device/fallback/cpu_kernel.h"
 
 #include <ATen/ExpandUtils.h>
 #include <c10/core/DefaultDtype.h>

@@ -1,4 +1,4 @@
-#include "torch/device/runtime/guard.h"
+#include "torch/device/guard.h"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -7,10 +7,10 @@
 #include <memory>
 
 #include "chip/machine.h"
-#include "torch/device/graph/backlog.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/graph/capture.h"
 #include "torch/device/runtime/event.h"
-#include "torch/device/runtime/jobs.h"
+#include "torch/device/comm_queue.h"
 #include "torch/device/runtime/runtime.h"
 #include "torch/device/runtime/streams.h"
 

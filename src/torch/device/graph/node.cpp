@@ -1,4 +1,4 @@
-#include "torch/device/graph/step.h"
+#include "torch/device/graph/node.h"
 
 #include "torch/device/fallback/tensor_metadata.h"
 #include "torch/device/memory/storage.h"

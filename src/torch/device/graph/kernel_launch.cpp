@@ -1,10 +1,10 @@
-#include "torch/device/graph/launch.h"
+#include "torch/device/graph/kernel_launch.h"
 
 #include <torch/library.h>
 
 #include <utility>
 
-#include "torch/device/graph/backlog.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/graph/capture.h"
 
 namespace foothill::npu {

@@ -1,4 +1,4 @@
-#include "torch/device/graph/lengths.h"
+#include "torch/device/graph/sequence_lengths.h"
 
 #include <ATen/ops/tensor.h>
 

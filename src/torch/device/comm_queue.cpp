@@ -1,4 +1,4 @@
-#include "torch/device/runtime/jobs.h"
+#include "torch/device/comm_queue.h"
 
 #include <c10/util/Exception.h>
 

@@ -1,4 +1,4 @@
-#include "torch/device/graph/backlog.h"
+#include "torch/device/runtime/backlog.h"
 
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
