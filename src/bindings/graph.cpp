@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "torch/device/runtime/backlog.h"
 #include "torch/device/graph/capture.h"
+#include "torch/device/graph/events.h"
 #include "torch/device/graph/graph.h"
 #include "torch/device/graph/kernel_launch.h"
-#include "torch/device/runtime/event.h"
+#include "torch/device/runtime/backlog.h"
 
 namespace foothill::npu {
 namespace {
@@ -69,8 +69,8 @@ void bind_graph(py::module_& module) {
       .def("update_lengths", &Graph::update_lengths, WithoutGil());
   py::class_<Event, std::shared_ptr<Event>>(module, "ExternalEvent")
       .def(py::init([] { return std::make_shared<Event>(/*is_external=*/true); }))
-      .def("record", &Event::record, WithoutGil())
-      .def("wait", &Event::wait, WithoutGil());
+      .def("record", record_event, WithoutGil())
+      .def("wait", wait_event, WithoutGil());
   module.attr("capture_key") = kCaptureKey;
   module.def("is_capturing", is_capturing);
   module.def("launch", launch_python);

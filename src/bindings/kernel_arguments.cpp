@@ -6,8 +6,9 @@
 #include <string>
 
 #include "torch/device/fallback/host_aliases.h"
+#include "torch/device/hazards/hazards.h"
+#include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/storage.h"
-#include "torch/device/runtime/streams.h"
 
 namespace foothill::npu {
 

@@ -11,9 +11,9 @@
 #include "support/integers.h"
 #include "torch/device/fallback/fallback.h"
 #include "torch/device/hazards/operator_checks.h"
+#include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/empty.h"
 #include "torch/device/memory/output_data.h"
-#include "torch/device/runtime/streams.h"
 
 namespace foothill::npu::aten_pooling {
 namespace {

@@ -15,9 +15,9 @@
 #include <limits>
 
 #include "torch/device/hazards/hazards.h"
+#include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/output_data.h"
 #include "torch/device/runtime/generator.h"
-#include "torch/device/runtime/streams.h"
 #include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/problem.h"
 #include "torch/ops/core/kernel_call.h"

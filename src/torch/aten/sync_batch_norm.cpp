@@ -1,6 +1,6 @@
-// ATen operators that the chip has and the CPU has not, written in terms of others.
+// The steps of SyncBatchNorm, between which the ranks exchange statistics. The CPU has none of
+// them.
 
-#include <ATen/ops/convolution.h>
 #include <torch/library.h>
 
 #include <tuple>
@@ -8,7 +8,7 @@
 
 #include "torch/device/fallback/fallback.h"
 
-namespace foothill::npu {
+namespace foothill::npu::aten_sync_batch_norm {
 namespace {
 
 using at::Tensor;
@@ -20,8 +20,6 @@ bool is_given(const MaybeTensor& tensor) { return tensor && tensor->defined(); }
 Tensor wide(const Tensor& tensor) {
   return tensor.to(c10::promoteTypes(tensor.scalar_type(), at::kFloat));
 }
-
-// The steps of SyncBatchNorm, between which the ranks exchange statistics.
 
 std::vector<std::int64_t> all_but_channels(const Tensor& input) {
   TORCH_CHECK(input.dim() >= 2, "batch norm: input must have at least 2 dimensions, but has ",
@@ -71,8 +69,9 @@ std::tuple<Tensor, Tensor> gather_stats_with_counts(const Tensor& input, const T
   const Tensor weights = wide(counts).reshape({-1, 1});
   const Tensor total = weights.sum();
   const Tensor joint_mean = wide(mean).mul(weights).sum(0).div(total);
-  const Tensor spread = wide(invstd).pow(-2).sub(eps).add(wide(mean).sub(joint_mean).square());
-  const Tensor squares = spread.mul(weights).sum(0);
+  const Tensor second_moments =
+      wide(invstd).pow(-2).sub(eps).add(wide(mean).sub(joint_mean).square());
+  const Tensor squares = second_moments.mul(weights).sum(0);
   const auto update = [&](const MaybeTensor& running, const Tensor& value) {
     if (is_given(running)) running->copy_(wide(*running).mul(1 - momentum).add(value, momentum));
   };
@@ -122,48 +121,6 @@ Tensor backward_elemt(const Tensor& gradient, const Tensor& input, const Tensor&
       .to(input.scalar_type());
 }
 
-// Matrix products of half-precision operands with a float32 result.
-
-/// The operands' own dtype or float32, which are the two that `out_dtype` may be.
-Tensor as_result(const Tensor& operand, const Tensor& other, c10::ScalarType out_dtype) {
-  TORCH_CHECK(operand.dtype() == other.dtype(), "matmul with out_dtype: expected operands of one ",
-              "dtype, but got ", operand.dtype(), " and ", other.dtype());
-  TORCH_CHECK(out_dtype == operand.scalar_type() ||
-                  (out_dtype == at::kFloat && c10::isReducedFloatingType(operand.scalar_type())),
-              "out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs, but got ",
-              out_dtype, " for ", operand.dtype());
-  return operand.to(out_dtype);
-}
-
-Tensor mm(const Tensor& a, const Tensor& b, c10::ScalarType dtype) {
-  return as_result(a, b, dtype).mm(b.to(dtype));
-}
-
-Tensor bmm(const Tensor& a, const Tensor& b, c10::ScalarType dtype) {
-  return as_result(a, b, dtype).bmm(b.to(dtype));
-}
-
-Tensor addmm(const Tensor& self, const Tensor& a, const Tensor& b, c10::ScalarType dtype,
-             const c10::Scalar& beta, const c10::Scalar& alpha) {
-  return self.to(dtype).addmm(as_result(a, b, dtype), b.to(dtype), beta, alpha);
-}
-
-Tensor baddbmm(const Tensor& self, const Tensor& a, const Tensor& b, c10::ScalarType dtype,
-               const c10::Scalar& beta, const c10::Scalar& alpha) {
-  return self.to(dtype).baddbmm(as_result(a, b, dtype), b.to(dtype), beta, alpha);
-}
-
-Tensor masked_scale(const Tensor& self, const Tensor& mask, double scale) {
-  return self.mul(mask.to(at::kBool)).mul_(scale);
-}
-
-Tensor conv_depthwise2d(const Tensor& self, const Tensor& weight, c10::IntArrayRef /*kernel_size*/,
-                        const MaybeTensor& bias, c10::IntArrayRef stride, c10::IntArrayRef padding,
-                        c10::IntArrayRef dilation) {
-  return at::convolution(self, weight, bias, stride, padding, dilation, /*transposed=*/false,
-                         /*output_padding=*/{0, 0}, /*groups=*/self.size(1));
-}
-
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
@@ -173,16 +130,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("batch_norm_elemt", TORCH_FN(batch_norm_elemt));
   m.impl("batch_norm_backward_reduce", TORCH_FN(backward_reduce));
   m.impl("batch_norm_backward_elemt", TORCH_FN(backward_elemt));
-  m.impl("mm.dtype", TORCH_FN(mm));
-  m.impl("bmm.dtype", TORCH_FN(bmm));
-  m.impl("addmm.dtype", TORCH_FN(addmm));
-  m.impl("baddbmm.dtype", TORCH_FN(baddbmm));
-  m.impl("_masked_scale", TORCH_FN(masked_scale));
-  m.impl("_conv_depthwise2d", TORCH_FN(conv_depthwise2d));
-  for (const char* name : {"batch_norm_elemt.out", "mm.dtype_out", "bmm.dtype_out",
-                           "addmm.dtype_out", "baddbmm.dtype_out", "_conv_depthwise2d.out"}) {
-    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_into_out>());
-  }
+  m.impl("batch_norm_elemt.out", torch::CppFunction::makeFromBoxedFunction<&run_into_out>());
 }
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::aten_sync_batch_norm

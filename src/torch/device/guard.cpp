@@ -7,10 +7,10 @@
 #include <memory>
 
 #include "chip/machine.h"
-#include "torch/device/runtime/backlog.h"
-#include "torch/device/graph/capture.h"
-#include "torch/device/runtime/event.h"
 #include "torch/device/comm_queue.h"
+#include "torch/device/graph/events.h"
+#include "torch/device/runtime/backlog.h"
+#include "torch/device/runtime/capture_mode.h"
 #include "torch/device/runtime/runtime.h"
 #include "torch/device/runtime/streams.h"
 
@@ -79,13 +79,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     // Whoever waits for an earlier record must not see this one.
     if (*event == nullptr) *event = new Held;
     as_event(*event) = std::make_shared<Event>(/*is_external=*/false);
-    as_event(*event)->record(stream);
+    record_event(as_event(*event), stream);
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
     delete static_cast<Held*>(event);
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) as_event(event)->wait(stream);
+    if (event != nullptr) wait_event(as_event(event), stream);
   }
   bool queryEvent(void* event) const override {
     return event == nullptr || as_event(event)->query();

@@ -7,13 +7,13 @@
 #include "chip/machine.h"
 #include "support/hazards.h"
 #include "torch/device/fallback/fallback.h"
+#include "torch/device/guard.h"
 #include "torch/device/lazy_views.h"
 #include "torch/device/memory/memory_pool.h"
 #include "torch/device/memory/pinned_allocator.h"
 #include "torch/device/memory/serialization.h"
 #include "torch/device/memory/storage.h"
 #include "torch/device/runtime/generator.h"
-#include "torch/device/guard.h"
 #include "torch/device/runtime/runtime.h"
 
 namespace foothill::npu {

@@ -7,8 +7,10 @@
 #include <utility>
 
 #include "chip/chip.h"
-#include "torch/device/graph/capture.h"
+#include "torch/device/hazards/hazards.h"
+#include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/storage.h"
+#include "torch/device/runtime/capture_mode.h"
 #include "torch/device/runtime/runtime.h"
 #include "torch/device/runtime/streams.h"
 #include "torch/distributed/communicator.h"

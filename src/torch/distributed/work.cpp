@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "torch/device/graph/capture.h"
+#include "torch/device/runtime/capture_mode.h"
 #include "torch/device/runtime/runtime.h"
 #include "torch/device/runtime/streams.h"
 

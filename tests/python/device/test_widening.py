@@ -136,6 +136,33 @@ def test_other_refusals_stand():
         F.nll_loss(x, torch.tensor([0, 5], dtype=torch.int32, device="npu"))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_kernels_that_refuse_half_precision_by_a_check_of_their_own(dtype):
+    x = torch.tensor([[2, 0], [1, -4]], dtype=dtype, device="npu")
+    assert torch.linalg.inv(x).tolist() == [[0.5, 0], [0.125, -0.25]]
+    assert_close(torch.linalg.slogdet(x).logabsdet.cpu(), torch.tensor(8.0).log().to(dtype))
+    assert torch._add_relu(x, x).tolist() == [[4, 0], [2, 0]]
+
+
+def test_float32_hides_no_error_of_half_precision():
+    x = torch.ones(2, 2, dtype=torch.float16, device="npu")
+    with pytest.raises(RuntimeError, match="without overflow"):
+        x.fill_(1e10)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x.view(4)[1:].add_(x.view(4)[:3])
+    with pytest.raises(RuntimeError, match="Found dtype Int"):
+        F.binary_cross_entropy(x.float(), x.int())
+
+
+def test_an_update_that_fails_half_way_is_not_repeated():
+    x, index = torch.zeros(3), torch.tensor([0, 7], dtype=torch.int32)
+    ours = x.npu()
+    for target in (x, ours):
+        with pytest.raises(IndexError):
+            target.index_add_(0, index.to(target.device), target.new_ones(2))
+    assert ours.tolist() == x.tolist() == [1, 0, 0]
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
 def test_histc_counts_integers_in_their_dtype(dtype):

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "torch/device/fallback/host_aliases.h"
 #include "torch/device/fallback/cpu_kernel.h"
+#include "torch/device/fallback/host_aliases.h"
 #include "torch/device/fallback/widening.h"
 #include "torch/device/hazards/operator_checks.h"
 #include "torch/device/runtime/generator.h"

@@ -3,9 +3,10 @@
 #include <utility>
 
 #include "torch/device/fallback/tensor_metadata.h"
+#include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/storage.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/runtime/runtime.h"
-#include "torch/device/runtime/streams.h"
 
 namespace foothill::npu {
 namespace {

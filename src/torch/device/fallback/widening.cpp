@@ -1,12 +1,13 @@
 #include "torch/device/fallback/widening.h"
 
-#include <ATen/ops/repeat_interleave_native.h>
-#include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
+#include <array>
+#include <initializer_list>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -25,34 +26,78 @@ struct Widening {
   }
 };
 
-/// PyTorch has no error type for a refused dtype, but its wording is regular.
-std::optional<Widening> cure_for(const c10::FunctionSchema& schema, const std::string& message) {
-  const auto says = [&](const std::string& text) { return message.find(text) != message.npos; };
-  const bool lacks_kernel = says("not implemented") || says("not supported") || says("Unsupported");
-  for (const c10::ScalarType narrow : {at::kHalf, at::kBFloat16}) {
-    if (lacks_kernel && says(c10::toString(narrow))) return Widening{narrow, at::kFloat, true};
-  }
-  // transformers counts each expert's tokens with histc, in int32 on every device but the CPU.
-  if (lacks_kernel && schema.name() == "aten::histc") {
-    for (const c10::ScalarType narrow : {at::kByte, at::kChar, at::kShort, at::kInt, at::kLong}) {
-      if (says(c10::toString(narrow))) return Widening{narrow, at::kDouble, true};
-    }
-  }
-  const bool wants_int64 = says("Long") || says("long") || says("int64");
-  if (wants_int64 && !lacks_kernel) return Widening{at::kInt, at::kLong, false};
-  return std::nullopt;
+bool is_one_of(const c10::FunctionSchema& schema, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, schema.name()) != names.end();
+}
+
+/// PyTorch's dispatch on dtypes throws NotImplementedError. A few kernels check before they get
+/// there.
+bool may_lack_kernel(const c10::FunctionSchema& schema, const c10::Error& refusal) {
+  return dynamic_cast<const c10::NotImplementedError*>(&refusal) != nullptr ||
+         is_one_of(schema, {"aten::linalg_inv_ex", "aten::_linalg_slogdet", "aten::_add_relu",
+                            "aten::_add_relu_"});
 }
 
 /// Other int32 arguments hold values, and a mix of value dtypes stays an error.
-bool holds_indices(const c10::Argument& argument) {
+bool holds_indices(const c10::FunctionSchema& schema, const c10::Argument& argument) {
+  if (is_written(argument)) return false;
   const std::string& name = argument.name();
-  return !is_written(argument) &&
-         (name.starts_with("ind") || name.ends_with("indices") || name.starts_with("target"));
+  if (!name.starts_with("target")) return name.starts_with("ind") || name.ends_with("indices");
+  return std::ranges::any_of(
+      std::array{"aten::nll_loss", "aten::multi_margin", "aten::multilabel_margin",
+                 "aten::_ctc_loss"},
+      [&](const char* takes_classes) { return schema.name().starts_with(takes_classes); });
+}
+
+/// A kernel that takes int32 indices may fail half way, and must then not update its operand again.
+/// Those named here refuse int32 before they write.
+bool may_repeat_with_int64(const c10::FunctionSchema& schema) {
+  const auto is_updated = [](const c10::Argument& argument) {
+    return is_written(argument) && !argument.is_out();
+  };
+  return std::ranges::none_of(schema.arguments(), is_updated) ||
+         is_one_of(schema, {"aten::index_copy_", "aten::index_fill_", "aten::put_"});
+}
+
+/// A kernel for lists may have updated the tensors of other dtypes before it came to a narrow one.
+bool may_be_half_done(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments,
+                      c10::ScalarType narrow) {
+  bool found = false;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (!arguments[i].isList() || !is_written(schema.arguments()[i])) continue;
+    for_each_tensor(arguments[i],
+                    [&](const at::Tensor& tensor) { found |= tensor.scalar_type() != narrow; });
+  }
+  return found;
+}
+
+std::optional<Widening> widening_for(const c10::FunctionSchema& schema,
+                                     c10::ArrayRef<c10::IValue> arguments,
+                                     const c10::Error& refusal) {
+  if (may_lack_kernel(schema, refusal)) {
+    // transformers counts each expert's tokens with histc, in int32 on every device but the CPU.
+    if (schema.name() == "aten::histc") {
+      const c10::ScalarType dtype = arguments.front().toTensor().scalar_type();
+      if (c10::isIntegralType(dtype, /*includeBool=*/false))
+        return Widening{dtype, at::kDouble, true};
+    }
+    std::optional<c10::ScalarType> narrow;
+    for (const c10::IValue& value : arguments) {
+      for_each_tensor(value, [&](const at::Tensor& tensor) {
+        const c10::ScalarType dtype = tensor.scalar_type();
+        if (!narrow && (dtype == at::kHalf || dtype == at::kBFloat16)) narrow = dtype;
+      });
+    }
+    if (!narrow || may_be_half_done(schema, arguments, *narrow)) return std::nullopt;
+    return Widening{narrow, at::kFloat, true};
+  }
+  if (!may_repeat_with_int64(schema)) return std::nullopt;
+  return Widening{at::kInt, at::kLong, false};
 }
 
 /// Returns false, and calls nothing, if no argument is narrow.
-bool call_widened(const c10::FunctionSchema& schema, const Widening& cure, torch::jit::Stack* stack,
-                  BoxedCall call) {
+bool call_widened(const c10::FunctionSchema& schema, const Widening& widening,
+                  torch::jit::Stack* stack, BoxedCall call) {
   const c10::impl::ExcludeDispatchKeyGuard below_autograd(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
 
@@ -62,12 +107,12 @@ bool call_widened(const c10::FunctionSchema& schema, const Widening& cure, torch
   torch::jit::Stack wide;
   for (std::size_t i = 0; i < count; ++i) {
     const c10::Argument& argument = schema.arguments()[i];
-    const bool concerned = cure.is_of_values || holds_indices(argument);
+    const bool concerned = widening.is_of_values || holds_indices(schema, argument);
     wide.push_back(map_tensors(torch::jit::peek(*stack, i, count), [&](const at::Tensor& tensor) {
-      if (!concerned || !cure.takes(tensor.scalar_type())) return tensor;
+      if (!concerned || !widening.takes(tensor.scalar_type())) return tensor;
       any_widened = true;
       // Not a plain cast, which cannot give float64.
-      at::Tensor widened = tensor.to(tensor.options().dtype(cure.wide));
+      at::Tensor widened = tensor.to(tensor.options().dtype(widening.wide));
       if (is_written(argument)) written.emplace_back(tensor, widened);
       return widened;
     }));
@@ -85,8 +130,8 @@ bool call_widened(const c10::FunctionSchema& schema, const Widening& cure, torch
       for (const auto& [original, widened] : written) {
         if (made.is_same(widened)) return original;
       }
-      const bool narrows = cure.is_of_values && made.scalar_type() == cure.wide;
-      return narrows && cure.narrow ? made.to(*cure.narrow) : made;
+      const bool narrows = widening.is_of_values && made.scalar_type() == widening.wide;
+      return narrows && widening.narrow ? made.to(*widening.narrow) : made;
     }));
   }
   return true;
@@ -96,12 +141,12 @@ bool call_widened(const c10::FunctionSchema& schema, const Widening& cure, torch
 
 bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
                    torch::jit::Stack* stack, BoxedCall call) {
-  const std::optional<Widening> cure = cure_for(schema, refusal.msg());
+  const std::optional<Widening> widening =
+      widening_for(schema, torch::jit::last(*stack, schema.arguments().size()), refusal);
   try {
-    return cure && call_widened(schema, *cure, stack, call);
-  } catch (const c10::Error& second) {
-    // A complaint about a dtype that the caller never passed would only mislead.
-    if (second.msg().find(c10::toString(cure->wide)) != std::string::npos) return false;
+    return widening && call_widened(schema, *widening, stack, call);
+  } catch (const c10::NotImplementedError&) {
+    if (widening->is_of_values) return false;  // The first error names the caller's own dtype.
     throw;
   }
 }
@@ -114,17 +159,6 @@ void call_in_float32(const c10::FunctionSchema& schema, c10::ScalarType narrow,
 void call_all_in_float32(const c10::FunctionSchema& schema, torch::jit::Stack* stack,
                          BoxedCall call) {
   if (!call_widened(schema, {std::nullopt, at::kFloat, true}, stack, call)) call(stack);
-}
-
-at::Tensor repeat_interleave_through_float32(const at::Tensor& self, const at::Tensor& repeats,
-                                             std::optional<std::int64_t> dim,
-                                             std::optional<c10::SymInt> size) {
-  const c10::ScalarType dtype = self.scalar_type();
-  const bool widens =
-      c10::isReducedFloatingType(dtype) && self.requires_grad() && c10::GradMode::is_enabled();
-  const at::Tensor out = at::native::repeat_interleave_symint(widens ? self.to(at::kFloat) : self,
-                                                              repeats, dim, std::move(size));
-  return widens ? out.to(dtype) : out;
 }
 
 }  // namespace foothill::npu

@@ -10,9 +10,10 @@ namespace foothill::npu {
 using BoxedCall = c10::function_ref<void(torch::jit::Stack*)>;
 
 /// The chip takes narrow dtypes in places where PyTorch's CPU kernels want wide ones. If `refusal`
-/// is about such a dtype, this repeats `call` on widened arguments and narrows what it gives.
+/// may be about such a dtype, this repeats `call` on widened arguments and narrows what it gives.
 ///
-/// Returns false, with the stack unchanged, if the refusal is about something else.
+/// Returns false, with the stack unchanged, if the refusal stands. An error that only the wide
+/// kernel gets far enough to find is thrown in its place.
 bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
                    torch::jit::Stack* stack, BoxedCall call);
 
@@ -23,10 +24,5 @@ void call_in_float32(const c10::FunctionSchema& schema, c10::ScalarType narrow,
 /// The same for float16 and bfloat16 alike, but new results stay float32.
 void call_all_in_float32(const c10::FunctionSchema& schema, torch::jit::Stack* stack,
                          BoxedCall call);
-
-/// PyTorch's gradient adds each copy's share in half precision. The chip's sums them in float32.
-at::Tensor repeat_interleave_through_float32(const at::Tensor& self, const at::Tensor& repeats,
-                                             std::optional<std::int64_t> dim,
-                                             std::optional<c10::SymInt> size);
 
 }  // namespace foothill::npu

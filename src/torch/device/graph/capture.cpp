@@ -10,11 +10,12 @@
 
 #include "chip/machine.h"
 #include "torch/device/fallback/tensor_metadata.h"
-#include "torch/device/runtime/backlog.h"
-#include "torch/device/graph/sequence_lengths.h"
 #include "torch/device/graph/recorder.h"
+#include "torch/device/graph/sequence_lengths.h"
 #include "torch/device/hazards/hazards.h"
 #include "torch/device/hazards/operator_checks.h"
+#include "torch/device/hazards/stream_order.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/runtime/generator.h"
 #include "torch/device/runtime/ivalues.h"
 #include "torch/device/runtime/streams.h"
@@ -36,7 +37,6 @@ struct Capture {
 };
 
 thread_local std::unique_ptr<Capture> capture;
-thread_local bool is_deferring = false;
 IsPython is_python = nullptr;
 
 bool makes_views(const c10::FunctionSchema& schema) {
@@ -150,8 +150,8 @@ void record_in_graph(const c10::OperatorHandle& op, c10::ArrayRef<c10::Device> d
 void defer(const c10::OperatorHandle& op, c10::Stream stream, Stack& stack) {
   Recorder recorder;
   Node step = [&] {
-    is_deferring = true;
-    const auto leave = c10::make_scope_exit([] { is_deferring = false; });
+    set_capture_mode(CaptureMode::kIntoBacklog);
+    const auto leave = c10::make_scope_exit([] { set_capture_mode(CaptureMode::kNone); });
     const UncheckedOrder checked_when_it_runs;
     return recorder.record(op, stack);
   }();
@@ -192,16 +192,8 @@ void capture_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
 
 }  // namespace
 
-void intercept_operators(bool on) {
-  on = on || capture != nullptr;
-  if (on) {
-    [[maybe_unused]] static const auto* const library = [] {
-      auto* all = new torch::Library(torch::Library::IMPL, "_", kCaptureKey, __FILE__, __LINE__);
-      all->fallback(torch::CppFunction::makeFromBoxedFunction<&capture_kernel>());
-      return all;
-    }();
-  }
-  c10::impl::tls_set_dispatch_key_included(kCaptureKey, on);
+TORCH_LIBRARY_IMPL(_, Fake, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&capture_kernel>());
 }
 
 void begin_capture(std::shared_ptr<Event> lengths_set) {
@@ -210,6 +202,7 @@ void begin_capture(std::shared_ptr<Event> lengths_set) {
   synchronize_all_devices();
   note_progress();
   capture = std::make_unique<Capture>();
+  set_capture_mode(CaptureMode::kIntoGraph);
   capture->lengths_set = std::move(lengths_set);
   for (int device = 0; device < device_count(); ++device) {
     capture->recorder.watch(default_generator(static_cast<c10::DeviceIndex>(device)));
@@ -227,17 +220,11 @@ void record_node(Node node) { capture->nodes.push_back(std::move(node)); }
 
 std::vector<RandomRange> end_capture() {
   const std::unique_ptr<Capture> ended = std::move(capture);
+  set_capture_mode(CaptureMode::kNone);
   intercept_operators(has_backlog());
   synchronize_all_devices();
   ended->recorder.finish();
   return ended->recorder.rewind();
-}
-
-bool is_capturing() { return capture != nullptr || is_deferring; }
-
-void refuse_if_capturing(const char* what) {
-  TORCH_CHECK(!is_capturing(), what, " makes the host wait for the device, which is not permitted ",
-              "while an NPUGraph is being captured");
 }
 
 void set_python_test(IsPython test) { is_python = test; }

@@ -12,9 +12,9 @@
 #include <sstream>
 #include <utility>
 
-#include "torch/device/runtime/backlog.h"
 #include "torch/device/graph/capture.h"
 #include "torch/device/graph/player.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/runtime/event.h"
 #include "torch/device/runtime/ivalues.h"
 #include "torch/device/runtime/runtime.h"

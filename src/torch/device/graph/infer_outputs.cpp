@@ -15,11 +15,11 @@
 #include "torch/device/fallback/tensor_metadata.h"
 #include "torch/device/graph/node.h"
 #include "torch/device/hazards/hazards.h"
+#include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/empty.h"
 #include "torch/device/memory/storage.h"
 #include "torch/device/runtime/ivalues.h"
 #include "torch/device/runtime/runtime.h"
-#include "torch/device/runtime/streams.h"
 
 namespace foothill::npu {
 namespace {
@@ -173,7 +173,7 @@ Stack results_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argum
 
 }  // namespace
 
-void dry_run(const c10::OperatorHandle& op, Stack& stack, IsScratch is_scratch) {
+void infer_outputs(const c10::OperatorHandle& op, Stack& stack, IsScratch is_scratch) {
   // These change only the shape of a tensor, which the host must know at once.
   if (op.hasTag(at::Tag::inplace_view)) return op.callBoxed(stack);
   const std::size_t count = op.schema().arguments().size();

@@ -8,7 +8,7 @@ namespace foothill::npu {
 /// Calls an operator for its checks and for the shapes of its results, as the host does when it
 /// only records a kernel. It fails for no tensor's values, and writes to no storage but those for
 /// which `is_scratch` holds. The results' values mean nothing.
-void dry_run(const c10::OperatorHandle& op, torch::jit::Stack& stack,
-             c10::function_ref<bool(const c10::Storage&)> is_scratch);
+void infer_outputs(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                   c10::function_ref<bool(const c10::Storage&)> is_scratch);
 
 }  // namespace foothill::npu

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "torch/device/runtime/backlog.h"
-#include "torch/device/graph/capture.h"
+#include "torch/device/runtime/capture_mode.h"
 
 namespace foothill::npu {
 namespace {

@@ -60,7 +60,7 @@ Step Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const RandomStream before{generator.current_seed(), generator.get_offset()};
   watch(generator);
   Step step = step_for(op, arguments);
-  dry_run(op, stack, [&](const c10::Storage& storage) {
+  infer_outputs(op, stack, [&](const c10::Storage& storage) {
     const auto found = seen_.find(storage.unsafeGetStorageImpl());
     return found != seen_.end() && found->second.unwritten;
   });

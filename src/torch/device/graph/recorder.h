@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "torch/device/graph/player.h"
 #include "torch/device/graph/node.h"
+#include "torch/device/graph/player.h"
 
 namespace foothill::npu {
 

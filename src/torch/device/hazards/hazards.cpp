@@ -6,13 +6,13 @@
 #include <deque>
 
 #include "support/hazards.h"
-#include "torch/device/runtime/streams.h"
 
 namespace foothill::npu {
 namespace {
 
 Reporter installed_reporter = nullptr;
 thread_local const char* outermost = nullptr;
+thread_local bool call_has_raced = false;
 
 struct Nodes {
   std::uint64_t first;
@@ -38,6 +38,17 @@ void report(const Hazard& hazard) {
     installed_reporter(hazard);
   }
 }
+
+void begin_call() {
+  if (outermost == nullptr) call_has_raced = false;
+}
+
+void report_race(const Hazard& hazard) {
+  call_has_raced = true;
+  report(hazard);
+}
+
+bool has_reported_race() { return call_has_raced; }
 
 CompositeScope::CompositeScope(const char* op)
     : is_outermost_(outermost == nullptr), first_node_(at::sequence_number::peek()) {

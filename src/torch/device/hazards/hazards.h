@@ -22,6 +22,11 @@ void set_reporter(Reporter reporter);
 /// Does what FOOTHILL_CHECKS says, so it may throw.
 void report(const Hazard& hazard);
 
+/// A call reports one race at most, however many of its tensors have one.
+void begin_call();
+void report_race(const Hazard& hazard);
+bool has_reported_race();
+
 /// Marks the operators that this thread calls meanwhile, and their gradients, as parts of `op`. A
 /// chip would not call them, so they have no hazards of their own. A race in one is `op`'s.
 class CompositeScope {

@@ -1,22 +1,15 @@
 #include "torch/device/hazards/operator_checks.h"
 
-#include <ATen/ops/inverse_native.h>
-#include <ATen/ops/linalg_cholesky_native.h>
-#include <ATen/ops/linalg_cholesky_ops.h>
-#include <ATen/ops/mv_native.h>
-#include <ATen/ops/repeat_interleave_native.h>
 #include <c10/util/flat_hash_map.h>
-#include <torch/library.h>
 
 #include <array>
 #include <optional>
 #include <utility>
 
 #include "chip/operator_support.h"
-#include "torch/device/fallback/widening.h"
 #include "torch/device/hazards/hazards.h"
+#include "torch/device/hazards/stream_order.h"
 #include "torch/device/runtime/ivalues.h"
-#include "torch/device/runtime/streams.h"
 
 namespace foothill::npu {
 namespace {
@@ -128,39 +121,6 @@ void check_scatter_reduce(const c10::OperatorHandle& op, Arguments arguments) {
   }
 }
 
-/// The kernel of an operator that PyTorch makes of others, whose verdicts would not be the chip's.
-template <class Op, class Signature = typename Op::schema>
-struct Whole;
-
-template <class Op, class... Rest>
-struct Whole<Op, at::Tensor(const at::Tensor&, Rest...)> {
-  template <at::Tensor (*kParts)(const at::Tensor&, Rest...)>
-  static at::Tensor call(const at::Tensor& self, Rest... rest) {
-    static const auto op =
-        c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-    const Rule* rule = find_rule(op);
-    if (rule != nullptr && (rule->lacks_now() & lack_of(self.scalar_type())) != 0) {
-      report_dtype(op, self.scalar_type());
-    }
-    const CompositeScope parts(Op::name);
-    return kParts(self, std::forward<Rest>(rest)...).contiguous();
-  }
-};
-
-template <class Op, typename Op::schema* kParts>
-void check_whole(torch::Library& m) {
-  const c10::OperatorName name(Op::name, Op::overload_name);
-  m.impl(c10::toString(name).c_str(), &Whole<Op>::template call<kParts>);
-}
-
-/// Autograd follows the parts of these, so the check must also come before it.
-void check_implicit_composites(torch::Library& m) {
-  check_whole<at::_ops::inverse, at::native::inverse>(m);
-  check_whole<at::_ops::linalg_cholesky, at::native::linalg_cholesky>(m);
-  check_whole<at::_ops::repeat_interleave_self_int, at::native::repeat_interleave_symint>(m);
-  check_whole<at::_ops::repeat_interleave_self_Tensor, repeat_interleave_through_float32>(m);
-}
-
 }  // namespace
 
 bool check_call(const c10::OperatorHandle& op, Arguments arguments) {
@@ -181,6 +141,11 @@ bool check_call(const c10::OperatorHandle& op, Arguments arguments) {
   if (lacks != 0) check_dtypes(op, arguments, lacks);
   if (rule->is_scatter_reduce) check_scatter_reduce(op, arguments);
   return rule->may_wait && waits_for_device(op, arguments);
+}
+
+void check_dtype(const c10::OperatorHandle& op, c10::ScalarType dtype) {
+  const Rule* rule = find_rule(op);
+  if (rule != nullptr && (rule->lacks_now() & lack_of(dtype)) != 0) report_dtype(op, dtype);
 }
 
 void check_compatible_mode(const c10::OperatorHandle& op, Switchable which) {
@@ -212,13 +177,6 @@ bool waits_for_device(const c10::OperatorHandle& op, Arguments arguments) {
 bool is_checked_whole(const c10::OperatorHandle& op) {
   return is_named(op, "aten::inverse") || is_named(op, "aten::linalg_cholesky") ||
          is_named(op, "aten::repeat_interleave") || is_named(op, "aten::contiguous");
-}
-
-TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) { check_implicit_composites(m); }
-
-TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
-  check_implicit_composites(m);
-  check_whole<at::_ops::mv, at::native::mv>(m);
 }
 
 }  // namespace foothill::npu

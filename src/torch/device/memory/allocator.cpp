@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "torch/device/memory/memory_pool.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/runtime/runtime.h"
 
 namespace foothill::npu {

@@ -15,8 +15,8 @@
 #include "torch/device/memory/allocator.h"
 #include "torch/device/memory/memory_pool.h"
 #include "torch/device/memory/packed_copy.h"
+#include "torch/device/memory/write_log.h"
 #include "torch/device/runtime/runtime.h"
-#include "torch/device/runtime/streams.h"
 
 namespace foothill::npu {
 namespace {

@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-#include "torch/device/graph/capture.h"
+#include "torch/device/runtime/capture_mode.h"
 #include "torch/device/runtime/runtime.h"
 #include "torch/device/runtime/streams.h"
 
@@ -201,6 +201,11 @@ void wait_for_backlogs(c10::DeviceIndex device) {
 
 void wait_for_turn(c10::DeviceIndex device) {
   if (!is_capturing()) wait_for_backlog(current_stream(c10::Device(kNpu, device)));
+}
+
+void begin_work(c10::DeviceIndex device) {
+  require_running(device);
+  if (has_backlog()) wait_for_turn(device);
 }
 
 void set_pause(Pause pause) { pause_host = pause; }

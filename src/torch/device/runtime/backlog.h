@@ -37,6 +37,9 @@ void wait_for_backlogs(c10::DeviceIndex device);
 /// For work that was not put off, as another thread's is not: waits for the current stream.
 void wait_for_turn(c10::DeviceIndex device);
 
+/// What comes before any use of a device: require_running(), and then wait_for_turn().
+void begin_work(c10::DeviceIndex device);
+
 /// Sleeps briefly while Python's other threads and its signal handlers run. False if there are no
 /// other threads.
 using Pause = bool (*)();

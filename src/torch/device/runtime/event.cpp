@@ -3,39 +3,24 @@
 #include <utility>
 
 #include "torch/device/runtime/backlog.h"
-#include "torch/device/graph/capture.h"
+#include "torch/device/runtime/capture_mode.h"
 
 namespace foothill::npu {
 
-void Event::record(c10::Stream stream) {
-  {
-    const std::scoped_lock lock(mutex_);
-    is_awaited_ = false;
-    is_captured_ = is_captured(stream) && !is_external_;
-    if (is_capturing()) mark_.emplace(stream);
-  }
-  if (is_capturing()) return is_external_ ? record_node(EventRecord{shared_from_this()}) : fire({});
-  submit(stream, [event = shared_from_this(), stream](InFlight& in_flight) {
-    in_flight.wait_for_all();
-    event->fire(stream);
-    return true;
-  });
+void Event::begin_record(c10::Stream stream, bool is_captured) {
+  const std::scoped_lock lock(mutex_);
+  is_awaited_ = false;
+  is_captured_ = is_captured && !is_external_;
+  if (is_capturing()) mark_.emplace(stream);
 }
 
-void Event::wait(c10::Stream stream) {
-  {
-    const std::scoped_lock lock(mutex_);
-    TORCH_CHECK(!is_external_ || !std::exchange(is_awaited_, true),
-                "ExternalEvent.wait: one record serves one wait, but the event has been waited ",
-                "for since its last record");
-    if (is_capturing() && mark_) mark_->block(stream);
-    if (is_capturing() && is_captured_) join_capture(stream);
-  }
-  if (!is_capturing()) {
-    submit(stream, [event = shared_from_this(), stream](InFlight&) { return event->pass(stream); });
-  } else if (is_external_) {
-    record_node(EventWait{shared_from_this()});
-  }
+bool Event::begin_wait(c10::Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  TORCH_CHECK(!is_external_ || !std::exchange(is_awaited_, true),
+              "ExternalEvent.wait: one record serves one wait, but the event has been waited ",
+              "for since its last record");
+  if (is_capturing() && mark_) mark_->block(stream);
+  return is_captured_;
 }
 
 void Event::synchronize() {

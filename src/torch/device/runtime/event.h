@@ -3,7 +3,6 @@
 #include <c10/core/Stream.h>
 
 #include <chrono>
-#include <memory>
 #include <mutex>
 #include <optional>
 
@@ -13,15 +12,19 @@ namespace foothill::npu {
 
 /// One record of an ordinary event, or an ExternalEvent. The latter is a flag that each record sets
 /// and each wait clears, so it may be waited for first.
-class Event : public std::enable_shared_from_this<Event> {
+class Event {
  public:
   using Clock = std::chrono::steady_clock;
 
   explicit Event(bool is_external) : is_external_(is_external) {}
 
-  /// What the program asks for. They take effect when the stream gets to them.
-  void record(c10::Stream stream);
-  void wait(c10::Stream stream);
+  bool is_external() const { return is_external_; }
+
+  /// The host's part of a record and of a wait: see graph/events.h.
+  void begin_record(c10::Stream stream, bool is_captured);
+  /// Returns whether the last record was on a stream that is being captured.
+  bool begin_wait(c10::Stream stream);
+
   void synchronize();
   bool query();
   Clock::time_point time();

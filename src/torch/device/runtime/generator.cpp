@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "chip/machine.h"
-#include "torch/device/graph/capture.h"
+#include "torch/device/runtime/capture_mode.h"
 #include "torch/device/runtime/runtime.h"
 
 namespace foothill::npu {

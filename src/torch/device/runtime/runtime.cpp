@@ -7,7 +7,6 @@
 #include <cstdint>
 
 #include "chip/machine.h"
-#include "torch/device/runtime/backlog.h"
 
 namespace foothill::npu {
 namespace {
@@ -59,12 +58,11 @@ void set_stopped(c10::DeviceIndex index, bool stopped) {
   stopped_devices[resolve(c10::Device(kNpu, index)).index()] = stopped;
 }
 
-void begin_work(c10::DeviceIndex index) {
+void require_running(c10::DeviceIndex index) {
   initialize();
   TORCH_CHECK(!stopped_devices[index].load(std::memory_order_relaxed),
               "FORCE STOP: npu:", int{index},
               " was stopped by torch.npu.stop_device; restart_device resumes it");
-  if (has_backlog()) wait_for_turn(index);
 }
 
 }  // namespace foothill::npu

@@ -24,8 +24,7 @@ bool is_in_bad_fork();
 /// A stopped device refuses all work until it is restarted. Its tensors keep their values.
 void set_stopped(c10::DeviceIndex index, bool stopped);
 
-/// initialize(), throws if the device is stopped, and waits for the current stream's backlog.
-/// `index` must have been resolved.
-void begin_work(c10::DeviceIndex index);
+/// initialize(), and throws if the device is stopped. `index` must have been resolved.
+void require_running(c10::DeviceIndex index);
 
 }  // namespace foothill::npu

@@ -3,22 +3,22 @@
 
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/core/ivalue.h>
 #include <c10/core/Stream.h>
-#include <c10/util/SmallVector.h>
 
-#include <atomic>
 #include <cstdint>
 #include <optional>
-#include <string_view>
 #include <vector>
 
 namespace foothill::npu {
 
 /// This thread's current stream on `device`.
 c10::Stream current_stream(std::optional<c10::Device> device = std::nullopt);
+/// The same without a check, for the device of a tensor.
+c10::Stream stream_on(c10::Device device);
 void set_current_stream(c10::Stream stream);
+
+/// Until some thread leaves the default stream, there is no order to check.
+bool has_used_streams();
 
 /// Streams that a chip would not tell apart share a lane.
 std::size_t lane_of(c10::Stream stream);
@@ -41,53 +41,11 @@ void synchronize_stream(c10::Stream stream);
 void synchronize_device(c10::DeviceIndex device);
 void synchronize_all_devices();
 
-/// The latest writes to one storage.
-class WriteLog {
- public:
-  /// The bytes from a view's first to its last.
-  struct Extent {
-    std::int64_t first;
-    std::int64_t last;
-    bool is_dense;
-  };
+/// Moves on at each mark, so that later work has a later time.
+using StreamTime = std::uint64_t;
+StreamTime stream_time();
 
-  /// The write that fills a new storage. No other thread can know it yet, so this takes no lock.
-  void begin(c10::StreamId stream);
-  void add(c10::Stream stream, const Extent& extent);
-  void clear();
-  /// The stream of a write to `extent` that a chip may not have finished when `user` gets to it.
-  std::optional<c10::StreamId> unfinished(c10::Stream user, const Extent& extent);
-
- private:
-  struct Write {
-    c10::StreamId stream;
-    std::uint64_t time;
-    Extent extent;
-  };
-
-  std::atomic_flag busy_;
-  c10::SmallVector<Write, 1> writes_;
-};
-
-/// Notes that the current stream writes a tensor, or fills a new storage, if that is an npu's.
-void note_write(const at::Tensor& tensor);
-void note_write(const c10::Storage& storage);
-
-/// While one lives, this thread's calls report no race, and what they write is not noted.
-class UncheckedOrder {
- public:
-  UncheckedOrder();
-  ~UncheckedOrder();
-  UncheckedOrder(const UncheckedOrder&) = delete;
-  UncheckedOrder& operator=(const UncheckedOrder&) = delete;
-};
-
-/// A call reports one race at most, however many of its tensors have one.
-void begin_call();
-
-/// Reports a hazard if another stream wrote `tensor`, and nothing makes the current one wait.
-void check_order(std::string_view op, const at::Tensor& tensor);
-/// Begins a call, and checks all its tensors.
-void check_order(std::string_view op, c10::ArrayRef<c10::IValue> arguments);
+/// Whether what `waiter` is given now comes after all that `other` had been given at `time`.
+bool has_waited(c10::Stream waiter, c10::StreamId other, StreamTime time);
 
 }  // namespace foothill::npu

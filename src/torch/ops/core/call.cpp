@@ -6,9 +6,10 @@
 #include <functional>
 #include <sstream>
 
+#include "torch/device/hazards/hazards.h"
+#include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/empty.h"
 #include "torch/device/runtime/ivalues.h"
-#include "torch/device/runtime/streams.h"
 
 namespace foothill::npu {
 namespace {

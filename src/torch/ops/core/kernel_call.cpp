@@ -3,8 +3,8 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 
+#include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/empty.h"
-#include "torch/device/runtime/streams.h"
 #include "torch/ops/core/call.h"
 #include "torch/ops/core/tier.h"
 

@@ -10,8 +10,8 @@
 #include <ranges>
 #include <utility>
 
-#include "torch/device/runtime/backlog.h"
 #include "torch/device/graph/capture.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/runtime/ivalues.h"
 #include "torch/ops/core/backward.h"
 #include "torch/ops/core/definition.h"

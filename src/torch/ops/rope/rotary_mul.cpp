@@ -10,8 +10,8 @@
 #include <string_view>
 #include <tuple>
 
+#include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/output_data.h"
-#include "torch/device/runtime/streams.h"
 #include "torch/ops/core/argument_hazards.h"
 #include "torch/ops/core/call.h"
 #include "torch/ops/core/catalogue.h"
