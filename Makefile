@@ -10,7 +10,8 @@ CXX_FILES = $(shell find $(wildcard bench examples include src tests) -name '*.c
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # An editable install: changes to Python files take effect at once, changes to C++ at the next make.
-INSTALL := $(BIN)/pip install --quiet --no-build-isolation --editable . -Cbuild-dir=$(BUILD)
+# Without --verbose, pip hides the compiler's progress.
+INSTALL := $(BIN)/pip install --verbose --no-build-isolation --editable . -Cbuild-dir=$(BUILD)
 
 .PHONY: build build-tests demo test test-package test-sanitized test-emulated lint format clean
 .NOTPARALLEL:
@@ -63,5 +64,5 @@ $(BIN)/pip:
 
 .venv/has-%: pyproject.toml | $(BIN)/pip
 	@echo "Installing the $* tools into .venv."
-	$(BIN)/pip install --quiet 'pip>=23.1' $$($(BIN)/python tools/requirements.py $*)
+	$(BIN)/pip install 'pip>=23.1' $$($(BIN)/python tools/requirements.py $*)
 	@touch $@

@@ -20,28 +20,44 @@ target_link_libraries(torch_wheel INTERFACE OpenMP::OpenMP_CXX)
 target_compile_definitions(torch_wheel INTERFACE
   AT_PER_OPERATOR_HEADERS TORCH_ASSERT_ONLY_METHOD_OPERATORS)
 
-# Each unit spends seconds on PyTorch's headers, even precompiled, so several files share one.
-function(compile_in_units target files_in_unit optimisation)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${files_in_unit})
+# Each unit spends seconds on PyTorch's headers, even precompiled, so many files share one. A unit
+# that has `unit_bytes` of source ends with its folder, so that an edit seldom regroups the others.
+function(compile_in_units target optimisation)
+  set(unit_bytes 90000)
+  set(unit 0)
+  set(bytes 0)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    if(bytes GREATER unit_bytes AND NOT folder STREQUAL last_folder)
+      math(EXPR unit "${unit} + 1")
+      set(bytes 0)
+    endif()
+    set(last_folder ${folder})
+    file(SIZE ${source} size)
+    math(EXPR bytes "${bytes} + ${size}")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${unit})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_include_directories(${target} PRIVATE src)
   target_link_libraries(${target} PRIVATE foothill torch_wheel)
   target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:${optimisation}>)
 endfunction()
 
-file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/torch/*.cpp)
-set(operator_sources ${device_sources})
-set(operator_pattern "/src/torch/(ops/|distributed/|aten/[^m]|aten/ma)")
-list(FILTER device_sources EXCLUDE REGEX ${operator_pattern})
-list(FILTER operator_sources INCLUDE REGEX ${operator_pattern})
+# Every call on an npu passes through the device.
+file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/torch/device/*.cpp)
 add_library(foothill_device OBJECT ${device_sources})
-compile_in_units(foothill_device 12 -O2)
-# Operators only check arguments and call kernels, and compile in half the time at -O1.
+compile_in_units(foothill_device -O2)
+
+# The rest only checks arguments and calls kernels, and compiles in half the time at -O1.
+file(GLOB_RECURSE operator_sources CONFIGURE_DEPENDS src/torch/*.cpp)
+list(REMOVE_ITEM operator_sources ${device_sources})
 add_library(foothill_operators OBJECT ${operator_sources})
-compile_in_units(foothill_operators 12 -O1)
+compile_in_units(foothill_operators -O1)
 target_precompile_headers(foothill_operators PRIVATE <ATen/core/Tensor.h> <torch/library.h>)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
-compile_in_units(_C 12 -O1)
+compile_in_units(_C -O1)
 target_link_libraries(_C PRIVATE
   foothill_device foothill_operators ${torch_root}/lib/libtorch_python.so)
