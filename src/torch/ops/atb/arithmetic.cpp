@@ -1,6 +1,6 @@
 // The operators of the ATB library that neither attend nor touch a cache.
 
-#include "torch/ops/atb/outputs.h"
+#include "torch/ops/core/atb_outputs.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/float32_matmul.h"
 #include "torch/ops/quant/quantized_tensor.h"

@@ -6,10 +6,10 @@
 #include <algorithm>
 
 #include "support/integers.h"
-#include "torch/ops/atb/outputs.h"
 #include "torch/ops/attention/attention_update.h"
 #include "torch/ops/attention/masks.h"
 #include "torch/ops/attention/sequence_lengths.h"
+#include "torch/ops/core/atb_outputs.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/kv_cache/pages.h"

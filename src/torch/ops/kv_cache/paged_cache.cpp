@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "torch/device/memory/format.h"
-#include "torch/ops/atb/outputs.h"
 #include "torch/ops/attention/sequence_lengths.h"
+#include "torch/ops/core/atb_outputs.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/kv_cache/pages.h"
 

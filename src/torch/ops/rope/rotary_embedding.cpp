@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "torch/ops/atb/outputs.h"
+#include "torch/ops/core/atb_outputs.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/kv_cache/pages.h"
 #include "torch/ops/rope/rotary_embedding.h"
