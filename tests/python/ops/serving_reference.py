@@ -1,11 +1,9 @@
 """Definitions and inputs that the tests of the serving operators share."""
 
 import math
-import re
 
 import pytest
 import torch
-from samples import find
 from torch.utils._pytree import tree_map_only
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -55,19 +53,33 @@ def assert_near(actual, exact, units=1.5):
     assert error <= units * max(torch.finfo(actual.dtype).eps / 2, 1e-5) * exact.norm()
 
 
-def check_refusal(samples, name, changes, message, error=RuntimeError):
-    """Changes arguments of an operator's sample. The call must raise and write nothing."""
-    operator, (args, kwargs) = find(name), samples[name]()
-    names = (argument.name for argument in operator._schema.arguments)
-    arguments = dict(zip(names, args, strict=False)) | kwargs
-    on_cpu = [key for key, x in arguments.items() if torch.is_tensor(x) and x.is_cpu]
-    arguments |= {key: x if key in on_cpu else npu(x) for key, x in changes.items()}
-    before = {key: x.clone() for key, x in arguments.items() if torch.is_tensor(x)}
-    with pytest.raises(error, match=f"{name.split('.')[1]}: .*{re.escape(message)}"):
-        operator(**arguments)
-    assert all(torch.equal(arguments[key], x) for key, x in before.items())
+def check_near_with_gradients(operator, definition, *inputs):
+    ours = [x.npu().requires_grad_() for x in inputs]
+    exact = [x.double().requires_grad_() for x in inputs]
+    y, expected = operator(*ours), definition(*exact)
+    assert_near(y, expected)
+    dy = torch.randn(y.shape).to(y.dtype)
+    y.backward(dy.npu())
+    expected.backward(dy.double())
+    for x, reference in zip(ours, exact, strict=True):
+        assert_near(x.grad, reference.grad, 3)
 
 
-def refusal_rows(rows):
-    ids = [f"{name} {message}" for name, _, message in rows]
-    return pytest.mark.parametrize(("name", "changes", "message"), rows, ids=ids)
+def best_keys(q, k, weights, count):
+    scores = torch.einsum("in,inj->ij", weights.double(), (q.double() @ k.double()[:, 0].T).relu())
+    values, order = (scores + causal(len(q), len(k))).sort(stable=True, descending=True)
+    order = order.masked_fill(values == -math.inf, -1)
+    return torch.nn.functional.pad(order, (0, count), value=-1)[:, None, :count].int(), values[
+        :, None, :count
+    ]
+
+
+def check_gradient_operator(forward, backward, *inputs):
+    ours = [x.npu().requires_grad_() for x in inputs]
+    dy = torch.randn_like(y := forward(*ours))
+    torch.testing.assert_close(backward(dy, *npu(inputs)), torch.autograd.grad(y, ours, dy))
+
+
+def interleave_rope(x, cos, sin):
+    even, odd = x.double()[..., ::2], x.double()[..., 1::2]
+    return torch.cat([even, odd], -1) * cos + torch.cat([-odd, even], -1) * sin

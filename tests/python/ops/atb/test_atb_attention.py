@@ -3,22 +3,23 @@ import math
 import pytest
 import torch
 import torch_npu
-from samples import call, half, int8, int32, single
+from refusals import assert_refuses, refusals
+from samples import arguments_of, call, half, int8, int32, single
 from serving_reference import (
     FP16,
     assert_near,
     attend,
     causal,
-    check_refusal,
     every_half,
     ints,
     normal,
     npu,
-    refusal_rows,
     sequence_in,
 )
 
 TABLE = ints([3, 0, 4], [1, 99, 99], [2, 5, 99])
+
+
 CONTEXTS = [37, 1, 21]
 
 
@@ -243,7 +244,7 @@ SAMPLES = {
 }
 
 
-@refusal_rows([
+@refusals(("name", "changes", "message"), [
     ("atb._npu_paged_attention", {"block_table": ints([1], [2])}, "[1][0] must name one of"),
     ("atb._npu_paged_attention", {"context_lens": ints(5, 17)}, "at least 2 columns"),
     ("atb._npu_paged_attention", {"context_lens": ints(1, 1, 1)}, "at most 2 tokens"),
@@ -257,4 +258,4 @@ SAMPLES = {
     ("atb.npu_ring_mla", {"calc_type": "calc_type_default"}, "pre_out must be a tensor"),
 ])  # fmt: skip
 def test_refusals(name, changes, message):
-    check_refusal(SAMPLES, name, changes, message)
+    assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

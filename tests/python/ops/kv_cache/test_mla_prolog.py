@@ -1,100 +1,24 @@
-"""Rope by position, and the operators that prepare multi-head latent attention."""
-
 import functools
 
 import pytest
 import torch
 import torch_npu
-from float64_checks import assert_rounds, every_float
-from samples import call, half, int32
+from float64_checks import assert_rounds
+from refusals import assert_refuses, refusals
+from samples import arguments_of, call, half, int32
 from serving_reference import (
     BF16,
     FP16,
     assert_near,
-    check_refusal,
-    every_half,
+    interleave_rope,
     ints,
     normal,
     npu,
-    refusal_rows,
 )
 
-import foothill
 
-
-def rotated(x, cos, sin, halves=True):
-    """Multiplies the first pairs of each head by cos + i sin."""
-    x, n = x.double().clone(), cos.size(-1)
-    a, b = (
-        (x[..., :n], x[..., n : 2 * n]) if halves else (x[..., : 2 * n : 2], x[..., 1 : 2 * n : 2])
-    )
-    product = torch.complex(a, b) * torch.complex(cos.double(), sin.double())
-    a[:], b[:] = product.real, product.imag
-    return x
-
-
-def unzipped(x, cos, sin):
-    even, odd = x.double()[..., ::2], x.double()[..., 1::2]
-    return torch.cat([even, odd], -1) * cos + torch.cat([-odd, even], -1) * sin
-
-
-def normed(x, gamma):
+def rms_norm(x, gamma):
     return x.double() * (x.double().square().mean(-1, keepdim=True) + 1e-5).rsqrt() * gamma
-
-
-@pytest.mark.parametrize("cache_dtype", [FP16, torch.float32], ids=str)
-@pytest.mark.parametrize("halves", [False, True])
-def test_rotary_embedding_turns_in_place(halves, cache_dtype, tier):
-    both, cache, positions = (
-        normal(5, 72),
-        normal(9, 24, dtype=cache_dtype),
-        torch.tensor([8, 0, 3, 3, 1]),
-    )
-    query, key = (x.contiguous().npu() for x in both.split(48, 1))
-    with foothill.allow_hazards("argument"):  # A chip reads only the first table of a process.
-        torch_npu._npu_rotary_embedding(positions.npu(), query, key, 24, cache.npu(), halves)
-    ours = torch.cat([query, key], 1)
-    expected = rotated(both.view(5, 3, 24), *cache[positions, None].chunk(2, -1), halves)
-    assert_rounds(ours, expected.flatten(1))
-
-
-@every_float
-@pytest.mark.parametrize("rotary_mode", ["half", "interleave"])
-@pytest.mark.parametrize(
-    ("sections", "cache_mode", "axes"),
-    [
-        (None, "default", [0] * 16),
-        ([8, 12, 12], "default", [0] * 8 + [1] * 12 + [2] * 12),
-        ([16] * 4, "default", sorted([0, 1, 2, 3] * 16)),
-        ([24, 20, 20], "interleave", [0, 1, 2] * 20 + [0] * 4),
-    ],
-)
-def test_mrope(sections, cache_mode, axes, rotary_mode, dtype):
-    n = len(axes)
-    q, k, cache = (
-        normal(5, 256, dtype=dtype),
-        normal(5, 128, dtype=dtype),
-        normal(9, 2 * n, dtype=dtype),
-    )
-    positions = torch.randint(9, (max(axes) + 1, 5))
-    results = torch_npu.npu_mrope(
-        *npu((positions.squeeze(0), q, k, cache)),
-        128,
-        mrope_section=sections,
-        rotary_mode=rotary_mode,
-        cache_mode=cache_mode,
-    )
-    angles = [cache[positions[axes].T, first + torch.arange(n)][:, None] for first in (0, n)]
-    for result, x in zip(results, (q, k), strict=True):
-        assert_rounds(
-            result, rotated(x.view(5, -1, 128), *angles, rotary_mode == "half").flatten(1)
-        )
-
-
-@every_half
-def test_interleave_rope(dtype, tier):
-    x, (cos, sin) = normal(2, 3, 5, 64, dtype=dtype), normal(2, 2, 1, 5, 64, dtype=dtype)
-    assert_rounds(torch_npu.npu_interleave_rope(*npu((x, cos, sin))), unzipped(x, cos, sin))
 
 
 def rows_of(cache, nz=False):
@@ -139,7 +63,9 @@ def test_kv_rmsnorm_rope_cache(mode, index, slots, int8):
         cache_mode=mode,
         is_output_kv=mode != "Norm",
     )
-    for i, exact in enumerate([unzipped(kv[..., 512:], cos, sin), normed(kv[..., :512], gamma)]):
+    for i, exact in enumerate(
+        [interleave_rope(kv[..., 512:], cos, sin), rms_norm(kv[..., :512], gamma)]
+    ):
         assert results[i] is caches[i]
         assert_rounds(results[i + 2], exact * torch.nan if mode == "Norm" else exact)
         assert_holds(rows_of(caches[i], "NZ" in mode), slots, exact, scales[i])
@@ -156,9 +82,11 @@ def test_kv_rmsnorm_rope_cache_with_its_own_value():
     *_, keys, values = torch_npu.npu_kv_rmsnorm_rope_cache_v2_functional(
         *npu((kv, gamma, cos, sin, torch.tensor([5, 2]))), *caches, v=v.npu(), cache_mode="PA"
     )
-    norm = normed(kv, gamma)
+    norm = rms_norm(kv, gamma)
     assert_holds(
-        rows_of(keys), [5, 2], torch.cat([unzipped(norm[..., :64], cos, sin), norm[..., 64:]], -1)
+        rows_of(keys),
+        [5, 2],
+        torch.cat([interleave_rope(norm[..., :64], cos, sin), norm[..., 64:]], -1),
     )
     assert_holds(rows_of(values), [5, 2], v.double())
     assert not caches[0].any()
@@ -232,7 +160,7 @@ def test_mla_prolog(version, weights, cache, layout):
     query, rope, *more = getattr(torch_npu, f"npu_mla_prolog{version}")(**ours, cache_mode=layout)
 
     angles = given["rope_cos"][:, None], given["rope_sin"][:, None]
-    norm = normed(x @ dq, given["rmsnorm_gamma_cq"]) * factors[0]
+    norm = rms_norm(x @ dq, given["rmsnorm_gamma_cq"]) * factors[0]
     heads = (norm @ uq).view(3, 2, 192)
     if cache == 1:
         query, rope = (
@@ -243,13 +171,13 @@ def test_mla_prolog(version, weights, cache, layout):
     assert_near(
         query, torch.einsum("tnd,ndc->tnc", heads[..., :128], given["weight_uk"].double()), units
     )
-    assert_near(rope, unzipped(heads[..., 128:], *angles), units)
+    assert_near(rope, interleave_rope(heads[..., 128:], *angles), units)
     if version == "_v3":
         assert_near((more[1] * more[2]).to(BF16) if weights else more[1], norm, units)
     latent, key_rope = (x @ dkv)[:, None].split(512, -1)
     for name, exact, scale in [
-        ("kv_cache", normed(latent, given["rmsnorm_gamma_ckv"]) * factors[1], "quant_scale_ckv"),
-        ("kr_cache", unzipped(key_rope, *angles), "quant_scale_ckr"),
+        ("kv_cache", rms_norm(latent, given["rmsnorm_gamma_ckv"]) * factors[1], "quant_scale_ckv"),
+        ("kr_cache", interleave_rope(key_rope, *angles), "quant_scale_ckr"),
     ]:
         assert_holds(rows_of(ours[name], "NZ" in layout), slots, exact, given.get(scale))
 
@@ -270,13 +198,6 @@ def prolog(version):
 
 
 SAMPLES = {
-    "atb._npu_rotary_embedding": lambda: call(
-        int32(2, 0), half(2, 16), half(2, 8), 8, half(3, 8), True
-    ),
-    "npu.npu_mrope": lambda: call(int32(2, 0), half(2, 64), half(2, 32), half(3, 32), 32),
-    "npu.npu_interleave_rope": lambda: call(
-        half(2, 3, 2, 64), half(2, 1, 2, 64), half(2, 1, 2, 64)
-    ),
     "npu.npu_kv_rmsnorm_rope_cache": norm_and_rope,
     "npu.npu_kv_rmsnorm_rope_cache_v2": norm_and_rope,
     "npu.npu_kv_rmsnorm_rope_cache_v2_functional": norm_and_rope,
@@ -287,12 +208,7 @@ SAMPLES = {
 }
 
 
-@refusal_rows([
-    ("atb._npu_rotary_embedding", {"positions": ints(0, 3)}, "from 0 to 2, but got 3"),
-    ("atb._npu_rotary_embedding", {"key": normal(2, 12)}, "with heads of head_size = 8"),
-    ("npu.npu_mrope", {"mrope_section": [16, 24, 24]}, "add up to half the width"),
-    ("npu.npu_mrope", {"head_size": 16}, "multiples of 32"),
-    ("npu.npu_interleave_rope", {"x": normal(2, 3, 2, 32)}, "of x must be 64"),
+@refusals(("name", "changes", "message"), [
     ("npu.npu_kv_rmsnorm_rope_cache", {"index": torch.tensor([0, 4])}, "-1 to 3, but got 4"),
     ("npu.npu_kv_rmsnorm_rope_cache", {"c_kv_scale": torch.ones(512)}, "ckv_cache must be int8"),
     ("npu.npu_mla_prolog_v2", {"cache_index": torch.tensor([0, 1, 32])}, "but got 32"),
@@ -301,4 +217,4 @@ SAMPLES = {
     ("npu.npu_mla_prolog_v3", {"dequant_scale_x": torch.ones(3, 1)}, "must be None"),
 ])  # fmt: skip
 def test_refusals(name, changes, message):
-    check_refusal(SAMPLES, name, changes, message)
+    assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

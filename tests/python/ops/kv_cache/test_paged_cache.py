@@ -1,8 +1,9 @@
 import pytest
 import torch
 import torch_npu
-from samples import NZ, call, half, int32, on_950
-from serving_reference import check_refusal, ints, normal, npu, refusal_rows
+from refusals import assert_refuses, refusals
+from samples import NZ, arguments_of, call, half, int32, on_950
+from serving_reference import ints, normal, npu
 
 SLOTS = ints(17, -1, 0, 47, 5)
 
@@ -113,7 +114,7 @@ SAMPLES = {
 }
 
 
-@refusal_rows([
+@refusals(("name", "changes", "message"), [
     ("atb._npu_reshape_and_cache", {"slot_indices": ints(0, 1, 8)}, "from -1 to 7, but got 8"),
     ("atb._npu_reshape_and_cache", {"value_cache": normal(1, 4, 2, 8)}, "-1 to 3, but got 6"),
     ("atb._npu_reshape_and_cache", {"value": normal(3, 2, 4)}, "must have shape [2, 4, 2, 4]"),
@@ -126,4 +127,4 @@ SAMPLES = {
     ("npu.npu_gather_pa_kv_cache", {"is_seq_lens_cumsum": True}, "must start at 0"),
 ])  # fmt: skip
 def test_refusals(name, changes, message):
-    check_refusal(SAMPLES, name, changes, message)
+    assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

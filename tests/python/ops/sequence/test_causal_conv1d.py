@@ -2,8 +2,9 @@ import pytest
 import torch
 import torch_npu
 from float64_checks import assert_rounds, check_with_gradients
-from samples import call, half, int32, on_950, trained
-from serving_reference import check_refusal, every_half, ints, normal, npu, refusal_rows
+from refusals import assert_refuses, refusals
+from samples import arguments_of, call, half, int32, on_950, trained
+from serving_reference import check_gradient_operator, every_half, ints, normal, npu
 
 
 def convolved(tokens, weight):
@@ -11,12 +12,6 @@ def convolved(tokens, weight):
     return torch.stack(
         [sum(weight[k] * tokens[i + k] for k in range(3)) for i in range(len(tokens) - 2)]
     )
-
-
-def check_gradient_operator(forward, backward, *inputs):
-    ours = [x.npu().requires_grad_() for x in inputs]
-    dy = torch.randn_like(y := forward(*ours))
-    torch.testing.assert_close(backward(dy, *npu(inputs)), torch.autograd.grad(y, ours, dy))
 
 
 @every_half
@@ -81,35 +76,6 @@ def test_prefill_keeps_a_state_for_each_block(mode, ascend950):
     assert torch.equal(ours.cpu(), states)
 
 
-def compressed(x, weight, starts):
-    return torch.stack([(x[i : i + 4] * weight[..., None]).sum(0) for i in starts])
-
-
-@every_half
-def test_nsa_compress(dtype):
-    inputs, lengths = (
-        (normal(17, 2, 5, dtype=dtype), normal(4, 2, dtype=dtype)),
-        {"actual_seq_len": [9, 12, 17]},
-    )
-
-    def forward(x, weight):
-        return torch_npu.npu_nsa_compress(x, weight, 4, 2, **lengths)
-
-    check_with_gradients(forward, lambda *x: compressed(*x, [0, 2, 4, 12]), *inputs)
-    check_gradient_operator(
-        forward, lambda *x: torch_npu.npu_nsa_compress_grad(*x, 4, 2, **lengths), *inputs
-    )
-
-
-def test_nsa_compress_infer_waits_for_a_whole_stride():
-    pages, weight, cache = normal(3, 4, 2, 5), normal(4, 2), half(3, 2, 5)
-    exact = cache.cpu().double()
-    options = {"block_table": int32([2, 0], [1, 1]), "actual_seq_len": [6, 5], "cache": cache}
-    torch_npu.npu_nsa_compress_infer(*npu((pages, weight, ints(1, 0))), 4, 2, 4, **options)
-    exact[1] = compressed(pages[[2, 0]].flatten(0, 1).double(), weight, [2])[0]
-    assert_rounds(cache, exact)
-
-
 @on_950
 def fused():
     return call(half(2, 2, 64), half(3, 64), half(3, 2, 64), cache_indices=int32(2, 0))
@@ -124,33 +90,14 @@ SAMPLES = {
     ),
     "npu.npu_fused_causal_conv1d": fused,
     "npu.npu_fused_causal_conv1d_v2": fused,
-    "npu.npu_nsa_compress": lambda: call(
-        trained(half(4, 2, 8)), trained(half(2, 2)), 2, 2, actual_seq_len=[4]
-    ),
-    "npu.npu_nsa_compress_grad": lambda: call(
-        half(2, 2, 8), half(4, 2, 8), half(2, 2), 2, 2, actual_seq_len=[4]
-    ),
-    "npu.npu_nsa_compress_infer.cache": lambda: call(
-        half(1, 4, 2, 8),
-        half(2, 2),
-        int32(1),
-        2,
-        2,
-        4,
-        block_table=int32([0]),
-        actual_seq_len=[4],
-        cache=half(2, 2, 8),
-    ),
 }
 
 
-@refusal_rows([
+@refusals(("name", "changes", "message"), [
     ("npu.npu_fused_causal_conv1d_v2", {"cache_indices": ints(0, 3)}, "one of the 3 rows"),
     ("npu.npu_fused_causal_conv1d_v2", {"num_accepted_tokens": ints(1, 2)}, "1 to 1, but got 2"),
     ("npu.npu_fused_causal_conv1d", {"conv_mode": "pangu"}, "num_computed_tokens must be a"),
     ("npu.npu_masked_causal_conv1d", {"weight": normal(4, 8)}, "must have shape [3, 8]"),
-    ("npu.npu_nsa_compress", {"actual_seq_len": [3]}, "end at the number of tokens"),
-    ("npu.npu_nsa_compress_infer.cache", {"slot_mapping": ints(2)}, "-1 to 1, but got 2"),
 ])  # fmt: skip
 def test_refusals(name, changes, message, ascend950):
-    check_refusal(SAMPLES, name, changes, message)
+    assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

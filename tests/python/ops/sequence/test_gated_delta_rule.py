@@ -1,8 +1,9 @@
 import pytest
 import torch
 import torch_npu
-from samples import call, int32
-from serving_reference import BF16, assert_near, check_refusal, ints, normal, npu, refusal_rows
+from refusals import assert_refuses, refusals
+from samples import arguments_of, call, int32
+from serving_reference import BF16, assert_near, ints, normal, npu
 
 
 def tokens(count):
@@ -86,7 +87,7 @@ SAMPLES = {
 }
 
 
-@refusal_rows([
+@refusals(("name", "changes", "message"), [
     ("npu.npu_chunk_gated_delta_rule", {"actual_seq_lengths": ints(2, 2)}, "at most 3 tokens"),
     ("npu.npu_chunk_gated_delta_rule", {"initial_state": torch.ones(2, 4, 7, 10)}, "Ascend 950"),
     ("npu.npu_chunk_gated_delta_rule", {"beta": None}, "beta must be a tensor"),
@@ -94,4 +95,4 @@ SAMPLES = {
     ("npu.npu_recurrent_gated_delta_rule", {"num_accepted_tokens": ints(2, 2)}, "length, 1, but"),
 ])  # fmt: skip
 def test_refusals(name, changes, message):
-    check_refusal(SAMPLES, name, changes, message)
+    assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)
