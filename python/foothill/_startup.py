@@ -10,9 +10,11 @@ import importlib.util
 import os
 import sys
 
-from foothill._support.folders import COMPAT_FOLDERS
-
 _MODES = ("auto", "on", "off")
+# An editable install has two: the sources, and the metadata that the build made.
+COMPAT_FOLDERS = [
+    os.path.realpath(os.path.join(root, "compat")) for root in sys.modules["foothill"].__path__
+]
 
 
 def autoload() -> None:

@@ -13,7 +13,6 @@ from typing import Any
 from foothill import _startup
 from foothill._build import TORCH_RELEASE
 from foothill._support import terminal
-from foothill._support.folders import COMPAT_FOLDERS
 from foothill._support.machine import Machine, UsageError, describe_machine
 from foothill._support.terminal import counted, printable, size
 
@@ -123,7 +122,7 @@ def _pytorch_rows(facts: dict[str, Any]) -> Iterator[_Row]:
 
 def _torch_npu_row() -> _Row:
     folders = _packages_named("torch_npu")
-    real = next((folder for folder in folders if folder not in COMPAT_FOLDERS), None)
+    real = next((folder for folder in folders if folder not in _startup.COMPAT_FOLDERS), None)
     if not folders:
         return _Row("torch_npu", "is not on the path", "install Foothill again")
     if real:

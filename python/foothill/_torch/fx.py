@@ -8,6 +8,7 @@ from typing import Any
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx import Node
+from torch.fx.node import has_side_effect
 
 _STREAM_WAITS = {
     "streams.record_stream",
@@ -17,6 +18,16 @@ _STREAM_WAITS = {
     "streams.wait_event",
     "streams.wait_stream",
 }
+
+
+def keep_in_graphs(operator: Any) -> None:
+    """FX would remove its calls as dead code if nothing uses their results."""
+    has_side_effect(operator)
+
+
+def example_value(node: Node) -> Any:
+    """The fake result of a node of Dynamo's graph."""
+    return node.meta["example_value"]
 
 
 def is_erased(node: Node) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from foothill._torch import dynamo
+from foothill._torch import dynamo, fx
 
 
 def set_dim_gears(t: torch.Tensor, dim_gears: dict[int, Sequence[int]]) -> None:
@@ -34,7 +34,7 @@ def guard_gears(module: GraphModule, example_inputs: Sequence[Any]) -> None:
     placeholders = module.graph.find_nodes(op="placeholder")
     for node, example in zip(placeholders, example_inputs, strict=False):
         for dim, sizes in getattr(example, "dim_gears", {}).items():
-            size = node.meta["example_value"].shape[dim]
+            size = fx.example_value(node).shape[dim]
             if not functools.reduce(operator.or_, (size == gear for gear in sizes)):
                 raise AssertionError(
                     f"The index {int(size)} of the current tensor shape is not within the range "

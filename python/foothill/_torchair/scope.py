@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch.fx.node import has_side_effect
+
+from foothill._torch import fx
 
 _LIBRARY = torch.library.Library("air", "FRAGMENT")
 
@@ -12,7 +13,7 @@ def define_marker(schema: str, kernel: Any = lambda *args, **kwargs: None) -> No
     """An operator that gives no result, and stays in a graph nonetheless."""
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    has_side_effect(getattr(torch.ops.air, name).default)
+    fx.keep_in_graphs(getattr(torch.ops.air, name).default)
 
 
 def _refuse_eager_wait(self: torch.Tensor, dependency: torch.Tensor) -> torch.Tensor:

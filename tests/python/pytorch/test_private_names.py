@@ -145,6 +145,13 @@ def test_functions_compiled_apart_do_not_share_a_limit():
     assert dynamo.uncompiled(torch.compile(layer, backend="eager")) is layer
 
 
+def test_a_marker_stays_in_a_graph():
+    graph = torch.fx.Graph()
+    graph.call_function(marker := lambda: None)
+    fx.keep_in_graphs(marker)
+    assert not graph.eliminate_dead_code()
+
+
 def test_streams_in_dynamos_graph():
     nodes, stream = [], torch.npu.Stream()
 
@@ -157,6 +164,7 @@ def test_streams_in_dynamos_graph():
 
     function(torch.ones(1).npu())
     streams = {node.target: fx.stream_index(node) for node in nodes}
+    assert fx.example_value(next(node for node in nodes if node.target == "sin")).shape == (1,)
     assert streams["sin"] and not streams["cos"]
     assert [fx.is_stream_call(node) for node in nodes if fx.is_stream_wait(node)] == [True]
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from foothill import _build, _startup
-from foothill._support.folders import COMPAT_FOLDERS
 
 IS_DORMANT = """
     import importlib.util, sys, torch
@@ -80,6 +79,17 @@ def test_off_leaves_pytorch_untouched(run_python):
     assert result.stderr == ""
 
 
+def test_a_dormant_foothill_loads_only_what_decides(run_python):
+    code = "import sys, torch; print(*sorted(n for n in sys.modules if n.startswith('foothill')))"
+    assert run_python(code, FOOTHILL="off").stdout == "foothill foothill._startup\n"
+
+
+def test_the_command_and_the_plugin_load_no_torch(run_python):
+    run_python(
+        "import sys, foothill._cli.main, foothill._pytest_plugin; assert 'torch' not in sys.modules"
+    )
+
+
 def test_off_refuses_torch_npu_when_that_comes_first(run_python):
     result = run_python("import torch_npu", status=1, FOOTHILL="off")
     assert "torch_npu is unavailable. Foothill is dormant: FOOTHILL=off" in result.stderr
@@ -110,7 +120,7 @@ def test_compat_in_front_answers_the_real_entry_point_and_may_be_imported_first(
         import torch_npu, torch
         assert not hasattr(torch_npu, "REAL") and torch_npu.npu is torch.npu
     """
-    run_python(code, PYTHONPATH=":".join([*COMPAT_FOLDERS, str(real_torch_npu)]))
+    run_python(code, PYTHONPATH=":".join([*_startup.COMPAT_FOLDERS, str(real_torch_npu)]))
 
 
 def test_a_bad_mode_lists_the_good_ones(monkeypatch):

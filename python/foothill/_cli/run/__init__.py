@@ -17,7 +17,6 @@ from foothill._cli.run.report_file import ReportFile
 from foothill._hazards import journal
 from foothill._hazards.report import Report
 from foothill._support import terminal
-from foothill._support.folders import COMPAT_FOLDERS
 from foothill._support.machine import Machine, UsageError, describe_machine
 
 _JSON_VERSION = 1
@@ -90,7 +89,7 @@ def _torch_version() -> str:
 
 def _environment(machine: Machine, strict: bool, folder: Path) -> dict[str, str]:
     """Settings travel in the environment, so that they reach every process the program starts."""
-    python_path = filter(None, [*COMPAT_FOLDERS, os.environ.get("PYTHONPATH")])
+    python_path = filter(None, [*_startup.COMPAT_FOLDERS, os.environ.get("PYTHONPATH")])
     path = [str(Path(__file__).parents[1] / "bin"), os.environ.get("PATH", os.defpath)]
     return os.environ | {
         "FOOTHILL": "on",

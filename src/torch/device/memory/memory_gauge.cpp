@@ -20,7 +20,7 @@
 namespace foothill::npu {
 namespace {
 
-/// python/foothill/_journal.py reads this layout.
+/// python/foothill/_hazards/journal.py reads this layout.
 struct Gauges {
   std::array<char, 32> chip;
   std::array<char, 8> checks;
@@ -63,7 +63,7 @@ void share_with_the_launcher() {
   }
   // The folder is gone if this process outlived the run.
   if (errno != ENOENT) std::perror("foothill: the report will lack this process's memory");
-  unlink(std::string(folder).append(".intact").c_str());  // The seal of _journal.py.
+  unlink(std::string(folder).append(".intact").c_str());  // The seal of journal.py.
 }
 
 }  // namespace
