@@ -6,11 +6,14 @@ A half-precision entry also agrees, and is counted apart, if it matches the CPU'
 Random and uninitialised results are compared by shape and dtype.
 
 The npu runs in compatible mode, where GELU is exact. Where a chip differs from the CPU on purpose,
-as docs/device.md says, the samples or the comparison allow for that and for no more.
+the samples or the comparison allow for that and for no more. The sweep fails at any other
+difference that is not listed below.
 """
 
 import argparse
 import collections
+import contextlib
+import fnmatch
 import functools
 import sys
 import warnings
@@ -24,9 +27,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 DTYPES = ("float32", "float16", "bfloat16")
-TARGET = 0.99
-# In rising order: the CPU runs no sample, the npu matches it, or matches only its float32 result.
-VERDICTS = ("skipped", "same", "finer")
+# In rising order: the CPU runs no sample, the npu matches it, matches only its float32 result, or
+# is only as near as another order of summation allows.
+VERDICTS = ("skipped", "same", "finer", "reordered")
+
+# These need CSR tensors, so the npu must refuse them.
+UNSUPPORTED = ("sparse.mm.reduce", "sparse.sampled_addmm")
+# These add in another order or dtype than on the CPU. Which of them then miss the default tolerance
+# depends on the processor, so each is held to a looser one.
+REORDERED = (
+    *("matmul", "__rmatmul__", "mm", "bmm", "addmm*", "addbmm", "baddbmm", "einsum", "tensordot"),
+    *("cov", "corrcoef", "linalg.*", "nn.functional.linear", "nn.functional.linear_cross_entropy*"),
+    *("nn.functional.instance_norm", "nn.functional.scaled_dot_product_attention"),
+)
+# As a share of a result's largest element, or of 1.
+REORDERED_TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
 # Parts of the names of entries whose indices or statistics have another dtype on a chip.
 OTHER_DTYPES = ("max_pool", "native_batch_norm", "native_layer_norm")
 
@@ -149,8 +164,14 @@ def without_chip_differences(
     return actual, expected
 
 
-def compare(form: Form, op: OpInfo, sample: SampleInput, expected: Any, dtype: torch.dtype) -> bool:
-    """Raises at a difference. Returns whether it took the float32 result to settle one."""
+def is_near(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    got, wanted = (t.detach().cpu().to_dense().to(torch.cdouble) for t in (actual, expected))
+    largest = max([1.0, *wanted[wanted.isfinite()].abs().tolist()])
+    return torch.allclose(got, wanted, rtol=0, atol=tolerance * largest, equal_nan=True)
+
+
+def compare(form: Form, op: OpInfo, sample: SampleInput, expected: Any, dtype: torch.dtype) -> str:
+    """Returns one of VERDICTS, or raises at a difference."""
     actual = run(form, op, sample, "npu")
     actual, expected = without_chip_differences(form, op, sample, actual, expected)
     inputs = tensors_in(sample.input, sample.args, sample.kwargs)
@@ -165,18 +186,23 @@ def compare(form: Form, op: OpInfo, sample: SampleInput, expected: Any, dtype: t
         kinds = [[(t.shape, t.dtype) for t in tensors_in(side)] for side in (actual, expected)]
         assert kinds[0] == kinds[1], kinds
         if has_no_fixed_values(op, sample):
-            return False
-        if dtype == torch.float32:
-            raise
-        exact = tensors_in(run_in_float32(form, op, sample, dtype))
-        for got, wanted in zip(tensors_in(actual), exact, strict=True):
-            close(got, wanted.to(got.dtype))
-        return True
-    return False
+            return "same"
+        if dtype != torch.float32:
+            exact = tensors_in(run_in_float32(form, op, sample, dtype))
+            with contextlib.suppress(AssertionError):
+                for got, wanted in zip(tensors_in(actual), exact, strict=True):
+                    close(got, wanted.to(got.dtype))
+                return "finer"
+        is_listed = any(fnmatch.fnmatchcase(op.full_name, pattern) for pattern in REORDERED)
+        pairs = zip(tensors_in(actual), tensors_in(expected), strict=True)
+        if is_listed and all(is_near(*pair, REORDERED_TOLERANCE[dtype]) for pair in pairs):
+            return "reordered"
+        raise
+    return "same"
 
 
 def check(op: OpInfo, dtype: torch.dtype, max_samples: int | None) -> str:
-    """Returns one of VERDICTS, or else the first difference."""
+    """Returns one of VERDICTS, "unsupported", or else the first difference."""
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     verdict = "skipped"
     form: Form = plain
@@ -188,17 +214,19 @@ def check(op: OpInfo, dtype: torch.dtype, max_samples: int | None) -> str:
                     expected = run(form, op, sample, "cpu")
                 except Exception:
                     continue
-                finer = compare(form, op, sample, expected, dtype)
-                verdict = max(verdict, "finer" if finer else "same", key=VERDICTS.index)
+                found = compare(form, op, sample, expected, dtype)
+                verdict = max(verdict, found, key=VERDICTS.index)
     except Exception as error:
+        if isinstance(error, NotImplementedError) and op.full_name in UNSUPPORTED:
+            return "unsupported"
         return f"{form.__name__}: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
-    return verdict
+    return "listed as unsupported, but it ran" if op.full_name in UNSUPPORTED else verdict
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="entries to run; all by default")
-    parser.add_argument("--dtypes", nargs="+", default=DTYPES)
+    parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES)
     parser.add_argument("--part", default="0/1", help="I/N: every Nth entry, from the Ith")
     parser.add_argument("--max-samples", type=int, help="about this many samples of each entry")
     options = parser.parse_args()
@@ -207,7 +235,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
     torch.get_device_module("npu").use_compatible_impl(True)
 
-    met = True
+    passed = True
     for name in options.dtypes:
         dtype = getattr(torch, name)
         counts: collections.Counter[str] = collections.Counter()
@@ -215,14 +243,13 @@ def main() -> int:
             if dtype not in op.supported_dtypes("cpu"):
                 continue
             verdict = check(op, dtype, options.max_samples)
-            counts[verdict] += 1
+            counts[verdict if verdict in (*VERDICTS, "unsupported") else "different"] += 1
             if verdict not in ("same", "skipped"):
                 print(f"{op.full_name} {name} {verdict}", flush=True)
-        ran = counts.total() - counts["skipped"]
-        agreed = counts["same"] + counts["finer"]
-        print(f"{name}: {agreed} of {ran} entries agree, {counts['finer']} with float32 only")
-        met = met and ran > 0 and agreed >= TARGET * ran
-    return 0 if met else 1
+        del counts["skipped"]
+        print(f"{name}: " + ", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
+        passed = passed and counts.total() > 0 and counts["different"] == 0
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":
