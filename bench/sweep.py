@@ -64,6 +64,9 @@ def threads() -> None:
 
 def mx() -> None:
     """MX matmul of one row, against the same weights in float32."""
+    if "950" not in torch.get_device_module("npu").get_device_name():
+        print("mx needs FOOTHILL_CHIP=Ascend950PR")
+        return
     k = n = 4096
     x, weight = torch.randn(1, k), torch.randn(n, k)
     (x1, row_scale), (x2, scale) = (
