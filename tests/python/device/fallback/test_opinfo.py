@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SWEEP = Path(__file__).parents[3] / "tools" / "opinfo_sweep.py"
+SWEEP = Path(__file__).parents[4] / "tools" / "opinfo_sweep.py"
 
 # Gives three entries a kernel that is a little wrong, and then runs the sweep.
 WITH_WRONG_KERNELS = """
