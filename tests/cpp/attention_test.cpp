@@ -192,19 +192,19 @@ struct Expected {
         return j * c.key_heads + head / (c.heads / c.key_heads);
       };
       std::vector<double> weights(c.keys, -INFINITY), keep(c.keys);
-      double most = c.sink ? p.sinks.get(0, head) : -INFINITY;
+      double row_max = c.sink ? p.sinks.get(0, head) : -INFINITY;
       for (std::int64_t j = 0; j < c.keys; ++j) {
         const std::int64_t bit = 3 + (head * c.queries + i) * c.keys + j;
         keep[j] = (bits[bit / 8] >> bit % 8 & 1) / double{c.keep};
         const bool in_band = (j >= i + c.band_begin && j < i + c.band_end) || j < c.prefix;
         if (!in_band || (c.mask && p.mask.get(row, j) != 0)) continue;
         weights[j] = c.scale * dot(q[row], k[key_row(j)]) + (c.bias ? p.bias.get(row, j) / 2 : 0);
-        most = std::max(most, weights[j]);
+        row_max = std::max(row_max, weights[j]);
       }
-      max.push_back(most);
-      sum.push_back(c.sink ? std::exp(p.sinks.get(0, head) - most) : 0);
-      if (most == -INFINITY) continue;
-      for (double& weight : weights) sum.back() += weight = std::exp(weight - most);
+      max.push_back(row_max);
+      sum.push_back(c.sink ? std::exp(p.sinks.get(0, head) - row_max) : 0);
+      if (row_max == -INFINITY) continue;
+      for (double& weight : weights) sum.back() += weight = std::exp(weight - row_max);
       for (std::int64_t j = 0; j < c.keys; ++j) {
         weights[j] /= sum.back();
         add_multiple(out[row], weights[j] * keep[j], v[key_row(j)]);
@@ -240,8 +240,9 @@ TEST_P(FlashAttention, BothPassesFollowTheirFormulas) {
       EXPECT_LT(error(p.value_gradient, expected.value), tolerance(dtype));
       EXPECT_LT(error(p.score_gradient, expected.scores), tolerance(dtype));
       for (std::int64_t row = 0; row < std::ssize(expected.max); ++row) {
-        const double most = p.max.get(row, 0);
-        ASSERT_TRUE(most == expected.max[row] || std::abs(most - expected.max[row]) < 2e-4) << row;
+        const double row_max = p.max.get(row, 0);
+        ASSERT_TRUE(row_max == expected.max[row] || std::abs(row_max - expected.max[row]) < 2e-4)
+            << row;
         ASSERT_NEAR(p.sum.get(row, 0), expected.sum[row], 2e-4 * expected.sum[row]) << row;
       }
     }

@@ -272,10 +272,10 @@ class Wave {
 
   RowTotals totals_of(const Job& job, std::int64_t row) const {
     const Sequence& sequence = job.group.sequence();
-    const float most = *job.group.typed_row(sequence.max, row);
+    const float row_max = *job.group.typed_row(sequence.max, row);
     const float sum = *job.group.typed_row(sequence.sum, row);
-    if (sum == 0 || most == -INFINITY) return {INFINITY, 0, 0};
-    return {most, 1 / sum,
+    if (sum == 0 || row_max == -INFINITY) return {INFINITY, 0, 0};
+    return {row_max, 1 / sum,
             table_.attention.dot(job.group.query_row(sequence.out, attention_.out_dtype, row),
                                  attention_.out_dtype,
                                  job.group.query_row(job.gradients.out, attention_.dtype, row),
@@ -302,8 +302,8 @@ class Wave {
     order.reserve(tasks_);
     for (std::size_t first = 0; first < jobs_.size(); first += threads) {
       const auto together = std::span(jobs_).subspan(first, smaller(threads, jobs_.size() - first));
-      const std::int64_t most = blocks_of(*std::ranges::max_element(together, {}, blocks_of));
-      for (std::int64_t block = 0; block < most; ++block) {
+      const std::int64_t max_blocks = blocks_of(*std::ranges::max_element(together, {}, blocks_of));
+      for (std::int64_t block = 0; block < max_blocks; ++block) {
         for (const Job& job : together) {
           if (block < blocks_of(job)) order.emplace_back(&job, block);
         }

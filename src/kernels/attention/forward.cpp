@@ -235,11 +235,13 @@ class Worker {
 void merge(const AttentionTable& table, const RunningSoftmax& running, const RunningSoftmax& other,
            std::int64_t rows, float scale) {
   for (std::int64_t row = 0; row < rows; ++row) {
-    const float most = std::max(running.max[row], other.max[row]);
-    const auto factor = [&](float own) { return own == most ? 1 : std::exp((own - most) * scale); };
+    const float row_max = std::max(running.max[row], other.max[row]);
+    const auto factor = [&](float own) {
+      return own == row_max ? 1 : std::exp((own - row_max) * scale);
+    };
     const float mine = factor(running.max[row]);
     const float theirs = factor(other.max[row]);
-    running.max[row] = most;
+    running.max[row] = row_max;
     running.sum[row] = running.sum[row] * mine + other.sum[row] * theirs;
     table.add_scaled(running.out + row * running.out_stride, mine,
                      other.out + row * other.out_stride, DType::kFloat32, theirs,
@@ -252,17 +254,17 @@ void write_rows(const Attention& attention, const AttentionTable& table, const H
   const Sequence& sequence = group.sequence();
   for (std::int64_t i = 0; i < rows.size(); ++i) {
     const std::int64_t row = rows.begin + i;
-    float most = running.max[i] * group.pending_scale();
+    float row_max = running.max[i] * group.pending_scale();
     float sum = running.sum[i];
     float share = 1;
     if (attention.sinks != nullptr) {
       const float sink = attention.sinks[group.head_of(row)];
-      if (sink > most) {
-        share = std::exp(most - sink);
+      if (sink > row_max) {
+        share = std::exp(row_max - sink);
         sum = sum * share + 1;
-        most = sink;
+        row_max = sink;
       } else if (sink != -INFINITY) {
-        sum += std::exp(sink - most);
+        sum += std::exp(sink - row_max);
       }
     }
     std::byte* out = group.query_row(sequence.out, attention.out_dtype, row);
@@ -272,7 +274,7 @@ void write_rows(const Attention& attention, const AttentionTable& table, const H
       table.store_scaled(running.out + i * running.out_stride, share / sum, out,
                          attention.out_dtype, attention.value_width);
     }
-    if (sequence.max.data != nullptr) *group.typed_row(sequence.max, row) = most;
+    if (sequence.max.data != nullptr) *group.typed_row(sequence.max, row) = row_max;
     if (sequence.sum.data != nullptr) *group.typed_row(sequence.sum, row) = sum;
   }
 }

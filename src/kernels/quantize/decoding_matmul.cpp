@@ -35,9 +35,9 @@ class Decoded {
 };
 
 /// How many lines of `line_bytes` to decode at once.
-std::int64_t lines_within(std::int64_t budget, std::int64_t line_bytes, std::int64_t most) {
+std::int64_t lines_within(std::int64_t budget, std::int64_t line_bytes, std::int64_t max_lines) {
   constexpr std::int64_t kStep = 32;
-  return std::clamp(round_down(budget / larger(line_bytes, 1), kStep), kStep, most);
+  return std::clamp(round_down(budget / larger(line_bytes, 1), kStep), kStep, max_lines);
 }
 
 Vector from(Vector vector, std::int64_t first) {

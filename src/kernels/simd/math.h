@@ -19,10 +19,10 @@ FOOTHILL_INLINE Floats exp2(Floats x) {
   // A minimax fit from -1/2 to 1/2.
   static constexpr float kFraction[] = {1.0F,          0.693147004F,   0.240222424F,
                                         0.0555073358F, 0.00967151299F, 0.00132647273F};
-  constexpr float kLeast = -100;
+  constexpr float kMinExponent = -100;
 #if FOOTHILL_VECTOR_BYTES == 64
   const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(kLeast), _CMP_NLT_UQ),
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(kMinExponent), _CMP_NLT_UQ),
                                 polynomial(kFraction, fraction), x - fraction);
 #else
   // Adding this rounds x, and leaves the biased exponent of its whole part in the low bits.
@@ -30,7 +30,7 @@ FOOTHILL_INLINE Floats exp2(Floats x) {
   const Floats shifted = x + kShift;
   const auto whole = as<Floats>(as<Words>(shifted) << 23);
   const Floats power = polynomial(kFraction, x - (shifted - kShift)) * whole;
-  return x < kLeast ? Floats{} : power;
+  return x < kMinExponent ? Floats{} : power;
 #endif
 }
 

@@ -19,7 +19,7 @@ namespace foothill::npu {
 
 using Collective = std::function<void(Collectives&)>;
 
-/// The `hccl` backend of torch.distributed. It refuses what HCCL refuses, and lends the rest to a
+/// The `hccl` backend of torch.distributed. It refuses what HCCL refuses, and passes the rest to a
 /// Gloo backend without a copy. A group's collectives run in the order of their calls.
 class HcclBackend final : public c10d::Backend {
  public:

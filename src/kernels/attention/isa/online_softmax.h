@@ -11,22 +11,22 @@ inline constexpr float kMinusInfinity = -__builtin_inff();
 /// Ignores NaN, which reaches the result through its weight.
 FOOTHILL_INLINE Floats lane_maxima(const float* scores, std::int64_t keys) {
   constexpr int kChains = kKeyPadding / kLanes;
-  Floats most[kChains];
+  Floats row_max[kChains];
   FOOTHILL_UNROLL
-  for (Floats& chain : most) chain = splat(kMinusInfinity);
+  for (Floats& chain : row_max) chain = splat(kMinusInfinity);
   for (std::int64_t key = 0; key < keys; key += kKeyPadding) {
     FOOTHILL_UNROLL
     for (int i = 0; i < kChains; ++i)
-      most[i] = max(load<Floats>(scores + key + i * kLanes), most[i]);
+      row_max[i] = max(load<Floats>(scores + key + i * kLanes), row_max[i]);
   }
   FOOTHILL_UNROLL
-  for (int i = 1; i < kChains; ++i) most[0] = max(most[0], most[i]);
-  return most[0];
+  for (int i = 1; i < kChains; ++i) row_max[0] = max(row_max[0], row_max[i]);
+  return row_max[0];
 }
 
-/// Packs `exp(score - most)` for one row, and returns its sums by lane.
+/// Packs `exp(score - row_max)` for one row, and returns its sums by lane.
 template <class Encoding, bool kDropout>
-FOOTHILL_INLINE Floats write_weights(const ScoreStrip& strip, std::int64_t row, float most,
+FOOTHILL_INLINE Floats write_weights(const ScoreStrip& strip, std::int64_t row, float row_max,
                                      std::byte* out, std::int64_t panel_rows) {
   constexpr int kVectors = kKeyPadding / kLanes;
   const float* scores = strip.scores + row * strip.stride;
@@ -40,7 +40,7 @@ FOOTHILL_INLINE Floats write_weights(const ScoreStrip& strip, std::int64_t row, 
     Floats part{};
     FOOTHILL_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      Floats weight = exp2((load<Floats>(scores + key + i * kLanes) - most) * exponent_scale);
+      Floats weight = exp2((load<Floats>(scores + key + i * kLanes) - row_max) * exponent_scale);
       part = i == 0 ? weight : part + weight;
       if constexpr (kDropout) weight *= load<Floats>(keep + key + i * kLanes);
       weights[i / Encoding::kDepth][i % Encoding::kDepth] = weight;
@@ -74,14 +74,15 @@ void online_softmax(const ScoreStrip& strip, const RunningSoftmax& running, Pane
     const Floats after = max(before, reduce_each(by_lane, kMax));
     store_floats<DType::kFloat32>(running.max, first, count, after);
     // A row that has seen nothing yet must not subtract one infinity from another.
-    const Floats most = after == kMinusInfinity ? Floats{} : after;
-    const Floats correction = exp2((before - most) * (strip.scale * kLog2E));
+    const Floats row_max = after == kMinusInfinity ? Floats{} : after;
+    const Floats correction = exp2((before - row_max) * (strip.scale * kLog2E));
 
     for (int r = 0; r < count; ++r) {
       std::byte* out = panel + panel_row * kLineBytes;
-      by_lane[r] = strip.keep != nullptr
-                       ? write_weights<Encoding, true>(strip, first + r, most[r], out, panel_rows)
-                       : write_weights<Encoding, false>(strip, first + r, most[r], out, panel_rows);
+      by_lane[r] =
+          strip.keep != nullptr
+              ? write_weights<Encoding, true>(strip, first + r, row_max[r], out, panel_rows)
+              : write_weights<Encoding, false>(strip, first + r, row_max[r], out, panel_rows);
       if (++panel_row == panel_rows) {
         panel += weights.stride;
         panel_row = 0;

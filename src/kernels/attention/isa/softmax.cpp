@@ -8,14 +8,14 @@ void softmax_backward(const ScoreStrip& strip, const RowTotals* totals, float* g
   const float scale = strip.scale;
   const std::int64_t keys = strip.keys;
   for (std::int64_t row = 0; row < strip.rows; ++row) {
-    const auto [most, inverse_sum, delta] = totals[row];
+    const auto [row_max, inverse_sum, delta] = totals[row];
     float* scores = strip.scores + row * strip.stride;
     float* gradient = gradients + row * strip.stride;
     const float* keep = strip.keep != nullptr ? strip.keep + row * strip.stride : nullptr;
     for (std::int64_t key = 0; key < keys; key += kLanes) {
       // Not fused: the maximum was rounded after its scale, so the largest score must be too.
       const Floats weight =
-          exp2((load<Floats>(scores + key) * scale - most) * kLog2E) * inverse_sum;
+          exp2((load<Floats>(scores + key) * scale - row_max) * kLog2E) * inverse_sum;
       const Floats factor = keep != nullptr ? load<Floats>(keep + key) : splat(1.0F);
       store(scores + key, weight * factor);
       store(gradient + key,

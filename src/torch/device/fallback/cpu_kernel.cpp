@@ -21,7 +21,7 @@ namespace {
 constexpr c10::DispatchKeySet kHostKeys(c10::DispatchKey::CPU);
 
 /// Below this, a second pass over a result costs less than finding its dtype beforehand.
-constexpr std::int64_t kLeastForOnePass = 1 << 14;
+constexpr std::int64_t kMinOnePassElements = 1 << 14;
 
 /// Empty for another library's operator.
 std::string_view aten_name(const c10::OperatorName& op) {
@@ -69,7 +69,7 @@ bool gains_by_one_pass(const torch::jit::Stack& arguments) {
   for (const c10::IValue& value : arguments) {
     if (!value.isTensor()) continue;
     const at::Tensor& tensor = value.toTensor();
-    if (!tensor.defined() || tensor.numel() < kLeastForOnePass) continue;
+    if (!tensor.defined() || tensor.numel() < kMinOnePassElements) continue;
     if (tensor.layout() != c10::kStrided || tensor.stride(-1) > 1) return false;
     any_scattered |= !tensor.is_contiguous();
   }

@@ -16,8 +16,8 @@ inline std::span<c10::IValue> results_of(const c10::OperatorHandle& op, torch::j
   return std::span(*stack).last(op.schema().returns().size());
 }
 
-/// A boxed npu kernel for any operator that has a CPU kernel, to which it lends the arguments.
-/// Tensors may be nested in lists to any depth, and must be on one device.
+/// A boxed npu kernel for any operator that has a CPU kernel, which gets host aliases of the
+/// arguments. Tensors may be nested in lists to any depth, and must be on one device.
 ///
 ///     m.impl("allreduce_", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);

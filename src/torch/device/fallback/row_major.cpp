@@ -13,7 +13,7 @@ namespace foothill::npu {
 namespace {
 
 constexpr std::int64_t kTile = 32;
-constexpr std::int64_t kLeastForAThread = 1 << 15;
+constexpr std::int64_t kGrainSize = 1 << 15;
 
 /// Both passes over memory run along whole cache lines, and the strided one stays in the buffer.
 template <class Element>
@@ -43,7 +43,7 @@ void transpose_matrices(const at::Tensor& in, const at::Tensor& out) {
   auto* const target = static_cast<Element*>(out.mutable_data_ptr());
   const std::int64_t in_stride = in.stride(-1);
   const std::int64_t out_stride = out.stride(-2);
-  const std::int64_t grain = ceil_div(kLeastForAThread, kTile * columns);
+  const std::int64_t grain = ceil_div(kGrainSize, kTile * columns);
   at::parallel_for(0, in.numel() / (rows * columns) * bands, grain, [&](auto begin, auto end) {
     for (std::int64_t band = begin; band < end; ++band) {
       const std::int64_t first = band % bands * kTile;

@@ -1,4 +1,4 @@
-"""What lending npu memory to CPU kernels must preserve."""
+"""What the fallback must preserve when CPU kernels work on npu memory."""
 
 import pytest
 import torch

@@ -28,11 +28,11 @@ def saved_and_loaded(value, legacy=False, **options):
 )
 def test_duplicates_keep_devices_and_sharing(duplicate):
     original = state()
-    twin = duplicate(original)
-    torch.testing.assert_close(twin, original, check_stride=True)
-    twin["base"].zero_()
-    assert (twin["view"].sum(), original["view"].sum()) == (0, 54)
-    assert [get_npu_format(twin[name]) for name in ("base", "weight")] == [2, 29]
+    clone = duplicate(original)
+    torch.testing.assert_close(clone, original, check_stride=True)
+    clone["base"].zero_()
+    assert (clone["view"].sum(), original["view"].sum()) == (0, 54)
+    assert [get_npu_format(clone[name]) for name in ("base", "weight")] == [2, 29]
 
 
 def test_pickling():
@@ -54,8 +54,8 @@ def test_map_location(location, device):
 @pytest.mark.parametrize("code", [0, 1, 2, 3, 4, 27, 29, 30, 32, 33, 50, 51, 52, 53, 54])
 def test_every_format_is_kept(code, duplicate):
     host = torch.randn((2, 3, 5, 7, 3) if code in (27, 30, 32, 33) else (2, 3, 5, 7))
-    twin = duplicate(npu_format_cast(host.npu(), code)[1].mT)
-    assert get_npu_format(twin) == code and torch.equal(twin.cpu(), host[1].mT)
+    clone = duplicate(npu_format_cast(host.npu(), code)[1].mT)
+    assert get_npu_format(clone) == code and torch.equal(clone.cpu(), host[1].mT)
 
 
 @pytest.mark.parametrize(
