@@ -1,8 +1,11 @@
 """The rules of docs/architecture.md that can be read off the sources."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[3]
 
@@ -13,6 +16,11 @@ LAYERS = [
     "kernels/",
     "chip/",
     "aicore/",
+    "torch/device/runtime/",
+    "torch/device/memory/",
+    "torch/device/hazards/",
+    "torch/device/fallback/",
+    "torch/device/graph/",
     "torch/device/",
     "torch/distributed/",
     "torch/ops/",
@@ -52,6 +60,20 @@ def includes(opening):
 
 def test_includes_follow_the_order_of_the_layers():
     assert [pair for pair in includes('"') if depth(pair[1]) > depth(pair[0])] == []
+
+
+@pytest.mark.parametrize(
+    "in_framework",
+    [False, pytest.param(True, marks=pytest.mark.xfail(reason="ops/core has two circles"))],
+)
+def test_no_circle_of_includes(in_framework):
+    # x.h and x.cpp are one module.
+    uses = {}
+    for source, header in includes('"'):
+        module, used = (path.rpartition(".")[0] for path in (source, header))
+        if source.startswith("torch/ops/core/") == in_framework:
+            uses.setdefault(module, set()).update({used} - {module})
+    graphlib.TopologicalSorter(uses).prepare()  # Raises CycleError, which names the circle.
 
 
 def test_no_operator_takes_a_pointer_that_would_end_packing():
