@@ -4,10 +4,12 @@
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/SDPBackend.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_permuted.h>
+#include <torch/library.h>
 
 #include <algorithm>
 #include <array>
@@ -16,11 +18,11 @@
 
 #include "torch/device/hazards/hazards.h"
 #include "torch/device/hazards/stream_order.h"
-#include "torch/device/memory/output_data.h"
+#include "torch/device/memory/temporaries.h"
 #include "torch/device/runtime/generator.h"
-#include "torch/ops/attention/arguments.h"
 #include "torch/ops/attention/problem.h"
 #include "torch/ops/core/kernel_call.h"
+#include "torch/ops/core/shapes.h"
 
 namespace foothill::npu::attention::sdpa {
 namespace {
@@ -28,21 +30,21 @@ namespace {
 bool known(const c10::SymBool& condition) { return condition.guard_or_false(__FILE__, __LINE__); }
 
 /// Whether the kernel can take these arguments. PyTorch's paths take, or refuse, all others.
-bool is_supported(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                  const at::Tensor& mask, double dropout, bool groups) {
+bool is_supported(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
+                  double dropout, bool groups) {
   const c10::ScalarType dtype = query.scalar_type();
   // The operator has no rule for vmap, which may lie under any of torch.func's wrappers.
   constexpr c10::DispatchKeySet kTransforms(
       {c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
-  const auto is_plain = [&](const at::Tensor& tensor) {
+  const auto is_plain = [&](const Tensor& tensor) {
     return !tensor.key_set().has_any(kTransforms) && !tensor.is_nested() &&
            tensor.layout() == at::kStrided && tensor.device() == query.device() &&
            known(tensor.sym_numel().sym_gt(0));
   };
-  for (const at::Tensor* tensor : {&query, &key, &value}) {
+  for (const Tensor* tensor : {&query, &key, &value}) {
     if (!is_plain(*tensor) || tensor->dim() != 4 || tensor->scalar_type() != dtype) return false;
   }
-  const auto agree = [](const at::Tensor& a, const at::Tensor& b, std::int64_t axis) {
+  const auto agree = [](const Tensor& a, const Tensor& b, std::int64_t axis) {
     return known(a.sym_size(axis).sym_eq(b.sym_size(axis)));
   };
   const bool keeps_some = dropout >= 0 && dropout < 1;
@@ -65,14 +67,14 @@ bool is_supported(const at::Tensor& query, const at::Tensor& key, const at::Tens
 
 /// In float32, PyTorch's flash kernel is the faster one if both sequences are this short. A
 /// symbolic length counts as long, so that it needs no guard.
-bool is_short(const at::Tensor& tensor) {
+bool is_short(const Tensor& tensor) {
   constexpr std::int64_t kLong = 64;
   return tensor.sym_size(2).maybe_as_int().value_or(kLong) < kLong;
 }
 
 /// Upstream gives a boolean mask to npu_fusion_attention, which broadcasts over fewer axes.
-void check_mask_shape(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask) {
-  constexpr std::int64_t kMostWidth = 512;
+void check_mask_shape(const Tensor& query, const Tensor& key, const Tensor& mask) {
+  constexpr std::int64_t kMaxWidth = 512;
   const auto is_one = [&](std::int64_t axis) { return known(mask.sym_size(axis).sym_eq(1)); };
   if (mask.scalar_type() != at::kBool) return;
   const bool is_whole = known(mask.sym_size(-2).sym_eq(query.sym_size(2))) &&
@@ -82,7 +84,7 @@ void check_mask_shape(const at::Tensor& query, const at::Tensor& key, const at::
     return;
   }
   // With these widths, upstream takes PyTorch's own path.
-  if (known(query.sym_size(3).sym_gt(kMostWidth)) ||
+  if (known(query.sym_size(3).sym_gt(kMaxWidth)) ||
       (query.scalar_type() == at::kFloat && known((query.sym_size(3) % 4).sym_ne(0)))) {
     return;
   }
@@ -92,8 +94,8 @@ void check_mask_shape(const at::Tensor& query, const at::Tensor& key, const at::
           "Expand attn_mask to [batch, 1, queries, keys]."});
 }
 
-std::int64_t choose_backend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                            const std::optional<at::Tensor>& mask, double dropout, bool is_causal,
+std::int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor& value,
+                            const std::optional<Tensor>& mask, double dropout, bool is_causal,
                             std::optional<double> scale, bool groups) {
   const auto on_cpu = [&] {
     return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, is_causal, scale,
@@ -103,8 +105,8 @@ std::int64_t choose_backend(const at::Tensor& query, const at::Tensor& key, cons
   // Programs ask for a fused kernel by any of these names.
   const bool enabled = context.userEnabledOverrideableSDP() || context.userEnabledFlashSDP() ||
                        context.userEnabledMemEfficientSDP();
-  if (!is_supported(query, key, value, or_undefined(mask), dropout, groups)) return on_cpu();
-  if (or_undefined(mask).defined()) check_mask_shape(query, key, *mask);
+  if (!is_supported(query, key, value, mask.value_or(Tensor()), dropout, groups)) return on_cpu();
+  if (mask && mask->defined()) check_mask_shape(query, key, *mask);
   if (!enabled) return on_cpu();
   // Asking the CPU's hook throws if it has neither of its kernels to offer.
   constexpr auto kFlash = static_cast<std::int64_t>(at::SDPBackend::flash_attention);
@@ -116,28 +118,29 @@ std::int64_t choose_backend(const at::Tensor& query, const at::Tensor& key, cons
 }
 
 /// A mask with four dimensions and a column for every key.
-at::Tensor full_rows(at::Tensor mask, std::int64_t keys) {
+Tensor full_rows(Tensor mask, std::int64_t keys) {
   while (mask.dim() < 4) mask = mask.unsqueeze(0);
   return mask.expand({-1, -1, -1, keys});
 }
 
-Problem problem_of(const Call& check, const Arguments& arguments) {
-  const at::Tensor& query = arguments["query"].tensor();
-  const at::Tensor& key = arguments.required("key");
-  const at::Tensor& value = arguments.required("value");
-  const at::Tensor& bias = arguments["attn_bias"].tensor();
-  const double dropout = arguments["dropout_p"].real();
-  check_order(check.op(), key);
-  check_order(check.op(), value);
-  check.require(
+/// The backward schema does not call it optional, but autograd passes None.
+Tensor bias_of(const Call& call) {
+  return call.given("attn_bias") ? call.tensor("attn_bias", kFloats) : Tensor();
+}
+
+Problem problem_of(const Call& call) {
+  const Tensor query = call.tensor("query");
+  const Tensor key = call.tensor("key");
+  const Tensor value = call.tensor("value");
+  const Tensor bias = bias_of(call);
+  const double dropout = call.real("dropout_p");
+  call.require(
       is_supported(query, key, value, bias, dropout, true),
       "these arguments need another backend. Call scaled_dot_product_attention, which picks one");
-  check.check_tensor("attn_bias", bias, {at::kHalf, at::kBFloat16, at::kFloat});
-  const Argument scale = arguments["scale"];
-  Problem problem(extents_of(check, "query", query, "BNSD", query.size(1)),
-                  extents_of(check, "value", value, "BNSD", value.size(1)), query.scalar_type(),
-                  scale ? scale.real() : 1 / std::sqrt(static_cast<double>(query.size(3))));
-  const Band band = arguments["is_causal"].flag() ? Band{.end = 1} : Band{};
+  Problem problem(extents_of(call, "query", query, "BNSD", query.size(1)),
+                  extents_of(call, "value", value, "BNSD", value.size(1)), query.scalar_type(),
+                  call.given("scale") ? call.real("scale") : 1 / std::sqrt(query.size(3)));
+  const Band band = call.flag("is_causal") ? Band{.end = 1} : Band{};
   for (std::int64_t i = 0; i < query.size(0); ++i)
     problem.add_item({0, query.size(2)}, {0, key.size(2)}, band);
   problem.query = Grid(query, "BNSD");
@@ -154,24 +157,22 @@ Problem problem_of(const Call& check, const Arguments& arguments) {
 /// A result must have the strides that PyTorch's Meta kernel gives it, and the kernel dense rows.
 class Output {
  public:
-  explicit Output(at::Tensor result)
+  Output(const Call& call, Tensor result)
       : result_(std::move(result)),
-        written_(result_.stride(-1) == 1
-                     ? result_
-                     : new_output(result_.sym_sizes(), result_.scalar_type(), result_)) {}
+        written_(result_.stride(-1) == 1 ? result_ : call.empty_like(result_)) {}
 
   Grid grid() const { return {written_, "BNSD"}; }
-  at::Tensor finish() const {
+  Tensor finish() const {
     note_write(result_);
     return written_.is_same(result_) ? result_ : result_.copy_(written_);
   }
 
  private:
-  at::Tensor result_;
-  at::Tensor written_;
+  Tensor result_;
+  Tensor written_;
 };
 
-at::Tensor empty_like_query(const at::Tensor& query, std::int64_t width) {
+Tensor empty_like_query(const Tensor& query, std::int64_t width) {
   if (width == query.size(3)) return at::empty_like(query);
   std::array<std::int64_t, 4> order{0, 1, 2, 3};
   std::ranges::stable_sort(order, std::greater{},
@@ -180,87 +181,96 @@ at::Tensor empty_like_query(const at::Tensor& query, std::int64_t width) {
                             query.options());
 }
 
-at::Tensor scalar_on_device(std::uint64_t value, const at::Tensor& like) {
-  at::Tensor tensor = new_output({}, at::kLong, like);
+Tensor scalar_on_device(const Call& call, std::uint64_t value) {
+  Tensor tensor = call.empty({}, at::kLong);
   *output_data<std::int64_t>(tensor) = static_cast<std::int64_t>(value);
   return tensor;
 }
 
-Results forward(const Arguments& arguments) {
-  const at::Tensor& query = arguments["query"].tensor();
-  const Call check(arguments.op(), "query", query);
-  check.implemented(!arguments["return_debug_mask"].flag(), "return_debug_mask");
-  Problem problem = problem_of(check, arguments);
+Results forward(const Call& call) {
+  call.implemented(!call.flag("return_debug_mask"), "return_debug_mask");
+  Problem problem = problem_of(call);
+  const Tensor query = call.tensor("query");
   Dropout& dropout = problem.attention.dropout;
   if (dropout.keep < 1) {
     const RandomStream stream = next_stream(std::nullopt, query.device());
     dropout.seed = stream.seed;
     dropout.offset = stream.offset;
   }
-  const Output out(empty_like_query(query, problem.attention.value_width));
-  const at::Tensor max = new_output(query.sym_sizes().slice(0, 3), at::kFloat, query);
-  const at::Tensor sum = new_output(max.sym_sizes(), at::kFloat, query);
+  const Output out(call, empty_like_query(query, problem.attention.value_width));
+  const Tensor max = call.empty(query.sym_sizes().slice(0, 3), at::kFloat);
+  const Tensor sum = call.empty_like(max);
   problem.out = out.grid();
   problem.max = Grid(max, "BNS");
   problem.sum = Grid(sum, "BNS");
   problem.forward();
-  const at::Tensor none;
+  const Tensor none;
   return {out.finish(),
           into_log_sum_exp(max, sum),
           none,
           none,
           query.size(2),
           problem.items[0].keys.count,
-          scalar_on_device(dropout.seed, query),
-          scalar_on_device(dropout.offset, query),
+          scalar_on_device(call, dropout.seed),
+          scalar_on_device(call, dropout.offset),
           none};
 }
 
-Results backward(const Arguments& arguments) {
-  const at::Tensor& query = arguments["query"].tensor();
-  const Call check(arguments.op(), "query", query);
-  Problem problem = problem_of(check, arguments);
+Results backward(const Call& call) {
+  Problem problem = problem_of(call);
+  const Tensor query = call.tensor("query");
   Dropout& dropout = problem.attention.dropout;
   if (dropout.keep < 1) {
-    dropout.seed =
-        *arguments.required("philox_seed", check, at::kLong, {}).const_data_ptr<std::int64_t>();
-    dropout.offset =
-        *arguments.required("philox_offset", check, at::kLong, {}).const_data_ptr<std::int64_t>();
+    dropout.seed = *call.tensor("philox_seed", {at::kLong}, 0).const_data_ptr<std::int64_t>();
+    dropout.offset = *call.tensor("philox_offset", {at::kLong}, 0).const_data_ptr<std::int64_t>();
   }
-  const c10::SymDimVector sizes{query.size(0), query.size(1), query.size(2),
-                                problem.attention.value_width};
   // The weights are exp(score - logsumexp), so that can stand for the largest score, with a sum
   // of 1.
-  const at::Tensor& lse =
-      arguments.required("logsumexp", check, at::kFloat, query.sym_sizes().slice(0, 3));
+  const Tensor lse = call.shaped("logsumexp", {at::kFloat}, {query.sym_sizes().slice(0, 3)});
   problem.max = Grid(lse, "BNS");
   problem.sum = Grid(lse.ne(-std::numeric_limits<double>::infinity()).to(at::kFloat), "BNS");
-  problem.out = Grid(arguments.required("out", check, query.scalar_type(), sizes), "BNSD");
+  const Tensor out = call.shaped("out", {query.scalar_type()},
+                                 {replace_last(query, 1, {problem.attention.value_width})});
+  problem.out = Grid(out, "BNSD");
 
-  const at::Tensor& bias = arguments["attn_bias"].tensor();
-  at::Tensor bias_sums;
-  if (bias.defined() && arguments["grad_input_mask"].value.toListRef()[3].toBool()) {
-    bias_sums =
-        new_output(full_rows(bias, problem.items[0].keys.count).sym_sizes(), at::kFloat, query)
-            .zero_();
+  const Tensor bias = bias_of(call);
+  Tensor bias_sums;
+  if (bias.defined() && call["grad_input_mask"].toListRef()[3].toBool()) {
+    bias_sums = call.zeros(full_rows(bias, problem.items[0].keys.count).sym_sizes(), at::kFloat);
   }
-  const Output of_query(at::empty_like(query));
-  const Output of_key(at::empty_like(arguments.required("key")));
-  const Output of_value(at::empty_like(arguments.required("value")));
-  problem.backward({Grid(arguments.required("grad_out", check, query.scalar_type(), sizes), "BNSD"),
-                    of_query.grid(), of_key.grid(), of_value.grid(), Grid(bias_sums, "BNSD")},
+  const Output of_query(call, at::empty_like(query));
+  const Output of_key(call, at::empty_like(call.tensor("key")));
+  const Output of_value(call, at::empty_like(call.tensor("value")));
+  problem.backward({Grid(call.like("grad_out", out), "BNSD"), of_query.grid(), of_key.grid(),
+                    of_value.grid(), Grid(bias_sums, "BNSD")},
                    query);
-  const at::Tensor of_bias = bias_sums.defined()
-                                 ? at::empty_like(bias).copy_(at::sum_to(bias_sums, bias.sizes()))
-                                 : at::Tensor();
+  const Tensor of_bias = bias_sums.defined()
+                             ? at::empty_like(bias).copy_(at::sum_to(bias_sums, bias.sizes()))
+                             : Tensor();
   return {of_query.finish(), of_key.finish(), of_value.finish(), of_bias};
+}
+
+/// PyTorch defines these operators, with their Meta kernels and their derivative.
+template <Results (*kRun)(const Call&)>
+void run_boxed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  static const Signature signature(op.schema(), bare_name(op.schema()));
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  const Call call(signature, arguments);
+  call.require_npu();
+  check_order(call.op(), arguments);
+  const at::AutoDispatchBelowADInplaceOrView below;  // So that call.empty() skips the dispatcher.
+  const Results results = with_temporaries(op.schema(), arguments, [&] { return kRun(call); });
+  torch::jit::drop(*stack, arguments.size());
+  stack->insert(stack->end(), results.begin(), results.end());
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
-  m.impl("_scaled_dot_product_fused_attention_overrideable", boxed<forward>());
-  m.impl("_scaled_dot_product_fused_attention_overrideable_backward", boxed<backward>());
+  m.impl("_scaled_dot_product_fused_attention_overrideable",
+         torch::CppFunction::makeFromBoxedFunction<run_boxed<forward>>());
+  m.impl("_scaled_dot_product_fused_attention_overrideable_backward",
+         torch::CppFunction::makeFromBoxedFunction<run_boxed<backward>>());
 }
 
 }  // namespace foothill::npu::attention::sdpa

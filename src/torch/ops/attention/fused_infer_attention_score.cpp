@@ -1,63 +1,135 @@
-// The inference operators. npu_prompt_flash_attention, npu_incre_flash_attention and
-// npu_fused_infer_attention_score_v2 are npu_fused_infer_attention_score under other names.
+// Attention for inference. npu_prompt_flash_attention, npu_incre_flash_attention and the second
+// version are npu_fused_infer_attention_score under other names.
 
-#include "torch/ops/attention/inference_call.h"
-#include "torch/ops/attention/problem.h"
-#include "torch/ops/core/call.h"
-#include "torch/ops/core/catalogue.h"
+#include <ATen/ops/cat.h>
+
+#include <algorithm>
+
+#include "torch/ops/attention/inference.h"
+#include "torch/ops/core/kernel_call.h"
+#include "torch/ops/core/operator.h"
+#include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu::attention::inference {
 namespace {
 
-/// How many of kLayouts the older operators take.
-constexpr std::size_t kIncreLayouts = 3;
-constexpr std::size_t kPromptLayouts = 6;
-
-std::int64_t checked_mode(const Call& check, std::int64_t mode) {
-  check.require(mode >= 0 && mode <= kBandFromEnd, "sparse_mode must be 0 to 4, but got ", mode);
-  return mode;
+Grid cache_grid(const Inference& in, const char* name, const char* prefix = "") {
+  Tensor cache = in.call.tensor(name);
+  // Upstream's documents leave this unenforced, and yet it has failed on a chip.
+  if (in.interface == Interface::kFused && !cache.is_contiguous()) {
+    report_argument(in.call.op(),
+                    c10::str(name, " is not contiguous, which CANN refuses from 9.1 on"),
+                    "Call contiguous() on key, value and key_rope.");
+  }
+  cache = in.pages_in_use(cache);
+  if (cache.dim() == 5) cache = cache.transpose(2, 3).flatten(3);
+  if (in.call.given(prefix)) {
+    const auto axis = static_cast<std::int64_t>(in.layout.find('S'));
+    c10::DimVector sizes(cache.sizes());
+    sizes[axis] = in.shared_tokens;
+    const Tensor shared = in.call.tensor(prefix).slice(axis, 0, in.shared_tokens);
+    cache = at::cat({shared.expand(sizes), cache}, axis);
+  }
+  return {cache, in.cache_layout(name, cache), in.values.heads};
 }
 
-Results fused_infer(const Arguments& arguments) {
-  const Operands in(arguments, kLayouts.size());
-  return infer(in, arguments, checked_mode(in.check, arguments["sparse_mode"].integer()));
+void add_operands(Inference& in) {
+  Problem& problem = in.problem;
+  problem.query = Grid(in.query, in.layout, in.queries.heads);
+  problem.key = cache_grid(in, "key", "key_shared_prefix");
+  problem.value = cache_grid(in, "value", "value_shared_prefix");
+  const c10::ScalarType dtype = in.value.scalar_type();
+  problem.attention.cache_dtype = dtype == at::kInt ? DType::kInt4 : kernel_dtype(dtype);
+  if (!in.call.given("query_rope")) return;
+  problem.query_rope = Grid(in.call.tensor("query_rope"), in.layout, in.queries.heads);
+  problem.key_rope = cache_grid(in, "key_rope");
+  problem.attention.rope_width = kRopeWidth;
 }
 
-Results fused_infer_v2(const Arguments& arguments) {
-  if (arguments["sparse_mode"].integer() != kTree) return fused_infer(arguments);
-  return infer(Operands(arguments, kLayouts.size()), arguments, kTree);
+void quantize(const Operands& in, const Tensor& from, const Tensor& to) {
+  const auto broadcast = [&](const char* name) {
+    const Tensor factor = in.call.tensor(name);
+    const Extents channels{1, in.queries.heads, 1, in.values.width};
+    return factor.numel() == 1 ? factor.reshape({1})
+                               : factor.reshape_symint(sizes_of(channels, in.out_layout));
+  };
+  from.mul_(broadcast(in.out_scale));
+  if (in.call.given(in.out_offset)) from.add_(broadcast(in.out_offset));
+  to.copy_(to_int8(from));
 }
 
-Results infer_output(const Arguments& arguments) {
-  return Operands(arguments, kLayouts.size()).new_results();
+void attend(Inference& in, const Tensor& result, const Tensor& lse) {
+  const Call& call = in.call;
+  Problem& problem = in.problem;
+  add_operands(in);
+  Tensor sinks;
+  if (call.given("learnable_sink")) {
+    sinks = call.tensor("learnable_sink").to(at::kFloat).contiguous();
+    problem.attention.sinks = sinks.const_data_ptr<float>();
+  }
+  const bool quantizes = result.scalar_type() == at::kChar;
+  const Tensor out = quantizes ? call.empty(result.sym_sizes(), at::kFloat) : result;
+  problem.out = Grid(out, in.out_layout, in.queries.heads);
+  problem.attention.out_dtype = kernel_dtype(out.scalar_type());
+  // The kernel does not write the rows that belong to no sequence.
+  const auto is_short = [&](const Item& item) { return item.queries.count < in.queries.tokens; };
+  if (!in.packed() && std::ranges::any_of(problem.items, is_short)) out.zero_();
+  const Tensor sum = in.wants_lse ? call.empty_like(lse) : Tensor();
+  if (in.wants_lse) {
+    problem.max = Grid(lse.zero_(), in.lse_layout());
+    problem.sum = Grid(sum.zero_(), in.lse_layout());
+  }
+  problem.forward();
+  if (in.wants_lse) into_log_sum_exp(lse, sum);
+  if (quantizes) quantize(in, out, result);
 }
 
-/// The two older operators, which return one tensor in the shape of the query.
-Results infer_as_before(const Operands& in, const Arguments& arguments, std::int64_t mode) {
-  TORCH_CHECK(!is_chip(Generation::k950), "Interface ", in.check.op(),
-              " is no longer supported on Ascend950.");
-  in.check.require(in.packed() || in.values.width == in.queries.width, "the heads of ",
-                   "query and value must have one width, but got ", in.queries.width, " and ",
-                   in.values.width);
-  return {infer(in, arguments, mode).front()};
+/// Gives the output and its log-sum-exp. `mode` is a checked SparseMode.
+Results infer(const Operands& operands, std::int64_t mode) {
+  const Call& call = operands.call;
+  check_operands(operands);
+  const double scale = call.real(call.spelling({"scale", "scale_value", "softmax_scale"}));
+  if (TORCH_GUARD_OR_FALSE(operands.query.sym_numel().sym_eq(0))) return operands.new_results();
+  Inference in{operands, {operands.queries, operands.values, operands.query.scalar_type(), scale}};
+  add_sequences(in);
+  add_antiquant(in);
+  add_masks(in, mode);
+  Results results = in.new_results();
+  if (call.has_values()) attend(in, results[0].toTensor(), results[1].toTensor());
+  return results;
 }
 
-Results prompt(const Arguments& arguments) {
-  const Operands in(arguments, kPromptLayouts);
+Results fused_infer(const Call& call) {
+  return infer({call, Interface::kFused}, call.integer("sparse_mode", kMaskInBand, kBandFromEnd));
+}
+
+Results fused_infer_v2(const Call& call) {
+  return infer({call, Interface::kFused}, call.mode("sparse_mode", {0, 1, 2, 3, 4, kTree}));
+}
+
+Results infer_output(const Call& call) { return Operands(call, Interface::kFused).new_results(); }
+
+/// The two older operators return one tensor, in the shape of the query.
+Results output_alone(const Operands& in, std::int64_t mode) {
+  in.call.require(in.packed() || in.values.width == in.queries.width,
+                  "the heads of query and value must have one width, but got ", in.queries.width,
+                  " and ", in.values.width);
+  return {infer(in, mode).front()};
+}
+
+Results prompt(const Call& call) {
   // Modes 10 to 14 are 0 to 4 in high precision.
-  const std::int64_t mode = arguments["sparse_mode"].integer();
-  return infer_as_before(in, arguments,
-                         checked_mode(in.check, mode >= 10 && mode <= 14 ? mode - 10 : mode));
+  const std::int64_t mode = call.mode("sparse_mode", {0, 1, 2, 3, 4, 10, 11, 12, 13, 14});
+  return output_alone({call, Interface::kPrompt}, mode % 10);
 }
 
-Results incre(const Arguments& arguments) {
-  const Operands in(arguments, kIncreLayouts);
-  in.check.require(in.queries.tokens == 1, "query must have one token, but got ",
-                   in.queries.tokens);
-  return infer_as_before(in, arguments, kMaskInBand);
+Results incre(const Call& call) {
+  const Operands in(call, Interface::kIncre);
+  call.require(in.queries.tokens == 1, "query must have one token, but got ", in.queries.tokens);
+  return output_alone(in, kMaskInBand);
 }
 
-constexpr const char* kFusedArguments =
+const std::string kFusedArguments =
     "(Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None, "
     "Tensor? atten_mask=None, SymInt[]? actual_seq_lengths=None, "
     "SymInt[]? actual_seq_lengths_kv=None, Tensor? dequant_scale1=None, "
@@ -73,9 +145,9 @@ constexpr const char* kFusedArguments =
     "float scale=1.0, int pre_tokens=2147483647, int next_tokens=2147483647, "
     "str input_layout=\"BSH\", int num_key_value_heads=0, int sparse_mode=0, "
     "int inner_precise=0, int block_size=0, int antiquant_mode=0, int key_antiquant_mode=0, "
-    "int value_antiquant_mode=0, bool softmax_lse_flag=False";
+    "int value_antiquant_mode=0, bool softmax_lse_flag=False) -> (Tensor, Tensor)";
 
-constexpr const char* kFusedV2Arguments =
+const std::string kFusedV2Arguments =
     "(Tensor query, Tensor key, Tensor value, *, Tensor? query_rope=None, "
     "Tensor? key_rope=None, Tensor? pse_shift=None, Tensor? atten_mask=None, "
     "SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None, "
@@ -93,77 +165,76 @@ constexpr const char* kFusedV2Arguments =
     "int? key_shared_prefix_dtype=None, int? value_shared_prefix_dtype=None, "
     "int? dequant_scale_query_dtype=None, int? dequant_scale_key_dtype=None, "
     "int? dequant_scale_value_dtype=None, int? dequant_scale_key_rope_dtype=None, "
-    "int? out_dtype=None";
+    "int? out_dtype=None) -> (Tensor, Tensor)";
 
-template <Kernel kKernel>
-void define_forms(torch::Library& m, const char* name, const char* arguments) {
-  define(m, by_name<kKernel>(), {}, name, arguments, ") -> (Tensor, Tensor)");
-  define(m, by_name<into_out<kKernel>>(), {}, name, ".out", arguments,
-         ", Tensor? workspace=None, Tensor(a!)[] out) -> (Tensor, Tensor)");
-  define(m, by_name<empty_workspace>(), {}, "_", name, "_get_max_workspace", arguments,
-         ") -> Tensor");
-}
+constexpr const char* kOut = "Tensor? workspace=None, Tensor(a!)[] out";
 
-const Entries kEntries{
-    {.name = "npu::npu_prompt_flash_attention",
-     .lacks = "padding_mask, deq_scale1, quant_scale1, deq_scale2",
-     .limits = "an int8 query"},
-    {.name = "npu::npu_incre_flash_attention",
-     .lacks = "padding_mask, dequant_scale1, quant_scale1, dequant_scale2",
-     .limits = "an int8 query"},
-    {.name = "npu::npu_fused_infer_attention_score",
+const Operators kOperators{
+    {.schema = "npu_fused_infer_attention_score" + kFusedArguments,
+     .run = fused_infer,
+     .out = kOut,
+     .tuned = true,
      .lacks = "dequant_scale1, quant_scale1, dequant_scale2, key_rope_antiquant_scale",
-     .limits = "an int8 query; key_antiquant_mode and value_antiquant_mode 6"},
-    {.name = "npu::npu_fused_infer_attention_score_v2",
+     .limits = "an int8 query; key_antiquant_mode and value_antiquant_mode 6",
+     .notes = "`pse_shift` is added after scaling, as upstream's source asks of the chip. The sign "
+              "of a cache's offset, and rounding to even in an int8 output, follow upstream's "
+              "other quantised operators."},
+    {.schema = "npu_fused_infer_attention_score_v2" + kFusedV2Arguments,
+     .run = fused_infer_v2,
+     .out = kOut,
+     .tuned = true,
      .lacks = "dequant_scale_query, quant_scale_p, dequant_scale_key_rope, query_quant_mode, "
               "query_dtype, key_dtype, value_dtype, query_rope_dtype, key_rope_dtype, "
               "key_shared_prefix_dtype, value_shared_prefix_dtype, dequant_scale_query_dtype, "
               "dequant_scale_key_dtype, dequant_scale_value_dtype, dequant_scale_key_rope_dtype, "
               "out_dtype",
-     .limits = "an int8 query; key_quant_mode and value_quant_mode 6"},
-    {.name = "npu::_npu_fused_infer_attention_score_get_max_workspace", .tuned = false},
-    {.name = "npu::_npu_fused_infer_attention_score_infer_output", .tuned = false},
-    {.name = "npu::_npu_fused_infer_attention_score_v2_get_max_workspace", .tuned = false},
-    {.name = "npu::_npu_fused_infer_attention_score_v2_infer_output", .tuned = false},
+     .limits = "an int8 query; key_quant_mode and value_quant_mode 6",
+     .notes = "The meaning of a tree mask is inferred from its documented shapes."},
+    {.schema = "_npu_fused_infer_attention_score_infer_output(Tensor query, Tensor value, *, "
+               "str input_layout=\"BSH\", Tensor? quant_scale2=None, Tensor? block_table=None, "
+               "int num_heads=1, int num_key_value_heads=0, bool softmax_lse_flag=False, "
+               "Tensor? query_rope=None) -> (Tensor, Tensor)",
+     .run = infer_output,
+     .ignores = "query_rope"},
+    {.schema = "_npu_fused_infer_attention_score_v2_infer_output(Tensor query, Tensor value, *, "
+               "int? query_dtype=None, int? value_dtype=None, str input_layout=\"BSH\", "
+               "Tensor? quant_scale_out=None, Tensor? block_table=None, int num_query_heads=1, "
+               "int num_key_value_heads=0, bool return_softmax_lse=False, Tensor? query_rope=None, "
+               "int? out_dtype=None) -> (Tensor, Tensor)",
+     .run = infer_output,
+     .lacks = "query_dtype, value_dtype, out_dtype",
+     .ignores = "query_rope"},
+    {.schema =
+         "npu_prompt_flash_attention(Tensor query, Tensor key, Tensor value, *, "
+         "Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? pse_shift=None, "
+         "int[]? actual_seq_lengths=None, Tensor? deq_scale1=None, Tensor? quant_scale1=None, "
+         "Tensor? deq_scale2=None, Tensor? quant_scale2=None, Tensor? quant_offset2=None, "
+         "int num_heads=1, float scale_value=1.0, int pre_tokens=2147483647, int next_tokens=0, "
+         "str input_layout=\"BSH\", int num_key_value_heads=0, int[]? actual_seq_lengths_kv=None, "
+         "int sparse_mode=0) -> Tensor",
+     .run = prompt,
+     .chips = Chips::kBefore950,
+     .tuned = true,
+     .lacks = "padding_mask, deq_scale1, quant_scale1, deq_scale2",
+     .limits = "an int8 query",
+     .notes = "With one query, a `(B, Skv)` mask is read as `(Sq, Skv)`, so every sequence gets "
+              "its first row. A `(B, N, 1, Skv)` mask works here, but is not among the documented "
+              "shapes. Both are hazards."},
+    {.schema =
+         "npu_incre_flash_attention(Tensor query, Tensor key, Tensor value, *, "
+         "Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? pse_shift=None, "
+         "SymInt[]? actual_seq_lengths=None, Tensor? antiquant_scale=None, "
+         "Tensor? antiquant_offset=None, Tensor? block_table=None, Tensor? dequant_scale1=None, "
+         "Tensor? quant_scale1=None, Tensor? dequant_scale2=None, Tensor? quant_scale2=None, "
+         "Tensor? quant_offset2=None, Tensor? kv_padding_size=None, int num_heads=1, "
+         "float scale_value=1.0, str input_layout=\"BSH\", int num_key_value_heads=0, "
+         "int block_size=0, int inner_precise=1) -> Tensor",
+     .run = incre,
+     .chips = Chips::kBefore950,
+     .tuned = true,
+     .lacks = "padding_mask, dequant_scale1, quant_scale1, dequant_scale2",
+     .limits = "an int8 query"},
 };
 
 }  // namespace
-
-TORCH_LIBRARY_FRAGMENT(npu, m) {
-  define_forms<fused_infer>(m, "npu_fused_infer_attention_score", kFusedArguments);
-  define_forms<fused_infer_v2>(m, "npu_fused_infer_attention_score_v2", kFusedV2Arguments);
-  m.def(
-      "_npu_fused_infer_attention_score_infer_output(Tensor query, Tensor value, *, "
-      "str input_layout=\"BSH\", Tensor? quant_scale2=None, Tensor? block_table=None, "
-      "int num_heads=1, int num_key_value_heads=0, bool softmax_lse_flag=False, "
-      "Tensor? query_rope=None) -> (Tensor, Tensor)",
-      by_name<infer_output>());
-  m.def(
-      "_npu_fused_infer_attention_score_v2_infer_output(Tensor query, Tensor value, *, "
-      "int? query_dtype=None, int? value_dtype=None, str input_layout=\"BSH\", "
-      "Tensor? quant_scale_out=None, Tensor? block_table=None, int num_query_heads=1, "
-      "int num_key_value_heads=0, bool return_softmax_lse=False, Tensor? query_rope=None, "
-      "int? out_dtype=None) -> (Tensor, Tensor)",
-      by_name<infer_output>());
-  m.def(
-      "npu_prompt_flash_attention(Tensor query, Tensor key, Tensor value, *, "
-      "Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? pse_shift=None, "
-      "int[]? actual_seq_lengths=None, Tensor? deq_scale1=None, Tensor? quant_scale1=None, "
-      "Tensor? deq_scale2=None, Tensor? quant_scale2=None, Tensor? quant_offset2=None, "
-      "int num_heads=1, float scale_value=1.0, int pre_tokens=2147483647, int next_tokens=0, "
-      "str input_layout=\"BSH\", int num_key_value_heads=0, int[]? actual_seq_lengths_kv=None, "
-      "int sparse_mode=0) -> Tensor",
-      by_name<prompt>());
-  m.def(
-      "npu_incre_flash_attention(Tensor query, Tensor key, Tensor value, *, "
-      "Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? pse_shift=None, "
-      "SymInt[]? actual_seq_lengths=None, Tensor? antiquant_scale=None, "
-      "Tensor? antiquant_offset=None, Tensor? block_table=None, Tensor? dequant_scale1=None, "
-      "Tensor? quant_scale1=None, Tensor? dequant_scale2=None, Tensor? quant_scale2=None, "
-      "Tensor? quant_offset2=None, Tensor? kv_padding_size=None, int num_heads=1, "
-      "float scale_value=1.0, str input_layout=\"BSH\", int num_key_value_heads=0, "
-      "int block_size=0, int inner_precise=1) -> Tensor",
-      by_name<incre>());
-}
-
 }  // namespace foothill::npu::attention::inference

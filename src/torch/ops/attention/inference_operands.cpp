@@ -1,187 +1,153 @@
-#include "torch/ops/attention/inference_operands.h"
+// The shapes and dtypes of the inference operators' tensors.
 
 #include <algorithm>
+#include <array>
 
-#include "torch/ops/attention/problem.h"
-#include "torch/ops/core/kernel_call.h"
+#include "torch/ops/attention/inference.h"
 
 namespace foothill::npu::attention::inference {
 namespace {
 
-constexpr std::int64_t kMostHeads = 256;
-constexpr std::int64_t kMostGroup = 64;
-constexpr std::int64_t kMostWidth = 512;
-constexpr std::int64_t kMostPageSize = 1024;
+constexpr std::int64_t kMaxHeads = 256;
+constexpr std::int64_t kMaxGroup = 64;
+constexpr std::int64_t kMaxWidth = 512;
+constexpr std::int64_t kMaxBlockSize = 1024;
+
+/// An underscore parts the layout of the inputs from that of the output.
+constexpr std::array<std::string_view, 14> kLayouts{
+    "BSH",      "BSND",      "BNSD",     "BNSD_BSND", "TND",       "NSD",     "NTD",
+    "BSH_BNSD", "BSND_BNSD", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD", "NTD_TND"};
+
+c10::ArrayRef<std::string_view> layouts_of(Interface interface) {
+  if (interface == Interface::kFused) return kLayouts;
+  return {kLayouts.data(), interface == Interface::kIncre ? 3U : 6U};
+}
 
 /// Checks a tensor that has a row of `width` elements for each row of the value.
-void check_like_value(const Operands& in, const Argument& cache, c10::ScalarType dtype,
+void check_like_value(const Operands& in, const char* name, c10::ScalarType dtype,
                       std::int64_t width) {
-  const at::Tensor& tensor = cache.tensor();
-  in.check.check_needed(cache.name, tensor);
-  in.check.check_tensor(cache.name, tensor, {dtype});
-  const Extents extents = extents_of(in.check, cache.name, tensor,
-                                     in.cache_layout(cache.name, tensor), in.values.heads);
-  in.check.require(extents.batch == in.values.batch && extents.tokens == in.values.tokens &&
-                       extents.width == width,
-                   cache.name, " must have a row of ", width, " elements for each ",
-                   "row of value, but got shapes ", tensor.sym_sizes(), " and ",
-                   in.value.sym_sizes());
+  const Tensor cache = in.call.tensor(name, {dtype});
+  const Extents extents =
+      extents_of(in.call, name, cache, in.cache_layout(name, cache), in.values.heads);
+  in.call.require(extents.batch == in.values.batch && extents.tokens == in.values.tokens &&
+                      extents.width == width,
+                  name, " must have a row of ", width,
+                  " elements for each row of value, but got shapes ", cache.sym_sizes(), " and ",
+                  in.value.sym_sizes());
 }
 
-void check_cache(const Operands& in, const Arguments& arguments) {
-  const char* op = in.check.op();
+void check_cache(const Operands& in) {
+  const Call& call = in.call;
   const std::int64_t width = in.queries.width;
-  TORCH_CHECK(in.values.width >= 1 && in.values.width <= width && width <= kMostWidth, op,
-              ": a head of query must be at most ", kMostWidth, " wide, and one of value 1 to as ",
-              "wide as that, but got ", width, " and ", in.values.width);
-  check_like_value(in, arguments["key"], in.value.scalar_type(), width);
-  TORCH_CHECK(in.value.scalar_type() != at::kInt || (width % 64 == 0 && in.values.width % 64 == 0),
-              op, ": the heads of an int4 cache must be a multiple of 64 wide, but got ", width,
-              " and ", in.values.width);
+  call.require(in.values.width >= 1 && in.values.width <= width && width <= kMaxWidth,
+               "a head of query must be at most ", kMaxWidth,
+               " wide, and one of value 1 to as wide as that, but got ", width, " and ",
+               in.values.width);
+  check_like_value(in, "key", in.value.scalar_type(), width);
+  call.require(in.value.scalar_type() != at::kInt || (width % 64 == 0 && in.values.width % 64 == 0),
+               "the heads of an int4 cache must be a multiple of 64 wide, but got ", width, " and ",
+               in.values.width);
   if (!in.paged) {
-    TORCH_CHECK(in.values.batch == in.queries.batch, op, ": query and value must have one batch ",
-                "size, but got shapes ", in.query.sym_sizes(), " and ", in.value.sym_sizes());
-    return;
+    return call.require(in.values.batch == in.queries.batch,
+                        "query and value must have one batch size, but got shapes ",
+                        in.query.sym_sizes(), " and ", in.value.sym_sizes());
   }
-  in.check.check_tensor("block_table", arguments["block_table"].tensor(), {at::kInt});
-  in.check.check_rank("block_table", arguments["block_table"].tensor(), 2, 2);
-  const std::int64_t size = arguments["block_size"].integer();
+  call.tensor("block_table", {at::kInt}, 2);
+  const std::int64_t size = call.integer("block_size");
   const std::int64_t step = in.value.scalar_type() == at::kChar ? 32 : 16;
-  TORCH_CHECK(size > 0 && size <= kMostPageSize && size % step == 0, op, ": with a block_table, ",
-              "block_size must be a multiple of ", step, " up to ", kMostPageSize, ", but got ",
-              size);
-  TORCH_CHECK(in.values.tokens == size, op,
-              ": the blocks of key and value must hold block_size = ", size,
-              " tokens, but value has shape ", in.value.sym_sizes());
-  for (const char* name : {"query_padding_size", "kv_padding_size", "key_shared_prefix"}) {
-    TORCH_CHECK(!arguments[name], op, ": ", name, " cannot be used with a block_table");
-  }
+  call.require(size > 0 && size <= kMaxBlockSize && size % step == 0,
+               "with a block_table, block_size must be a multiple of ", step, " up to ",
+               kMaxBlockSize, ", but got ", size);
+  call.require(in.values.tokens == size,
+               "the blocks of key and value must hold block_size = ", size,
+               " tokens, but value has shape ", in.value.sym_sizes());
 }
 
-void check_rope(const Operands& in, const Arguments& arguments) {
-  const char* op = in.check.op();
-  const Argument rope = arguments["query_rope"];
-  check_both_or_neither(in.check, rope, arguments["key_rope"]);
-  if (!rope) {
-    TORCH_CHECK(in.queries.heads / in.values.heads <= kMostGroup, op, ": at most ", kMostGroup,
-                " query heads can share a key head, but got ", in.queries.heads / in.values.heads);
-    return;
+void check_rope(const Operands& in) {
+  const Call& call = in.call;
+  const auto& [batch, heads, tokens, width] = in.queries;
+  if (!are_given_together(call, "query_rope", "key_rope")) {
+    return call.require(heads / in.values.heads <= kMaxGroup, "at most ", kMaxGroup,
+                        " query heads can share a key head, but got ", heads / in.values.heads);
   }
-  TORCH_CHECK(in.queries.width == 128 || in.queries.width == 512, op,
-              ": beside query_rope, a head ", "of query must be 128 or 512 wide, but got ",
-              in.queries.width);
-  in.check.check_tensor(rope.name, rope.tensor(), {in.query.scalar_type()});
-  in.check.check_shape(
-      rope.name, rope.tensor(),
-      {sizes_of({in.queries.batch, in.queries.heads, in.queries.tokens, kRopeWidth}, in.layout)});
-  check_like_value(in, arguments["key_rope"], in.query.scalar_type(), kRopeWidth);
+  call.require(width == 128 || width == 512,
+               "beside query_rope, a head of query must be 128 or 512 wide, but got ", width);
+  call.shaped("query_rope", {in.query.scalar_type()},
+              {sizes_of({batch, heads, tokens, kRopeWidth}, in.layout)});
+  check_like_value(in, "key_rope", in.query.scalar_type(), kRopeWidth);
+}
+
+void check_out_quantization(const Operands& in) {
+  const Call& call = in.call;
+  if (call.given(in.out_offset)) are_given_together(call, in.out_offset, in.out_scale);
+  const Tensor scale = call.tensor(in.out_scale, {at::kFloat, at::kBFloat16});
+  if (!scale.defined()) return;
+  const std::int64_t channels = in.queries.heads * in.values.width;
+  call.require(scale.sym_numel() == 1 || scale.sym_numel() == channels, in.out_scale,
+               " must hold 1 or ", channels, " values, but got shape ", scale.sym_sizes());
+  call.like(in.out_offset, scale);
 }
 
 }  // namespace
 
-Operands::Operands(const Arguments& arguments, std::size_t layouts)
-    : query(arguments["query"].tensor()),
-      value(arguments.required("value")),
-      check(arguments.op(), "query", query),
-      out_scale(arguments.any_of({"quant_scale2", "quant_scale_out"})),
-      paged(arguments["block_table"]),
-      wants_lse(arguments.any_of({"softmax_lse_flag", "return_softmax_lse"}).flag()) {
-  const char* op = check.op();
-  arguments.refuse({"padding_mask",
-                    "deq_scale1",
-                    "dequant_scale1",
-                    "quant_scale1",
-                    "deq_scale2",
-                    "dequant_scale2",
-                    "dequant_scale_query",
-                    "quant_scale_p",
-                    "key_rope_antiquant_scale",
-                    "dequant_scale_key_rope",
-                    "query_dtype",
-                    "key_dtype",
-                    "value_dtype",
-                    "query_rope_dtype",
-                    "key_rope_dtype",
-                    "key_shared_prefix_dtype",
-                    "value_shared_prefix_dtype",
-                    "dequant_scale_query_dtype",
-                    "dequant_scale_key_dtype",
-                    "dequant_scale_value_dtype",
-                    "dequant_scale_key_rope_dtype",
-                    "out_dtype"});
-  TORCH_CHECK_NOT_IMPLEMENTED(query.scalar_type() != at::kChar, op,
-                              ": an int8 query is not implemented");
-  TORCH_CHECK_NOT_IMPLEMENTED(arguments["query_quant_mode"].integer() == 0, op,
-                              ": query_quant_mode is not implemented");
-  check.check_tensor("query", query, {at::kHalf, at::kBFloat16});
-  check.check_tensor("value", value, {query.scalar_type(), at::kChar, at::kInt});
+Operands::Operands(const Call& call, Interface interface)
+    : call(call),
+      interface(interface),
+      query(call.tensor("query")),
+      paged(call.given("block_table")),
+      wants_lse(call.flag("softmax_lse_flag") || call.flag("return_softmax_lse")),
+      out_scale(call.spelling({"quant_scale2", "quant_scale_out"})),
+      out_offset(call.spelling({"quant_offset2", "quant_offset_out"})) {
+  call.implemented(query.scalar_type() != at::kChar, "an int8 query");
+  call.check_tensor("query", query, kHalves);
+  value = call.tensor("value", {query.scalar_type(), at::kChar, at::kInt});
 
-  const std::string_view name = arguments["input_layout"].text();
-  const c10::ArrayRef<std::string_view> known(kLayouts.data(), layouts);
-  TORCH_CHECK(std::ranges::count(known, name) > 0, op, ": input_layout must be one of ", known,
-              ", but got ", name);
+  const std::string_view name = call.text("input_layout");
+  call.require(std::ranges::count(layouts_of(interface), name) > 0, "input_layout must be one of ",
+               layouts_of(interface), ", but got ", name);
   layout = name.substr(0, name.find('_'));
   out_layout = name.substr(name.find('_') + 1);
 
-  const Argument count = arguments.any_of({"num_heads", "num_query_heads"});
-  const std::int64_t heads = count.integer();
-  TORCH_CHECK(heads > 0 && heads <= kMostHeads, op, ": ", count.name, " should be greater than 0 ",
-              "and at most ", kMostHeads, ", but got ", heads);
-  const std::int64_t given = arguments["num_key_value_heads"].integer();
-  TORCH_CHECK(given == 0 || (given > 0 && heads % given == 0), op, ": num_key_value_heads must ",
-              "divide ", count.name, ", ", heads, ", but got ", given);
-  queries = extents_of(check, "query", query, layout, heads);
-  values =
-      extents_of(check, "value", value, cache_layout("value", value), given == 0 ? heads : given);
+  const char* of_heads = call.spelling({"num_heads", "num_query_heads"});
+  const std::int64_t heads = call.integer(of_heads);
+  call.require(heads > 0 && heads <= kMaxHeads, of_heads, " should be greater than 0 and at most ",
+               kMaxHeads, ", but got ", heads);
+  const std::int64_t key_heads = call.integer("num_key_value_heads");
+  call.require(key_heads == 0 || (key_heads > 0 && heads % key_heads == 0),
+               "num_key_value_heads must divide ", of_heads, ", ", heads, ", but got ", key_heads);
+  queries = extents_of(call, "query", query, layout, heads);
+  values = extents_of(call, "value", value, cache_layout("value", value),
+                      key_heads == 0 ? heads : key_heads);
 }
 
-std::string_view Operands::cache_layout(const char* argument, const at::Tensor& cache) const {
+std::string_view Operands::cache_layout(const char* name, const Tensor& cache) const {
   if (!paged) return layout;
-  check.check_rank(argument, cache, 3, 5);
+  call.check_rank(name, cache, 3, 5);
   return cache.dim() == 3 ? "PSH" : cache.dim() == 4 ? "PNSD" : "PNCSD";
 }
 
 Results Operands::new_results() const {
-  return {
-      new_output(out_sizes(), out_scale ? at::kChar : query.scalar_type(), query),
-      wants_lse ? new_output(lse_sizes(), at::kFloat, query) : new_output({0}, at::kFloat, query)};
+  const Extents rows{queries.batch, queries.heads, queries.tokens, 1};
+  return {call.empty(out_sizes(), call.given(out_scale) ? at::kChar : query.scalar_type()),
+          call.empty(wants_lse ? sizes_of(rows, lse_layout()) : c10::SymDimVector{0}, at::kFloat)};
 }
 
-void check_both_or_neither(const Call& check, const Argument& one, const Argument& other) {
-  check.require(bool(one) == bool(other), one.name, " and ", other.name,
-                " must be given together, but got only ", one ? one.name : other.name);
-}
-
-void check_options(const Operands& in, const Arguments& arguments) {
-  const Call& check = in.check;
-  check_cache(in, arguments);
-  check_rope(in, arguments);
-  const std::int64_t precision = arguments["inner_precise"].integer();
-  check.require(precision >= 0 && precision <= 3, "inner_precise must be 0 to 3, but got ",
-                precision);
-  check.check_tensor("atten_mask", arguments["atten_mask"].tensor(),
-                     {at::kBool, at::kChar, at::kByte});
-  check.check_tensor("pse_shift", arguments["pse_shift"].tensor(), {in.query.scalar_type()});
-  check.check_rank("pse_shift", arguments["pse_shift"].tensor(), 4, 4);
-  const at::Tensor& sink = arguments["learnable_sink"].tensor();
-  check.check_tensor("learnable_sink", sink, {at::kBFloat16, at::kHalf});
-  check.check_shape("learnable_sink", sink, {{in.queries.heads}});
-  check_both_or_neither(check, arguments["key_shared_prefix"], arguments["value_shared_prefix"]);
+void check_operands(const Operands& in) {
+  const Call& call = in.call;
+  check_cache(in);
+  check_rope(in);
+  check_out_quantization(in);
+  if (call.has("inner_precise")) call.integer("inner_precise", 0, 3);
+  call.tensor("atten_mask", {at::kBool, at::kChar, at::kByte});
+  call.tensor("pse_shift", {in.query.scalar_type()}, 4);
+  if (call.has("learnable_sink")) call.shaped("learnable_sink", kHalves, {{in.queries.heads}});
+  are_given_together(call, "key_shared_prefix", "value_shared_prefix");
   for (const char* name : {"query_padding_size", "kv_padding_size", "key_shared_prefix"}) {
-    check.require(!arguments[name] || (!in.packed() && !arguments["query_rope"]), name,
-                  " cannot be used with query_rope or a layout that has a T");
+    if (!call.given(name)) continue;
+    call.require(!in.paged, name, " cannot be used with a block_table");
+    call.require(!in.packed() && !call.given("query_rope"), name,
+                 " cannot be used with query_rope or a layout that has a T");
   }
-
-  const Argument offset = arguments.any_of({"quant_offset2", "quant_offset_out"});
-  if (offset) check_both_or_neither(check, offset, in.out_scale);
-  if (!in.out_scale) return;
-  const at::Tensor& scale = in.out_scale.tensor();
-  check.check_tensor(in.out_scale.name, scale, {at::kFloat, at::kBFloat16});
-  const std::int64_t channels = in.queries.heads * in.values.width;
-  check.require(scale.sym_numel() == 1 || scale.sym_numel() == channels, in.out_scale.name,
-                " must hold 1 or ", channels, " values, but got shape ", scale.sym_sizes());
-  check.check_tensor(offset.name, offset.tensor(), {scale.scalar_type()});
-  check.check_shape(offset.name, offset.tensor(), {scale.sym_sizes()});
 }
 
 }  // namespace foothill::npu::attention::inference

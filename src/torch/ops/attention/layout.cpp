@@ -4,13 +4,13 @@ namespace foothill::npu::attention {
 namespace layout {
 namespace {
 
-std::int64_t elements_per_word(const at::Tensor& tensor) {
+std::int64_t elements_per_word(const Tensor& tensor) {
   return tensor.scalar_type() == at::kInt ? 8 : 1;
 }
 
 /// A copy in which whatever was broadcast still is, but for the last axis.
-at::Tensor with_dense_rows(const at::Tensor& tensor) {
-  at::Tensor distinct = tensor;
+Tensor with_dense_rows(const Tensor& tensor) {
+  Tensor distinct = tensor;
   for (std::int64_t axis = 0; axis + 1 < tensor.dim(); ++axis) {
     if (tensor.stride(axis) == 0) distinct = distinct.slice(axis, 0, 1);
   }
@@ -20,10 +20,10 @@ at::Tensor with_dense_rows(const at::Tensor& tensor) {
 }  // namespace
 }  // namespace layout
 
-Extents extents_of(const Call& check, const char* argument, const at::Tensor& tensor,
+Extents extents_of(const Call& call, const char* argument, const Tensor& tensor,
                    std::string_view layout, std::int64_t heads) {
-  check.require(tensor.dim() == std::ssize(layout), "in the layout ", layout, ", ", argument,
-                " must have ", layout.size(), " dimensions, but got shape ", tensor.sym_sizes());
+  call.require(tensor.dim() == std::ssize(layout), "in the layout ", layout, ", ", argument,
+               " must have ", layout.size(), " dimensions, but got shape ", tensor.sym_sizes());
   Extents extents{.heads = heads, .width = layout::elements_per_word(tensor)};
   for (std::int64_t axis = 0; axis < tensor.dim(); ++axis) {
     const c10::SymInt size = tensor.sym_size(axis);
@@ -33,15 +33,15 @@ Extents extents_of(const Call& check, const char* argument, const at::Tensor& te
     } else if (letter == 'S' || letter == 'T') {
       extents.tokens = size;
     } else if (letter == 'N') {
-      check.require(size == heads, "in the layout ", layout, ", ", argument, " must have ", heads,
-                    " heads, but got shape ", tensor.sym_sizes());
+      call.require(size == heads, "in the layout ", layout, ", ", argument, " must have ", heads,
+                   " heads, but got shape ", tensor.sym_sizes());
     } else {
       extents.width *= size.guard_int(__FILE__, __LINE__);
     }
   }
   if (layout.ends_with('H')) {
-    check.require(extents.width % heads == 0, "the last dimension of ", argument,
-                  " must divide into ", heads, " heads, but got shape ", tensor.sym_sizes());
+    call.require(extents.width % heads == 0, "the last dimension of ", argument,
+                 " must divide into ", heads, " heads, but got shape ", tensor.sym_sizes());
     extents.width /= heads;
   }
   return extents;
@@ -59,8 +59,7 @@ c10::SymDimVector sizes_of(const Extents& extents, std::string_view layout) {
   return sizes;
 }
 
-Grid::Grid(const at::Tensor& tensor, std::string_view layout, std::int64_t heads)
-    : tensor_(tensor) {
+Grid::Grid(const Tensor& tensor, std::string_view layout, std::int64_t heads) : tensor_(tensor) {
   if (!tensor.defined()) return;
   const bool has_rows = layout.ends_with('D') || layout.ends_with('H');
   if (has_rows && tensor.size(-1) > 1 && tensor.stride(-1) != 1)

@@ -8,16 +8,16 @@
 
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <cstddef>
-#include <cstdint>
-#include <string_view>
-
 #include "kernels/attention/attention.h"
 #include "torch/ops/core/call.h"
 
 namespace foothill::npu::attention {
+
+/// False only if a condition on sizes surely fails. It adds no guard, so that one graph serves
+/// every length, and the call checks again when the graph runs.
+inline bool may_hold(const c10::SymBool& condition) {
+  return !TORCH_STATICALLY_KNOWN_TRUE(condition.sym_not());
+}
 
 struct Extents {
   c10::SymInt batch = 1;  ///< Or pages.
@@ -27,7 +27,7 @@ struct Extents {
 };
 
 /// Checks a tensor's rank, and that it has `heads` heads.
-Extents extents_of(const Call& check, const char* argument, const at::Tensor& tensor,
+Extents extents_of(const Call& call, const char* argument, const Tensor& tensor,
                    std::string_view layout, std::int64_t heads);
 
 c10::SymDimVector sizes_of(const Extents& extents, std::string_view layout);
@@ -38,7 +38,7 @@ class Grid {
  public:
   Grid() = default;
   /// Copies the tensor only if its rows are not dense. `heads` divides an H axis.
-  Grid(const at::Tensor& tensor, std::string_view layout, std::int64_t heads = 1);
+  Grid(const Tensor& tensor, std::string_view layout, std::int64_t heads = 1);
 
   /// Of a matrix whose diagonals are constant, the lower triangle, read from its last row.
   Grid from_last_row() const;
@@ -53,7 +53,7 @@ class Grid {
   }
 
  private:
-  at::Tensor tensor_;
+  Tensor tensor_;
   std::byte* data_ = nullptr;
   std::int64_t bits_ = 0;
   std::int64_t batch_stride_ = 0;

@@ -28,7 +28,7 @@ bool is_step(const Bits* row, std::int64_t stride, std::int64_t shown, std::int6
 
 /// Rows below the square are those of mode 6, whose right half is set.
 template <class Bits, Bits kValue>
-bool has_fixed_pattern(const at::Tensor& mask) {
+bool has_fixed_pattern(const Tensor& mask) {
   const auto* const data = static_cast<const Bits*>(mask.const_data_ptr());
   const std::int64_t side = mask.size(-1);
   for (std::int64_t i = 0; i < mask.size(-2); ++i) {
@@ -40,7 +40,7 @@ bool has_fixed_pattern(const at::Tensor& mask) {
   return true;
 }
 
-bool is_fixed_mask(const at::Tensor& mask) {
+bool is_fixed_mask(const Tensor& mask) {
   const auto scan = [&] {
     return mask.element_size() == 1 ? has_fixed_pattern<std::uint8_t, 0xff>(mask)
                                     : has_fixed_pattern<std::uint16_t, 0x7fff>(mask);
@@ -81,22 +81,23 @@ bool shows_beyond_band(const Sequence& sequence, std::int64_t heads) {
 }  // namespace
 }  // namespace masks
 
-bool is_causal_triangle(const at::Tensor& mask) {
+bool is_causal_triangle(const Tensor& mask) {
   return mask.size(-2) == mask.size(-1) && masks::is_fixed_mask(mask);
 }
 
-void check_compressed_mask(const Call& check, const at::Tensor& mask, std::int64_t mode) {
+void check_compressed_mask(const Call& call, const Tensor& mask, std::int64_t mode) {
   const std::int64_t side = kCompressedSide;
   const std::int64_t rows = mode == kCompressedPrefix ? side + side / 2 : side;
-  check.require(mask.dim() >= 2 && mask.dim() <= 4 && mask.sym_size(-2) == rows &&
-                    mask.sym_size(-1) == side && mask.sym_numel() == rows * side,
-                "sparse_mode ", mode, " needs the compressed atten_mask of shape [", rows, ", ",
-                side, "], whatever the lengths, but got ", mask.sym_sizes());
-  check.require(mask.is_meta() || masks::is_fixed_mask(mask), "sparse_mode ", mode,
-                " needs an atten_mask that is set above its diagonal and nowhere else, as ",
-                "torch.ones(2048, 2048).triu(1) is, ",
-                rows > side ? "and then in the right half of its last 1024 rows, " : "",
-                "but got another pattern");
+  call.require(mask.dim() >= 2 && mask.dim() <= 4 && may_hold(mask.sym_size(-2).sym_eq(rows)) &&
+                   may_hold(mask.sym_size(-1).sym_eq(side)) &&
+                   may_hold(mask.sym_numel().sym_eq(rows * side)),
+               "sparse_mode ", mode, " needs the compressed atten_mask of shape [", rows, ", ",
+               side, "], whatever the lengths, but got ", mask.sym_sizes());
+  call.require(!call.has_values() || masks::is_fixed_mask(mask), "sparse_mode ", mode,
+               " needs an atten_mask that is set above its diagonal and nowhere else, as ",
+               "torch.ones(2048, 2048).triu(1) is, ",
+               rows > side ? "and then in the right half of its last 1024 rows, " : "",
+               "but got another pattern");
 }
 
 void report_ignored_band(const char* op, const Problem& problem, std::int64_t mode, Window window,

@@ -2,8 +2,6 @@
 
 #pragma once
 
-#include <string_view>
-
 #include "torch/ops/attention/problem.h"
 
 namespace foothill::npu::attention {
@@ -12,10 +10,10 @@ inline constexpr std::int64_t kCompressedSide = 2048;
 
 /// Whether a square of bytes or 16-bit floats is 0 on and below its diagonal, and nowhere else.
 /// The answer is kept until something writes the mask.
-bool is_causal_triangle(const at::Tensor& mask);
+bool is_causal_triangle(const Tensor& mask);
 
 /// Checks the fixed triangle that stands for the mask in a mode that is all band.
-void check_compressed_mask(const Call& check, const at::Tensor& mask, std::int64_t mode);
+void check_compressed_mask(const Call& call, const Tensor& mask, std::int64_t mode);
 
 /// Reports a mode or a window that would hide a key, in a call in which the chip ignores both.
 void report_ignored_band(const char* op, const Problem& problem, std::int64_t mode, Window window,

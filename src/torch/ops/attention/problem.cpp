@@ -12,6 +12,8 @@ namespace foothill::npu::attention {
 namespace problem {
 namespace {
 
+std::int64_t bounded(std::int64_t limit) { return std::clamp(limit, -kUnbounded, kUnbounded); }
+
 Attention with_sequences(const Problem& problem) {
   Attention attention = problem.attention;
   attention.sequences = std::ssize(problem.items);
@@ -49,7 +51,24 @@ void add_bias_gradient(const Problem& problem, float* scores, const Grid& gradie
 }  // namespace
 }  // namespace problem
 
-std::vector<Span> packed_spans(const Call& check, const char* argument,
+bool are_given_together(const Call& call, const char* one, const char* other) {
+  const bool given = call.given(one);
+  call.require(given == call.given(other), one, " and ", other,
+               " must be given together, but got only ", given ? one : other);
+  return given;
+}
+
+bool is_concrete(const Call& call, std::initializer_list<const char*> names) {
+  const auto is_symbolic = [&](const char* name) {
+    if (!call.given(name)) return false;
+    const c10::IValue& value = call[name];
+    if (value.isList()) return std::ranges::any_of(value.toListRef(), &c10::IValue::isSymInt);
+    return std::ranges::any_of(value.toTensor().sym_sizes(), &c10::SymInt::is_symbolic);
+  };
+  return call.has_values() || std::ranges::none_of(names, is_symbolic);
+}
+
+std::vector<Span> packed_spans(const Call& call, const char* argument,
                                std::span<const std::int64_t> ends, std::int64_t tokens,
                                bool may_drop) {
   const c10::IntArrayRef all(ends.data(), ends.size());
@@ -57,30 +76,33 @@ std::vector<Span> packed_spans(const Call& check, const char* argument,
   std::vector<Span> spans;
   std::int64_t first = 0;
   for (const std::int64_t end : ends) {
-    check.require(end >= first, argument,
-                  " must hold cumulative lengths, which never fall, but got ", all);
+    call.require(end >= first, argument,
+                 " must hold cumulative lengths, which never fall, but got ", all);
     spans.push_back({first, end - first});
     first = end;
   }
-  check.require(ends.size() < all.size() ? first <= tokens : first == tokens, argument,
-                " must hold cumulative lengths that end at the number of tokens, ", tokens,
-                ", but got ", all);
+  call.require(ends.size() < all.size() ? first <= tokens : first == tokens, argument,
+               " must hold cumulative lengths that end at the number of tokens, ", tokens,
+               ", but got ", all);
   spans.resize(all.size(), {first, 0});
   return spans;
 }
 
-Band band_of(const Call& check, std::int64_t mode, Window window, Span queries, Span keys) {
+void check_window(const Call& call, Window window) {
+  call.require(problem::bounded(window.before) + problem::bounded(window.after) >= 0,
+               "the limits on previous and next tokens must leave a band between them, but got ",
+               window.before, " and ", window.after);
+}
+
+Band band_of(const Call& call, std::int64_t mode, Window window, Span queries, Span keys) {
+  using problem::bounded;
   if (mode == kMaskAlone) return {};
   const bool from_end = mode == kCausalFromEnd || mode == kBandFromEnd;
   const std::int64_t diagonal = from_end ? keys.count - queries.count : 0;
   if (mode == kCausalFromStart || mode == kCausalFromEnd) return {.end = diagonal + 1};
-  const auto bounded = [](std::int64_t n) { return std::clamp(n, -kUnbounded, kUnbounded); };
-  const std::int64_t before = bounded(window.before);
-  const std::int64_t after = bounded(window.after);
-  check.require(before + after >= 0, "the limits on previous and next tokens must ",
-                "leave a band between them, but got ", window.before, " and ", window.after);
-  const std::int64_t begin = diagonal - before;
-  const std::int64_t end = diagonal + after + 1;
+  check_window(call, window);
+  const std::int64_t begin = diagonal - bounded(window.before);
+  const std::int64_t end = diagonal + bounded(window.after) + 1;
   return {begin <= -queries.count ? -kUnbounded : bounded(begin),
           end >= keys.count ? kUnbounded : bounded(end)};
 }
@@ -145,10 +167,9 @@ void Problem::forward() const {
   attention_forward(problem::with_sequences(*this), kernel_context());
 }
 
-void Problem::backward(const Gradients& gradients, const at::Tensor& like) const {
+void Problem::backward(const Gradients& gradients, const Tensor& like) const {
   const bool of_bias = gradients.bias.rows<float>(0).data != nullptr;
-  const at::Tensor of_scores =
-      of_bias ? new_output({scores}, at::kFloat, like).zero_() : at::Tensor();
+  const Tensor of_scores = of_bias ? like.new_zeros({scores}, at::kFloat) : Tensor();
   float* const buffer = of_bias ? output_data<float>(of_scores) : nullptr;
   const auto of_item = [&](std::int64_t index) {
     const Item& item = items[index];

@@ -2,15 +2,13 @@
 
 #pragma once
 
-#include <cstdint>
 #include <span>
-#include <vector>
 
 #include "torch/ops/attention/layout.h"
 
 namespace foothill::npu::attention {
 
-/// The width of the part of an MLA head that rope turns.
+/// The width of the part of an MLA head that rope rotates.
 inline constexpr std::int64_t kRopeWidth = 64;
 /// Each softmax statistic is repeated to fill one of the chip's 32-byte blocks.
 inline constexpr std::int64_t kRepeats = 8;
@@ -21,9 +19,21 @@ struct Span {
   std::int64_t count = 0;
 };
 
+/// Whether both arguments are given. Throws if only one is.
+bool are_given_together(const Call& call, const char* one, const char* other);
+
+/// 0 for None.
+inline std::int64_t list_size(const Call& call, Name name) {
+  return call.given(name) ? std::ssize(call[name].toListRef()) : 0;
+}
+
+/// Whether no tensor among these arguments has a symbolic size, and no list a symbolic element.
+/// Reading those would tie a graph to one length, so the checks that need them wait until it runs.
+bool is_concrete(const Call& call, std::initializer_list<const char*> names);
+
 /// The spans that cumulative lengths stand for. They must cover `tokens`, unless `may_drop` lets
 /// trailing zeros leave the last items out.
-std::vector<Span> packed_spans(const Call& check, const char* argument,
+std::vector<Span> packed_spans(const Call& call, const char* argument,
                                std::span<const std::int64_t> ends, std::int64_t tokens,
                                bool may_drop);
 
@@ -54,8 +64,10 @@ struct Window {
   std::int64_t after = kUnbounded;
 };
 
+void check_window(const Call& call, Window window);
+
 /// The band of one of the modes 0 to 4.
-Band band_of(const Call& check, std::int64_t mode, Window window, Span queries, Span keys);
+Band band_of(const Call& call, std::int64_t mode, Window window, Span queries, Span keys);
 
 struct Item {
   Span queries;
@@ -88,7 +100,7 @@ struct Problem {
   Sequence sequence(std::int64_t index) const;
   void forward() const;
   /// `like` names the device of the memory that a gradient of the bias needs.
-  void backward(const Gradients& gradients, const at::Tensor& like) const;
+  void backward(const Gradients& gradients, const Tensor& like) const;
 
   Attention attention;  ///< All but its sequences.
   std::vector<Item> items;
@@ -105,7 +117,7 @@ struct Problem {
 };
 
 /// Overwrites both statistics, and returns the first: -infinity where a query saw nothing.
-inline at::Tensor into_log_sum_exp(const at::Tensor& max, const at::Tensor& sum) {
+inline Tensor into_log_sum_exp(const Tensor& max, const Tensor& sum) {
   return max.add_(sum.log_());
 }
 

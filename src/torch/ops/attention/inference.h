@@ -1,0 +1,61 @@
+// One call of an inference operator, on its way from the arguments to the kernel.
+
+#pragma once
+
+#include "torch/ops/attention/problem.h"
+
+namespace foothill::npu::attention::inference {
+
+enum class Interface : std::uint8_t { kIncre, kPrompt, kFused };
+
+/// The query and the value of a call, which decide the shapes of its results.
+struct Operands {
+  Operands(const Call& call, Interface interface);
+
+  bool packed() const { return layout.find('T') != std::string_view::npos; }
+  std::string_view cache_layout(const char* name, const Tensor& cache) const;
+  c10::SymDimVector out_sizes() const {
+    return sizes_of({queries.batch, queries.heads, queries.tokens, values.width}, out_layout);
+  }
+  std::string_view lse_layout() const { return packed() ? "TND" : "BNSD"; }
+  Results new_results() const;
+
+  const Call& call;
+  Interface interface;
+  Tensor query, value;
+  bool paged;
+  bool wants_lse;
+  std::string_view layout, out_layout;
+  Extents queries, values;
+  const char* out_scale;  ///< This operator's name for it.
+  const char* out_offset;
+};
+
+/// The checks that hold even for an empty query.
+void check_operands(const Operands& in);
+
+struct Inference : Operands {
+  Tensor pages_in_use(const Tensor& cache) const {
+    return gathered_pages.defined() ? cache.index_select(0, gathered_pages) : cache;
+  }
+
+  Problem problem;
+  bool has_one_query = !packed() && TORCH_GUARD_OR_FALSE(queries.tokens.sym_eq(1));
+  /// The chip runs its decode kernel, which the prompt operator never does.
+  bool decodes = has_one_query && interface != Interface::kPrompt;
+  bool knows_lengths = false;  ///< Otherwise `problem` has no items.
+  bool pads_left = false;
+  std::int64_t shared_tokens = 0;
+  c10::SymInt sequences = 0;
+  /// What a mask must cover, as far as the lengths are known.
+  c10::SymInt query_tokens = 0, key_tokens = 0;
+  Tensor gathered_pages = {};
+};
+
+// The steps, in their order. Each checks its arguments, and if the call has values gives them to
+// the problem.
+void add_sequences(Inference& in);
+void add_antiquant(Inference& in);
+void add_masks(Inference& in, std::int64_t mode);
+
+}  // namespace foothill::npu::attention::inference
