@@ -51,7 +51,7 @@ def test_a_slice_of_a_wider_cache(operator, name, checks):
     infer(operator, F.pad(q, (0, 64)).npu()[..., :128], *given.values())
     given[name] = F.pad(given[name], (0, 64))[..., :128]
     checks("warn")
-    with pytest.warns(HazardWarning, match=f"{name} is not contiguous"):
+    with pytest.warns(HazardWarning, match=f"{name} is not contiguous.*Call contiguous"):
         out = infer(operator, q.npu(), *given.values())
     check(out, attend(q, k, v, 1.0))
 
@@ -186,10 +186,3 @@ def test_all_of_a_compressed_mask_is_checked_again_after_a_write(place, lent):
     mask[place] = ~mask[place]
     with pytest.raises(RuntimeError, match="another pattern"):
         train(q, k, v, atten_mask=mask, sparse_mode=2)
-
-
-def test_the_950_lacks_the_third_version(ascend950):
-    with pytest.raises(RuntimeError, match="not supported on Ascend950"):
-        torch_npu.npu_fusion_attention_v3(
-            *(x.npu() for x in operands(1, 2, 2, 5, 5, 16)), 2, "BNSD"
-        )

@@ -1,5 +1,5 @@
 import itertools
-import re
+from functools import partial
 
 import pytest
 import samples
@@ -18,6 +18,7 @@ from attention_reference import (
     scores_of,
     triangle,
 )
+from refusals import OfValues, assert_refuses, refusals
 
 SCALE = 0.15
 FUSED, FUSED_V2 = (
@@ -499,11 +500,11 @@ def test_the_out_forms(wants_lse, operator):
     assert torch.equal(lse, expected[1]) if wants_lse else lse.item() == 1
     for wrong, message in [
         ([out], "out must hold 2 tensors"),
-        ([out[:1], lse], r"out\[0\] must have shape"),
-        ([out.float(), lse], r"out\[0\] must be float16"),
+        ([out[:1], lse], "out[0] must have shape"),
+        ([out.float(), lse], "out[0] must be float16"),
     ]:
-        with pytest.raises(RuntimeError, match=message):
-            operator.out(q, k, v, **options, out=wrong)
+        arguments = cache_of(k, query=q, value=v, out=wrong) | options
+        assert_refuses(f"npu.{operator.__name__}.out", arguments, message)
 
 
 def test_a_captured_call_takes_new_lengths():
@@ -542,6 +543,28 @@ def test_lengths_stay_symbolic_under_compile():
             )
 
 
+@pytest.mark.parametrize("layout", ["BNSD", "TND"])
+def test_one_graph_serves_masks_and_scales_of_every_length(layout):
+    def infer(q, k, v, mask, scales, queries, keys):
+        options = {"actual_seq_lengths": queries, "actual_seq_lengths_kv": keys}
+        for part in ("key", "value"):
+            options[f"{part}_antiquant_scale"] = scales
+            options[f"{part}_antiquant_mode"] = 1 if layout == "BNSD" else 0
+        return FUSED(q, k, v, atten_mask=mask, input_layout=layout, sparse_mode=1, **options)[0]
+
+    torch._dynamo.reset()
+    compiled = torch.compile(infer, backend="aot_eager", dynamic=True, fullgraph=True)
+    for m, n, spare, stance in [(3, 7, 2, "default"), (5, 20, 0, "fail_on_recompile")]:
+        q, k, v = (arrange(t, layout).npu() for t in operands(1, 1, 1, m, n, 16))
+        mask = (torch.rand(m + spare, n + spare) < 0.3).npu()
+        scales = torch.rand((1, n + spare) if layout == "BNSD" else 1).npu()
+        inputs = q, k.char(), v.char(), mask, scales, [m], [n]
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(compiled(*inputs), infer(*inputs))
+    with pytest.raises(RuntimeError, match="must cover 1 or 1 sequences of 5 queries and 20 keys"):
+        compiled(*inputs[:3], mask[:, :19].clone(), *inputs[4:])
+
+
 def zeros(*shape, dtype=FP16):
     return torch.zeros(shape, dtype=dtype)
 
@@ -575,12 +598,12 @@ def scaled(*shape, mode=0):
     return options
 
 
-def call_with(change):
+def arguments_with(change):
     call = cache_of(zeros(2, 2, 6, 32), query=zeros(2, 2, 4, 32), num_heads=2, input_layout="BNSD")
-    return FUSED(**on_npu(call | change))
+    return on_npu(call | change)
 
 
-@pytest.mark.parametrize(
+@refusals(
     ("change", "message"),
     [
         ({"query": zeros(2, 2, 4, 32).float()}, "query must be float16 or bfloat16"),
@@ -607,13 +630,13 @@ def call_with(change):
         ),
         (
             {"actual_seq_lengths": [4], "query_padding_size": torch.tensor([1])},
-            "must add up to at most 4",
+            OfValues("must add up to at most 4"),
         ),
         (tnd([2, 3], [2, 5]), "actual_seq_lengths must hold cumulative lengths"),
         (tnd([2, 5], [2, 6]), "actual_seq_lengths_kv must hold cumulative lengths"),
         (tnd([2, 5], [5]), "must have one size"),
         (tnd(None, [5]), "the layout TND needs actual_seq_lengths"),
-        ({"sparse_mode": 9}, "sparse_mode must be 0 to 4"),
+        ({"sparse_mode": 9}, "sparse_mode must be from 0 to 4"),
         ({"sparse_mode": 3}, "sparse_mode 3 needs an atten_mask"),
         ({"sparse_mode": 3, "atten_mask": zeros(4, 6).bool()}, "compressed atten_mask"),
         (
@@ -624,12 +647,13 @@ def call_with(change):
         ({"atten_mask": zeros(2, 2, 4, 6).bool()}, "atten_mask must have 1 heads"),
         ({"atten_mask": zeros(4, 6)}, "atten_mask must be bool, int8 or uint8"),
         ({"pse_shift": zeros(3, 2, 4, 6)}, "pse_shift must cover"),
-        ({"inner_precise": 4}, "inner_precise must be 0 to 3"),
+        ({"atten_mask": zeros(4, 6).bool(), "pre_tokens": 1, "next_tokens": -2}, "leave a band"),
+        ({"inner_precise": 4}, "inner_precise must be from 0 to 3"),
         (
             paged([[0, 3], [1, 1]]),
-            "block_table[0][1] must name one of the cache's 3 blocks, but got 3",
+            OfValues("block_table[0][1] must name one of the cache's 3 blocks, but got 3"),
         ),
-        (paged([[0, 1], [-1, 1]]), "block_table[1][0] must name"),
+        (paged([[0, 1], [-1, 1]]), OfValues("block_table[1][0] must name")),
         (paged([[0, 1]]), "a row for each of the 2 sequences"),
         (
             paged(actual_seq_lengths_kv=[33, 1]),
@@ -656,7 +680,7 @@ def call_with(change):
         (scaled(32), "must hold 1 value or 2 by 32"),
         (scaled(2, 5, mode=1), "key_antiquant_scale must have shape [2, 6] or [1, 2, 6]"),
         (scaled(2, 6, mode=4), "key_antiquant_mode 4 needs a block_table"),
-        (scaled(1, mode=7), "key_antiquant_mode must be 0 to 5"),
+        (scaled(1, mode=7), "key_antiquant_mode must be from 0 to 5"),
         ({"quant_scale2": zeros(32).float()}, "quant_scale2 must hold 1 or 64 values"),
         ({"quant_offset2": zeros(1).float()}, "must be given together"),
         (
@@ -666,36 +690,29 @@ def call_with(change):
     ],
 )
 def test_bad_input(change, message):
-    with pytest.raises(
-        RuntimeError, match=f"npu_fused_infer_attention_score: .*{re.escape(message)}"
-    ):
-        call_with(change)
+    assert_refuses(FUSED.__name__, arguments_with(change), message)
 
 
 @pytest.mark.parametrize(
     "name", ["dequant_scale1", "quant_scale1", "dequant_scale2", "key_rope_antiquant_scale"]
 )
 def test_what_is_not_implemented_is_named(name):
-    with pytest.raises(NotImplementedError, match=f"{name} is not implemented"):
-        call_with({name: torch.ones(1)})
+    arguments = arguments_with({name: torch.ones(1)})
+    assert_refuses(FUSED.__name__, arguments, f"{name} is not implemented", NotImplementedError)
 
 
-def test_the_limits_of_the_other_operators(run_python):
-    inputs = operands(1, 1, 1, 2, 4, 32, 16)
-    with pytest.raises(NotImplementedError, match="out_dtype"):
-        run(FUSED_V2, *inputs, out_dtype=torch.int8)
-    with pytest.raises(RuntimeError, match="query must have one token, but got 2"):
-        run(INCRE, *inputs)
-    with pytest.raises(RuntimeError, match="must have one width"):
-        run(PROMPT, *inputs)
-    code = """
-        import torch, torch_npu
-        torch_npu.npu_prompt_flash_attention(*[torch.ones(1, 2, 16).half().npu()] * 3)
-    """
-    assert (
-        "no longer supported on Ascend950"
-        in run_python(code, status=1, FOOTHILL_CHIP="Ascend950PR").stderr
-    )
+def test_the_limits_of_the_other_operators():
+    arguments = on_npu(cache_of(zeros(1, 4, 32), query=zeros(1, 2, 32), value=zeros(1, 4, 16)))
+    narrowed = arguments | {"out_dtype": torch.int8}
+    assert_refuses(FUSED_V2.__name__, narrowed, "out_dtype", NotImplementedError)
+    assert_refuses(INCRE.__name__, arguments, "query must have one token, but got 2")
+    assert_refuses(PROMPT.__name__, arguments, "must have one width")
+
+
+@each(PROMPT, INCRE)
+def test_the_950_lacks_the_older_operators(operator, ascend950):
+    arguments = on_npu(cache_of(zeros(1, 4, 32), query=zeros(1, 1, 32)))
+    assert_refuses(operator.__name__, arguments, "needs an Ascend 910B or 910_93")
 
 
 def inference(heads="num_heads", tokens=5, **kwargs):
@@ -706,20 +723,32 @@ def inference_output(heads):
     return samples.call(*samples.qkv()[::2], input_layout="BNSD", **{heads: 2})
 
 
+def with_caches(operator, sample):
+    """Block sizes and antiquant modes are read only beside their tensors."""
+    integers = cache_of(zeros(2, 2, 6, 16).char())
+    scales = {f"{part}_antiquant_scale": zeros(1) for part in ("key", "value")}
+    changes = [paged() | cache_of(zeros(3, 16, 32))]
+    changes += [integers | scales] if operator is not INCRE else []
+    changes += [integers | {"antiquant_scale": zeros(2)}] if operator is FUSED else []
+    spelled = [{SPELLINGS[operator].get(k, k): v for k, v in c.items()} for c in changes]
+    return samples.with_variants(sample, *(partial(on_npu, change) for change in spelled))
+
+
+def out_form(operator, sample):
+    into_out = partial(samples.into_out, operator.__name__, sample)
+    return samples.hiding("returns its out tensors", with_caches(operator, into_out))
+
+
 SAMPLES = {
     "npu.npu_prompt_flash_attention": inference,
-    "npu.npu_incre_flash_attention": lambda: inference(tokens=1),
-    "npu.npu_fused_infer_attention_score": inference,
-    "npu.npu_fused_infer_attention_score.out": samples.hiding(
-        "returns its out tensors",
-        lambda: samples.into_out("npu.npu_fused_infer_attention_score", inference),
+    "npu.npu_incre_flash_attention": with_caches(INCRE, lambda: inference(tokens=1)),
+    "npu.npu_fused_infer_attention_score": with_caches(FUSED, lambda: inference()),
+    "npu.npu_fused_infer_attention_score.out": out_form(FUSED, inference),
+    "npu.npu_fused_infer_attention_score_v2": with_caches(
+        FUSED_V2, lambda: inference("num_query_heads")
     ),
-    "npu.npu_fused_infer_attention_score_v2": lambda: inference("num_query_heads"),
-    "npu.npu_fused_infer_attention_score_v2.out": samples.hiding(
-        "returns its out tensors",
-        lambda: samples.into_out(
-            "npu.npu_fused_infer_attention_score_v2", lambda: inference("num_query_heads")
-        ),
+    "npu.npu_fused_infer_attention_score_v2.out": out_form(
+        FUSED_V2, lambda: inference("num_query_heads")
     ),
     "npu._npu_fused_infer_attention_score_get_max_workspace": inference,
     "npu._npu_fused_infer_attention_score_v2_get_max_workspace": lambda: inference(

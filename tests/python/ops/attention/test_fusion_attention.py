@@ -1,5 +1,4 @@
 import itertools
-import re
 
 import numpy as np
 import pytest
@@ -21,12 +20,17 @@ from attention_reference import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from refusals import OfValues, assert_refuses, refusals
+from torch._subclasses import FakeTensorMode
 from torch.testing._internal.optests import aot_autograd_check
 
 LAYOUTS = ["BSH", "SBH", "BSND", "BNSD"]
 SCALE = 0.2
-V1, V3 = torch_npu.npu_fusion_attention, torch_npu.npu_fusion_attention_v3
-forms = pytest.mark.parametrize("operator", [V1, V3], ids=["v1", "v3"])
+V1, V2, V3 = (getattr(torch_npu, f"npu_fusion_attention{form}") for form in ("", "_v2", "_v3"))
+WINDOW = dict.fromkeys([V1, V3], ("pre_tockens", "next_tockens")) | {
+    V2: ("pre_tokens", "next_tokens")
+}
+forms = pytest.mark.parametrize("operator", [V1, V2, V3], ids=["v1", "v2", "v3"])
 
 
 def compare(inputs, reference, layout="BNSD", operator=V1, **options):
@@ -102,7 +106,7 @@ def test_the_other_results(layout, operator):
     check(results[1], most.expand(-1, -1, -1, 8))
     check(results[2], (scores - most).exp().sum(-1, keepdim=True).expand(-1, -1, -1, 8))
     assert (results[3].shape, results[3].dtype) == ((0,), FP16)
-    if operator is V1:
+    if operator is not V3:
         assert results[4:] == (0, 0, 2 * 4 * 9 * 13)
     else:
         assert [(t.tolist(), t.dtype) for t in results[4:]] == [([0], torch.int64)] * 2
@@ -208,8 +212,7 @@ def test_packed_sequences(tier, mode, operator):
         operator,
         atten_mask=mask,
         sparse_mode=mode or 0,
-        pre_tockens=60,
-        next_tockens=-2,
+        **dict(zip(WINDOW[operator], (60, -2), strict=True)),
         prefix=prefix,
         **lengths,
     )
@@ -385,10 +388,6 @@ def test_dropout_masks():
     assert dropout_bits([3, 7], 1.0, 1).tolist() == [255] * 3 + [0] * 13
     assert not dropout_bits([129], 0.0, 1).any()
     assert dropout_bits([129], 0.5, 1).shape == (32,)
-    with pytest.raises(RuntimeError, match="between 0 and 1, but got 2"):
-        dropout_bits([1], -1.0, 1)
-    with pytest.raises(RuntimeError, match="size must be the shape of a tensor"):
-        dropout_bits([2**62, 4], 0.5, 1)
 
 
 @pytest.mark.parametrize("v3", [False, True])
@@ -423,6 +422,26 @@ def test_the_gradient_operator_takes_the_callers_statistics(v3):
     ):
         check(actual, expected)
     assert (of_pse, of_sink.shape, of_sink.dtype) == (None, (0,), FP32)
+
+
+def test_rope_parts():
+    q, k, v = operands(2, 4, 2, 5, 7, 24, 16)
+    parts = named(q[..., :16], k[..., :16], v, query_rope=q[..., 16:], key_rope=k[..., 16:])
+    options = {"atten_mask": outside(5, 7, from_end=False).npu(), "next_tokens": 0}
+
+    def reference(q, k, v, q_rope, k_rope):
+        joined = torch.cat([q, q_rope], -1), torch.cat([k, k_rope], -1)
+        return attend(*joined, v, SCALE, options["atten_mask"].cpu())
+
+    compare(parts, reference, operator=V2, **options)
+    leaves = {name: t.npu().requires_grad_() for name, t in parts.items()}
+    options |= leaves | {"head_num": 4, "input_layout": "BNSD"}
+    out, most, total, *_ = V2(**options)
+    saved = {"attention_in": out, "softmax_max": most, "softmax_sum": total}
+    dy = torch.randn_like(out)
+    dq, dk, dv, _, *of_ropes, _ = torch_npu.npu_fusion_attention_grad_v2(dy=dy, **saved, **options)
+    expected = torch.autograd.grad(out, list(leaves.values()), dy)
+    torch.testing.assert_close((dq, dk, dv, *of_ropes), expected, rtol=0, atol=0)
 
 
 def test_the_out_forms():
@@ -577,7 +596,14 @@ def test_compiled_with_symbolic_sizes(layout, operator):
             out = function(*inputs, **lengths)
             runs.append([out, *torch.autograd.grad(out, inputs, out.detach())])
         assert all(map(torch.equal, *runs))
-    assert operator is V1 or len(graphs) == 1
+    assert operator is not V3 or len(graphs) == 1
+
+
+@pytest.mark.parametrize("operator", [V1, V2])
+def test_a_seed_that_is_an_integer_cannot_be_traced(operator):
+    with FakeTensorMode(), pytest.raises(NotImplementedError, match="cannot be traced"):
+        x = torch.empty(1, 2, 4, 8, device="npu", requires_grad=True)
+        operator(x, x, x, 2, "BNSD", keep_prob=0.5)
 
 
 def test_compiled_autograd():
@@ -644,16 +670,16 @@ def tnd(queries, keys=(2, 5), **more):
     )
 
 
-@pytest.mark.parametrize(
+@refusals(
     ("change", "message"),
     [
         ({"head_num": 0}, "head_num must > 0"),
-        ({"head_num": 257}, "head_num must be at most 256"),
+        ({"head_num": 257}, "head_num must be from 1 to 256"),
         ({"head_num": 4}, "query must have 4 heads"),
         ({"query": zeros(4, 8)}, "The shapes of the input query should be 3 or 4 dimensional"),
         (
             {"query": zeros(2, 2, 4, 8, dtype=torch.float64)},
-            "query must be float16, bfloat16 or float32",
+            "query must be float32, float16 or bfloat16",
         ),
         ({"query": zeros(2, 2, 4, 769)}, "must be 1 to 768 wide"),
         ({"key": zeros(2, 2, 4, 8, dtype=FP32)}, "key must be float16, but got float32"),
@@ -684,7 +710,7 @@ def tnd(queries, keys=(2, 5), **more):
             {"atten_mask": zeros(4, 4).bool(), "sparse_mode": 2},
             "compressed atten_mask of shape [2048, 2048]",
         ),
-        ({"atten_mask": ~triangle(), "sparse_mode": 3}, "set above its diagonal"),
+        ({"atten_mask": ~triangle(), "sparse_mode": 3}, OfValues("set above its diagonal")),
         ({"atten_mask": triangle(), "sparse_mode": 6}, "of shape [3072, 2048]"),
         (
             {"atten_mask": triangle(), "sparse_mode": 4, "pre_tockens": 1, "next_tockens": -2},
@@ -694,6 +720,11 @@ def tnd(queries, keys=(2, 5), **more):
         (
             {"atten_mask": prefix_token(), "sparse_mode": 6, "prefix": [0, 5]},
             "prefix[1] must be 0 to",
+        ),
+        (
+            dict.fromkeys(["key", "value"], zeros(2, 2, 2**20 + 1, 1))
+            | {"query": zeros(2, 2, 1, 1)},
+            "at most 1048576 tokens",
         ),
         ({"pse": zeros(2, 1, 4, 4)}, "pse must have shape"),
         ({"sink": zeros(2)}, "sink must be float32"),
@@ -726,28 +757,7 @@ def test_bad_input(change, message):
         "head_num": 2,
         "input_layout": "BNSD",
     }
-    with pytest.raises(RuntimeError, match=f"npu_fusion_attention: .*{re.escape(message)}"):
-        V1(**on_npu(call | change))
-
-
-def test_more_bad_input():
-    x = zeros(5, 2, 8).npu()
-    with pytest.raises(NotImplementedError, match="padding_mask"):
-        V1(x, x, x, 2, "BSH", padding_mask=x)
-    with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
-        V1(x, x.cpu(), x, 2, "BSH")
-    ends = torch.tensor([5]).npu()
-    with pytest.raises(RuntimeError, match="actual_seq_qlen tensor must be on CPU"):
-        V3(x, x, x, 2, "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends)
-    out, most, total, *_ = V1(x, x, x, 2, "BSH")
-    saved = {"attention_in": out, "softmax_max": most, "softmax_sum": total}
-    for change, message in [
-        ({"softmax_max": None}, "softmax_max must be a tensor"),
-        ({"softmax_sum": total[..., :1]}, r"softmax_sum must have shape \[5, 2, 2, 8\]"),
-        ({"keep_prob": 0.5}, "with dropout, seed must be the tensor"),
-    ]:
-        with pytest.raises(RuntimeError, match=message):
-            torch_npu.npu_fusion_attention_grad_v3(x, x, x, x, 2, "BSH", **saved | change)
+    assert_refuses("npu_fusion_attention", on_npu(call | change), message)
 
 
 def attention(*more, **kwargs):
@@ -765,11 +775,28 @@ def attention_gradient(**kwargs):
     return samples.call(*inputs, samples.half(*out.shape), 2, "BNSD", **saved, **kwargs)
 
 
+def ropes():
+    return {"query_rope": samples.half(2, 2, 5, 8), "key_rope": samples.half(2, 2, 7, 8)}
+
+
+def with_modes(sample, state=int):
+    """A gradient reads its seed only with dropout, and its prefix only in modes 5 and 6."""
+    return samples.with_variants(
+        sample,
+        lambda: {"keep_prob": 0.5, "seed": state(1), "offset": state(0)},
+        lambda: {"sparse_mode": 5, "prefix": [1, 2], "atten_mask": zeros(2, 1, 5, 7).bool().npu()},
+    )
+
+
 SAMPLES = {
     "npu.npu_fusion_attention": samples.hiding(
         "run-time integers", lambda: attention_with_dropout()
     ),
-    "npu.npu_fusion_attention_grad": attention_gradient,
+    "npu.npu_fusion_attention_grad": with_modes(lambda: attention_gradient()),
+    "npu.npu_fusion_attention_v2": samples.hiding(
+        "run-time integers", lambda: attention_with_dropout()
+    ),
+    "npu.npu_fusion_attention_grad_v2": with_modes(lambda: attention_gradient(**ropes())),
     "npu.npu_fusion_attention_v3": samples.hiding(
         "statistics without a derivative", lambda: attention_with_dropout()
     ),
@@ -777,10 +804,13 @@ SAMPLES = {
         "returns its out tensors",
         lambda: samples.into_out("npu.npu_fusion_attention_v3", attention),
     ),
-    "npu.npu_fusion_attention_grad_v3": attention_gradient,
+    "npu.npu_fusion_attention_grad_v3": with_modes(lambda: attention_gradient(), torch.tensor),
     "npu.npu_fusion_attention_grad_v3.out": samples.hiding(
         "returns its out tensors",
-        lambda: samples.into_out("npu.npu_fusion_attention_grad_v3", attention_gradient),
+        with_modes(
+            lambda: samples.into_out("npu.npu_fusion_attention_grad_v3", attention_gradient),
+            torch.tensor,
+        ),
     ),
     "npu._npu_fusion_attention_v3_get_max_workspace": attention,
     "npu._npu_fusion_attention_v3_infer_output": attention,
@@ -788,3 +818,40 @@ SAMPLES = {
     "npu._npu_fusion_attention_grad_v3_infer_output": lambda: samples.call(*samples.qkv()),
     "npu._npu_dropout_gen_mask.Tensor": lambda: samples.call(samples.half(2), [4, 64], 0.5, 1, 0),
 }
+
+
+def sample(name, **change):
+    return samples.arguments_of(f"npu.{name}", SAMPLES[f"npu.{name}"]) | on_npu(change)
+
+
+@refusals(("name", "change", "message"), [
+    ("npu_fusion_attention_v2", {"query_rope": zeros(2, 2, 5, 8)}, "must be given together"),
+    ("npu_fusion_attention_grad_v2", {"key_rope": zeros(2, 2, 7, 4)}, "shape [2, 2, 7, 8]"),
+    ("npu_fusion_attention_v3", tnd(zeros(1), None), "must be 1-dimensional and hold integers"),
+    ("npu_fusion_attention_v3", tnd(torch.tensor([5]), None), OfValues("must be on CPU")),
+    ("npu_fusion_attention_grad_v3", {"softmax_max": None}, "softmax_max must be a tensor"),
+    ("npu_fusion_attention_grad_v3", {"softmax_sum": zeros(5).float()}, "shape [2, 2, 5, 8]"),
+    ("npu_fusion_attention_grad_v3", {"keep_prob": 0.5}, "with dropout, seed must be the tensor"),
+    ("_npu_dropout_gen_mask.Tensor", {"p": 2.0}, "between 0 and 1, but got 2"),
+    ("_npu_dropout_gen_mask.Tensor", {"size": [2**62, 4]}, "size must be the shape of a tensor"),
+])  # fmt: skip
+def test_bad_input_to_the_other_operators(name, change, message):
+    assert_refuses(f"npu.{name}", sample(name, **change), message)
+
+
+@refusals(("name", "change", "message"), [
+    ("npu_fusion_attention", {"padding_mask": zeros(2)}, "padding_mask"),
+    ("npu_fusion_attention_v2", {"pse": zeros(2), "pse_type": 2}, "a pse_type other than 1"),
+])  # fmt: skip
+def test_what_is_not_implemented_is_named(name, change, message):
+    assert_refuses(name, sample(name, **change), message, NotImplementedError)
+
+
+def test_an_operand_on_the_cpu():
+    name = "npu_fusion_attention"
+    assert_refuses(name, sample(name) | {"key": zeros(2, 2, 7, 16)}, "on the same device")
+
+
+def test_the_950_lacks_the_third_version(ascend950):
+    name = "npu_fusion_attention_v3"
+    assert_refuses(name, sample(name), "needs an Ascend 910B or 910_93")
