@@ -52,7 +52,7 @@ at::Tensor product(const at::Tensor& left, const at::Tensor& right, const Epilog
   c10::DimVector shape(left.sizes());
   shape.back() = right.size(-1);
   at::Tensor out = empty(shape, left.scalar_type(), left.device());
-  multiply_stacks(MatrixStack(left), MatrixStack(right), out, {epilogue});
+  multiply_stacks(MatrixStack(left), MatrixStack(right), out, epilogue);
   note_write(out.storage());
   return out;
 }

@@ -1,19 +1,22 @@
 #include "torch/ops/collective/ranks.h"
 
-#include <algorithm>
 #include <numeric>
 
-#include "torch/device/runtime/ivalues.h"
 #include "torch/ops/core/argument_hazards.h"
 
 namespace foothill::npu {
+
+std::string_view read_comm_mode(const Call& call) {
+  if (is_chip(Generation::k950)) return call.text("comm_mode");
+  return call.word("comm_mode", {"ai_cpu", "aiv", ""});
+}
 
 Ranks::Turns::~Turns() {
   if (group && left > 0) group->withdraw();
 }
 
 Ranks::Ranks(const Call& call, const char* group, const char* size) : call_(call) {
-  constexpr std::int64_t kMostRanks = 768;
+  constexpr std::int64_t kMaxRanks = 768;
   if (call.has_values()) {
     const std::string& name = call[group].toStringRef();
     turns_.group = find_communicator(call.op(), name);
@@ -21,35 +24,32 @@ Ranks::Ranks(const Call& call, const char* group, const char* size) : call_(call
                  "live hccl group, but got '", name, "'");
   }
   if (size == nullptr) return;
-  size_ = call.integer(size, 1, kMostRanks);
-  TORCH_CHECK(!turns_.group || size_ == turns_.group->size(), call.op(), ": ", size,
-              " must be the size of the group, ", turns_.group->size(), ", but got ", size_);
+  size_ = call.integer(size, 1, kMaxRanks);
+  if (!turns_.group || size_ == turns_.group->size()) return;
+  call.fail(size, " must be the size of the group, ", turns_.group->size(), ", but got ", size_);
 }
 
 std::int64_t Ranks::own_rank(const char* argument) const {
   const std::int64_t rank = call_.integer(argument, 0, size_ - 1);
-  TORCH_CHECK(!turns_.group || rank == turns_.group->rank(), call_.op(), ": ", argument,
-              " must be the caller's rank in the group, ", turns_.group->rank(), ", but got ",
-              rank);
-  return rank;
+  if (!turns_.group || rank == turns_.group->rank()) return rank;
+  call_.fail(argument, " must be the caller's rank in the group, ", turns_.group->rank(),
+             ", but got ", rank);
 }
 
 void Ranks::chip_takes(c10::IntArrayRef sizes) const {
   if (!turns_.group || std::ranges::count(sizes, turns_.group->size()) > 0) return;
-  report_argument(
-      call_.op(),
-      c10::str("the group's size is ", turns_.group->size(), ", and a chip takes only ", sizes),
-      "Use a group of such a size on a chip.");
+  const auto reason =
+      c10::str("the group's size is ", turns_.group->size(), ", and a chip takes only ", sizes);
+  report_argument(call_.op(), reason, "Use a group of such a size on a chip.");
 }
 
 void Ranks::chip_needs_buffer(std::int64_t bytes) const {
   const std::int64_t megabytes = (bytes + (1 << 20) - 1) >> 20;
   if (!turns_.group || megabytes <= turns_.group->buffer_megabytes()) return;
-  report_argument(
-      call_.op(),
+  const auto reason =
       c10::str("a chip needs a buffer of ", megabytes, " MB for these sizes, and the group has ",
-               turns_.group->buffer_megabytes()),
-      "Raise HCCL_BUFFSIZE.");
+               turns_.group->buffer_megabytes());
+  report_argument(call_.op(), reason, "Raise HCCL_BUFFSIZE.");
 }
 
 void Ranks::plan(int collectives, c10::ScalarType dtype) {
@@ -58,30 +58,30 @@ void Ranks::plan(int collectives, c10::ScalarType dtype) {
   if (collectives > 1) plan_ += c10::str(" in ", collectives, " steps");
 }
 
-void Ranks::all_reduce(const at::Tensor& values) {
+void Ranks::all_reduce(const Tensor& values) {
   if (!turns_.group) return;
   communicate(values, [&](const std::string& remark) { turns_.group->sum(remark, values); });
 }
 
-at::Tensor Ranks::all_gather(const at::Tensor& own) {
+Tensor Ranks::all_gather(const Tensor& own) {
   c10::SymDimVector shape(own.sym_sizes());
   shape.front() *= size_;
-  at::Tensor all = call_.empty(shape, own.scalar_type());
+  Tensor all = call_.empty(shape, own.scalar_type());
   if (turns_.group) exchange(all.tensor_split(size_), Tensors(size_, own.contiguous()));
   return all;
 }
 
-at::Tensor Ranks::all_to_all(const at::Tensor& parts) {
+Tensor Ranks::all_to_all(const Tensor& parts) {
   const Integers equal(size_, turns_.group ? parts.size(0) / size_ : 0);
   return all_to_all(parts, equal, equal, parts.sym_size(0));
 }
 
-at::Tensor Ranks::all_to_all(const at::Tensor& parts, const Integers& sent,
-                             const Integers& received, const c10::SymInt& rows) {
+Tensor Ranks::all_to_all(const Tensor& parts, const Integers& sent, const Integers& received,
+                         const c10::SymInt& rows) {
   c10::SymDimVector shape(parts.sym_sizes());
   shape.front() = rows;
-  at::Tensor out = call_.empty(shape, parts.scalar_type());
-  const auto cut = [](const at::Tensor& tensor, const Integers& sizes) {
+  Tensor out = call_.empty(shape, parts.scalar_type());
+  const auto cut = [](const Tensor& tensor, const Integers& sizes) {
     return tensor.narrow(0, 0, std::reduce(sizes.begin(), sizes.end())).split_with_sizes(sizes);
   };
   if (turns_.group) exchange(cut(out, received), cut(parts.contiguous(), sent));
@@ -93,7 +93,7 @@ void Ranks::exchange(const Tensors& outputs, const Tensors& inputs) {
               [&](const std::string& remark) { turns_.group->exchange(remark, outputs, inputs); });
 }
 
-void Ranks::communicate(const at::Tensor& rows,
+void Ranks::communicate(const Tensor& rows,
                         c10::function_ref<void(const std::string&)> collective) {
   --turns_.left;
   try {

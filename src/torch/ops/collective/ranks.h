@@ -2,14 +2,14 @@
 
 #pragma once
 
-#include <memory>
-#include <string>
-
 #include "torch/distributed/communicator.h"
 #include "torch/ops/core/call.h"
 #include "torch/ops/moe/expert_rows.h"
 
 namespace foothill::npu {
+
+/// comm_mode, which chooses the chip's engine for a matmul's collective.
+std::string_view read_comm_mode(const Call& call);
 
 /// An operator makes this before it checks anything else. If it then throws before its last
 /// collective, the ranks that wait for it throw too, and the group stays usable.
@@ -34,19 +34,19 @@ class Ranks {
   void plan(int collectives, c10::ScalarType dtype);
 
   /// Replaces a contiguous tensor by its sum over the ranks.
-  void all_reduce(const at::Tensor& values);
+  void all_reduce(const Tensor& values);
   /// Every rank's tensor, one under another.
-  at::Tensor all_gather(const at::Tensor& own);
+  Tensor all_gather(const Tensor& own);
   /// Part r of the first dimension, which the ranks divide, goes to rank r and is replaced by its.
-  at::Tensor all_to_all(const at::Tensor& parts);
+  Tensor all_to_all(const Tensor& parts);
   /// The next `sent[r]` rows go to rank r. The result has `rows` rows, which begin with the
   /// `received[r]` from each rank r. Any others are uninitialised.
-  at::Tensor all_to_all(const at::Tensor& parts, const Integers& sent, const Integers& received,
-                        const c10::SymInt& rows);
+  Tensor all_to_all(const Tensor& parts, const Integers& sent, const Integers& received,
+                    const c10::SymInt& rows);
 
  private:
   void exchange(const Tensors& outputs, const Tensors& inputs);
-  void communicate(const at::Tensor& rows, c10::function_ref<void(const std::string&)> collective);
+  void communicate(const Tensor& rows, c10::function_ref<void(const std::string&)> collective);
 
   /// A member, so that it also serves when the constructor throws.
   struct Turns {

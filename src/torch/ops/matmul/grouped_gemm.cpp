@@ -1,6 +1,5 @@
-// Computes a GroupedProduct.
+// Computes a grouped GEMM of floats or integers.
 
-#include <algorithm>
 #include <numeric>
 
 #include "kernels/gemm/scaled_weights.h"
@@ -10,139 +9,90 @@
 #include "support/memory.h"
 #include "support/parallel.h"
 #include "support/quant_param.h"
-#include "torch/ops/core/kernel_call.h"
-#include "torch/ops/core/operator.h"
+#include "torch/device/memory/format.h"
+#include "torch/ops/core/argument_hazards.h"
 #include "torch/ops/matmul/grouped_gemm.h"
-#include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu {
-namespace grouped_multiply {
+namespace grouped_gemm {
 namespace {
 
-Tensors new_outputs(const Call& check, const GroupedProduct& product, c10::ScalarType dtype) {
-  const Tensor& x = product.x[0];
+Tensors new_outputs(const GroupedGemm& gemm, c10::ScalarType dtype) {
+  const Tensor& x = gemm.x[0];
   Tensors outputs;
-  const auto add = [&](c10::SymDimVector shape) {
-    shape.push_back(width_of(product.weight_of(outputs.size())));
-    outputs.push_back(new_output(shape, dtype, x));
+  const auto add = [&](c10::SymIntArrayRef leading) {
+    c10::SymDimVector shape(leading);
+    shape.push_back(width_of(gemm.weight_of(outputs.size())));
+    outputs.push_back(gemm.call.empty(shape, dtype));
   };
-  if (product.along_k && product.joins_outputs) {
-    add({*product.list_length, x.sym_size(0)});
-  } else if (product.along_k) {
-    while (product.experts() > std::ssize(outputs)) add({x.sym_size(0)});
-  } else if (product.joins_outputs) {
+  if (gemm.along_k && gemm.joins_outputs) {
+    add({*gemm.list_length, x.sym_size(0)});
+  } else if (gemm.along_k) {
+    while (gemm.experts() > std::ssize(outputs)) add({x.sym_size(0)});
+  } else if (gemm.joins_outputs) {
     c10::SymInt rows = 0;
-    for (const Tensor& part : product.x) rows += part.sym_size(0);
+    for (const Tensor& part : gemm.x) rows += part.sym_size(0);
     add({rows});
-  } else if (product.cuts_x()) {
-    check.require(product.list.has_value(),
-                  "with split_item 0 or 1 the shapes depend on the values of ",
-                  "group_list, so tracing needs it as a list of ints");
-    for (const ExpertGroup& group : groups_of(check, product)) {
-      add({group.count});
-    }
+  } else if (gemm.cuts_x()) {
+    gemm.call.require(gemm.list.has_value(),
+                      "with split_item 0 or 1 the shapes depend on the values of ",
+                      "group_list, so tracing needs it as a list of ints");
+    for (const ExpertGroup& group : gemm.groups()) add({group.count});
   } else {
-    for (const Tensor& part : product.x)
-      add({part.sym_sizes().begin(), part.sym_sizes().end() - 1});
+    for (const Tensor& part : gemm.x) add(part.sym_sizes().slice(0, part.dim() - 1));
   }
   return outputs;
 }
 
-/// Multiplies checked groups.
-class Multiplier {
- public:
-  Multiplier(const GroupedProduct& product, const Tensors& outputs, const Context& context)
-      : product_(product) {
-    for (const Tensor& x : product.x) {
-      const Tensor rows = x.dim() == 2 ? x : x.flatten(0, -2);
-      left_.emplace_back(product.is_a8w4() ? rows.contiguous() : rows,
-                         x.scalar_type() == at::kInt ? Packing::kLastAxis : Packing::kNone);
-    }
-    for (const Tensor& out : outputs) out_.push_back(mutable_rows_of(out, out.size(-1)));
-    for (const Tensor& weight : product.weight) {
-      const Tensor& out = outputs[std::min(right_.size(), outputs.size() - 1)];
-      right_.emplace_back(weight, packing_of(weight));
-      const bool packs = !product.along_k && product.antiquant_scale.empty() && out.numel() > 0;
-      packed_.push_back(packs ? packed_weights(right_.back(), out, context) : nullptr);
-    }
+/// One group's product.
+struct Product {
+  const GroupedGemm& gemm;
+  ExpertGroup group;
+  Matrix left, right;
+  const PackedMatrix* packed;  ///< A kept copy of `right`, if there is one.
+  MutableMatrix out;
+
+  double cycles() const {
+    return 500 + static_cast<double>(left.columns * out.columns * (out.rows + 8)) / 64;
   }
 
-  double cycles(const ExpertGroup& group) const {
-    if (!product_.along_k && group.count == 0) return 0;
-    const MutableMatrix out = target(group);
-    if (out.rows == 0 || out.columns == 0) return 0;
-    return 500 + static_cast<double>(left(group).columns * out.columns) *
-                     static_cast<double>(out.rows + 8) / 64;
-  }
-
-  void run(const ExpertGroup& group, const Context& context) const {
-    const MutableMatrix out = target(group);
-    if (!product_.activation) return multiply(group, out, context);
-    const Scratch memory(bytes(DType::kFloat32, out.rows * out.columns));
-    multiply(group, {memory.data(), DType::kFloat32, out.rows, out.columns}, context);
-    activate(*product_.activation, {memory.data(), DType::kFloat32, out.rows, out.columns},
-             memory.data(), context);
-    kernel_table(context.isa)
-        .convert(memory.data(), DType::kFloat32, out.data, out.dtype, out.rows * out.columns);
+  void run(const Context& context) const {
+    if (!gemm.activation) return multiply(out, context);
+    const std::int64_t count = out.rows * out.columns;
+    const Scratch sums(bytes(DType::kFloat32, count));
+    multiply({sums.data(), DType::kFloat32, out.rows, out.columns}, context);
+    activate(*gemm.activation, {sums.data(), DType::kFloat32, out.rows, out.columns}, sums.data(),
+             context);
+    kernel_table(context.isa).convert(sums.data(), DType::kFloat32, out.data, out.dtype, count);
   }
 
  private:
-  std::int64_t tensor_index(const ExpertGroup& group) const {
-    return product_.weight.size() == 1 ? 0 : group.expert;
-  }
-
-  Matrix left(const ExpertGroup& group) const {
-    const Matrix x = left_[product_.cuts_x() ? 0 : group.expert].at({}, 0);
-    if (!product_.cuts_x()) return x;
-    return product_.along_k ? x.block(0, group.first, x.rows, group.count)
-                            : x.block(group.first, 0, group.count, x.columns);
-  }
-
-  Matrix right(const ExpertGroup& group) const {
-    const MatrixStack& stack = right_[tensor_index(group)];
-    const Matrix weight = stack.at(batch_of(stack.tensor()), group.expert);
-    if (!product_.along_k || !product_.joins_outputs) return weight;
-    return weight.block(group.first, 0, group.count, weight.columns);
-  }
-
-  MutableMatrix target(const ExpertGroup& group) const {
-    if (!product_.joins_outputs) return out_[group.expert];
-    if (out_[0].rows == 0) return out_[0];
-    const std::int64_t m = product_.x[0].size(0);
-    return product_.along_k ? out_[0].block(group.expert * m, 0, m, out_[0].columns)
-                            : out_[0].block(group.first, 0, group.count, out_[0].columns);
-  }
-
-  bool has_blocks(const Tensor& factor) const { return factor.dim() == product_.weight[0].dim(); }
+  const Tensor& own(const Tensors& list) const { return list[list.size() == 1 ? 0 : group.expert]; }
+  bool has_blocks(const Tensor& factor) const { return factor.dim() == gemm.weight[0].dim(); }
 
   /// The group's own part of a bias or scale, a row for each block of K. None for an empty list.
-  Matrix factors(const Tensors& list, const ExpertGroup& group) const {
+  Matrix factors(const Tensors& list) const {
     if (list.empty()) return {};
-    const Tensor& tensor = list[tensor_index(group)];
+    const Tensor& tensor = own(list);
     const Vector row =
-        advanced(vector_of(tensor), product_.stacked() ? group.expert * tensor.stride(0) : 0);
+        advanced(vector_of(tensor), gemm.stacked() ? group.expert * tensor.stride(0) : 0);
     const bool blocks = has_blocks(tensor);
-    return {row.data,
-            row.dtype,
-            blocks ? tensor.size(-2) : 1,
-            tensor.size(-1),
-            blocks ? tensor.stride(-2) : 0,
-            row.stride};
+    const std::int64_t rows = blocks ? tensor.size(-2) : 1, step = blocks ? tensor.stride(-2) : 0;
+    return {row.data, row.dtype, rows, tensor.size(-1), step, row.stride};
   }
 
-  Vector per_column(const Tensors& list, const ExpertGroup& group) const {
-    const Matrix row = factors(list, group);
+  Vector per_column(const Tensors& list) const {
+    const Matrix row = factors(list);
     return {row.data, row.dtype, row.column_stride};
   }
 
-  /// One field of the 64-bit words that are a group's scales, a block of K after another.
-  std::vector<float> unpacked(const ExpertGroup& group, float (*field)(std::int64_t)) const {
-    const Tensor& scale = product_.scale[tensor_index(group)];
+  /// One field of the 64-bit words that are the group's scales, a block of K after another.
+  std::vector<float> unpacked(float (*field)(std::int64_t)) const {
+    const Tensor& scale = own(gemm.scale);
     const auto* words = static_cast<const std::int64_t*>(scale.const_data_ptr()) +
-                        (product_.stacked() ? group.expert * scale.stride(0) : 0);
+                        (gemm.stacked() ? group.expert * scale.stride(0) : 0);
     const std::int64_t blocks = has_blocks(scale) ? scale.size(-2) : 1;
-    const std::int64_t n = scale.size(-1);
-    const std::int64_t step = scale.stride(-1);
+    const std::int64_t n = scale.size(-1), step = scale.stride(-1);
     std::vector<float> values(blocks * n);
     for (std::int64_t block = 0; block < blocks; ++block) {
       const std::int64_t* row = block == 0 ? words : words + block * scale.stride(-2);
@@ -151,263 +101,179 @@ class Multiplier {
     return values;
   }
 
-  Vector row_scales(const ExpertGroup& group) const {
-    if (product_.per_token_scale.empty()) return {};
-    const Tensor& scales = product_.per_token_scale[product_.cuts_x() ? 0 : group.expert];
-    return advanced({scales.const_data_ptr(), DType::kFloat32, scales.stride(0)},
-                    product_.cuts_x() ? group.first * scales.stride(0) : 0);
+  Vector row_scales() const {
+    if (gemm.per_token_scale.empty()) return {};
+    const Tensor& scales = own(gemm.per_token_scale);
+    const Vector all{scales.const_data_ptr(), DType::kFloat32, scales.stride(0)};
+    return advanced(all, gemm.cuts_x() ? group.first * all.stride : 0);
   }
 
   /// For each element of the output, its bias plus each block's offset times its sum of x.
-  std::vector<float> offset_terms(const ExpertGroup& group) const {
-    const Matrix x = left(group);
-    const Matrix bias = factors(product_.bias, group);
-    const Matrix offset = factors(product_.offset, group);
-    const std::int64_t depth = x.columns / offset.rows;
+  std::vector<float> offset_terms() const {
+    const Matrix bias = factors(gemm.bias), offset = factors(gemm.offset);
+    const std::int64_t depth = left.columns / offset.rows;
     const auto element = [](const Matrix& floats, std::int64_t row, std::int64_t column) {
-      return static_cast<const float*>(
-          floats.data)[row * floats.row_stride + column * floats.column_stride];
+      const auto* data = static_cast<const float*>(floats.data);
+      return data[row * floats.row_stride + column * floats.column_stride];
     };
-    std::vector<float> terms(x.rows * bias.columns);
-    for (std::int64_t row = 0; row < x.rows; ++row) {
-      float* out = &terms[row * bias.columns];
-      for (std::int64_t i = 0; i < bias.columns; ++i) out[i] = element(bias, 0, i);
+    std::vector<float> terms(out.rows * out.columns);
+    for (std::int64_t row = 0; row < out.rows; ++row) {
+      float* term = &terms[row * out.columns];
+      for (std::int64_t i = 0; i < out.columns; ++i) term[i] = element(bias, 0, i);
       for (std::int64_t block = 0; block < offset.rows; ++block) {
-        const auto* values = reinterpret_cast<const std::int8_t*>(x.at(row, block * depth));
+        const auto* values = reinterpret_cast<const std::int8_t*>(left.at(row, block * depth));
         const auto sum = static_cast<float>(std::accumulate(values, values + depth, 0));
-        for (std::int64_t i = 0; i < bias.columns; ++i) out[i] += sum * element(offset, block, i);
+        for (std::int64_t i = 0; i < out.columns; ++i) term[i] += sum * element(offset, block, i);
       }
     }
     return terms;
   }
 
   /// For int4 weights with an int8 x, or with a scale for each block of K.
-  void multiply_blocks(const ExpertGroup& group, const MutableMatrix& out,
-                       const Context& context) const {
-    const Matrix x = left(group);
-    const std::vector<float> scales = unpacked(group, quant_param_scale);
-    const std::int64_t depth = x.columns / (std::ssize(scales) / out.columns);
-    const Vector per_token = row_scales(group);
-    GroupScaling scaling{
-        .depth = depth,
-        .right_scale = {scales.data(), out.columns, 1, {depth, 1}},
-        .row_scale = {static_cast<const float*>(per_token.data), per_token.stride}};
-    std::vector<float> terms;
-    if (product_.is_a8w4()) {
+  void multiply_blocks(const MutableMatrix& target, const Context& context) const {
+    const std::vector<float> scales = unpacked(quant_param_scale);
+    const std::int64_t depth = left.columns / (std::ssize(scales) / out.columns);
+    const Vector per_token = row_scales();
+    GroupScaling scaling{.depth = depth,
+                         .right_scale = {scales.data(), out.columns, 1, {depth, 1}}};
+    scaling.row_scale = {static_cast<const float*>(per_token.data), per_token.stride};
+    const std::vector<float> terms = gemm.offset.empty() ? std::vector<float>() : offset_terms();
+    if (gemm.is_a8w4()) {
       // The chip splits each int8 into two int4, and leaves the bias of the low one to `bias`.
       scaling.left_zero = 8;
-      const Vector bias = per_column(product_.bias, group);
-      if (!product_.offset.empty()) terms = offset_terms(group);
+      const Vector bias = per_column(gemm.bias);
       scaling.offset = terms.empty() ? Grid{static_cast<const float*>(bias.data), 0, bias.stride}
                                      : Grid{terms.data(), out.columns, 1};
     }
-    groupwise_matmul(x, right(group), scaling, out, context);
+    groupwise_matmul(left, right, scaling, target, context);
   }
 
-  void multiply(const ExpertGroup& group, const MutableMatrix& out, const Context& context) const {
-    const bool scaled = !product_.scale.empty();
-    if (product_.is_a8w4() || (scaled && has_blocks(product_.scale[tensor_index(group)]))) {
-      return multiply_blocks(group, out, context);
-    }
-    Epilogue epilogue{.row_scale = row_scales(group)};
-    const Vector bias = per_column(product_.bias, group);
+  void multiply(const MutableMatrix& target, const Context& context) const {
+    const bool scaled = !gemm.scale.empty();
+    if (scaled && (gemm.is_a8w4() || has_blocks(own(gemm.scale))))
+      return multiply_blocks(target, context);
+    Epilogue epilogue{.row_scale = row_scales()};
+    const Vector bias = per_column(gemm.bias);
     (bias.dtype == DType::kInt32 ? epilogue.integer_bias : epilogue.bias) = bias;
-    std::vector<float> scales_in_words, offsets_in_words;
-    if (scaled && product_.scale[0].element_size() == sizeof(std::int64_t)) {
-      scales_in_words = unpacked(group, quant_param_scale);
-      epilogue.column_scale = {scales_in_words.data()};
-      if (out.dtype == DType::kInt8) {
-        offsets_in_words = unpacked(group, quant_param_offset);
-        epilogue.bias = {offsets_in_words.data()};
+    std::vector<float> scales, offsets;
+    if (scaled && gemm.scale[0].element_size() == sizeof(std::int64_t)) {
+      scales = unpacked(quant_param_scale);
+      epilogue.column_scale = {scales.data()};
+      if (target.dtype == DType::kInt8) {
+        offsets = unpacked(quant_param_offset);
+        epilogue.bias = {offsets.data()};
       }
-    } else if (out.dtype != DType::kInt32) {
-      epilogue.column_scale = per_column(product_.scale, group);
+    } else if (target.dtype != DType::kInt32) {
+      epilogue.column_scale = per_column(gemm.scale);
     }
-
-    if (const Matrix scales = factors(product_.antiquant_scale, group); scales.data != nullptr) {
-      const Matrix values = right(group);
-      matmul_scaled(
-          left(group),
-          {values, scales, factors(product_.antiquant_offset, group), values.rows / scales.rows},
-          out, epilogue, context);
-    } else if (const auto& packed = packed_[tensor_index(group)]) {
-      matmul(left(group), (*packed)[product_.stacked() ? group.expert : 0], out, epilogue, context);
-    } else {
-      matmul(left(group), right(group), out, epilogue, context);
-    }
+    if (packed != nullptr) return matmul(left, *packed, target, epilogue, context);
+    if (gemm.antiquant_scale.empty()) return matmul(left, right, target, epilogue, context);
+    const Matrix scale = factors(gemm.antiquant_scale), offset = factors(gemm.antiquant_offset);
+    matmul_scaled(left, {right, scale, offset, right.rows / scale.rows}, target, epilogue, context);
   }
-
-  const GroupedProduct& product_;
-  std::vector<MatrixStack> left_;
-  std::vector<MatrixStack> right_;
-  std::vector<std::shared_ptr<const PackedStack>> packed_;
-  std::vector<MutableMatrix> out_;
 };
 
-void fill_outputs(const GroupedProduct& product, const std::vector<ExpertGroup>& groups,
-                  const Tensors& outputs) {
-  const Context context = kernel_context();
-  const Multiplier multiplier(product, outputs, context);
-  const std::int64_t end = groups.back().first + groups.back().count;
-  if (!product.along_k && product.joins_outputs && end < outputs[0].size(0)) {
-    mark_unwritten(outputs[0].slice(0, end));
-  }
-
-  // Routing is uneven. A group that would hold up its thread gets them all, and the rest share.
-  double total = 0;
-  for (const ExpertGroup& group : groups) total += multiplier.cycles(group);
-  std::vector<ExpertGroup> small;
-  double small_total = 0;
-  for (const ExpertGroup& group : groups) {
-    const double cycles = multiplier.cycles(group);
-    if (cycles * 4 * context.threads > total) {
-      multiplier.run(group, context);
-    } else if (cycles > 0) {
-      small.push_back(group);
-      small_total += cycles;
+/// Routing is uneven. A group that would hold up its thread gets them all, and the rest share.
+void run_all(const std::vector<Product>& products, const Context& context) {
+  double total = 0, small_total = 0;
+  for (const Product& product : products) total += product.cycles();
+  std::vector<const Product*> small;
+  for (const Product& product : products) {
+    if (product.cycles() * 4 * context.threads > total) {
+      product.run(context);
+    } else {
+      small.push_back(&product);
+      small_total += product.cycles();
     }
   }
   if (small.empty()) return;
   for_each_job(context, std::ssize(small), small_total / static_cast<double>(small.size()),
-               [&](std::int64_t i, const Context& where) { multiplier.run(small[i], where); });
+               [&](std::int64_t i, const Context& where) { small[i]->run(where); });
 }
 
-/// Multiplies groups of small floats, each by a call of the operator for one such product.
-class SmallFloatMultiplier {
- public:
-  SmallFloatMultiplier(const Call& check, const GroupedProduct& product,
-                       const SmallFloatTypes& types, c10::ScalarType dtype)
-      : op_(check.op()), product_(product), types_(types), dtype_(dtype) {
-    check.require<c10::NotImplementedError>(
-        product.cuts_x() && product.joins_outputs && !product.along_k && !product.activation &&
-            product.offset.empty(),
-        "small floats are implemented only for one x whose rows group_list cuts, ",
-        "with one output, no act_type and no offset");
-    check.check_rank("x", product.x[0], 2, 2);
-    check.check_rank(product.names.weight, product.weight[0], 2, 3);
-    TORCH_CHECK(product.experts() > 0 && (product.form == ListForm::kIndexedSizes ||
-                                          *product.list_length == product.experts()),
-                check.op(), ": group_list must have an entry for each of the ", product.experts(),
-                " weights, but has ", *product.list_length);
-    for (const Tensors* list : {&product.weight, &product.bias, &product.scale,
-                                &product.antiquant_scale, &product.antiquant_offset}) {
-      const bool fits = product.stacked() ? list->size() == 1 && list->front().dim() > 0 &&
-                                                list->front().sym_size(0) == product.experts()
-                                          : list->size() == product.weight.size();
-      TORCH_CHECK(list->empty() || fits, check.op(), ": weights, biases and scales must each ",
-                  "have an entry for each of the ", product.experts(), " experts");
-    }
-    check.require(product.scale.empty() != product.antiquant_scale.empty() &&
-                      product.per_token_scale.size() <= 1,
-                  "small floats need either ", product.names.scale,
-                  " or antiquant_scale, and at most one ", product.names.per_token_scale);
-    check.require(has_wide_x() ? product.scale.empty() && product.per_token_scale.empty() &&
-                                     dtype == product.x[0].scalar_type()
-                               : product.antiquant_offset.empty(),
-                  "a 16-bit x gives its own dtype and takes only antiquant scales and ",
-                  "offsets, and no other x takes antiquant_offset");
+void fill_outputs(const GroupedGemm& gemm, const Tensors& outputs) {
+  const std::vector<ExpertGroup> groups = gemm.groups();
+  const Context context = kernel_context();
+  const std::int64_t end = groups.back().first + groups.back().count;
+  if (!gemm.along_k && gemm.joins_outputs && end < outputs[0].size(0)) {
+    mark_unwritten(outputs[0].slice(0, end));
+  }
+  std::vector<MatrixStack> inputs, weights;
+  for (const Tensor& x : gemm.x) {
+    const Tensor rows = x.dim() == 2 ? x : x.flatten(0, -2);
+    inputs.emplace_back(gemm.is_a8w4() ? rows.contiguous() : rows,
+                        x.scalar_type() == at::kInt ? Packing::kLastAxis : Packing::kNone);
+  }
+  std::vector<std::shared_ptr<const PackedStack>> packed;
+  for (const Tensor& weight : gemm.weight) {
+    const Tensor& out = outputs[gemm.joins_outputs ? 0 : weights.size()];
+    weights.emplace_back(weight, packing_of(weight));
+    const bool packs = !gemm.along_k && gemm.antiquant_scale.empty() && out.numel() > 0;
+    packed.push_back(packs ? packed_weights(weights.back(), out, context) : nullptr);
   }
 
-  Tensor rows(std::int64_t expert, const c10::SymInt& first, const c10::SymInt& count) const {
-    const Tensor x = product_.x[0].narrow_symint(0, first, count);
-    const Tensor weight = part(product_.weight, expert);
-    const Tensor bias = part(product_.bias, expert);
-    Tensor scale = part(product_.scale.empty() ? product_.antiquant_scale : product_.scale, expert);
-    if (has_wide_x()) {
-      const c10::SymInt blocks = scale.dim() == 2 ? scale.sym_size(0).max(1) : 1;
-      const c10::SymInt block = blocks == 1 ? 0 : x.sym_size(1) / blocks;
-      return invoke("npu_weight_quant_batchmatmul",
-                    {x, weight, scale, part(product_.antiquant_offset, expert)},
-                    {{"bias", bias},
-                     {"antiquant_group_size", block.guard_int(__FILE__, __LINE__)},
-                     {"weight_dtype", types_.weight}})[0]
-          .toTensor();
+  std::vector<Product> products;
+  for (const auto& [expert, first, count] : groups) {
+    const Tensor& output = outputs[gemm.joins_outputs ? 0 : expert];
+    if (output.numel() == 0 || (count == 0 && !gemm.along_k)) continue;
+    const std::int64_t own = weights.size() == 1 ? 0 : expert;
+    Matrix left = inputs[gemm.cuts_x() ? 0 : expert].at({}, 0);
+    Matrix right = weights[own].at(batch_of(weights[own].tensor()), expert);
+    MutableMatrix out = mutable_rows_of(output, output.size(-1));
+    if (gemm.along_k) {
+      left = left.block(0, first, left.rows, count);
+      if (gemm.joins_outputs) right = right.block(first, 0, count, right.columns);
+    } else if (gemm.cuts_x()) {
+      left = left.block(first, 0, count, left.columns);
     }
-    Tensor row_scale = row_scales(expert, first, count);
-    c10::IValue scale_type = types_.scale;
-    if (!product_.antiquant_scale.empty() && !types_.per_token_scale.isNone()) {
-      // Float8 by float4 names its MX scales so, and may give them without their pairs.
-      scale_type = types_.per_token_scale;
-      if (scale.dim() == 2) scale = scale.unflatten(0, {-1, 2}).mT();
-      if (row_scale.defined() && row_scale.dim() == 2) row_scale = row_scale.unflatten(1, {-1, 2});
-    }
-    return invoke("npu_quant_matmul", {x, weight, scale.dim() == 0 ? scale.view(1) : scale},
-                  {{"pertoken_scale", row_scale},
-                   {"bias", bias.defined() ? bias.to(at::kFloat) : bias},
-                   {"output_dtype", static_cast<std::int64_t>(dtype_)},
-                   {"x1_dtype", types_.x},
-                   {"x2_dtype", types_.weight},
-                   {"pertoken_scale_dtype", types_.per_token_scale},
-                   {"scale_dtype", scale_type}})[0]
-        .toTensor();
+    if (gemm.joins_outputs)
+      out = out.block(gemm.along_k ? expert * left.rows : first, 0, left.rows, out.columns);
+    const auto* copy = packed[own] ? &(*packed[own])[gemm.stacked() ? expert : 0] : nullptr;
+    products.push_back({gemm, {expert, first, count}, left, right, copy, out});
   }
+  run_all(products, context);
+}
 
- private:
-  bool has_wide_x() const { return product_.x[0].element_size() == 2; }
-
-  Tensor part(const Tensors& list, std::int64_t expert) const {
-    if (list.empty()) return {};
-    return product_.stacked() ? list[0].select(0, expert) : list[expert];
-  }
-
-  /// The scales of x belong to its rows, or else one to each group.
-  Tensor row_scales(std::int64_t expert, const c10::SymInt& first, const c10::SymInt& count) const {
-    if (product_.per_token_scale.empty()) return {};
-    const Tensor& scales = product_.per_token_scale[0];
-    if (scales.dim() > 0 && scales.sym_size(0) == product_.x[0].sym_size(0)) {
-      return scales.narrow_symint(0, first, count);
-    }
-    TORCH_CHECK(scales.dim() > 0 && scales.sym_size(0) == product_.experts() &&
-                    scales.sym_numel() == product_.experts(),
-                op_, ": ", product_.names.per_token_scale, " must have an entry for each row of x ",
-                "or for each group, but got shape ", scales.sym_sizes());
-    return scales.flatten().narrow(0, expert, 1);
-  }
-
-  const char* op_;
-  const GroupedProduct& product_;
-  const SmallFloatTypes& types_;
-  c10::ScalarType dtype_;
-};
+/// A weight as (E, K, N). Five dimensions are the chip's tiles, (E, N tiles, K tiles, 16, n).
+Tensor untiled(const Call& call, const char* name, const Tensor& weight) {
+  if (weight.dim() != 5) return weight;
+  const c10::SymDimVector shape{weight.sym_size(0), weight.sym_size(2) * weight.sym_size(3),
+                                weight.sym_size(1) * weight.sym_size(4)};
+  if (!is_nz(format_of(weight))) return weight.permute({0, 2, 3, 1, 4}).reshape_symint(shape);
+  // On a chip such a view shows the tiles of the matrices, whose bytes here keep their order.
+  call.require<c10::NotImplementedError>(
+      weight.is_view() && weight._base().dim() == 3 && weight.is_contiguous(), "an NZ ", name,
+      " of 5 dimensions is implemented only as a view of one of 3: pass that one");
+  return weight.view_symint(shape);
+}
 
 }  // namespace
-}  // namespace grouped_multiply
+}  // namespace grouped_gemm
 
-Tensors multiply_groups(const Call& call, const GroupedProduct& product, c10::ScalarType dtype) {
-  Tensors outputs = grouped_multiply::new_outputs(call, product, dtype);
-  if (call.has_values()) {
-    grouped_multiply::fill_outputs(product, groups_of(call, product), outputs);
-  }
+Tensors GroupedGemm::multiply(c10::ScalarType dtype) const {
+  Tensors outputs = grouped_gemm::new_outputs(*this, dtype);
+  if (call.has_values()) grouped_gemm::fill_outputs(*this, outputs);
   return outputs;
 }
 
-bool has_small_floats(const GroupedProduct& product) {
-  const auto is_small = [](const at::Tensor& tensor) {
-    return tensor.element_size() == 1 &&
-           (tensor.is_floating_point() || tensor.dtype() == at::kByte);
-  };
-  return is_small(product.x[0]) || is_small(product.weight[0]);
-}
-
-at::Tensor multiply_small_float_groups(const Call& call, const GroupedProduct& product,
-                                       const SmallFloatTypes& types, c10::ScalarType dtype) {
-  const grouped_multiply::SmallFloatMultiplier multiplier(call, product, types, dtype);
-  const at::Tensor& x = product.x[0];
-  call.check_not_empty("x", x);
-  std::vector<ExpertGroup> groups;
-  if (call.has_values()) groups = groups_of(call, product);
-  at::Tensor out;
-  for (const ExpertGroup& group : groups) {
-    if (group.count == 0) continue;
-    const at::Tensor rows = multiplier.rows(group.expert, group.first, group.count);
-    if (!out.defined()) out = mark_unwritten(call.empty({x.size(0), rows.size(1)}, dtype));
-    const at::Tensor target = out.narrow(0, group.first, group.count);
-    call.check_shape("each group's product", rows, {target.sym_sizes()});
-    target.copy_(rows);
+Tensor GroupedGemm::dequantized_product(GroupListType usual) {
+  read_operands();
+  read_group_list(usual);
+  const Tensor given = weight[0];
+  for (Tensor& each : weight) each = grouped_gemm::untiled(call, names.weight, each);
+  if (has_small_floats() || call.given("x_dtype") || call.given(names.weight_dtype)) {
+    return multiply_small_floats(at::kFloat);
   }
-  // Where no group is known to have rows, one row checks the arguments and gives the width.
-  if (out.defined()) return out;
-  return mark_unwritten(call.empty({x.sym_size(0), multiplier.rows(0, 0, 1).sym_size(1)}, dtype));
+  require_none(call, {names.scale_dtype, names.per_token_scale_dtype}, "but for small floats");
+  const bool int4 = call.tensor("x", {at::kChar, at::kInt}, 2).scalar_type() == at::kInt;
+  call.check_tensor(names.weight, given, int4 ? Dtypes{at::kInt} : Dtypes{at::kChar, at::kInt});
+  call.check_rank(names.weight, weight[0], 3, 3);
+  const bool needs_nz = !has_int4_weight() && given.dim() != 5 && !is_chip(Generation::k950);
+  call.require(!needs_nz || !call.has_values() || is_nz(format_of(given)), "an int8 ", names.weight,
+               " must be in the NZ format, from npu_format_cast");
+  check_operands();
+  check_integer_factors();
+  return multiply(at::kFloat)[0];
 }
 
 }  // namespace foothill::npu

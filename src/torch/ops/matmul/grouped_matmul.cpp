@@ -1,250 +1,225 @@
-// npu_grouped_matmul: which dtypes, factors and group lists go together.
+// npu_grouped_matmul: which dtypes, factors and group lists go together. And its form that adds.
 
 #include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/grouped_gemm.h"
-#include "torch/ops/quant/quantized_tensor.h"
 
-namespace foothill::npu::grouped_matmul {
+namespace foothill::npu::grouped_matmul_ops {
 namespace {
 
-constexpr const char* kOp = "npu_grouped_matmul";
+using enum GroupListType;
 
-enum class Arithmetic : std::uint8_t { kFloat, kInteger, kScaledWeights };
-
-bool is_float(c10::ScalarType dtype) {
-  return dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat;
+std::optional<ActivationKind> read_activation(const Call& call) {
+  using enum ActivationKind;
+  const std::int64_t type = call.given("act_type") ? call.mode("act_type", {0, 1, 2, 4, 5}) : 0;
+  if (type == 0) return std::nullopt;
+  return type == 1 ? kRelu : type == 2 ? kGeluTanh : type == 4 ? kFastGelu : kSilu;
 }
 
-/// An optional integer, which the overload for lists may lack.
-std::int64_t integer_or_zero(const Call& call, const char* argument) {
-  return call.given(argument) ? call.integer(argument) : 0;
+/// What both overloads read, but for the groups.
+GroupedGemm read_gemm(const Call& call) {
+  constexpr std::size_t kMaxTensors = 128;
+  GroupedGemm gemm{.call = call, .activation = read_activation(call)};
+  gemm.read_operands();
+  call.require(std::max(gemm.x.size(), gemm.weight.size()) <= kMaxTensors,
+               "x and weight may each hold at most ", kMaxTensors, " tensors, but got ",
+               gemm.x.size(), " and ", gemm.weight.size());
+  require_none(call, {"activation_input", "activation_quant_scale", "activation_quant_offset"},
+               "on every chip");
+  const std::int64_t split_item = call.integer_or("split_item", 0);
+  call.require(split_item >= 0 && split_item <= 3, "Invalid value of split_item [", split_item,
+               "], which should only be one of 0/1/2/3.");
+  gemm.joins_outputs = split_item >= 2;
+  return gemm;
 }
 
-Tensors checked_list(const Call& call, const char* argument) {
-  constexpr std::size_t kMostTensors = 128;
-  Tensors list = call.tensors(argument);
-  TORCH_CHECK(list.size() <= kMostTensors, kOp, ": ", argument, " may hold at most ", kMostTensors,
-              " tensors, but got ", list.size());
-  return list;
+c10::ScalarType read_output_dtype(const GroupedGemm& gemm, Dtypes allowed) {
+  const auto own = static_cast<int>(gemm.x[0].scalar_type());
+  return checked_dtype(gemm.call, "output_dtype (by default that of x)",
+                       gemm.call.integer_or("output_dtype", own), allowed);
 }
 
-std::optional<ActivationKind> checked_activation(std::int64_t act_type) {
-  switch (act_type) {
-    case 0:
-      return std::nullopt;
-    case 1:
-      return ActivationKind::kRelu;
-    case 2:
-      return ActivationKind::kGeluTanh;
-    case 4:
-      return ActivationKind::kFastGelu;
-    case 5:
-      return ActivationKind::kSilu;
-    default:
-      TORCH_CHECK(false, kOp, ": act_type must be 0, 1, 2, 4 or 5, but got ", act_type);
-  }
-}
-
-void read_groups(const Call& call, GroupedProduct& product) {
-  const std::int64_t group_type = integer_or_zero(call, "group_type");
-  const std::int64_t form = integer_or_zero(call, "group_list_type");
-  const bool listed = call.given("group_list");
-  if (!call.has("x_dtype")) {  // The overload for lists.
-    TORCH_CHECK(
-        product.per_token_scale.empty() && group_type <= 0 && form == 0 && !product.activation, kOp,
-        ": per_token_scale, group_type 2, group_list_type and act_type need group_list as a ",
-        "tensor, but got a list");
-    if (listed) product.set_group_list(call.integers("group_list"), ListForm::kEnds);
-    return;
-  }
-  TORCH_CHECK(call.given("group_type"), kOp,
-              ": Requires manual passing group_type, current is None.");
-  TORCH_CHECK(group_type == -1 || group_type == 0 || group_type == 2, kOp,
-              ": The group type must be -1, 0 or 2, but now is [", group_type, "]");
-  TORCH_CHECK(form >= 0 && form <= 2, kOp, ": group_list_type must be 0, 1 or 2, but got ", form);
-  TORCH_CHECK(group_type != -1 || (!listed && !product.joins_outputs), kOp,
-              ": group_type -1 needs split_item 0 or 1 and no group_list");
-  product.along_k = group_type == 2 && (listed || product.joins_outputs);
-  if (listed) product.read_group_list(call, static_cast<ListForm>(form));
-}
-
-GroupedProduct read_product(const Call& call) {
-  TORCH_CHECK(call.given("x") && call.given("weight"), kOp,
-              ": Invalid inputs: neither x nor weight could be empty.");
-  for (const char* reserved :
-       {"activation_input", "activation_quant_scale", "activation_quant_offset"}) {
-    TORCH_CHECK(!call.given(reserved), kOp, ": ", reserved, " must be None on every chip");
-  }
-  const std::int64_t split_item = integer_or_zero(call, "split_item");
-  TORCH_CHECK(split_item >= 0 && split_item <= 3, kOp, ": Invalid value of split_item [",
-              split_item, "], which should only be one of 0/1/2/3.");
-  GroupedProduct product{.x = checked_list(call, "x"),
-                         .weight = checked_list(call, "weight"),
-                         .bias = checked_list(call, "bias"),
-                         .scale = checked_list(call, "scale"),
-                         .offset = checked_list(call, "offset"),
-                         .antiquant_scale = checked_list(call, "antiquant_scale"),
-                         .antiquant_offset = checked_list(call, "antiquant_offset"),
-                         .per_token_scale = checked_list(call, "per_token_scale"),
-                         .joins_outputs = split_item >= 2,
-                         .activation = checked_activation(integer_or_zero(call, "act_type"))};
-  read_groups(call, product);
-  return product;
-}
-
-Arithmetic checked_arithmetic(const GroupedProduct& product) {
-  const c10::ScalarType x = product.x[0].scalar_type();
-  const c10::ScalarType weight = product.weight[0].scalar_type();
-  const bool integer_weight = weight == at::kChar || weight == at::kInt;
-  if (x == weight && is_float(x)) return Arithmetic::kFloat;
-  if (integer_weight && (x == weight || x == at::kChar)) return Arithmetic::kInteger;
-  TORCH_CHECK(integer_weight && (x == at::kHalf || x == at::kBFloat16), kOp,
-              ": x and weight must share a type, or be int8 and int4, or be 16-bit floats and ",
-              "integers, but got ", dtype_name(x), " and ", dtype_name(weight));
-  return Arithmetic::kScaledWeights;
-}
-
-void check_absent(const char* argument, const Tensors& list, const char* why) {
-  TORCH_CHECK(list.empty(), kOp, ": ", argument, " must be None ", why);
-}
-
-c10::ScalarType checked_output(const Call& call, const GroupedProduct& product, Dtypes allowed) {
-  const auto own = static_cast<std::int64_t>(product.x[0].scalar_type());
-  return checked_dtype(call, "output_dtype (by default that of x)",
-                       call.given("output_dtype") ? call.integer("output_dtype") : own, allowed);
-}
-
-void check_weight_scales(const Call& check, const GroupedProduct& product) {
-  const c10::ScalarType dtype = product.x[0].scalar_type();
-  const bool int4 = product.weight[0].scalar_type() == at::kInt;
-  TORCH_CHECK(!product.antiquant_scale.empty(), kOp,
-              ": an integer weight beside a float x needs antiquant_scale, but got None");
-  check_per_column(check, product, "antiquant_scale", product.antiquant_scale, {dtype}, int4);
-  check_per_column(check, product, "antiquant_offset", product.antiquant_offset, {dtype}, int4);
-  for (std::size_t i = 0; i < product.weight.size(); ++i) {
-    const Tensor& scale = product.antiquant_scale[i];
-    check.check_not_empty("an integer weight", product.weight[i]);
-    if (!product.antiquant_offset.empty()) {
-      check.check_shape("antiquant_offset", product.antiquant_offset[i], {scale.sym_sizes()});
+void check_antiquant_factors(const Call& call, const GroupedGemm& gemm) {
+  const c10::ScalarType dtype = gemm.x[0].scalar_type();
+  require_given(call, {"antiquant_scale"}, "for an integer weight beside a float x");
+  gemm.check_per_column("antiquant_scale", gemm.antiquant_scale, {dtype}, gemm.has_int4_weight());
+  gemm.check_per_column("antiquant_offset", gemm.antiquant_offset, {dtype}, gemm.has_int4_weight());
+  for (std::size_t i = 0; i < gemm.weight.size(); ++i) {
+    const Tensor& scale = gemm.antiquant_scale[i];
+    call.check_not_empty("an integer weight", gemm.weight[i]);
+    if (!gemm.antiquant_offset.empty()) {
+      call.check_shape("antiquant_offset", gemm.antiquant_offset[i], {scale.sym_sizes()});
     }
-    if (scale.dim() != product.weight[i].dim()) continue;
-    const c10::SymInt k = depth_of(product.weight[i]);
-    const c10::SymInt blocks = scale.sym_size(-2);
-    TORCH_CHECK(blocks > 0 && k % blocks == 0, kOp, ": the number of groups in antiquant_scale ",
-                "must divide K = ", k, ", but got ", blocks);
-    TORCH_CHECK_NOT_IMPLEMENTED(blocks == 1 || k / blocks % 32 == 0, kOp, ": an antiquant_scale ",
-                                "whose groups are no multiple of 32 long is not implemented");
+    if (scale.dim() != gemm.weight[i].dim()) continue;
+    const c10::SymInt k = depth_of(gemm.weight[i]), blocks = scale.sym_size(-2);
+    call.require(blocks > 0 && k % blocks == 0,
+                 "the number of groups in antiquant_scale must divide K = ", k, ", but got ",
+                 blocks);
+    call.implemented(blocks == 1 || k / blocks % 32 == 0,
+                     "an antiquant_scale whose groups are no multiple of 32 long");
   }
 }
 
-c10::ScalarType checked_integer_output(const Call& call, const GroupedProduct& product) {
-  const Call& check = call;
-  const bool int4 = product.weight[0].scalar_type() == at::kInt;
-  const c10::ScalarType out =
-      int4 ? checked_output(call, product, kHalves)
-           : checked_output(call, product, {at::kChar, at::kInt, at::kHalf, at::kBFloat16});
-  TORCH_CHECK(out == at::kInt || !product.scale.empty(), kOp, ": an output of ", dtype_name(out),
-              " from integers needs scale, but got None");
+/// Checks the factors of integer operands, and gives the output's dtype.
+c10::ScalarType checked_integer_output(const Call& call, const GroupedGemm& gemm) {
+  const bool int4 = gemm.has_int4_weight();
+  const c10::ScalarType out = read_output_dtype(
+      gemm, int4 ? kHalves : Dtypes{at::kChar, at::kInt, at::kHalf, at::kBFloat16});
+  if (out != at::kInt) require_given(call, {"scale"}, "unless output_dtype is int32");
   if (int4 || out == at::kChar) {
-    check_per_column(check, product, "scale", product.scale, {at::kLong, at::kUInt64}, int4);
-  } else if (out == at::kHalf) {
-    check_per_column(check, product, "scale", product.scale, {at::kFloat});
+    gemm.check_per_column("scale", gemm.scale, {at::kLong, at::kUInt64}, int4);
   } else {
-    check_per_column(check, product, "scale", product.scale, {at::kBFloat16, at::kFloat});
+    gemm.check_per_column(
+        "scale", gemm.scale,
+        out == at::kHalf ? Dtypes{at::kFloat} : Dtypes{at::kBFloat16, at::kFloat});
   }
   if (out == at::kInt) report_ignored(call, "scale", "for an int32 output");
-  if (is_float(out)) {
-    check_per_column(check, product, "bias", product.bias, {at::kInt, at::kFloat, out});
-    check_integer_factors(check, product);
+  if (c10::isFloatingType(out)) {
+    gemm.check_per_column("bias", gemm.bias, {at::kInt, at::kFloat, out});
+    gemm.check_integer_factors();
   } else {
-    check_per_column(check, product, "bias", product.bias, {at::kInt});
-    check_absent("per_token_scale", product.per_token_scale, "for an integer output");
+    gemm.check_per_column("bias", gemm.bias, {at::kInt});
+    require_none(call, {"per_token_scale"}, "for an integer output");
   }
   return out;
 }
 
-/// Checks the biases and scales, and gives the output's dtype.
-c10::ScalarType checked_factors(const Call& call, const GroupedProduct& product,
-                                Arithmetic arithmetic) {
-  const c10::ScalarType dtype = product.x[0].scalar_type();
-  TORCH_CHECK_NOT_IMPLEMENTED(product.offset.empty() || product.is_a8w4(), kOp,
-                              ": offset is not implemented, but for an int8 x with an int4 weight");
-  TORCH_CHECK(!product.activation || !product.per_token_scale.empty(), kOp,
-              ": act_type needs per_token_scale, but got None");
-  TORCH_CHECK(product.form != ListForm::kIndexedSizes || dtype == at::kChar, kOp,
-              ": group_list_type 2 needs an int8 x, but got ", dtype_name(dtype));
-  TORCH_CHECK(!product.along_k || (arithmetic == Arithmetic::kFloat && product.bias.empty()), kOp,
-              ": group_type 2 needs float operands and no bias");
-  if (arithmetic == Arithmetic::kScaledWeights) {
-    check_weight_scales(call, product);
+/// For all operands but small floats.
+Results multiply(const Call& call, const GroupedGemm& gemm) {
+  const c10::ScalarType x = gemm.x[0].scalar_type(), weight = gemm.weight[0].scalar_type();
+  const bool integer_weight = weight == at::kChar || weight == at::kInt;
+  const bool floats = x == weight && std::ranges::count(kFloats, x) > 0;
+  const bool integers = integer_weight && (x == weight || x == at::kChar);
+  const bool weight_only = integer_weight && (x == at::kHalf || x == at::kBFloat16);
+  call.require(floats || integers || weight_only,
+               "x and weight must share a type, or be int8 and int4, or be 16-bit floats and ",
+               "integers, but got ", dtype_name(x), " and ", dtype_name(weight));
+  gemm.check_operands();
+  if (gemm.activation) require_given(call, {"per_token_scale"}, "for act_type");
+  call.require(gemm.list_type != kIndexedSizes || !gemm.list_length || x == at::kChar,
+               "group_list_type 2 needs an int8 x, but got ", dtype_name(x));
+  call.require(!gemm.along_k || (floats && gemm.bias.empty()),
+               "group_type 2 needs float operands and no bias");
+  if (weight_only) {
+    check_antiquant_factors(call, gemm);
   } else {
-    constexpr const char* kWhy = "unless x is a float and weight an integer";
-    check_absent("antiquant_scale", product.antiquant_scale, kWhy);
-    check_absent("antiquant_offset", product.antiquant_offset, kWhy);
+    require_none(call, {"antiquant_scale", "antiquant_offset"},
+                 "unless x is a float and weight an integer");
   }
-  if (arithmetic == Arithmetic::kInteger) return checked_integer_output(call, product);
-  check_absent("scale", product.scale, "for a float x");
-  check_absent("per_token_scale", product.per_token_scale, "for a float x");
-  check_per_column(call, product, "bias", product.bias,
-                   {dtype == at::kHalf ? at::kHalf : at::kFloat});
-  return checked_output(call, product, {dtype});
+  if (integers) return {gemm.multiply(checked_integer_output(call, gemm))};
+  require_none(call, {"scale", "per_token_scale"}, "for a float x");
+  gemm.check_per_column("bias", gemm.bias, {x == at::kHalf ? at::kHalf : at::kFloat});
+  return {gemm.multiply(read_output_dtype(gemm, {x}))};
 }
 
 /// Whether an argument says that the tensors hold something other than their dtype.
-bool renames(const Call& call, const char* argument, const Tensors& list) {
-  if (!call.given(argument) || list.empty()) return false;
-  const auto type = element_type(call.integer(argument));
+bool renames(const Call& call, const char* name, const Tensors& list) {
+  if (!call.given(name) || list.empty()) return false;
+  const auto type = element_type(call.integer(name));
   return !type || type->name != element_type(list[0].scalar_type()).name;
 }
 
-/// tuning_config, a hint for the chip's tiling, changes no result.
-Results multiply(const Call& call) {
-  const GroupedProduct product = read_product(call);
-  if (has_small_floats(product) || renames(call, "x_dtype", product.x) ||
-      renames(call, "weight_dtype", product.weight)) {
-    TORCH_CHECK(call.has("x_dtype"), kOp, ": small floats need group_list as a tensor");
-    const SmallFloatTypes types{call["x_dtype"], call["weight_dtype"], call["scale_dtype"],
-                                call["per_token_scale_dtype"]};
-    const c10::ScalarType dtype = checked_output(call, product, kFloats);
-    return {Tensors{multiply_small_float_groups(call, product, types, dtype)}};
+Results with_tensor(const Call& call) {
+  GroupedGemm gemm = read_gemm(call);
+  call.require(call.given("group_type"), "Requires manual passing group_type, current is None.");
+  const std::int64_t type = call.integer("group_type");
+  call.require(type == -1 || type == 0 || type == 2,
+               "The group type must be -1, 0 or 2, but now is [", type, "]");
+  const bool grouped = call.given("group_list") || gemm.joins_outputs;
+  call.require(type != -1 || !grouped, "group_type -1 needs split_item 0 or 1 and no group_list");
+  gemm.along_k = type == 2 && grouped;
+  gemm.read_group_list(kEnds, kIndexedSizes);
+  if (gemm.has_small_floats() || renames(call, "x_dtype", gemm.x) ||
+      renames(call, "weight_dtype", gemm.weight)) {
+    return {Tensors{gemm.multiply_small_floats(read_output_dtype(gemm, kFloats))}};
   }
-  TORCH_CHECK(!renames(call, "scale_dtype", product.scale) &&
-                  !renames(call, "per_token_scale_dtype", product.per_token_scale),
-              kOp, ": scale_dtype and per_token_scale_dtype must be None but for small floats");
-  const Arithmetic arithmetic = checked_arithmetic(product);
-  check_grouped_operands(call, product);
-  return {multiply_groups(call, product, checked_factors(call, product, arithmetic))};
+  call.require(!renames(call, "scale_dtype", gemm.scale) &&
+                   !renames(call, "per_token_scale_dtype", gemm.per_token_scale),
+               "scale_dtype and per_token_scale_dtype must be None but for small floats");
+  return multiply(call, gemm);
 }
 
-constexpr const char* kLimits =
-    "offset but for A8W4; small floats with several x or outputs, group_type 2 or act_type; "
-    "antiquant_scale groups that are no multiple of 32 long";
+Results with_list(const Call& call) {
+  GroupedGemm gemm = read_gemm(call);
+  call.require(gemm.per_token_scale.empty() && call.integer_or("group_type", 0) <= 0 &&
+                   call.integer_or("group_list_type", 0) == 0 && !gemm.activation &&
+                   !gemm.has_small_floats(),
+               "small floats, per_token_scale, group_type 2, group_list_type and act_type need ",
+               "group_list as a tensor, but got a list");
+  if (call.given("group_list")) gemm.set_group_list(call.integers("group_list"), kEnds);
+  return multiply(call, gemm);
+}
 
-const Operators kGroupedMatmul{
-    {.schema = "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, "
-               "Tensor[]? scale=None, Tensor[]? offset=None, Tensor[]? antiquant_scale=None, "
-               "Tensor[]? antiquant_offset=None, Tensor[]? per_token_scale=None, Tensor? "
-               "group_list=None, "
-               "Tensor[]? activation_input=None, Tensor[]? activation_quant_scale=None, "
-               "Tensor[]? activation_quant_offset=None, int? split_item=0, int? group_type=None, "
-               "int? group_list_type=0, int? act_type=0, int[]? tuning_config=None, int? "
-               "output_dtype=None, "
-               "int? x_dtype=None, int? weight_dtype=None, int? scale_dtype=None, "
-               "int? per_token_scale_dtype=None) -> Tensor[]",
-     .run = multiply,
+/// The experts' weight gradients, in the shape of their float32 sum `self`.
+Tensor weight_gradients(const Call& call) {
+  call.mode("group_type", {2});
+  const Tensor x = call.tensor("x", kHalves, 2), dy = call.tensor("weight", {x.scalar_type()}, 2);
+  GroupedGemm gemm{.call = call, .x = {x.t()}, .weight = {dy}, .along_k = true};
+  gemm.read_group_list(kEnds);
+  if (gemm.list_type == kSizes) call.require_chip(Chips::kOnly950, "group_list_type 1");
+  gemm.check_operands();
+  const c10::SymInt groups = *gemm.list_length, m = x.sym_size(1), n = dy.sym_size(1);
+  const Tensor self = call.shaped("self", {at::kFloat}, {{groups, m, n}, {groups * m, n}});
+  return gemm.multiply(at::kFloat)[0].view_symint(self.sym_sizes());
+}
+
+/// Upstream's schema hides its write, which a graph could therefore not follow.
+Results add(const Call& call) {
+  const Tensor sum = weight_gradients(call).add_(call.tensor("self"));
+  if (call.has_values()) {
+    report_argument(call.op(), "the chip also writes the sum into self",
+                    "Call npu_grouped_matmul_add_, on a clone if self must keep its values.");
+  }
+  return {sum};
+}
+
+Results add_in_place(const Call& call) {
+  call.tensor("self").add_(weight_gradients(call));
+  return {};
+}
+
+const std::string kOperands =
+    "(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, "
+    "Tensor[]? offset=None, Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, "
+    "Tensor[]? per_token_scale=None, ";
+const std::string kOptions =
+    "group_list=None, Tensor[]? activation_input=None, Tensor[]? activation_quant_scale=None, "
+    "Tensor[]? activation_quant_offset=None, int? split_item=0, int? group_type=None, "
+    "int? group_list_type=0, int? act_type=0, ";
+const std::string kAddend =
+    "Tensor x, Tensor weight, Tensor group_list, *, bool transpose_x=True, "
+    "bool transpose_weight=False, int group_type=2, int? group_list_type=0";
+
+const Operators kOperators{
+    {.schema = "npu_grouped_matmul" + kOperands + "Tensor? " + kOptions +
+               "int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None, "
+               "int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None) "
+               "-> Tensor[]",
+     .run = with_tensor,
      .tuned = true,
-     .limits = kLimits},
-    {.schema =
-         "npu_grouped_matmul.List(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, "
-         "Tensor[]? scale=None, Tensor[]? offset=None, Tensor[]? antiquant_scale=None, "
-         "Tensor[]? antiquant_offset=None, Tensor[]? per_token_scale=None, int[]? group_list=None, "
-         "Tensor[]? activation_input=None, Tensor[]? activation_quant_scale=None, "
-         "Tensor[]? activation_quant_offset=None, int? split_item=0, int? group_type=None, "
-         "int? group_list_type=0, int? act_type=0, ScalarType? output_dtype=None) -> Tensor[]",
-     .run = multiply,
+     .limits = "offset but for A8W4; small floats with several x or outputs, group_type 2 or "
+               "act_type; antiquant_scale groups that are no multiple of 32 long",
+     .ignores = "tuning_config",
+     .notes =
+         "Upstream's document wants the groups to cover x. Rows left over are unwritten, and hold "
+         "NaN or the lowest integer. The forms for A8W4 and for small floats are inferred from "
+         "upstream's tests: A8W4 subtracts 8 from x, so a bias of 8 * (weight * scale).sum(K) "
+         "gives the plain product. A float32 scale with a bfloat16 result is inferred from "
+         "npu_quant_matmul. A scale with an int32 result is ignored, as a hazard."},
+    {.schema = "npu_grouped_matmul.List" + kOperands + "int[]? " + kOptions +
+               "ScalarType? output_dtype=None) -> Tensor[]",
+     .run = with_list,
      .tuned = true,
-     .limits = kLimits},
+     .limits = "offset but for A8W4; antiquant_scale groups that are no multiple of 32 long"},
+    {.schema = "npu_grouped_matmul_add(Tensor self, " + kAddend + ") -> Tensor",
+     .run = add,
+     .tuned = true,
+     .lacks = "transpose_x, transpose_weight",
+     .notes = "Each call is a hazard: self keeps its values here, but a chip overwrites it."},
+    {.schema = "npu_grouped_matmul_add_(Tensor(a!) self, " + kAddend + ") -> Tensor(a!)",
+     .run = add_in_place,
+     .tuned = true,
+     .lacks = "transpose_x, transpose_weight"},
 };
 
 }  // namespace
-}  // namespace foothill::npu::grouped_matmul
+}  // namespace foothill::npu::grouped_matmul_ops

@@ -2,11 +2,8 @@
 
 #include <c10/util/accumulate.h>
 
-#include <vector>
-
 #include "kernels/gemm/series.h"
 #include "support/parallel.h"
-#include "torch/device/memory/output_data.h"
 #include "torch/device/memory/packed_copy.h"
 #include "torch/ops/core/kernel_call.h"
 
@@ -16,18 +13,16 @@ namespace {
 
 constexpr std::int64_t kNibblesPerWord = 8;
 
-bool is_dense_along(const at::Tensor& tensor, std::int64_t dim) {
+bool is_dense_along(const Tensor& tensor, std::int64_t dim) {
   return tensor.stride(dim) == 1 || tensor.size(dim) == 1;
 }
 
-at::Tensor readable(const at::Tensor& tensor, Packing packing) {
+Tensor readable(const Tensor& tensor, Packing packing) {
   if (packing == Packing::kSecondLastAxis) {
     return is_dense_along(tensor, -2) ? tensor : tensor.mT().contiguous().mT();
   }
   const bool usable =
       is_dense_along(tensor, -1) || (packing == Packing::kNone && is_dense_along(tensor, -2));
-  TORCH_CHECK(usable || tensor.scalar_type() != at::kQUInt4x2,
-              "A quint4x2 matrix must have a stride of 1, but got strides ", tensor.strides());
   return usable ? tensor : tensor.contiguous();
 }
 
@@ -46,11 +41,11 @@ std::int64_t offset_in(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::In
 }  // namespace
 }  // namespace matrix_stack
 
-std::shared_ptr<const PackedStack> packed_weights(const MatrixStack& right, const at::Tensor& out,
+std::shared_ptr<const PackedStack> packed_weights(const MatrixStack& right, const Tensor& out,
                                                   const Context& context) {
   // Packed floats may be twice as wide, and a few rows are as fast as memory without them.
   constexpr std::int64_t kFewRows = 4;
-  const at::Tensor& tensor = right.tensor();
+  const Tensor& tensor = right.tensor();
   const bool pays = tensor.is_floating_point()
                         ? out.numel() / out.size(-1) > kFewRows * right.count()
                         : tensor.scalar_type() == at::kChar;
@@ -65,19 +60,13 @@ std::shared_ptr<const PackedStack> packed_weights(const MatrixStack& right, cons
   });
 }
 
-MatrixStack::MatrixStack(const at::Tensor& tensor, Packing packing)
+MatrixStack::MatrixStack(const Tensor& tensor, Packing packing)
     : tensor_(matrix_stack::readable(tensor, packing)),
       first_{tensor_.const_data_ptr(), kernel_dtype(tensor.scalar_type()),
              tensor_.size(-2),         tensor_.size(-1),
              tensor_.stride(-2),       tensor_.stride(-1)} {
   if (tensor.scalar_type() == at::kQUInt4x2) {
     // PyTorch counts these elements in nibbles, but its offsets in bytes.
-    const bool whole_bytes =
-        tensor_.storage_offset() % 2 == 0 &&
-        std::ranges::all_of(tensor_.strides().slice(0, tensor_.dim() - 2),
-                            [](std::int64_t stride) { return stride % 2 == 0; });
-    TORCH_CHECK(whole_bytes, "A quint4x2 matrix must start at a whole byte, but got offset ",
-                tensor_.storage_offset(), " and strides ", tensor_.strides());
     first_.data = static_cast<const std::byte*>(first_.data) - tensor_.storage_offset() / 2;
   }
   if (packing == Packing::kNone) return;
@@ -120,36 +109,22 @@ std::optional<Matrix> MatrixStack::as_one() const {
   return all;
 }
 
-c10::SymDimVector product_shape(const Call& check, const at::Tensor& x1, const at::Tensor& x2,
-                                const c10::SymInt& rows, const c10::SymInt& columns) {
-  const bool first_is_longer = x1.dim() > x2.dim();
-  const c10::SymIntArrayRef shorter = (first_is_longer ? x2 : x1).sym_sizes();
-  const c10::SymIntArrayRef longer = (first_is_longer ? x1 : x2).sym_sizes();
-  c10::SymDimVector shape(longer.begin(), longer.end());
-  for (std::size_t i = 0; i + 2 < shorter.size(); ++i) {
-    c10::SymInt& size = shape[i + longer.size() - shorter.size()];
-    if (shorter[i] == 1) continue;
-    TORCH_CHECK(size == 1 || size == shorter[i], check.op(),
-                ": the x1 shape and x2 shape not supported for broadcast, the short_dim is ",
-                shorter[i], " and the long_dim is ", size, ": got ", x1.sym_sizes(), " and ",
-                x2.sym_sizes());
-    size = shorter[i];
-  }
-  shape[shape.size() - 2] = rows;
-  shape.back() = columns;
-  return shape;
+void for_each_product(const Tensor& out, std::int64_t rows, double cycles,
+                      c10::function_ref<ProductJob> job) {
+  const MutableMatrix all = mutable_rows_of(out, out.size(-1));
+  for_each_job(kernel_context(), all.rows / rows, cycles,
+               [&](std::int64_t i, const Context& where) {
+                 job(i, all.block(i * rows, 0, rows, all.columns), where);
+               });
 }
 
-void set_bias(BatchEpilogue& epilogue, const at::Tensor& bias) {
-  if (!bias.defined()) return;
-  (bias.scalar_type() == at::kInt ? epilogue.first.integer_bias : epilogue.first.bias) =
-      vector_of(bias);
-  epilogue.bias_stride = bias.dim() == 3 && bias.size(0) > 1 ? bias.stride(0) : 0;
-}
-
-void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const at::Tensor& out,
-                     const BatchEpilogue& epilogue) {
+void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const Tensor& out,
+                     Epilogue epilogue, const Tensor& bias) {
   if (out.numel() == 0) return;
+  const auto bias_slot =
+      bias.defined() && bias.scalar_type() == at::kInt ? &Epilogue::integer_bias : &Epilogue::bias;
+  if (bias.defined()) epilogue.*bias_slot = vector_of(bias);
+  const std::int64_t bias_stride = batch_stride_of(bias);
   const Context context = kernel_context();
   const auto packed = packed_weights(right, out, context);
   const c10::IntArrayRef batch = batch_of(out);
@@ -168,21 +143,20 @@ void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const at
   };
 
   // One tall product reads the weights once, where a batch of short ones reads them each time.
-  const bool shares_weights = count > 1 && right.count() == 1 && epilogue.bias_stride == 0;
+  const bool shares_weights = count > 1 && right.count() == 1 && bias_stride == 0;
   if (const auto rows = shares_weights && out.is_contiguous() ? left.as_one() : std::nullopt) {
-    Epilogue finish = epilogue.first;
     std::vector<float> row_scales;
-    if (finish.row_scale && finish.row_scale.stride != 0) {
-      TORCH_INTERNAL_ASSERT(finish.row_scale.dtype == DType::kFloat32);
+    if (epilogue.row_scale && epilogue.row_scale.stride != 0) {
+      TORCH_INTERNAL_ASSERT(epilogue.row_scale.dtype == DType::kFloat32);
       row_scales.resize(rows->rows);
-      const auto* scales = static_cast<const float*>(finish.row_scale.data);
+      const auto* scales = static_cast<const float*>(epilogue.row_scale.data);
       for (std::int64_t i = 0; i < rows->rows; ++i) {
-        row_scales[i] = scales[i % first_out.rows * finish.row_scale.stride];
+        row_scales[i] = scales[i % first_out.rows * epilogue.row_scale.stride];
       }
-      finish.row_scale = {row_scales.data()};
+      epilogue.row_scale = {row_scales.data()};
     }
     return multiply(*rows, 0, {first_out.data, first_out.dtype, rows->rows, first_out.columns},
-                    finish, context);
+                    epilogue, context);
   }
 
   const double elements = static_cast<double>(left.at(batch, 0).columns * first_out.columns);
@@ -192,10 +166,8 @@ void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const at
     target.data =
         first_out.at(0, 0) +
         bytes(target.dtype, matrix_stack::offset_in(batch, out.strides(), batch, position));
-    Epilogue finish = epilogue.first;
-    // Beside an integer bias, the float one is an offset that all matrices share.
-    Vector& bias = finish.integer_bias ? finish.integer_bias : finish.bias;
-    bias = advanced(bias, position * epilogue.bias_stride);
+    Epilogue finish = epilogue;
+    finish.*bias_slot = advanced(epilogue.*bias_slot, position * bias_stride);
     multiply(left.at(batch, position), position, target, finish, where);
   });
 }

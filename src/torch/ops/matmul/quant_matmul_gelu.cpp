@@ -1,132 +1,102 @@
-#include <torch/library.h>
-
-#include <string_view>
+// An A8W8 or A4W4 matmul whose epilogue applies GELU.
 
 #include "torch/device/memory/format.h"
-#include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/kernel_call.h"
-#include "torch/ops/matmul/matrix_stack.h"
+#include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/quant_operand.h"
 
 namespace foothill::npu::quant_matmul_gelu_ops {
 namespace {
 
-constexpr const char* kOp = "npu_quant_matmul_gelu";
-
-Activation checked_activation(std::optional<std::string_view> approximate) {
-  const std::string_view form = approximate.value_or("gelu_erf");
-  TORCH_CHECK(form == "gelu_erf" || form == "gelu_tanh", kOp,
-              ": approximate must be 'gelu_tanh' or 'gelu_erf', but got: ", form);
+Activation read_activation(const Call& call) {
+  const std::string_view form = call.given("approximate") ? call.text("approximate") : "gelu_erf";
+  call.require(form == "gelu_erf" || form == "gelu_tanh",
+               "approximate must be 'gelu_tanh' or 'gelu_erf', but got: ", form);
   return form == "gelu_erf" ? Activation::kGeluErf : Activation::kGeluTanh;
 }
 
-void check_weight_format(const at::Tensor& x2) {
+Tensor read_operand(const Call& call, const char* name) {
+  Tensor tensor = read_matrices(call, name);
+  check_last_dimension(call, name, tensor, is_transposed(tensor));
+  if (tensor.scalar_type() != at::kQUInt4x2) return tensor;
+  // PyTorch cannot copy these into a layout that the kernels read.
+  const auto is_dense = [&](int dim) {
+    return tensor.sym_stride(dim) == 1 || tensor.sym_size(dim) == 1;
+  };
+  bool usable = (is_dense(-1) || is_dense(-2)) && tensor.sym_storage_offset() % 2 == 0;
+  for (int dim = 0; dim < tensor.dim() - 2; ++dim) usable &= tensor.sym_stride(dim) % 2 == 0;
+  call.require(usable, "each matrix of a quint4x2 ", name,
+               " must have a stride of 1 and start at a whole byte, but got offset ",
+               tensor.sym_storage_offset(), " and strides ", tensor.sym_strides());
+  return tensor;
+}
+
+/// Checks that the weight has the depth of x1, which tells how it is packed.
+QuantOperand checked_weight(const Call& call, const QuantOperand& x1, const Tensor& x2) {
   const Format format = format_of(x2);
-  TORCH_CHECK(is_base(format) || format == Format::kFractalNz || format == Format::kFractalNzC04,
-              kOp, ": x2 should be in the original format or nz format, but it is ",
-              static_cast<int>(format));
-  TORCH_CHECK(is_base(format) || x2.scalar_type() == at::kChar, kOp,
-              ": an int4 x2 must be in the ND format, but it is ", static_cast<int>(format));
+  call.require(is_base(format) || format == Format::kFractalNz || format == Format::kFractalNzC04,
+               "x2 should be in the original format or nz format, but it is ",
+               static_cast<int>(format));
+  call.require(is_base(format) || x1.code == Code::kInt8,
+               "an int4 x2 must be in the ND format, but it is ", static_cast<int>(format));
+  if (x2.sym_size(-2) == x1.columns) return {x2, x1.code, /*transposed=*/false};
+  call.require(x2.scalar_type() == at::kInt, "x1 and x2 must have the same k, but got shapes ",
+               x1.tensor.sym_sizes(), " and ", x2.sym_sizes());
+  call.require(
+      x2.sym_size(-2) * 8 == x1.columns && (x2.sym_stride(-2) == 1 || x2.sym_size(-2) == 1),
+      "x1 and x2 must have the same k: beside a packed x1 (m, k/8), x2 is (k, n/8) or ",
+      "the transposed view of (n, k/8), but got shapes ", x1.tensor.sym_sizes(), " and ",
+      x2.sym_sizes(), ", the second with strides ", x2.sym_strides());
+  return {x2, x1.code, /*transposed=*/true};
 }
 
-/// Checks that the operands have one depth, and says how x2 holds its values.
-Packing checked_weight_packing(const at::Tensor& x1, const at::Tensor& x2) {
-  const c10::SymInt depth = x1.sym_size(-1);
-  if (x1.scalar_type() != at::kInt) {
-    TORCH_CHECK(x2.sym_size(-2) == depth, kOp, ": x1 and x2 must have the same k, but got shapes ",
-                x1.sym_sizes(), " and ", x2.sym_sizes());
-    return Packing::kNone;
-  }
-  if (x2.sym_size(-2) == depth * 8) return Packing::kLastAxis;
-  const bool transposed = x2.sym_stride(-2) == 1 || x2.sym_size(-2) == 1;
-  TORCH_CHECK(x2.sym_size(-2) == depth && transposed, kOp,
-              ": x1 and x2 must have the same k: beside a packed x1 (m, k/8), x2 is (k, n/8) or ",
-              "the transposed view of (n, k/8), but got shapes ", x1.sym_sizes(), " and ",
-              x2.sym_sizes(), ", the second with strides ", x2.sym_strides());
-  return Packing::kSecondLastAxis;
-}
-
-void check_operand(const Call& check, const char* argument, const at::Tensor& tensor) {
-  check.check_tensor(argument, tensor);
-  check.check_rank(argument, tensor, 2, 6);
-  check.check_not_empty(argument, tensor);
-  const bool transposed = is_transposed(tensor);
-  TORCH_CHECK(tensor.sym_size(transposed ? -2 : -1) <= kMaxLastDimension, kOp,
-              ": the last dimension of ", argument, " must be at most ", kMaxLastDimension,
-              transposed ? " before it is transposed" : "", ", but got shape ", tensor.sym_sizes());
-}
-
-void check_bias(const Call& check, const at::Tensor& bias, bool int8, c10::SymIntArrayRef shape) {
+Tensor read_bias(const Call& call, Code code, c10::SymIntArrayRef shape) {
   const c10::SymInt& n = shape.back();
-  if (!int8) {
-    check.check_tensor("the bias of an int4 product", bias, {at::kInt});
-    check.check_shape("the bias of an int4 product", bias, {{n}});
-    return;
-  }
-  check.check_tensor("bias", bias, {at::kInt, at::kFloat, at::kHalf, at::kBFloat16});
-  if (shape.size() == 2) return check.check_shape("bias", bias, {{n}});
+  if (code == Code::kInt4) return call.shaped("bias", {at::kInt}, {{n}});
   c10::SymInt batch = 1;
   for (const c10::SymInt& size : shape.slice(0, shape.size() - 2)) batch *= size;
-  check.check_shape("bias", bias, {{n}, {batch, 1, n}});
+  return call.shaped("bias", {at::kInt, at::kFloat, at::kHalf, at::kBFloat16},
+                     shape.size() == 2 ? Shapes{{n}} : Shapes{{n}, {batch, 1, n}});
 }
 
-at::Tensor quant_matmul_gelu(const at::Tensor& x1, const at::Tensor& x2, const at::Tensor& x1_scale,
-                             const at::Tensor& x2_scale,
-                             const std::optional<at::Tensor>& maybe_bias,
-                             std::optional<std::string_view> approximate) {
-  const Call check(kOp, "x1", x1);
-  TORCH_CHECK(x2.defined() && x1_scale.defined() && x2_scale.defined(), kOp,
-              ": x2, x1_scale and x2_scale must be tensors, but got None");
-  const c10::ScalarType type = x1.scalar_type();
-  TORCH_CHECK(
-      x2.scalar_type() == type && (type == at::kChar || type == at::kInt || type == at::kQUInt4x2),
-      kOp, ": Only A4W4 (int4/int32) or A8W8 (int8) quantization is supported, but got ",
-      "x1.dtype=", dtype_name(type), ", x2.dtype=", dtype_name(x2.scalar_type()));
-  const Activation activation = checked_activation(approximate);
-  check_operand(check, "x1", x1);
-  check_operand(check, "x2", x2);
-  check_weight_format(x2);
-
-  const Packing packing = checked_weight_packing(x1, x2);
-  const c10::SymInt m = x1.sym_size(-2);
-  const c10::SymInt k = x1.sym_size(-1) * (type == at::kInt ? 8 : 1);
-  const c10::SymInt n = x2.sym_size(-1) * (packing == Packing::kLastAxis ? 8 : 1);
-  const c10::SymDimVector shape = product_shape(check, x1, x2, m, n);
-  TORCH_CHECK(type == at::kChar || (k % 2 == 0 && n % 8 == 0 && k <= kMaxIntegerDepth), kOp,
-              ": an int4 product needs an even k of at most ", kMaxIntegerDepth,
-              " and an n that is a multiple of 8, but got k = ", k, " and n = ", n);
-  check.check_tensor("x1_scale", x1_scale, {at::kFloat});
-  check.check_shape("x1_scale", x1_scale, {{m}});
-  check.check_tensor("x2_scale", x2_scale, {at::kFloat, at::kBFloat16});
-  check.check_shape("x2_scale", x2_scale, {{n}, {1}});
-  const at::Tensor& bias = or_undefined(maybe_bias);
-  check_bias(check, bias, type == at::kChar, shape);
+Results quant_matmul_gelu(const Call& call) {
+  const Tensor left = read_operand(call, "x1"), right = read_operand(call, "x2");
+  const c10::ScalarType type = left.scalar_type();
+  call.require(right.scalar_type() == type &&
+                   (type == at::kChar || type == at::kInt || type == at::kQUInt4x2),
+               "Only A4W4 (int4/int32) or A8W8 (int8) quantization is supported, but got ",
+               "x1.dtype=", dtype_name(type), ", x2.dtype=", dtype_name(right.scalar_type()));
+  const Activation activation = read_activation(call);
+  const QuantOperand x1{left, type == at::kChar ? Code::kInt8 : Code::kInt4, /*transposed=*/false};
+  const QuantOperand x2 = checked_weight(call, x1, right);
+  const c10::SymInt &k = x1.columns, &n = x2.columns;
+  const c10::SymDimVector shape = product_shape(call, left, right, x1.rows, n);
+  call.require(type == at::kChar || (k % 2 == 0 && n % 8 == 0 && k <= kMaxIntegerDepth),
+               "an int4 product needs an even k of at most ", kMaxIntegerDepth,
+               " and an n that is a multiple of 8, but got k = ", k, " and n = ", n);
+  const Tensor x1_scale = call.shaped("x1_scale", {at::kFloat}, {{x1.rows}});
+  const Tensor x2_scale = call.shaped("x2_scale", {at::kFloat, at::kBFloat16}, {{n}, {1}});
+  const Tensor bias = read_bias(call, x1.code, shape);
 
   const bool bfloat16 = x2_scale.scalar_type() == at::kBFloat16 ||
                         (bias.defined() && bias.scalar_type() == at::kBFloat16);
-  at::Tensor out = new_output(shape, bfloat16 ? at::kBFloat16 : at::kHalf, x1);
-  if (x1.is_meta()) return out;
-
-  BatchEpilogue epilogue{{.column_scale = vector_of(x2_scale),
+  const Tensor out = call.empty(shape, bfloat16 ? at::kBFloat16 : at::kHalf);
+  if (!call.has_values()) return {out};
+  const Epilogue epilogue{.column_scale = vector_of(x2_scale),
                           .row_scale = vector_of(x1_scale),
-                          .activation = activation}};
-  set_bias(epilogue, bias);
-  multiply_stacks(MatrixStack(x1, type == at::kInt ? Packing::kLastAxis : Packing::kNone),
-                  MatrixStack(x2, packing), out, epilogue);
-  return out;
+                          .activation = activation};
+  multiply_stacks(x1.stack(), x2.stack(), out, epilogue, bias);
+  return {out};
 }
 
-const Entries kEntries{
-    {.name = "npu::npu_quant_matmul_gelu"},
+const Operators kOperators{
+    {.schema = "npu_quant_matmul_gelu(Tensor x1, Tensor x2, Tensor x1_scale, Tensor x2_scale, *, "
+               "Tensor? bias=None, str? approximate='gelu_erf') -> Tensor",
+     .run = quant_matmul_gelu,
+     .tuned = true,
+     .notes = "The scales keep their full precision. The result is bfloat16 if x2_scale or bias "
+              "is, and otherwise float16. A quint4x2 operand is read as signed nibbles from the "
+              "start of its storage, the low half of each byte first. That layout is inferred."},
 };
 
 }  // namespace
-
-TORCH_LIBRARY_FRAGMENT(npu, m) {
-  m.def(
-      "npu_quant_matmul_gelu(Tensor x1, Tensor x2, Tensor x1_scale, Tensor x2_scale, *, "
-      "Tensor? bias=None, str? approximate='gelu_erf') -> Tensor",
-      on_any_device(TORCH_FN(quant_matmul_gelu)));
-}
-
 }  // namespace foothill::npu::quant_matmul_gelu_ops

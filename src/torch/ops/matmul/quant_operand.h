@@ -1,40 +1,38 @@
-// The operands of a quantised matmul: codes, perhaps packed, and the scales of their blocks.
+// The operands of a quantised matmul: codes, perhaps packed, and their scales.
 
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <cstdint>
-#include <optional>
-#include <vector>
-
 #include "kernels/quantize/decoding_matmul.h"
-#include "torch/ops/core/call.h"
+#include "torch/ops/matmul/matmul_arguments.h"
 #include "torch/ops/matmul/matrix_stack.h"
 
 namespace foothill::npu {
 
-/// Upstream's test, which decides the shape of the product.
-bool is_transposed(const at::Tensor& tensor);
-
 /// What the last two dimensions of a tensor stand for.
 struct QuantOperand {
-  at::Tensor tensor;
+  Tensor tensor;
   Code code;
-  /// Whether it is the transposed view of a dense tensor. Four-bit codes are then packed along its
-  /// second last dimension.
+  /// Whether it is stored as its transpose. Four-bit codes are then packed along its second last
+  /// dimension.
   bool transposed;
-  c10::SymInt rows;
-  c10::SymInt columns;
+  c10::SymInt rows = tensor.sym_size(-2) * (transposed ? codes_per_element() : 1);
+  c10::SymInt columns = tensor.sym_size(-1) * (transposed ? 1 : codes_per_element());
 
-  bool is_packed() const { return traits(code).bits == 4; }
+  std::int64_t codes_per_element() const;
   /// For integer codes.
   MatrixStack stack() const;
 };
 
-/// `dtype` is the argument that says what a tensor of bytes holds.
-QuantOperand checked_operand(const Call& check, const char* argument, const at::Tensor& tensor,
-                             std::optional<std::int64_t> dtype);
+/// The scales that the chip finds in 64-bit words, or in floats once it has made words of them.
+/// None for an undefined tensor.
+std::vector<float> quant_param_scales(const Tensor& params);
+/// The same for offsets.
+std::vector<float> quant_param_offsets(const Tensor& params);
+
+/// A view in which a single value is broadcast.
+inline Vector broadcast_view(const std::vector<float>& values) {
+  return {values.empty() ? nullptr : values.data(), DType::kFloat32, values.size() == 1 ? 0 : 1};
+}
 
 /// The grid of scales for each matrix of an operand.
 class GridStack {
@@ -42,9 +40,9 @@ class GridStack {
   GridStack() = default;
   /// `scale` is `(..., block rows, block columns)`, with the operand's batch or with none. Its
   /// grids cover the operand's transpose if `transposed`.
-  GridStack(const at::Tensor& scale, BlockShape block, bool transposed = false);
+  GridStack(const Tensor& scale, BlockShape block, bool transposed = false);
   /// For an MX scale, which has pairs of blocks along `axis`, -2 or -1, of the operand.
-  static GridStack mx(const at::Tensor& scale, std::int64_t axis, bool transposed);
+  static GridStack mx(const Tensor& scale, std::int64_t axis, bool transposed);
 
   /// `position` is in the operand's own batch.
   Grid at(std::int64_t position) const;

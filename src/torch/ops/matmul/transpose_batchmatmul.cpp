@@ -1,145 +1,169 @@
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <torch/library.h>
+// Batched products (M, B, K) or (B, M, K) by (B, K, N), written straight into (M, B, N).
 
-#include <algorithm>
-#include <array>
-
-#include "support/quant_param.h"
-#include "torch/device/memory/output_data.h"
-#include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/kernel_call.h"
-#include "torch/ops/matmul/matrix_stack.h"
+#include "torch/ops/core/operator.h"
+#include "torch/ops/matmul/quant_operand.h"
+#include "torch/ops/quant/composed_quant.h"
 
 namespace foothill::npu::transpose_batchmatmul_ops {
 namespace {
 
-constexpr const char* kOp = "npu_transpose_batchmatmul";
+using enum Code;
 
 using Permutation = std::array<std::int64_t, 3>;
-constexpr Permutation kSame{0, 1, 2};
-constexpr Permutation kSwapFirst{1, 0, 2};
-constexpr Permutation kSwapLast{0, 2, 1};
+constexpr Permutation kSame{0, 1, 2}, kSwapFirst{1, 0, 2}, kSwapLast{0, 2, 1};
 
-/// Whether `given` is `other`. It must otherwise be absent or `usual`.
-bool is_other(const char* argument, at::OptionalIntArrayRef given, c10::IntArrayRef usual,
-              c10::IntArrayRef other) {
-  if (!given || *given == usual) return false;
-  TORCH_CHECK(*given == other, kOp, ": ", argument, " should be ", usual,
-              usual == other ? "" : c10::str(" or ", other), ", but got ", *given);
-  return true;
+/// Whether the permutation `name` is `other`. It must otherwise be absent or `usual`.
+bool is_permuted(const Call& call, const char* name, c10::IntArrayRef usual,
+                 c10::IntArrayRef other) {
+  const Integers given = call.integers(name);
+  if (given.empty() || usual.equals(given)) return false;
+  if (other.equals(given)) return true;
+  call.fail(name, " should be ", usual, usual == other ? "" : c10::str(" or ", other), ", but got ",
+            call[name]);
 }
 
-void check_operand(const Call& check, const char* argument, const at::Tensor& tensor) {
-  check.check_needed(argument, tensor);
-  const c10::ScalarType dtype = tensor.scalar_type();
-  TORCH_CHECK(dtype == at::kHalf || dtype == at::kFloat || dtype == at::kBFloat16, kOp, ": ",
-              argument, "'s type supported for float16, float32 and bfloat16, but now is ",
-              dtype_name(dtype));
-  check.check_tensor(argument, tensor);
-  check.check_rank(argument, tensor, 3, 3);
+Tensor read_operand(const Call& call, const char* name) {
+  Tensor tensor = call.tensor(name, {}, 3);
+  call.require(std::ranges::count(kFloats, tensor.scalar_type()) > 0, name,
+               "'s type supported for float16, float32 and bfloat16, but now is ",
+               dtype_name(tensor.scalar_type()));
+  return tensor;
 }
 
-void check_limit(const char* what, const c10::SymInt& size) {
-  TORCH_CHECK(size >= 1 && size <= kMaxLastDimension, kOp, ": ", what, " must be 1 to ",
-              kMaxLastDimension, ", but got ", size);
-}
-
-/// Truncates toward zero, as the reference in upstream's only test of it does.
-void quantize_rows(const at::Tensor& sums, const at::Tensor& scale, const at::Tensor& out) {
-  const auto* words = static_cast<const std::int64_t*>(scale.const_data_ptr());
+/// Truncates toward zero.
+void quantize_rows(const Tensor& sums, const Tensor& words, const Tensor& out) {
+  const std::vector<float> scales = quant_param_scales(words), offsets = quant_param_offsets(words);
   const auto* in = sums.const_data_ptr<float>();
   auto* codes = output_data<std::int8_t>(out);
-  const std::int64_t width = scale.numel();
-  const std::int64_t stride = scale.stride(0);
-  for (std::int64_t row = 0; row < sums.size(0); ++row, in += width, codes += width) {
-    for (std::int64_t i = 0; i < width; ++i) {
-      const std::int64_t word = words[i * stride];
-      const float value = in[i] * quant_param_scale(word) + quant_param_offset(word);
-      codes[i] =
-          static_cast<std::int8_t>(std::isnan(value) ? 0 : std::clamp(value, -128.0F, 127.0F));
+  for (std::int64_t row = 0; row < sums.size(0); ++row) {
+    for (std::size_t i = 0; i < scales.size(); ++i) {
+      const float value = *in++ * scales[i] + offsets[i];
+      *codes++ = static_cast<std::int8_t>(std::isnan(value) ? 0 : std::clamp(value, -128.F, 127.F));
     }
   }
 }
 
-at::Tensor transpose_batchmatmul(const at::Tensor& input, const at::Tensor& weight,
-                                 const std::optional<at::Tensor>& bias,
-                                 const std::optional<at::Tensor>& maybe_scale,
-                                 at::OptionalIntArrayRef perm_x1, at::OptionalIntArrayRef perm_x2,
-                                 at::OptionalIntArrayRef perm_y,
-                                 std::optional<std::int64_t> batch_split_factor) {
-  const Call check(kOp, "input", input);
-  const bool rows_first = is_other("perm_x1", perm_x1, kSame, kSwapFirst);
-  const bool weight_transposed = is_other("perm_x2", perm_x2, kSame, kSwapLast);
-  is_other("perm_y", perm_y, kSwapFirst, kSwapFirst);
-  check_operand(check, "input", input);
-  check_operand(check, "weight", weight);
-  check.check_tensor("weight", weight, {input.scalar_type()});
-  TORCH_CHECK(!or_undefined(bias).defined(), kOp,
-              ": The bias is not supported in TransposeBatchMatMul");
+Results transpose_batchmatmul(const Call& call) {
+  const bool rows_first = is_permuted(call, "perm_x1", kSame, kSwapFirst);
+  const bool transposed = is_permuted(call, "perm_x2", kSame, kSwapLast);
+  is_permuted(call, "perm_y", kSwapFirst, kSwapFirst);
+  const Tensor input = read_operand(call, "input"), weight = read_operand(call, "weight");
+  const c10::ScalarType dtype = input.scalar_type();
+  call.require(!call.given("bias"), "The bias is not supported in TransposeBatchMatMul");
 
   const c10::SymInt batch = input.sym_size(rows_first ? 1 : 0);
-  const c10::SymInt m = input.sym_size(rows_first ? 0 : 1);
-  const c10::SymInt k = input.sym_size(2);
-  const c10::SymInt n = weight.sym_size(weight_transposed ? 1 : 2);
-  check.check_shape("weight", weight,
-                    {{batch, weight_transposed ? n : k, weight_transposed ? k : n}});
+  const c10::SymInt m = input.sym_size(rows_first ? 0 : 1), k = input.sym_size(2);
+  const c10::SymInt n = weight.sym_size(transposed ? 1 : 2);
+  call.shaped("weight", {dtype}, {{batch, transposed ? n : k, transposed ? k : n}});
+  const auto check_limit = [&](const char* what, const c10::SymInt& size) {
+    call.require(size >= 1 && size <= kMaxLastDimension, what, " must be 1 to ", kMaxLastDimension,
+                 ", but got ", size);
+  };
   check_limit("B", batch);
   check_limit("N", n);
   check_limit(rows_first ? "K * B, with perm_x1 [1, 0, 2]," : "K", rows_first ? k * batch : k);
-  TORCH_CHECK(k % 16 == 0 && n % 16 == 0, kOp, ": K and N must be multiples of 16, but got K = ", k,
-              " and N = ", n);
-
-  const at::Tensor& scale = or_undefined(maybe_scale);
-  const std::int64_t parts = batch_split_factor.value_or(1);
-  TORCH_CHECK(parts >= 1 && (batch % parts == 0 || n % parts == 0), kOp,
-              ": batch_split_factor must be positive and divide B = ", batch, " or N = ", n,
-              ", but got ", parts);
+  call.require(k % 16 == 0 && n % 16 == 0, "K and N must be multiples of 16, but got K = ", k,
+               " and N = ", n);
+  const std::int64_t parts = call.integer_or("batch_split_factor", 1);
+  call.require(parts >= 1 && (batch % parts == 0 || n % parts == 0),
+               "batch_split_factor must be positive and divide B = ", batch, " or N = ", n,
+               ", but got ", parts);
+  const Tensor scale = call.shaped("scale", {at::kLong, at::kUInt64}, {{batch * n}});
   if (scale.defined()) {
-    check.check_tensor("scale", scale, {at::kLong, at::kUInt64});
-    check.check_shape("scale", scale, {{batch * n}});
     check_limit("B * N, with a scale,", batch * n);
-    TORCH_CHECK(parts == 1, kOp, ": with a scale, batch_split_factor must be 1, but got ", parts);
+    call.require(parts == 1, "with a scale, batch_split_factor must be 1, but got ", parts);
   }
 
-  at::Tensor out = scale.defined() ? new_output({m, 1, batch * n}, at::kChar, input)
-                   : parts > 1
-                       ? new_output({parts, m, batch * n / parts}, input.scalar_type(), input)
-                       : new_output({m, batch, n}, input.scalar_type(), input);
-  if (input.is_meta() || out.numel() == 0) return out;
-
-  const at::AutoDispatchBelowADInplaceOrView plain_views;
-  const at::Tensor left = rows_first ? input.transpose(0, 1) : input;
-  const at::Tensor right = weight_transposed ? weight.transpose(1, 2) : weight;
+  const Tensor out = scale.defined() ? call.empty({m, 1, batch * n}, at::kChar)
+                     : parts > 1     ? call.empty({parts, m, batch * n / parts}, dtype)
+                                     : call.empty({m, batch, n}, dtype);
+  if (!call.has_values() || out.numel() == 0) return {out};
+  const Tensor left = rows_first ? input.transpose(0, 1) : input;
+  const Tensor right = transposed ? weight.transpose(1, 2) : weight;
   if (parts > 1 && batch % parts == 0) {
     const std::int64_t each = left.size(0) / parts;
     multiply_stacks(MatrixStack(left.unflatten(0, {parts, each})),
                     MatrixStack(right.unflatten(0, {parts, each})),
                     out.unflatten(2, {each, -1}).transpose(1, 2));
-    return out;
+    return {out};
   }
   const bool in_place = parts == 1 && !scale.defined();
-  const at::Tensor sums =
-      in_place
-          ? out
-          : new_output({m, batch, n}, scale.defined() ? at::kFloat : input.scalar_type(), input);
+  const Tensor sums = in_place ? out : call.empty({m, batch, n}, parts > 1 ? dtype : at::kFloat);
   multiply_stacks(MatrixStack(left), MatrixStack(right), sums.transpose(0, 1));
   if (scale.defined()) quantize_rows(sums, scale, out);
   if (parts > 1) out.copy_(sums.view({sums.size(0), parts, -1}).transpose(0, 1));
-  return out;
+  return {out};
 }
 
-const Entries kEntries{
-    {.name = "npu::npu_transpose_batchmatmul"},
+/// A scale for each of `size` rows or columns, as float32. None stands for 1.
+Tensor float_scales(const Call& call, const char* name, const c10::SymInt& size) {
+  const Tensor scale = call.shaped(name, {at::kFloat, at::kLong}, {{size}});
+  if (!scale.defined()) return call.zeros({1}, at::kFloat).add_(1);
+  return scale.is_floating_point() ? scale : scales_in_words(scale);
+}
+
+Results transpose_quant_batchmatmul(const Call& call) {
+  const Code code = float8_code_of_x1(call);
+  require_none(call, {"bias"}, "on every chip");
+  if (call.given("batch_split_factor")) call.mode("batch_split_factor", {1});
+  for (const char* name : {"perm_x1", "perm_y"}) is_permuted(call, name, kSwapFirst, kSwapFirst);
+  const bool transposed = is_permuted(call, "perm_x2", kSame, kSwapLast);
+  const Tensor x1 = dense_copy(call.tensor("x1", {}, 3).transpose(0, 1));
+  const Tensor weight = call.tensor("x2", {}, 3);
+  const Tensor x2 = transposed ? dense_copy(weight.mT()) : weight.contiguous();
+  const c10::SymInt batch = x1.sym_size(0), m = x1.sym_size(1), k = x1.sym_size(2);
+  const c10::SymInt n = x2.sym_size(2);
+  call.check_shape("x2, after perm_x2,", x2, {{batch, k, n}});
+  const std::int64_t wanted = call.integer("dtype");
+  const bool to_hifloat8 = element_type(wanted).value_or(ElementType{}).code == kHiFloat8;
+
+  Tensor left, right = call.needed("x2_scale");
+  if (right.dim() == 4) {
+    for (const char* name : {"x1", "x2"}) call.tensor(name, {at::kFloat8_e4m3fn});
+    call.require(k % 64 == 0, "MX scales need a k that is a multiple of 64, but got ", k);
+    left = call.needed("x1_scale", {at::kFloat8_e8m0fnu});
+    call.check_shape("x1_scale", left, {{m, batch, k / 64, 2}});
+    left = dense_copy(left.transpose(0, 1));
+    right = dense_copy(transposed ? right.transpose(1, 2) : right);
+    call.check_tensor("x2_scale", right, {at::kFloat8_e8m0fnu});
+    call.check_shape("x2_scale, after perm_x2,", right, {{batch, k / 64, n, 2}});
+  } else {
+    if (code != kHiFloat8) call.needed("x1_scale");
+    call.require(code == kHiFloat8 || (k == 512 && n == 128 && !transposed),
+                 "scales for each row and column need k = 512, n = 128 and perm_x2 [0, 1, 2], ",
+                 "but got x2 of shape ", weight.sym_sizes());
+    left = float_scales(call, "x1_scale", code == kHiFloat8 ? 1 : m);
+    right = float_scales(call, "x2_scale", n);
+  }
+  const Results product = invoke(
+      "npu_quant_matmul", {x1, x2, right},
+      {{"pertoken_scale", left},
+       {"output_dtype", to_hifloat8 ? at::kFloat : checked_dtype(call, "dtype", wanted, kHalves)},
+       {"x1_dtype", call["x1_dtype"]},
+       {"x2_dtype", call["x2_dtype"]},
+       {"group_sizes", call["group_sizes"]}});
+  const Tensor y = dense_copy(product[0].toTensor().transpose(0, 1));
+  return {to_hifloat8 ? encoded(call, y, kHiFloat8) : y};
+}
+
+const Operators kOperators{
+    {.schema = "npu_transpose_batchmatmul(Tensor input, Tensor weight, *, Tensor? bias=None, "
+               "Tensor? scale=None, int[]? perm_x1=None, int[]? perm_x2=None, "
+               "int[]? perm_y=None, int? batch_split_factor=1) -> Tensor",
+     .run = transpose_batchmatmul,
+     .tuned = true,
+     .notes = "With scale, the int8 result is truncated toward zero. That is inferred from one "
+              "test, which upstream skips."},
+    {.schema = "npu_transpose_quant_batchmatmul(Tensor x1, Tensor x2, int dtype, *, "
+               "Tensor? bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, "
+               "int[]? group_sizes=None, int[]? perm_x1=None, int[]? perm_x2=None, "
+               "int[]? perm_y=None, int? batch_split_factor=1, int? x1_dtype=None, "
+               "int? x2_dtype=None) -> Tensor",
+     .run = transpose_quant_batchmatmul,
+     .chips = Chips::kOnly950,
+     .tuned = true,
+     .notes = "Float32 scales keep their full precision."},
 };
 
 }  // namespace
-
-TORCH_LIBRARY_FRAGMENT(npu, m) {
-  m.def(
-      "npu_transpose_batchmatmul(Tensor input, Tensor weight, *, Tensor? bias=None, "
-      "Tensor? scale=None, int[]? perm_x1=None, int[]? perm_x2=None, int[]? perm_y=None, "
-      "int? batch_split_factor=1) -> Tensor",
-      on_any_device(TORCH_FN(transpose_batchmatmul)));
-}
-
 }  // namespace foothill::npu::transpose_batchmatmul_ops

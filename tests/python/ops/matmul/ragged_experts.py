@@ -3,6 +3,9 @@
 import itertools
 
 import torch
+import torch_npu
+from low_precision import moved
+from samples import NZ, int32
 
 SIZES = [0, 3, 1, 0, 70, 17, 5, 0]
 ENDS = list(itertools.accumulate(SIZES))
@@ -20,3 +23,17 @@ def floats(*shape, dtype=torch.float32):
 
 def powers(*shape):
     return 2.0 ** torch.randint(-9, -5, shape)
+
+
+def run(name, *arguments, **options):
+    named = {key: moved(value, "npu") for key, value in options.items()}
+    return getattr(torch_npu, name)(*moved(arguments, "npu"), **named)
+
+
+def nz(weight):
+    return torch_npu.npu_format_cast(weight.npu(), NZ)
+
+
+def ends():
+    """The group list of the samples."""
+    return int32(2, 5).long()

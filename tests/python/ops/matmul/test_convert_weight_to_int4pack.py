@@ -1,10 +1,8 @@
-import pytest
 import samples
 import torch
 import torch_npu
 from low_precision import (
     E2M1,
-    FP16,
     FP32,
     INT8,
     INT32,
@@ -12,54 +10,13 @@ from low_precision import (
     NZ,
     UINT8,
     VALUES,
-    assert_refuses,
     call,
     ones,
     pack_int4,
     pack_nibbles,
-    refusals,
 )
-from torch_npu import npu_convert_weight_to_int4pack, npu_trans_quant_param
-
-
-def from_bits(*words):
-    return torch.tensor(words).to(INT32).view(FP32)
-
-
-def test_scales_keep_19_bits():
-    scale = from_bits(0x3F801000, 0x3F803000, 0x3F801001, 0xBFFFFFFF, 0x7FFFFFFF)
-    for mode, words in enumerate([
-        [0x3F800000, 0x3F802000, 0x3F800000, 0xBFFFE000, 0x7FFFE000],
-        [0x3F800000, 0x3F804000, 0x3F802000, 0xC0000000, 0x7FFFE000],
-    ]):  # fmt: skip
-        out = call(npu_trans_quant_param, scale, None, mode)
-        assert out.tolist() == [1 << 46 | word for word in words]
-
-
-def test_offsets_take_9_bits():
-    offset = torch.tensor([0.5, 1.5, -1.2, 300, -torch.inf, torch.nan])
-    out = call(npu_trans_quant_param, torch.ones(1), offset)
-    assert out.tolist() == [
-        1 << 46 | field << 37 | 0x3F800000 for field in (0, 2, 511, 255, 256, 0)
-    ]
-
-
-@pytest.mark.parametrize(("scale", "offset"), [((3, 4), None), ((1, 4), (1, 4)), ((4,), (1,))])
-def test_the_shape_is_the_scales(scale, offset):
-    assert (
-        call(npu_trans_quant_param, torch.ones(scale), offset and torch.ones(offset)).shape == scale
-    )
-
-
-@refusals([
-    (lambda: {"round_mode": 2}, "round_mode must be 0 or 1"),
-    (lambda: {"scale": ones(4, dtype=FP16)}, "scale must be float32, but got float16"),
-    (lambda: {"scale": ones(0)}, "scale must not be empty"),
-    (lambda: {"offset": ones(3)}, "offset must have shape [4] or [1], but got [3]"),
-    (lambda: {"scale": ones(2, 4), "offset": ones(2, 4)}, "must have shape [1, 4], but got [2, 4]"),
-])  # fmt: skip
-def test_bad_scales(changes, message):
-    assert_refuses("npu_trans_quant_param", {"scale": ones(4)} | changes(), message)
+from refusals import assert_refuses, refusals
+from torch_npu import npu_convert_weight_to_int4pack
 
 
 def test_int4_packing_masks_each_value():
@@ -73,8 +30,8 @@ def test_the_width_must_be_a_multiple_of_8():
     """vllm-ascend 3192."""
     packed = npu_convert_weight_to_int4pack(ones(32, 16, dtype=INT32))
     assert (packed.shape, packed.dtype) == ((32, 2), INT32)
-    with pytest.raises(RuntimeError, match="last dim should be the multiple of 8, but it is 12"):
-        npu_convert_weight_to_int4pack(ones(32, 12, dtype=INT32))
+    message = "last dim should be the multiple of 8, but it is 12"
+    assert_refuses("npu_convert_weight_to_int4pack", {"weight": ones(32, 12, dtype=INT32)}, message)
 
 
 def test_float32_packs_as_e2m1(ascend950):
@@ -85,7 +42,7 @@ def test_float32_packs_as_e2m1(ascend950):
     assert packed.dtype == FP32 and torch.equal(packed.view(UINT8), pack_nibbles(codes))
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: ones(8, 8, dtype=INT32).T, "weight should be contiguous"),
     (lambda: ones(8, dtype=INT32), "weight shape only support dim num 2/3, but it is 1"),
     (lambda: ones(8, 8, dtype=INT8), "weight dtype only support int32 and float32"),
@@ -98,6 +55,5 @@ def test_bad_weights(changes, message):
 
 
 SAMPLES = {
-    "npu.npu_trans_quant_param": lambda: samples.call(samples.single(8), samples.single(8)),
     "npu.npu_convert_weight_to_int4pack": lambda: samples.call(samples.int8(4, 16).int()),
 }

@@ -13,7 +13,6 @@ from low_precision import (
     INT32,
     NZ,
     VALUES,
-    assert_refuses,
     assert_same,
     integers,
     moved,
@@ -22,10 +21,11 @@ from low_precision import (
     pack_nibbles,
     paired,
     powers_of_two,
-    refusals,
     words_of,
 )
-from ragged_experts import ENDS, EXPERT_OF_ROW, EXPERTS, SIZES, M, floats, powers, product
+from ragged_experts import ENDS, EXPERT_OF_ROW, EXPERTS, SIZES, M, ends, floats, powers, product
+from refusals import OfValues, assert_refuses, refusals
+from samples import arguments_of, call, half, single
 
 
 def run(x, weight, **options):
@@ -199,8 +199,9 @@ def test_nz_weights_need_whole_blocks(dtype, n, step):
     x, weight = ones(2, 32, dtype=dtype), ones(1, 32, n, dtype=dtype)
     options = {"group_list": torch.tensor([2]), "output_dtype": INT32 if dtype == INT8 else None}
     assert joined([x], [weight], **options).eq(32).all()
-    with pytest.raises(RuntimeError, match=f"N in multiples of {step}, but got K = 32 and N = {n}"):
-        joined([x], [torch_npu.npu_format_cast(weight, NZ)], **options)
+    changes = {"x": [x], "weight": [torch_npu.npu_format_cast(weight, NZ)]} | groups(2)
+    message = OfValues(f"N in multiples of {step}, but got K = 32 and N = {n}")
+    assert_refuses("npu_grouped_matmul", usual() | changes, message)
 
 
 @pytest.mark.parametrize(("blocks", "offset_blocks"), [(1, 0), (3, 0), (1, 1), (3, 3)])
@@ -257,6 +258,16 @@ def test_float8_weights(ascend950):
     assert_rounds(y, product(x, weight.double() * scale[:, None]))
 
 
+def test_adding_weight_gradients(tier):
+    x, dy, total = floats(M, 19, dtype=BF16), floats(M, 35, dtype=BF16), floats(EXPERTS, 19, 35)
+    pairs = zip(x.double().split(SIZES), dy.double().split(SIZES), strict=True)
+    exact = total + torch.stack([a.T @ b for a, b in pairs])
+    total, operands = total.npu(), (x.npu(), dy.npu(), torch.tensor(ENDS).npu())
+    assert_rounds(torch_npu.npu_grouped_matmul_add(total, *operands), exact)
+    torch_npu.npu_grouped_matmul_add_(total.flatten(0, 1), *operands)
+    assert_rounds(total, exact)
+
+
 def groups(*values, form=0):
     return {"group_list": torch.tensor(values).npu(), "group_list_type": form}
 
@@ -271,7 +282,7 @@ def usual():
     return operands | groups(1, 4) | {"split_item": 2, "group_type": 0}
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: {"weight": []}, "neither x nor weight could be empty"),
     (lambda: {"group_type": None}, "Requires manual passing group_type"),
     (lambda: {"group_type": 1}, "The group type must be -1, 0 or 2"),
@@ -281,33 +292,58 @@ def usual():
     (lambda: {"group_list": None}, "the num of x tensors must equal the num of weights"),
     (lambda: {"group_list": torch.tensor([1, 4])}, "Expected all tensors to be on the same device"),
     (lambda: groups(4), "an entry for each of the 2 weights, but has 1"),
-    (lambda: groups(3, 1), "cumulative ends, so entry 1 must be at least 3, but got 1"),
-    (lambda: groups(1, 5), "within the 4 rows of x, but group 1 takes 4 from 1"),
-    (lambda: groups(-1, 5, form=1), "sizes, so entry 0 must be at least 0"),
-    (lambda: groups(1, 2**63 - 1, form=1), "within the 4 rows of x"),
+    (lambda: groups(3, 1), OfValues("cumulative ends, so entry 1 must be at least 3, but got 1")),
+    (lambda: groups(1, 5), OfValues("within the 4 rows of x, but group 1 takes 4 from 1")),
+    (lambda: groups(-1, 5, form=1), OfValues("sizes, so entry 0 must be at least 0")),
+    (lambda: groups(1, 2**63 - 1, form=1), OfValues("within the 4 rows of x")),
     (lambda: groups([0, 4], form=2), "group_list_type 2 needs an int8 x"),
-    (lambda: int8(**groups([2, 4], form=2)), "one of the 2 weights, but entry 0 names 2"),
-    (lambda: {"x": [ones(2, 8), ones(2, 8)]}, "must give the number of rows of each"),
+    (lambda: int8(**groups([2, 4], form=2)), OfValues("one of the 2 weights, but entry 0 names 2")),
+    (lambda: {"x": [ones(2, 8), ones(2, 8)]}, OfValues("must give the number of rows of each")),
     (lambda: {"x": [ones(4, 7)]}, "x and weight must have the same K"),
     (lambda: {"x": [ones(4, 8, dtype=FP16)]}, "but got float16 and float32"),
     (lambda: {"weight": [ones(8, 6), ones(8, 5)]}, "the weights must have one N"),
-    (lambda: {"weight": [ones(2, 8, 65536)]}, "innermost dimension of weight must be at most"),
+    (lambda: {"weight": [ones(2, 8, 65536)]}, "last dimension of weight must be at most"),
     (lambda: {"bias": [ones(6)]}, "bias must have shape [2, 6]"),
     (lambda: {"scale": [ones(2, 6)]}, "scale must be None for a float x"),
-    (lambda: {"act_type": 1}, "act_type needs per_token_scale"),
-    (lambda: {"act_type": 3}, "act_type must be 0, 1, 2, 4 or 5"),
+    (lambda: {"act_type": 1}, "per_token_scale is needed for act_type"),
+    (lambda: {"act_type": 3}, "act_type must be one of 0, 1, 2, 4, 5"),
     (lambda: {"activation_input": [ones(1)]}, "activation_input must be None"),
-    (lambda: int8(output_dtype=FP16), "needs scale"),
-    (lambda: int8(x=[ones(4, 8, dtype=FP16)]), "needs antiquant_scale"),
+    (lambda: int8(output_dtype=FP16), "scale is needed unless output_dtype is int32"),
+    (lambda: int8(x=[ones(4, 8, dtype=FP16)]), "antiquant_scale is needed"),
     (lambda: int8(output_dtype=FP16, scale=[ones(2, 6)], per_token_scale=[ones(3)]), "shape [4]"),
 ])  # fmt: skip
 def test_bad_input(changes, message):
     assert_refuses("npu_grouped_matmul", usual() | changes(), message)
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: {"offset": [ones(2, 6)]}, "offset is not implemented"),
     (lambda: int8(x_dtype=torch_npu.hifloat8, output_dtype=FP16, group_type=2), "only for one x"),
 ])  # fmt: skip
 def test_what_is_not_implemented(changes, message):
     assert_refuses("npu_grouped_matmul", usual() | changes(), message, NotImplementedError)
+
+
+@refusals(("name", "changes", "message"), [
+    (".List", lambda: {"group_type": 2}, "need group_list as a tensor"),
+    ("_add_", lambda: {"self": single(2, 4, 3)}, "self must have shape [2, 3, 4] or [6, 4]"),
+])  # fmt: skip
+def test_bad_input_of_the_other_forms(name, changes, message):
+    name = f"npu.npu_grouped_matmul{name}"
+    assert_refuses(name, arguments_of(name, SAMPLES[name]) | changes(), message)
+
+
+def gradients():
+    return call(single(2, 3, 4), half(5, 3), half(5, 4), ends())
+
+
+def experts(group_list, **kwargs):
+    return call([half(5, 8)], [half(2, 8, 6)], group_list=group_list, split_item=2, **kwargs)
+
+
+SAMPLES = {
+    "npu.npu_grouped_matmul": lambda: experts(ends(), group_type=0),
+    "npu.npu_grouped_matmul.List": lambda: experts([2, 5]),
+    "npu.npu_grouped_matmul_add": gradients,
+    "npu.npu_grouped_matmul_add_": gradients,
+}

@@ -1,93 +1,72 @@
-"""npu_transpose_batchmatmul, and PyTorch's own products on the device."""
+"""Our GEMM on every tier, and PyTorch's own products on the device."""
 
-import re
+import contextlib
+import warnings
 
 import pytest
-import samples
 import torch
 import torch.nn.functional as F
 import torch_npu
+from float_products import check, every_dtype, random
+from samples import NZ
 
-NZ = 29
-# Half a unit in the last place, and for float32 the error of the sums.
-TOLERANCES = {torch.float32: 1e-6, torch.float16: 5e-4, torch.bfloat16: 4e-3}
-every_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-
-
-def check(out, expected, dtype):
-    assert out.dtype == dtype
-    atol = 3e-5 * expected.abs().max().item()
-    torch.testing.assert_close(out.cpu().double(), expected, rtol=TOLERANCES[dtype], atol=atol)
+# There, mm and its kin use PyTorch's GEMM, and only the fused operators use ours.
+LEFT_TO_PYTORCH = ("portable", "neon")
 
 
-def random(*shape, dtype):
-    return torch.randn(shape).to(dtype)
+@contextlib.contextmanager
+def without_pytorchs_gemm():
+    """Fails if a product reaches PyTorch's CPU kernels."""
+
+    def fail(*args, **kwargs):
+        raise AssertionError("PyTorch's GEMM ran")
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
+            for name in ("mm", "bmm", "addmm", "mm.out", "bmm.out", "addmm.out"):
+                library.impl(name, fail, "CPU")
+        yield
+
+
+def on_the_chosen_gemm(tier):
+    return contextlib.nullcontext() if tier in LEFT_TO_PYTORCH else without_pytorchs_gemm()
+
+
+def gemm(x, weight, bias=None):
+    """One group is a plain product, which no tier leaves to PyTorch."""
+    with without_pytorchs_gemm():
+        biases = None if bias is None else [bias]
+        return torch_npu.npu_grouped_matmul([x], [weight], bias=biases, group_type=-1)[0]
 
 
 @every_dtype
-@pytest.mark.parametrize("form", ["plain", "rows first", "transposed weight", "nz"])
-def test_transpose_batchmatmul(tier, dtype, form):
-    for batch, m, k, n in [(1, 1, 16, 16), (5, 3, 48, 80), (3, 41, 528, 48)]:
-        a, b = random(batch, m, k, dtype=dtype), random(batch, k, n, dtype=dtype)
-        x1, x2, options = a.npu(), b.npu(), {}
-        if form == "rows first":
-            x1, options = x1.transpose(0, 1).contiguous(), {"perm_x1": [1, 0, 2]}
-        elif form == "transposed weight":
-            x2, options = x2.mT.contiguous(), {"perm_x2": [0, 2, 1], "perm_y": [1, 0, 2]}
-        elif form == "nz":
-            x2 = torch_npu.npu_format_cast(x2, NZ)
-        out = torch_npu.npu_transpose_batchmatmul(x1, x2, **options)
-        assert out.is_contiguous()
-        check(out, (a.double() @ b.double()).transpose(0, 1), dtype)
+@pytest.mark.parametrize("layout", ["plain", "transposed x", "transposed weight", "nz"])
+def test_our_gemm(tier, dtype, layout):
+    for m, k, n in [(1, 75, 43), (4, 300, 130), (16, 129, 65), (37, 75, 43), (70, 530, 100)]:
+        k, n = (k + -k % 16, n + -n % 16) if layout == "nz" else (k, n)
+        a, b = random(m, k, dtype=dtype), random(k, n, dtype=dtype)
+        bias = random(n, dtype=dtype if dtype == torch.float16 else torch.float32)
+        x = a.T.contiguous().npu().T if layout == "transposed x" else a.npu()
+        weight = b.T.contiguous().npu().T if layout == "transposed weight" else b.npu()
+        weight = torch_npu.npu_format_cast(weight, NZ) if layout == "nz" else weight
+        check(gemm(x, weight, bias.npu()), a.double() @ b.double() + bias, dtype)
 
 
-@pytest.mark.parametrize("parts", [2, 3, 4])
-def test_batch_split_factor(parts):
-    a, b = torch.randn(6, 5, 32), torch.randn(6, 32, 16)
-    out = torch_npu.npu_transpose_batchmatmul(a.npu(), b.npu(), batch_split_factor=parts)
-    rows = (a.double() @ b.double()).transpose(0, 1).reshape(5, parts, -1)
-    check(out, rows.transpose(0, 1), torch.float32)
+def test_a_nan_stays_in_its_row(tier):
+    left = torch.full((32, 33), torch.nan, dtype=torch.bfloat16)
+    left[0] = 1
+    out = gemm(left.npu(), torch.ones(33, 64, dtype=torch.bfloat16).npu()).cpu()
+    assert (out[0] == 33).all() and out[1:].isnan().all()
 
 
-def test_a_packed_scale_gives_int8():
-    a, b = torch.randint(-9, 9, (2, 7, 16)).half(), torch.randint(-9, 9, (2, 16, 32)).half()
-    scale, offset = torch.randint(1, 16, (64,)) / 8, torch.randint(-20, 20, (64,))
-    # The low 13 bits of the scale must be ignored.
-    words = (scale.view(torch.int32).long() | 0x1FFF) | (offset & 0x1FF) << 37
-    out = torch_npu.npu_transpose_batchmatmul(a.npu(), b.npu(), scale=words.npu())
-    sums = (a.double() @ b.double()).transpose(0, 1).reshape(7, 1, 64)
-    assert torch.equal(out.cpu(), (sums * scale + offset).trunc().clamp(-128, 127).to(torch.int8))
-
-
-@pytest.mark.parametrize(
-    ("shapes", "options", "message"),
-    [
-        ([(2, 3, 16), (2, 16, 16)], {"perm_x1": [1, 1, 2]}, "perm_x1 should be [0, 1, 2] or"),
-        ([(2, 3, 16), (2, 16, 16)], {"perm_x2": [1, 0, 2]}, "perm_x2 should be"),
-        ([(2, 3, 16), (2, 16, 16)], {"perm_y": [0, 1, 2]}, "perm_y should be [1, 0, 2], but got"),
-        ([(2, 3, 16), (2, 16, 16)], {"bias": torch.ones(16)}, "The bias is not supported"),
-        ([(2, 3, 16), (2, 16, 16)], {"batch_split_factor": 3}, "divide B = 2 or N = 16"),
-        ([(2, 3, 16), (2, 16, 16)], {"batch_split_factor": 0}, "must be positive"),
-        ([(3, 16), (2, 16, 16)], {}, "input must have 3 dimensions"),
-        ([(2, 3, 16), (1, 16, 16)], {}, "weight must have shape [2, 16, 16], but got [1, 16, 16]"),
-        ([(2, 3, 24), (2, 24, 16)], {}, "multiples of 16, but got K = 24 and N = 16"),
-        ([(1, 64, 1024), (64, 1024, 16)], {"perm_x1": [1, 0, 2]}, "1 to 65535, but got 65536"),
-    ],
-)
-def test_bad_input(shapes, options, message):
-    with pytest.raises(RuntimeError, match=re.escape(message)):
-        torch_npu.npu_transpose_batchmatmul(*(torch.ones(s).npu() for s in shapes), **options)
-
-
-def test_bad_dtypes():
-    x = torch.ones(1, 16, 16).npu()
-    for operands, message in [
-        ((x.long(), x), "input's type supported for float16, float32 and bfloat16"),
-        ((x, x.long()), "weight's type supported for float16, float32 and bfloat16"),
-        ((x.bfloat16(), x.half()), "weight must be bfloat16, but got float16"),
-    ]:
-        with pytest.raises(RuntimeError, match=message):
-            torch_npu.npu_transpose_batchmatmul(*operands)
+def test_each_tier_chooses_its_gemm(tier):
+    x = torch.ones(16, 16).npu()
+    for product in (torch.mm, lambda a, b: torch.bmm(a[None], b[None]), F.linear):
+        outcome = contextlib.nullcontext()
+        if tier in LEFT_TO_PYTORCH:
+            outcome = pytest.raises(AssertionError, match="PyTorch's GEMM ran")
+        with without_pytorchs_gemm(), outcome:
+            assert (product(x, x) == 16).all()
 
 
 @every_dtype
@@ -103,7 +82,9 @@ def test_linear_and_its_gradients(tier, dtype, nz, rows):
         out = F.linear(*(t.requires_grad_() for t in inputs))
         return out, *torch.autograd.grad(out, inputs[:2], upstream.to(out))
 
-    for got, expected in zip(run(x, weight, bias), run(*(t.double() for t in host)), strict=True):
+    with on_the_chosen_gemm(tier):
+        results = run(x, weight, bias)
+    for got, expected in zip(results, run(*(t.double() for t in host)), strict=True):
         check(got.detach(), expected.detach(), dtype)
 
 
@@ -117,25 +98,28 @@ def test_an_optimiser_step_on_an_nz_weight_is_seen():
 
 
 @every_dtype
-def test_strided_and_broadcast_operands(dtype):
+def test_strided_and_broadcast_operands(tier, dtype):
     a, b, c = (random(*shape, dtype=dtype) for shape in [(3, 9, 40), (3, 20, 22), (9, 22)])
     for call in [
         lambda a, b, c: a[..., ::2] @ b,
         lambda a, b, c: a[..., :20] @ b[:1].expand(3, 20, 22),
         lambda a, b, c: a[0, :1, :1].expand(9, 20) @ b[1],
-        lambda a, b, c: torch.addmm(c[0, :1], a[0, :, :20], b[0]),
         lambda a, b, c: torch.addmm(c[:, 0].repeat(6)[:44:2], a[0, :, :20], b[0]),
-        lambda a, b, c: torch.addmm(c, a[0, :, :20], b[0], beta=0, alpha=2),
-        lambda a, b, c: a[0, :, :0] @ b[0, :0] + 1,
+    ]:
+        with on_the_chosen_gemm(tier):
+            out = call(a.npu(), b.npu(), c.npu())
+        check(out, call(a.double(), b.double(), c.double()), dtype)
+
+
+@every_dtype
+def test_the_forms_that_our_gemm_lacks(dtype):
+    a, b, c = (random(*shape, dtype=dtype) for shape in [(9, 20), (20, 22), (9, 22)])
+    for call in [
+        lambda a, b, c: torch.addmm(c[0, :1], a, b),
+        lambda a, b, c: torch.addmm(c, a, b, beta=0, alpha=2),
+        lambda a, b, c: a[:, :0] @ b[:0] + 1,
     ]:
         check(call(a.npu(), b.npu(), c.npu()), call(a.double(), b.double(), c.double()), dtype)
-
-
-def test_a_nan_stays_in_its_row(tier):
-    left = torch.full((32, 33), torch.nan, dtype=torch.bfloat16)
-    left[0] = 1
-    out = (left.npu() @ torch.ones(33, 64, dtype=torch.bfloat16).npu()).cpu()
-    assert (out[0] == 33).all() and out[1:].isnan().all()
 
 
 def test_bad_operands_get_pytorchs_errors():
@@ -146,10 +130,3 @@ def test_bad_operands_get_pytorchs_errors():
         x @ x.T.to("npu:1")
     with pytest.raises(RuntimeError, match="same device"):
         torch.addmm(torch.ones(16), x.T, x)
-
-
-SAMPLES = {
-    "npu.npu_transpose_batchmatmul": lambda: samples.call(
-        samples.half(2, 3, 16), samples.half(2, 16, 32)
-    ),
-}

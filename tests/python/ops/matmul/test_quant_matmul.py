@@ -17,7 +17,6 @@ from low_precision import (
     NZ,
     UINT8,
     VALUES,
-    assert_refuses,
     assert_same,
     block_magnitudes,
     call,
@@ -28,10 +27,10 @@ from low_precision import (
     paired,
     per_element,
     powers_of_two,
-    refusals,
     rounded,
     wide_ranging,
 )
+from refusals import assert_refuses, refusals
 from torch_npu import npu_quant_matmul
 
 SHAPES = [(1, 1, 1), (1, 259, 301), (13, 131, 47), (130, 70, 290)]
@@ -128,10 +127,10 @@ def test_int32_is_the_exact_sum(tier, m, value, total):
 def test_the_limit_is_on_either_last_dimension():
     """vllm-ascend 9780."""
     x1, scale = ones(1, 32, dtype=INT8), ones(1)
-    with pytest.raises(RuntimeError, match="the last dimension of x2 must be at most 65535"):
-        npu_quant_matmul(x1, ones(32, 65536, dtype=INT8), scale)
-    with pytest.raises(RuntimeError, match="the last dimension of x1 must be at most 65535"):
-        npu_quant_matmul(ones(1, 65536, dtype=INT8), ones(65536, 1, dtype=INT8), scale)
+    for name, k, n in [("x2", 32, 65536), ("x1", 65536, 1)]:
+        arguments = {"x1": ones(1, k, dtype=INT8), "x2": ones(k, n, dtype=INT8), "scale": scale}
+        message = f"the last dimension of {name} must be at most 65535"
+        assert_refuses("npu_quant_matmul", arguments, message)
     assert (npu_quant_matmul(x1, ones(32, 65535, dtype=INT8), scale) == 32).all()
     assert (npu_quant_matmul(x1, ones(65536, 32, dtype=INT8).T, scale) == 32).all()
 
@@ -335,7 +334,7 @@ def refuses(changes, message):
     assert_refuses("npu_quant_matmul", good | changes(), message)
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: {"x1": ones(4, 16, dtype=FP16)}, "x1 must be int8, int32, float8_e4m3fn"),
     (lambda: {"x1": ones(4, 2, dtype=INT32)}, "must share a type, or be int8 by int4"),
     (lambda: {"x1": ones(16, dtype=INT8)}, "x1 must have 2 to 6 dimensions"),
@@ -372,7 +371,7 @@ def test_bad_input(changes, message):
     refuses(changes, message)
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: float8(output_dtype=None), "must be float16, bfloat16 or float32, but got int8"),
     (lambda: float8(x1=ones(4, 256, dtype=UINT8)), "x1_dtype must say what it holds"),
     (lambda: float8(x2_dtype=HIF8), "but got float8_e4m3fn and hifloat8"),

@@ -1,4 +1,3 @@
-import re
 import threading
 
 import pytest
@@ -9,6 +8,7 @@ import torch_npu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from low_precision import integers, pack_int4
+from refusals import OfValues, assert_refuses, refusals
 from torch._subclasses import FakeTensorMode
 
 NZ = 29
@@ -234,9 +234,9 @@ BAD_INPUT = [
     (lambda: {"approximate": ""}, "approximate must be 'gelu_tanh' or 'gelu_erf', but got: "),
     (lambda: {"approximate": "tanh"}, "but got: tanh"),
     (lambda: {"x1": int8(4, 16).cpu()}, "x1 is on cpu"),
-    (lambda: {"x2_scale": torch.ones(8)}, "x1 is on npu:0 and x2_scale is on cpu"),
-    (lambda: {"x2": int8(16, 8).to("npu:1")}, "x1 is on npu:0 and x2 is on npu:1"),
-    (lambda: {"x1_scale": None}, "must be tensors, but got None"),
+    (lambda: {"x2_scale": torch.ones(8)}, "and x2_scale is on cpu"),
+    (lambda: {"x2": int8(16, 8).to("npu:1")}, OfValues("x1 is on npu:0 and x2 is on npu:1")),
+    (lambda: {"x1_scale": None}, "x1_scale must be a tensor, but got None"),
     (lambda: {"x1": int8(16)}, "x1 must have 2 to 6 dimensions, but got shape [16]"),
     (lambda: {"x2": int8(1, 1, 1, 1, 1, 16, 8)}, "x2 must have 2 to 6 dimensions"),
     (lambda: {"x1": int8(0, 4, 16)}, "x1 must not be empty, but got shape [0, 4, 16]"),
@@ -245,7 +245,7 @@ BAD_INPUT = [
     (lambda: {"x1": int8(2, 4, 16), "x2": int8(3, 16, 8)},
      "the x1 shape and x2 shape not supported for broadcast"),
     (lambda: {"x2": torch_npu.npu_format_cast(int8(1, 1, 16, 8), 3)},
-     "x2 should be in the original format or nz format, but it is 3"),
+     OfValues("x2 should be in the original format or nz format, but it is 3")),
     (lambda: {"x1_scale": floats(1)}, "x1_scale must have shape [4], but got [1]"),
     (lambda: {"x2_scale": floats(7)}, "x2_scale must have shape [8] or [1], but got [7]"),
     (lambda: {"x2_scale": floats(8, dtype=FP16)},
@@ -255,15 +255,21 @@ BAD_INPUT = [
     (lambda: int4_operands(bias=floats(8)), "must be int32, but got float32"),
     (lambda: int4_operands(x2=int8(2, 8).int()), "the second with strides [8, 1]"),
     (lambda: int4_operands(x2=int8(7, 2).int().T), "a multiple of 8, but got k = 16 and n = 7"),
-    (lambda: int4_operands(x2=weight(int8(16, 1).int(), "nz")), "must be in the ND format"),
+    (lambda: int4_operands(x2=weight(int8(16, 1).int(), "nz")),
+     OfValues("must be in the ND format")),
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("changes", "message"), BAD_INPUT, ids=[row[1] for row in BAD_INPUT])
+@refusals(("changes", "message"), BAD_INPUT)
 def test_bad_input(changes, message):
     good = {"x1": int8(4, 16), "x2": int8(16, 8), "x1_scale": floats(4), "x2_scale": floats(8)}
-    with pytest.raises(RuntimeError, match=f"npu_quant_matmul_gelu: .*{re.escape(message)}"):
-        torch_npu.npu_quant_matmul_gelu(**good | changes())
+    assert_refuses("npu_quant_matmul_gelu", good | changes(), message)
+
+
+def test_a_quint4x2_matrix_must_start_at_a_whole_byte():
+    x1, x2 = (int8(*shape).view(torch.quint4x2) for shape in [(4, 18), (16, 8)])
+    with pytest.raises(RuntimeError, match="npu_quant_matmul_gelu: .* x1 must .* a whole byte"):
+        torch_npu.npu_quant_matmul_gelu(x1[:, 1:17], x2, floats(4), floats(8))
 
 
 SAMPLES = {

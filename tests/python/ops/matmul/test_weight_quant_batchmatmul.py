@@ -1,10 +1,9 @@
-import re
-
 import pytest
 import samples
 import torch
 import torch_npu
-from low_precision import call, integers, pack_int4
+from low_precision import call, integers, moved, pack_int4
+from refusals import assert_refuses, refusals
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -59,10 +58,11 @@ def test_batches(left, right):
 
 
 @pytest.mark.parametrize("m", [2, 9])
-def test_quantised_output_takes_the_truncated_scale_and_the_rounded_offset(m):
+@pytest.mark.parametrize("count", [1, 16])
+def test_quantised_output_takes_the_truncated_scale_and_the_rounded_offset(m, count):
     x, weight = integers(m, 32, limit=4).half(), integers(32, 16, limit=4)
-    bias, offset = integers(16, limit=9).half(), torch.linspace(-9.25, 9.25, 16)
-    scale = torch.full((16,), 1.5 + 2**-11)
+    bias, offset = integers(16, limit=9).half(), torch.linspace(-9.25, 9.25, count)
+    scale = torch.full((count,), 1.5 + 2**-11)
     expected = ((x.double() @ weight.double() + bias) * 1.5 + offset.round()).round()
     words = scale.view(torch.int32).long() | (offset.round().long() & 0x1FF) << 37
     for options in {"quant_scale": scale, "quant_offset": offset}, {"quant_scale": words}:
@@ -99,11 +99,20 @@ def test_small_float_weights(ascend950):
     assert torch.equal(*(run(x, weight, s, antiquant_group_size=32) for s in (e8m0, powers)))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(1,), (40,), (1, 40)])
+def test_batches_of_float8_weights(ascend950, transposed, shape):
+    x, weight = torch.randn(2, 5, 48).half(), torch.randn(2, 48, 40).to(torch.float8_e4m3fn)
+    weight = weight.mT.contiguous().mT if transposed else weight
+    scale = (2.0 ** torch.randint(-3, 3, shape)).half()
+    check(run(x, weight, scale), x.double() @ (weight.double() * scale), FP16)
+
+
 def halves(*shape):
     return torch.ones(shape, dtype=FP16)
 
 
-@pytest.mark.parametrize(
+@refusals(
     ("changes", "message"),
     [
         ({"x": torch.ones(2, 64)}, "x must be float16 or bfloat16, but got float32"),
@@ -125,8 +134,8 @@ def halves(*shape):
 )
 def test_bad_input(changes, message):
     good = {"x": halves(2, 64), "weight": integers(64, 8), "antiquant_scale": halves(8)}
-    with pytest.raises(RuntimeError, match=re.escape(message)):
-        run(**good | changes)
+    arguments = {name: moved(value, "npu") for name, value in (good | changes).items()}
+    assert_refuses("npu_weight_quant_batchmatmul", arguments, message)
 
 
 SAMPLES = {

@@ -21,15 +21,14 @@ from low_precision import (
     NEEDS_950,
     UINT8,
     VALUES,
-    assert_refuses,
     assert_same,
     call,
     decoded,
     ones,
     pack_nibbles,
-    refusals,
     rounded,
 )
+from refusals import assert_refuses, refusals
 from torch_npu import npu_dtype_cast
 
 ML_DTYPES = {
@@ -154,7 +153,7 @@ def test_small_casts_need_a_950(dtype):
     assert_refuses("npu_dtype_cast", {"self": ones(2, dtype=INT32), "dtype": dtype}, NEEDS_950)
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: {"dtype": E2M1}, "The last dim input shape must be divisible by 2"),
     (lambda: {"dtype": 999}, "dtype must be a type of the chip, but got 999"),
     (lambda: {"dtype": torch_npu.int4}, "only int32 can be cast to int4, but got float32"),
