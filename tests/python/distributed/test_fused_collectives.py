@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 import torch_npu
 from fused_checks import A2, A3, BF16, Group, using
-from samples import assert_sample_refuses, call, half, int8, int32, on_950, single
+from refusals import OfValues, assert_refuses
+from samples import arguments_of, call, half, int8, int32, on_950, single, with_variants
 from torch._C import _distributed_c10d as c10d
 
 from foothill import _C, HazardError
@@ -64,6 +65,11 @@ def quantised_layer():
     return call(int8(2, 256), int8(256, 3), alone(), 1, **scales)
 
 
+def as_int8():
+    scales = {"x1_scale": single(2, 1), "x2_scale": single(1, 3), "comm_mode": "aiv"}
+    return {"self": int8(2, 256), "x2": int8(256, 3)} | scales
+
+
 def experts(**options):
     shared = {"mm_x": half(2, 4), "mm_weight": half(4, 3)}
     return call(half(5, 8), half(2, 8, 6), alone(), 1, [2, 3], [2, 3], **shared, **options)
@@ -80,8 +86,8 @@ def combined(*more, dtype=torch.float16):
 
 SAMPLES = {
     "npu.npu_mm_all_reduce_base": lambda: call(half(2, 3, 8), half(8, 5), alone(), bias=half(5)),
-    "npu.npu_all_gather_base_mm": layer,
-    "npu.npu_mm_reduce_scatter_base": layer,
+    "npu.npu_all_gather_base_mm": with_variants(layer, as_int8),
+    "npu.npu_mm_reduce_scatter_base": with_variants(layer, as_int8),
     "npu.npu_all_gather_quant_mm": on_950(quantised_layer),
     "npu.npu_quant_mm_reduce_scatter": on_950(quantised_layer),
     "npu.npu_all_to_all_matmul": on_950(lambda: layer(bias=half(3))),
@@ -103,31 +109,43 @@ SAMPLES = {
 GATHER, EXPERTS = "npu_all_gather_base_mm", "npu_alltoallv_gmm"
 DISPATCH, COMBINE = "npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine"
 REFUSALS = [
-    (A2, GATHER, lambda: {"hcom": "nobody"}, "get_hccl_comm_name gives for a live hccl group"),
-    (A2, GATHER, lambda: {"world_size": 2}, "must be the size of the group, 1, but got 2"),
     (A2, GATHER, lambda: {"self": half(2, 8), "x2": half(8, 3)}, "K must be from 256"),
     (A2, GATHER, lambda: {"self": half(256, 2).T}, "x1 must not be transposed"),
-    (A2, GATHER, lambda: {"bias": half(3)}, "bias must be all zeros"),
     (A2, GATHER, lambda: {"self": int8(2, 256), "x2_scale": single(1, 3)}, "comm_mode='aiv'"),
     (A2, "npu_mm_all_reduce_base", lambda: {"reduce_op": "max"}, "must be one of 'sum'"),
     (A2, EXPERTS, dict, "needs an Ascend 910_93 or 950"),
     (A3, EXPERTS, lambda: {"send_counts": [2, 2]}, "must add up to the 5 rows of gmm_x"),
-    (A3, EXPERTS, lambda: {"recv_counts": [2, 4]}, "sends 80 bytes to rank 0, which expects 96"),
-    (A2, DISPATCH, lambda: {"expert_ids": int32([1, 1], [0, 2])}, "row 0 has 1 twice"),
     (A2, DISPATCH, lambda: {"x": half(2, 33)}, "a multiple of 32, but got 33"),
     (A3, DISPATCH, dict, "the hidden size must be from 1024 to 8192"),
     (A2, DISPATCH, lambda: {"global_bs": 1}, "at least 2, but got 1"),
-    (A2, DISPATCH, lambda: {"x_active_mask": int32(0, 1).bool()}, "every true must come before"),
     (A2, DISPATCH, lambda: {"tp_world_size": 2}, "tp_world_size above 1 is not implemented"),
+]
+# These need the group, or the elements of a tensor.
+REFUSALS_OF_VALUES = [
+    (A2, GATHER, lambda: {"hcom": "nobody"}, "get_hccl_comm_name gives for a live hccl group"),
+    (A2, GATHER, lambda: {"world_size": 2}, "must be the size of the group, 1, but got 2"),
+    (A2, GATHER, lambda: {"bias": half(3)}, "bias must be all zeros"),
+    (A3, EXPERTS, lambda: {"recv_counts": [2, 4]}, "sends 80 bytes to rank 0, which expects 96"),
+    (A2, DISPATCH, lambda: {"expert_ids": int32([1, 1], [0, 2])}, "row 0 has 1 twice"),
+    (A2, DISPATCH, lambda: {"x_active_mask": int32(0, 1).bool()}, "every true must come before"),
     (A2, COMBINE, lambda: {"ep_send_counts": int32(1, 3, 5)}, "must be from 0 to 4, but got 5"),
     (A2, COMBINE, lambda: {"expand_idx": int32(0, 1, 0, 1)}, "must be from 0 to 0 at position 1"),
 ]
 
 
+def refuses(chip, name, changes, message):
+    with using(chip):
+        assert_refuses(name, arguments_of(name, SAMPLES[f"npu.{name}"]) | changes(), message)
+
+
 @pytest.mark.parametrize(("chip", "name", "changes", "message"), REFUSALS)
 def test_refusals(chip, name, changes, message):
-    with using(chip):
-        assert_sample_refuses(SAMPLES, name, changes(), message)
+    refuses(chip, name, changes, message)
+
+
+@pytest.mark.parametrize(("chip", "name", "changes", "message"), REFUSALS_OF_VALUES)
+def test_refusals_of_values(chip, name, changes, message):
+    refuses(chip, name, changes, OfValues(message))
 
 
 @pytest.mark.parametrize(
@@ -139,8 +157,7 @@ def test_refusals(chip, name, changes, message):
     ],
 )
 def test_hazards(chip, name, changes, message, checks):
-    with using(chip):
-        assert_sample_refuses(SAMPLES, name, changes(), message)
+    refuses(chip, name, changes, OfValues(message))
 
 
 def test_dispatch_needs_a_buffer(checks):
