@@ -149,7 +149,10 @@ Tensors Call::tensors(Name name, Dtypes dtypes) const {
   for (const c10::IValue& item : (*this)[name].toListRef()) {
     require(is_given(item), name.text, " must hold tensors, but got None at position ",
             found.size());
-    check_tensor(name.text, found.emplace_back(item.toTensor()), dtypes);
+    const Tensor& tensor = item.toTensor();
+    check_tensor(name.text, tensor, dtypes);
+    // The dispatcher does not look into an optional list, so its lazy views arrive as they are.
+    found.push_back(tensor.is_neg() || tensor._is_zerotensor() ? tensor.clone() : tensor);
   }
   return found;
 }

@@ -221,6 +221,15 @@ def test_a8w4(tier, blocks, offset_blocks, transposed):
     assert_rounds(y, product(x, exact) * per_token)
 
 
+def test_lazy_views_in_an_optional_list():
+    x, weight, scale = integers(M, 8), integers(EXPERTS, 8, 8, limit=8), powers(EXPERTS, 1, 8)
+    options = {"scale": [words_of(scale)], "offset": [0 * scale], "output_dtype": FP16}
+    zeros = torch._efficientzerotensor((EXPERTS, 8), device="npu")
+    for bias, value in [(torch._neg_view(ones(EXPERTS, 8)), -1), (zeros, 0)]:
+        y = joined([x], [pack_int4(weight)], bias=[bias], **options)
+        assert_rounds(y, product(x.double() - 8, weight * scale) + value)
+
+
 def test_int4_with_a_scale_for_each_block(tier):
     x, weight = integers(M, 48, limit=8), integers(EXPERTS, 48, 24, limit=8)
     scale = powers(EXPERTS, 4, 24)
