@@ -16,7 +16,7 @@ constexpr Permutation kSame{0, 1, 2}, kSwapFirst{1, 0, 2}, kSwapLast{0, 2, 1};
 bool is_permuted(const Call& call, const char* name, c10::IntArrayRef usual,
                  c10::IntArrayRef other) {
   const Integers given = call.integers(name);
-  if (given.empty() || usual.equals(given)) return false;
+  if (call[name].isNone() || usual.equals(given)) return false;
   if (other.equals(given)) return true;
   call.fail(name, " should be ", usual, usual == other ? "" : c10::str(" or ", other), ", but got ",
             call[name]);

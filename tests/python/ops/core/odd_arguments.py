@@ -27,9 +27,10 @@ FLOATS = [-1.0, 0.0, 1e-45, 0.5, 1.0, 1e39, float("inf"), float("nan")]
 WORDS = ["", "BSH", "SBH", "BSND", "BNSD", "TND", "NTD", "pertensor", "perchannel", "floor", "%s\0"]
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.float16]
 DTYPES += [torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.float8_e4m3fn]
-# Refusals that rest on where a tensor lies, which a meta tensor does not say.
+# Refusals that rest on where a tensor lies or on a live group, which a meta tensor does not say.
 NEEDS_MEMORY = re.compile(
     "same device|out of memory|share memory|single memory|zero tensor|live hccl group"
+    "|size of the group|rank in the group"
 )
 
 
