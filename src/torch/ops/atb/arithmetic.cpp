@@ -9,14 +9,12 @@ namespace foothill::npu::atb_arithmetic {
 namespace {
 
 Results matmul_add_fp32(const Call& call) {
-  call.tensor("x", {}, 2, 3);
-  const Tensor x = call.tensor("x", kHalves);
+  const Tensor x = call.tensor("x", kHalves, 2, 3);
   const Tensor weight = call.tensor("weight", {x.scalar_type()}, x.dim());
-  c10::SymDimVector sizes(x.sym_sizes());
-  sizes.back() = weight.sym_size(-1);
-  call.check_shape("weight", weight, {sizes});
-  sizes[x.dim() - 2] = x.sym_size(-1);
-  const Tensor sums = call.shaped("C", {at::kFloat}, {sizes});
+  const c10::SymInt columns = weight.sym_size(-1);
+  call.check_shape("weight", weight, {replace_last(x, 1, {columns})});
+  const Tensor sums =
+      call.shaped("C", {at::kFloat}, {replace_last(x, 2, {x.sym_size(-1), columns})});
   check_atb_output(call, "C");
   if (call.has_values()) sums.add_(float32_matmul(x.mT(), weight));
   return {};
@@ -46,35 +44,35 @@ Results quantize_per_tensor(const Call& call) {
   return {};
 }
 
-/// Zeroes the scores of all but the best `k` groups. A group is as good as its best `n` scores.
 Results group_topk(const Call& call) {
   const Tensor scores = call.tensor("self", kHalves, 2);
   const std::int64_t experts = scores.sym_size(1).guard_int(__FILE__, __LINE__);
   const std::int64_t groups = call.integer("group_num", 1);
-  call.require(experts >= 1 && experts <= 1024 && experts % groups == 0, "self must ",
-               "have 1 to 1024 columns, a multiple of group_num, ", groups, ", but got ", experts);
+  call.require(experts >= 1 && experts <= 1024 && experts % groups == 0,
+               "self must have 1 to 1024 columns, a multiple of group_num, ", groups, ", but got ",
+               experts);
   const std::int64_t kept = call.integer("k", 1, groups);
   const std::int64_t summed = call.integer("n", 1, experts / groups);
   check_atb_output(call, "self");
   if (!call.has_values()) return {};
   const Tensor grouped = scores.unflatten(1, {groups, experts / groups});
-  const Tensor merit = std::get<0>(grouped.to(at::kFloat).topk(summed)).sum(-1);
-  const Tensor order = std::get<1>(merit.sort(/*stable=*/true, -1, /*descending=*/true));
-  const Tensor dropped = merit.new_ones(merit.sizes(), at::kBool);
-  grouped.masked_fill_(dropped.scatter_(1, order.narrow(1, 0, kept), false).unsqueeze(-1), 0);
+  const Tensor group_scores = std::get<0>(grouped.to(at::kFloat).topk(summed)).sum(-1);
+  const Tensor order = std::get<1>(group_scores.sort(/*stable=*/true, -1, /*descending=*/true));
+  grouped.scatter_(1, order.slice(1, kept).unsqueeze(2).expand({-1, -1, grouped.size(2)}), 0);
   return {};
 }
 
-const Operators kArithmetic{
+const Operators kOperators{
     {.schema = "atb::_npu_matmul_add_fp32(Tensor x, Tensor weight, Tensor(a!) C) -> ()",
      .run = matmul_add_fp32,
      .tuned = true},
     {.schema = "atb::_npu_quantize_per_tensor(Tensor x, Tensor scale, Tensor zero_point, "
                "Tensor(a!) y) -> ()",
      .run = quantize_per_tensor},
-    // Upstream's schema does not say that self is written.
     {.schema = "atb::_npu_group_topk(Tensor(a!) self, int k=0, int group_num=1, int n=1) -> ()",
-     .run = group_topk},
+     .run = group_topk,
+     .notes = "It keeps the `k` groups whose best `n` scores have the largest sum, and zeroes the "
+              "rest, as inferred from vllm-ascend. Unlike upstream's, its schema marks the write."},
 };
 
 }  // namespace

@@ -4,28 +4,23 @@
 #include <ATen/ops/_softmax_backward_data.h>
 
 #include "torch/ops/core/operator.h"
+#include "torch/ops/core/shapes.h"
 
-namespace foothill::npu::score_softmaxes {
+namespace foothill::npu::softmax_ops {
 namespace {
 
 /// What a hidden score becomes, so a row that is all hidden is uniform.
 constexpr double kHiddenScore = -10000;
 
-void check_broadcasts(const Call& call, const char* name, const Tensor& tensor, const Tensor& x) {
-  call.require(at::is_expandable_to(tensor.sym_sizes(), x.sym_sizes()), name,
-               " must broadcast to shape ", x.sym_sizes(), ", but got ", tensor.sym_sizes());
-}
-
-Tensor checked_mask(const Call& call, const char* scores) {
-  const Tensor x = call.tensor(scores, kFloats, 4);
-  for (const std::int64_t axis : {2, 3}) {
-    const c10::SymInt size = x.sym_size(axis);
-    call.require(size >= 32 && size <= 4096 && size % 32 == 0, "the last two ", "dimensions of ",
-                 scores, " must be multiples of 32 from 32 to 4096, but got shape ", x.sym_sizes());
+Tensor checked_mask(const Call& call, const char* name, const Tensor& x) {
+  for (const c10::SymInt& size : x.sym_sizes().slice(2)) {
+    call.require(size >= 32 && size <= 4096 && size % 32 == 0, "the last two dimensions of ", name,
+                 " must be multiples of 32 from 32 to 4096, but got shape ", x.sym_sizes());
   }
   call.require(!call.flag("fixed_triu_mask"), "fixed_triu_mask must be False, but got True");
   Tensor mask = call.tensor("mask", {at::kBool});
-  check_broadcasts(call, "mask", mask, x);
+  call.require(at::is_expandable_to(mask.sym_sizes(), x.sym_sizes()),
+               "mask must broadcast to shape ", x.sym_sizes(), ", but got ", mask.sym_sizes());
   return mask;
 }
 
@@ -34,31 +29,23 @@ Tensor softmax_gradient(const Tensor& dy, const Tensor& y) {
 }
 
 Results scaled_masked_softmax(const Call& call) {
-  const Tensor mask = checked_mask(call, "x");
-  const Tensor x = call.tensor("x");
-  return {x.to(at::kFloat)
-              .mul(call.real("scale"))
-              .masked_fill(mask, kHiddenScore)
-              .softmax(-1)
-              .to(x.scalar_type())};
+  const Tensor x = call.tensor("x", kFloats, 4);
+  const Tensor mask = checked_mask(call, "x", x);
+  const Tensor scores = x.to(at::kFloat).mul(call.real("scale"));
+  return {scores.masked_fill(mask, kHiddenScore).softmax(-1).to(x.scalar_type())};
 }
 
 Results scaled_masked_softmax_backward(const Call& call) {
-  const Tensor mask = checked_mask(call, "y");
-  const Tensor y = call.tensor("y");
-  const Tensor dy = call.shaped("y_grad", {y.scalar_type()}, {y.sym_sizes()});
-  return {softmax_gradient(dy, y)
-              .mul_(call.real("scale"))
-              .masked_fill_(mask, 0)
-              .to(y.scalar_type())
-              .contiguous()};
+  const Tensor y = call.tensor("y", kFloats, 4);
+  const Tensor mask = checked_mask(call, "y", y);
+  const Tensor dx = softmax_gradient(call.like("y_grad", y), y).mul_(call.real("scale"));
+  return {dx.masked_fill_(mask, 0).to(y.scalar_type()).contiguous()};
 }
 
 /// Swin's windows: x is (batch, windows, heads, S, S), or has its first two dimensions joined. The
 /// mask varies by window and the bias by head.
 Results masked_softmax_with_rel_pos_bias(const Call& call) {
-  call.tensor("x", {}, 4, 5);
-  const Tensor x = call.tensor("x", kFloats);
+  const Tensor x = call.tensor("x", kFloats, 4, 5);
   const c10::SymInt heads = x.sym_size(-3);
   const c10::SymInt rows = x.sym_size(-2);
   const c10::SymInt columns = x.sym_size(-1);
@@ -66,9 +53,7 @@ Results masked_softmax_with_rel_pos_bias(const Call& call) {
       "relative_pos_bias", {x.scalar_type()},
       {{heads, rows, columns}, {1, heads, rows, columns}, {1, 1, heads, rows, columns}});
   Tensor scores = x.to(at::kFloat).mul(call.real("scale_value")).add_(bias.flatten(0, -3));
-  if (call.given("atten_mask")) {
-    call.tensor("atten_mask", {}, 3, 5);
-    const Tensor mask = call.tensor("atten_mask", {x.scalar_type()});
+  if (const Tensor mask = call.tensor("atten_mask", {x.scalar_type()}, 3, 5); mask.defined()) {
     const c10::SymInt windows = mask.sym_size(mask.dim() == 5 ? 1 : 0);
     call.shaped(
         "atten_mask", {},
@@ -92,30 +77,30 @@ Results attn_softmax(const Call& call) {
 
 /// Turns the weights of `out = weights @ values` into the gradient of their scores.
 Results attn_softmax_backward(const Call& call) {
-  call.tensor("self", {}, 2, 8);
-  const Tensor weights = call.tensor("self", kFloats);
+  const Tensor weights = call.tensor("self", kFloats, 2, kMaxRank);
   const Tensor values = call.tensor("values", {weights.scalar_type()}, weights.dim());
-  c10::SymDimVector sizes(weights.sym_sizes());
-  sizes.back() = values.sym_size(-1);
-  const Tensor dy = call.shaped("grad_output", {weights.scalar_type()}, {sizes});
-  sizes[sizes.size() - 2] = weights.sym_size(-1);
-  call.shaped("values", {}, {sizes});
+  const c10::SymInt width = values.sym_size(-1);
+  const Tensor dy =
+      call.shaped("grad_output", {weights.scalar_type()}, {replace_last(weights, 1, {width})});
+  call.check_shape("values", values, {replace_last(weights, 2, {weights.sym_size(-1), width})});
   weights.copy_(softmax_gradient(dy.to(at::kFloat).matmul(values.to(at::kFloat).mT()), weights));
   return {};
 }
 
-const Operators kSoftmaxes{
-    {.schema = "npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, bool "
-               "fixed_triu_mask=False) -> Tensor",
+const Operators kOperators{
+    {.schema = "npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, "
+               "bool fixed_triu_mask=False) -> Tensor",
      .run = scaled_masked_softmax,
      .gradient = Autodiff{}},
-    {.schema = "npu_scaled_masked_softmax_backward(Tensor y_grad, Tensor y, Tensor mask, Scalar "
-               "scale, bool fixed_triu_mask) -> Tensor",
+    {.schema = "npu_scaled_masked_softmax_backward(Tensor y_grad, Tensor y, Tensor mask, "
+               "Scalar scale, bool fixed_triu_mask) -> Tensor",
      .run = scaled_masked_softmax_backward},
-    {.schema = "npu_masked_softmax_with_rel_pos_bias(Tensor x, Tensor? atten_mask, Tensor "
-               "relative_pos_bias, float scale_value=1.0, int inner_precision_mode=0) -> Tensor",
+    {.schema = "npu_masked_softmax_with_rel_pos_bias(Tensor x, Tensor? atten_mask, "
+               "Tensor relative_pos_bias, float scale_value=1.0, "
+               "int inner_precision_mode=0) -> Tensor",
      .run = masked_softmax_with_rel_pos_bias,
-     .lacks = "inner_precision_mode"},
+     .lacks = "inner_precision_mode",
+     .notes = "It is inferred that `scale_value` multiplies `x` alone."},
     {.schema = "npu_attn_softmax_(Tensor(a!) self) -> Tensor(a!)", .run = attn_softmax},
     {.schema = "npu_attn_softmax_backward_(Tensor(a!) self, Tensor grad_output, Tensor values) -> "
                "Tensor(a!)",
@@ -123,4 +108,4 @@ const Operators kSoftmaxes{
 };
 
 }  // namespace
-}  // namespace foothill::npu::score_softmaxes
+}  // namespace foothill::npu::softmax_ops

@@ -1,14 +1,12 @@
 // Operators that write tokens into paged caches, and read sequences back.
 
-#include <algorithm>
-
 #include "torch/device/memory/format.h"
 #include "torch/ops/attention/sequence_lengths.h"
 #include "torch/ops/core/atb_outputs.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/kv_cache/pages.h"
 
-namespace foothill::npu::paged_caches {
+namespace foothill::npu::paged_cache_ops {
 namespace {
 
 constexpr Dtypes kAtbCaches = {at::kHalf, at::kBFloat16, at::kChar};
@@ -21,49 +19,46 @@ struct Side {
   const char* cache;
   const char* rows;
 };
-constexpr Side kKeys{"key_cache", "key"};
-constexpr Side kValues{"value_cache", "value"};
+constexpr std::array kSides{Side{"key_cache", "key"}, Side{"value_cache", "value"}};
+
+/// Unknown while the call is traced, when no format can be read.
+std::optional<bool> has_nz_format(const Call& call, const char* name) {
+  return call.has_values() ? std::optional(is_nz(format_of(call.tensor(name)))) : std::nullopt;
+}
 
 /// A cache in the NZ order is (blocks, pieces, tokens, width), or has its pieces split by head.
-Tensor pages_for(const Call& call, Side side, const Tensor& cache, const Tensor& rows, bool nz) {
-  if (!nz) {
-    call.check_rank(side.cache, cache, 4, 4);
-    call.check_shape(side.cache, cache,
+Tensor pages_of(const Call& call, const char* name, const Tensor& cache, const Tensor& rows,
+                std::optional<bool> nz) {
+  call.check_rank(name, cache, 4, 5);
+  const std::int64_t width = kNzPieceBytes / cache.element_size();
+  const c10::SymInt row = rows.sym_size(1) * rows.sym_size(2);
+  const Tensor pieces = cache.flatten(1, -3);
+  const auto fits_nz = [&] {
+    return cache.sym_size(-1) == width && pieces.sym_size(1) * width == row;
+  };
+  if (nz ? !*nz : !fits_nz()) {
+    call.check_shape(name, cache,
                      {{cache.sym_size(0), cache.sym_size(1), rows.sym_size(1), rows.sym_size(2)}});
     return cache;
   }
-  call.check_rank(side.cache, cache, 4, 5);
-  const std::int64_t width = 32 / cache.element_size();
-  const Tensor pieces = cache.flatten(1, -3);
-  TORCH_CHECK(cache.sym_size(-1) == width &&
-                  pieces.sym_size(1) * width == rows.sym_size(1) * rows.sym_size(2),
-              call.op(), ": in the NZ order, ", side.cache, " must have shape [blocks, ",
-              rows.sym_size(1) * rows.sym_size(2) / width, ", block_size, ", width, "], but got ",
-              cache.sym_sizes());
-  TORCH_CHECK(!call.has_values() || pieces.is_alias_of(cache), call.op(), ": ", side.cache,
-              " must be contiguous, but got strides ", cache.sym_strides());
+  call.require(fits_nz(), "in the NZ order, ", name, " must have shape [blocks, ", row / width,
+               ", block_size, ", width, "], but got ", cache.sym_sizes());
+  call.require(!call.has_values() || pieces.is_alias_of(cache), name,
+               " must be contiguous, but got strides ", cache.sym_strides());
   return pieces.transpose(1, 2);
 }
 
-/// Unknown while the call is traced, when no format can be read.
-std::optional<bool> tagged_nz(const Call& call, const char* name) {
-  if (!call.has_values()) return std::nullopt;
-  return is_nz(format_of(call.tensor(name)));
-}
-
 /// Returns the caches if the operator is a functional form.
-Results scatter(const Call& call, std::initializer_list<Side> sides, const char* slots,
-                Dtypes dtypes, std::optional<bool> nz) {
-  const Tensor mapping = call.tensor(slots, kIndices, 1);
+Results scatter(const Call& call, const char* slots, Dtypes dtypes, std::optional<bool> nz) {
   Results caches;
   std::vector<std::tuple<Tensor, Integers, Tensor>> writes;
-  for (const Side side : sides) {
+  for (const Side side : kSides) {
+    if (!call.has(side.rows)) break;
     const Tensor rows = call.tensor(side.rows, dtypes, 3);
-    call.check_shape(slots, mapping, {{rows.sym_size(0)}});
+    call.shaped(slots, kIndices, {{rows.sym_size(0)}});
     const Tensor cache = writable(call, call.tensor(side.cache, {rows.scalar_type()}));
     if (is_functional(call)) caches.emplace_back(cache);
-    if (!nz) continue;
-    const Tensor pages = pages_for(call, side, cache, rows, *nz);
+    const Tensor pages = pages_of(call, side.cache, cache, rows, nz);
     if (call.has_values()) writes.emplace_back(pages, slots_of(call, slots, pages), rows);
   }
   for (const auto& [pages, where, rows] : writes) report_shared_slots(call, where, rows);
@@ -74,157 +69,141 @@ Results scatter(const Call& call, std::initializer_list<Side> sides, const char*
 Results reshape_and_cache(const Call& call) {
   call.tensor("slot_indices", {at::kInt});
   check_atb_output(call, "key_cache");
-  if (!call.has("value")) return scatter(call, {kKeys}, "slot_indices", kAtbCaches, false);
+  if (!call.has("value")) return scatter(call, "slot_indices", kAtbCaches, false);
   check_atb_output(call, "value_cache");
-  std::optional<bool> nz = tagged_nz(call, "key_cache");
-  if (nz == true) nz = tagged_nz(call, "value_cache");
-  return scatter(call, {kKeys, kValues}, "slot_indices", kAtbCaches, nz);
+  const std::optional<bool> nz = has_nz_format(call, "key_cache");
+  return scatter(call, "slot_indices", kAtbCaches,
+                 nz == true ? has_nz_format(call, "value_cache") : nz);
 }
 
 Results scatter_pa_kv_cache(const Call& call) {
   call.tensor("value", {call.tensor("key").scalar_type()});
-  return scatter(call, {kKeys, kValues}, "slot_mapping", kAnyCaches,
+  return scatter(call, "slot_mapping", kAnyCaches,
                  call.word("cache_mode", {"Norm", "PA_NZ"}) == "PA_NZ");
 }
 
-Results scatter_pa_cache(const Call& call) {
-  call.require_chip(Chips::kOnly950, "this operator");
-  return scatter(call, {kKeys}, "slot_mapping", kAnyCaches, false);
-}
-
-/// What the two families of gathering operators call their arguments.
-struct GatherNames {
-  const char* table;
-  const char* lengths;
-  const char* starts;
-  const char* cumulative;
-};
-constexpr GatherNames kLoadNames{"block_table", "context_lens", "seq_starts", "cumsum"};
-constexpr GatherNames kGatherNames{"block_tables", "seq_lens", "seq_offset", "is_seq_lens_cumsum"};
-
-Integers lengths_of(const Call& call, const GatherNames& names) {
-  Integers lengths = call.integers(names.lengths, 0);
-  if (!call.flag(names.cumulative)) return lengths;
-  TORCH_CHECK(!lengths.empty() && lengths[0] == 0 && std::ranges::is_sorted(lengths), call.op(),
-              ": with ", names.cumulative, ", ", names.lengths, " must start at 0 and never fall, ",
-              "but got ", c10::IntArrayRef(lengths));
-  for (std::size_t i = 0; i + 1 < lengths.size(); ++i) lengths[i] = lengths[i + 1] - lengths[i];
-  lengths.pop_back();
-  return lengths;
-}
-
-/// A sequence is read from the first token of the block in which its start lies.
-Integers gathered_slots(const Call& call, const GatherNames& names, const Tensor& pages) {
-  const Integers lengths = lengths_of(call, names);
-  Integers starts = call.integers(names.starts, 0, std::numeric_limits<std::int32_t>::max());
-  if (call.given(names.starts)) {
-    attention::check_same_count(call, names.lengths, lengths.size(), names.starts, starts.size());
+/// The slots of the sequences to gather. Each starts at the first token of a block.
+Integers gathered_slots(const Call& call, const Tensor& pages) {
+  const char* const lengths_name = call.spelling({"seq_lens", "context_lens"});
+  const char* const starts_name = call.spelling({"seq_offset", "seq_starts"});
+  const char* const flag_name = call.spelling({"is_seq_lens_cumsum", "cumsum"});
+  const bool cumulative = call.flag(flag_name);
+  const c10::SymInt count = call.tensor(lengths_name, kIndices, 1).sym_size(0) - int{cumulative};
+  if (const Tensor given = call.tensor(starts_name, kIndices, 1); given.defined()) {
+    attention::check_same_count(call, lengths_name, count, starts_name, given.sym_size(0));
   }
-  starts.resize(lengths.size());
-  const BlockTable table(call, names.table, pages, std::ssize(lengths));
+  const BlockTable table(call, call.spelling({"block_tables", "block_table"}), pages, count);
+  if (!call.has_values()) return {};
+
+  const Integers lengths = call.integers(lengths_name, 0);
+  const Integers starts = call.integers(starts_name, 0, kMaxInt32);
+  call.require(!cumulative || (count >= 0 && lengths[0] == 0 && std::ranges::is_sorted(lengths)),
+               "with ", flag_name, ", ", lengths_name, " must start at 0 and never fall, but got ",
+               c10::IntArrayRef(lengths));
   Integers slots;
-  for (std::int64_t i = 0; i < std::ssize(lengths); ++i) {
-    const std::int64_t first = starts[i] - starts[i] % pages.size(1);
-    if (first != starts[i] && lengths[i] > 0) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    const std::int64_t length = cumulative ? lengths[i + 1] - lengths[i] : lengths[i];
+    const std::int64_t start = starts.empty() ? 0 : starts[i];
+    const std::int64_t first = start - start % pages.size(1);
+    if (first != start && length > 0) {
       report_argument(
           call.op(),
-          c10::str("the chip rounds ", names.starts, " down to the start of a block, so ",
-                   starts[i], " reads from token ", first),
+          c10::str("the chip rounds ", starts_name, " down to the start of a block, so ", start,
+                   " reads from token ", first),
           "Start at a multiple of the block size, and slice the result.");
     }
-    for (std::int64_t j = 0; j < lengths[i]; ++j) slots.push_back(table.slot(i, first + j));
+    for (std::int64_t j = 0; j < length; ++j) slots.push_back(table.slot(i, first + j));
   }
   return slots;
 }
 
-void check_gather(const Call& call, const GatherNames& names, Dtypes dtypes) {
-  call.tensor(names.table, kIndices, 2);
-  call.tensor(names.lengths, kIndices, 1);
-  call.tensor(names.starts, kIndices, 1);
-  for (const Side side : {kKeys, kValues}) call.tensor(side.cache, dtypes, 4);
-}
-
-/// Rows past the last sequence are left as they are.
-Results gather_into(const Call& call, const GatherNames& names, Dtypes dtypes) {
-  check_gather(call, names, dtypes);
-  const std::optional<bool> nz = tagged_nz(call, "key_cache");
-  Results results;
+/// Returns the tensors that it writes. Rows past the last sequence are left as they are.
+Results gather(const Call& call, bool is_atb) {
+  Results outs;
   std::vector<std::pair<Tensor, Tensor>> writes;
-  for (const Side side : {kKeys, kValues}) {
-    const Tensor cache = call.tensor(side.cache);
+  for (const Side side : kSides) {
+    const Tensor cache = call.tensor(side.cache, is_atb ? kAtbCaches : kAnyCaches, 4);
     const Tensor out = writable(call, call.tensor(side.rows, {cache.scalar_type()}, 3));
-    if (is_functional(call)) results.emplace_back(out);
-    if (!nz) continue;
-    const Tensor pages = pages_for(call, side, cache, out, *nz);
-    const Integers slots = gathered_slots(call, names, pages);
-    TORCH_CHECK(std::ssize(slots) <= out.size(0), call.op(), ": ", side.rows, " must have room ",
-                "for ", slots.size(), " tokens, but got shape ", out.sizes());
-    const Tensor target = &names == &kLoadNames ? atb_output_or_copy(call, side.rows, out) : out;
+    outs.emplace_back(out);
+    const Tensor pages = pages_of(call, side.cache, cache, out, has_nz_format(call, "key_cache"));
+    const Integers slots = gathered_slots(call, pages);
+    if (!call.has_values()) continue;
+    call.require(std::ssize(slots) <= out.size(0), side.rows, " must have room for the ",
+                 slots.size(), " tokens of ", is_atb ? "context_lens" : "seq_lens",
+                 ", but got shape ", out.sizes());
+    const Tensor target = is_atb ? atb_output_or_copy(call, side.rows, out) : out;
     writes.emplace_back(target.narrow(0, 0, std::ssize(slots)), load_rows(pages, slots));
   }
   for (const auto& [out, rows] : writes) out.copy_(rows.view_as(out));
-  return results;
+  return outs;
 }
 
-Results gather_pa_kv_cache(const Call& call) { return gather_into(call, kGatherNames, kAnyCaches); }
-
-Results paged_cache_load_out(const Call& call) { return gather_into(call, kLoadNames, kAtbCaches); }
+Results gather_pa_kv_cache(const Call& call) {
+  const Results outs = gather(call, /*is_atb=*/false);
+  return is_functional(call) ? outs : Results();
+}
 
 Results paged_cache_load(const Call& call) {
-  check_gather(call, kLoadNames, kAtbCaches);
-  TORCH_INTERNAL_ASSERT(call.has_values(), "Its fake kernel is in Python");
-  call.require(tagged_nz(call, "key_cache") == false,
+  if (call.has("key")) return gather(call, /*is_atb=*/true);
+  call.require(has_nz_format(call, "key_cache") != true,
                "an NZ cache does not tell the shapes of the results, so pass key and value");
   Results results;
-  for (const Side side : {kKeys, kValues}) {
-    const Tensor pages = call.tensor(side.cache);
-    results.emplace_back(load_rows(pages, gathered_slots(call, kLoadNames, pages)));
+  for (const Side side : kSides) {
+    const Tensor pages = call.tensor(side.cache, kAtbCaches, 4);
+    const Integers slots = gathered_slots(call, pages);
+    if (call.has_values()) results.emplace_back(load_rows(pages, slots));
   }
+  // For fake tensors, a kernel in Python makes a size that depends on values.
+  call.implemented(call.has_values(), "finding the sum of context_lens in a meta tensor");
   return results;
 }
 
-constexpr const char* kCompression = "compress_lens, compress_seq_offsets, seq_lens";
+const std::string kCompression =
+    "Tensor slot_mapping, *, Tensor? compress_lens=None, Tensor? compress_seq_offsets=None, "
+    "Tensor? seq_lens=None, ";
+constexpr const char* kCompressionNames = "compress_lens, compress_seq_offsets, seq_lens";
+const std::string kGather =
+    "(Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor seq_lens, ";
+const std::string kGatherOptions = "*, Tensor? seq_offset=None, bool is_seq_lens_cumsum=False) -> ";
 
-const Operators kCaches{
+const Operators kOperators{
     {.schema = "atb::_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
                "Tensor(b!) value_cache, Tensor slot_indices) -> ()",
+     .run = reshape_and_cache,
+     .notes = "It writes in the NZ order if both caches have the NZ format."},
+    {.schema = "atb::_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, "
+               "Tensor slot_indices) -> ()",
      .run = reshape_and_cache},
-    {.schema = "atb::_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor "
-               "slot_indices) -> ()",
-     .run = reshape_and_cache},
-    {.schema = "npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) "
-               "value_cache, Tensor slot_mapping, *, Tensor? compress_lens=None, Tensor? "
-               "compress_seq_offsets=None, Tensor? seq_lens=None, str? cache_mode='PA_NZ') -> ()",
+    {.schema = "npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
+               "Tensor(b!) value_cache, " +
+               kCompression + "str? cache_mode='PA_NZ') -> ()",
      .run = scatter_pa_kv_cache,
-     .lacks = kCompression},
+     .lacks = kCompressionNames,
+     .notes = "`cache_mode` defaults to 'PA_NZ', so a plain cache needs `cache_mode='Norm'`."},
     {.schema = "npu_scatter_pa_kv_cache_functional(Tensor key, Tensor value, Tensor key_cache, "
-               "Tensor value_cache, Tensor slot_mapping, *, Tensor? compress_lens=None, Tensor? "
-               "compress_seq_offsets=None, Tensor? seq_lens=None, str? cache_mode='PA_NZ') -> "
-               "(Tensor, Tensor)",
+               "Tensor value_cache, " +
+               kCompression + "str? cache_mode='PA_NZ') -> (Tensor, Tensor)",
      .run = scatter_pa_kv_cache,
-     .lacks = kCompression},
-    {.schema = "npu_scatter_pa_cache.value(Tensor key, Tensor slot_mapping, *, Tensor? "
-               "compress_lens=None, Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, "
+     .lacks = kCompressionNames},
+    {.schema = "npu_scatter_pa_cache.value(Tensor key, " + kCompression +
                "Tensor(a!) key_cache) -> Tensor(a!)",
-     .run = scatter_pa_cache,
-     .lacks = kCompression},
-    {.schema = "npu_gather_pa_kv_cache(Tensor key_cache, Tensor value_cache, Tensor block_tables, "
-               "Tensor seq_lens, Tensor(a!) key, Tensor(b!) value, *, Tensor? seq_offset=None, "
-               "bool is_seq_lens_cumsum=False) -> ()",
+     .run = [](const Call& call) { return scatter(call, "slot_mapping", kAnyCaches, false); },
+     .chips = Chips::kOnly950,
+     .lacks = kCompressionNames},
+    {.schema = "npu_gather_pa_kv_cache" + kGather + "Tensor(a!) key, Tensor(b!) value, " +
+               kGatherOptions + "()",
+     .run = gather_pa_kv_cache,
+     .notes = "It follows the cache's format. An entry of `block_tables` that is needed and names "
+              "no block raises, where upstream's test reads zeros."},
+    {.schema = "npu_gather_pa_kv_cache_functional" + kGather + "Tensor key, Tensor value, " +
+               kGatherOptions + "(Tensor, Tensor)",
      .run = gather_pa_kv_cache},
-    {.schema = "npu_gather_pa_kv_cache_functional(Tensor key_cache, Tensor value_cache, Tensor "
-               "block_tables, Tensor seq_lens, Tensor key, Tensor value, *, Tensor? "
-               "seq_offset=None, bool is_seq_lens_cumsum=False) -> (Tensor, Tensor)",
-     .run = gather_pa_kv_cache},
-    {.schema =
-         "atb::npu_paged_cache_load(Tensor key_cache, Tensor value_cache, Tensor block_table, "
-         "Tensor context_lens, *, Tensor? seq_starts=None, bool cumsum=False) -> (Tensor, Tensor)",
-     .run = paged_cache_load},
-    {.schema = "atb::npu_paged_cache_load.out(Tensor key_cache, Tensor value_cache, Tensor "
-               "block_table, Tensor context_lens, *, Tensor? seq_starts=None, bool cumsum=False, "
-               "Tensor(a!) key, Tensor(b!) value) -> (Tensor(a!), Tensor(b!))",
-     .run = paged_cache_load_out},
+    {.schema = "atb::npu_paged_cache_load(Tensor key_cache, Tensor value_cache, "
+               "Tensor block_table, Tensor context_lens, *, Tensor? seq_starts=None, "
+               "bool cumsum=False) -> (Tensor, Tensor)",
+     .run = paged_cache_load,
+     .out = "Tensor(a!) key, Tensor(b!) value"},
 };
 
 }  // namespace
-}  // namespace foothill::npu::paged_caches
+}  // namespace foothill::npu::paged_cache_ops

@@ -2,12 +2,10 @@
 
 #include <ATen/ops/cat.h>
 
-#include <algorithm>
 #include <numeric>
 
 #include "torch/ops/core/atb_outputs.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/kv_cache/pages.h"
 #include "torch/ops/rope/rotary_embedding.h"
 
 namespace foothill::npu {
@@ -17,28 +15,27 @@ Tensor interleave_rope(const Tensor& x, const Tensor& cos, const Tensor& sin) {
   return invoke("npu_rotary_mul", {halves, cos, sin})[0].toTensor();
 }
 
-namespace position_ropes {
+namespace rotary_embedding_ops {
 namespace {
 
-constexpr std::int64_t kMostWidth = 1024;
+constexpr std::int64_t kMaxWidth = 1024;
 
-/// Turns the first elements of each head. A row of `angles` is a token's cosines, then its sines.
-Tensor turned(const Tensor& x, std::int64_t head_size, const Tensor& angles, bool halves) {
+/// Rotates the first elements of each head. A row of `angles` is a token's cosines, then its sines.
+Tensor rotate_heads(const Tensor& x, std::int64_t head_size, const Tensor& angles, bool neox) {
   const std::int64_t tokens = angles.size(0);
   const std::int64_t width = angles.size(1);
   if (x.numel() == 0) return x.new_empty(x.sizes());
   const Tensor heads = x.reshape({tokens, -1, head_size});
   const auto table = [&](std::int64_t first) {
     const Tensor half = angles.narrow(1, first, width / 2).unsqueeze(1);
-    return halves ? half.repeat({1, 1, 2}) : half.repeat_interleave(2, -1);
+    return neox ? half.repeat({1, 1, 2}) : half.repeat_interleave(2, -1);
   };
   // The kernel reads one dtype, and wider angles must not be rounded.
   const Tensor front =
       heads.narrow(2, 0, width).to(c10::promoteTypes(x.scalar_type(), angles.scalar_type()));
-  Tensor out = invoke("npu_rotary_mul",
-                      {front, table(0), table(width / 2), halves ? "half" : "interleave"})[0]
-                   .toTensor()
-                   .to(x.scalar_type());
+  const char* const mode = neox ? "half" : "interleave";
+  const Results rotated = invoke("npu_rotary_mul", {front, table(0), table(width / 2), mode});
+  Tensor out = rotated[0].toTensor().to(x.scalar_type());
   if (width < head_size) out = at::cat({out, heads.slice(2, width)}, 2);
   return out.view(x.sizes());
 }
@@ -77,39 +74,40 @@ void report_changed_table(const Call& call, const Tensor& cache, const Tensor& p
 }
 
 Results rotary_embedding(const Call& call) {
-  const Tensor query = call.tensor("query", kHalves);
-  const Tensor key = call.tensor("key", {query.scalar_type()});
-  const std::int64_t head_size = call.integer("head_size", 2, kMostWidth);
+  const Tensor query = call.tensor("query", kHalves, 2, 3);
+  const Tensor key = call.tensor("key", {query.scalar_type()}, 2, 3);
+  const std::int64_t head_size = call.integer("head_size", 2, kMaxWidth);
   const Tensor cache = call.tensor("cos_sin_cache", {query.scalar_type(), at::kFloat}, 2);
-  call.require(cache.sym_size(1) == head_size && head_size % 2 == 0, "cos_sin_cache ",
-               "must have an even width of head_size = ", head_size, ", but got shape ",
-               cache.sym_sizes());
+  call.require(cache.sym_size(1) == head_size && head_size % 2 == 0,
+               "cos_sin_cache must have an even width of head_size = ", head_size,
+               ", but got shape ", cache.sym_sizes());
   const Tensor positions = call.indices("positions", 0, cache.sym_size(0) - 1).flatten();
   for (const char* name : {"query", "key"}) {
-    call.tensor(name, {}, 2, 3);
     check_heads(call, name, call.tensor(name), positions.sym_size(0), head_size);
     check_atb_output(call, name);
   }
+  const bool neox = call.flag("is_neox_style");
   if (!call.has_values()) return {};
   const Tensor angles = cache.index_select(0, positions).contiguous();
   report_changed_table(call, cache, positions, angles);
-  const Tensor new_key = turned(key, head_size, angles, call.flag("is_neox_style"));
-  query.copy_(turned(query, head_size, angles, call.flag("is_neox_style")));
+  const Tensor new_key = rotate_heads(key, head_size, angles, neox);
+  query.copy_(rotate_heads(query, head_size, angles, neox));
   key.copy_(new_key);
   return {};
 }
 
 /// Empty for plain rope.
 Integers checked_sections(const Call& call, std::int64_t width, bool interleaved) {
-  Integers sections = call.integers("mrope_section", 0, kMostWidth);
+  Integers sections = call.integers("mrope_section", 0, kMaxWidth);
   if (sections.empty() || sections == Integers{0, 0, 0}) return {};
   const std::vector<Integers> known{{16, 24, 24}, {24, 20, 20}, {8, 12, 12}, {16, 16, 16, 16}};
-  TORCH_CHECK(std::ranges::count(known, sections) > 0, call.op(), ": mrope_section must be ",
-              "[0, 0, 0], [16, 24, 24], [24, 20, 20], [8, 12, 12] or [16, 16, 16, 16], but got ",
-              c10::IntArrayRef(sections));
-  TORCH_CHECK(2 * std::reduce(sections.begin(), sections.end()) == width, call.op(),
-              ": mrope_section must add up to half the width of cos_sin_cache, ", width,
-              ", but got ", c10::IntArrayRef(sections));
+  call.require(std::ranges::count(known, sections) > 0,
+               "mrope_section must be "
+               "[0, 0, 0], [16, 24, 24], [24, 20, 20], [8, 12, 12] or [16, 16, 16, 16], but got ",
+               c10::IntArrayRef(sections));
+  call.require(2 * std::reduce(sections.begin(), sections.end()) == width,
+               "mrope_section must add up to half the width of cos_sin_cache, ", width,
+               ", but got ", c10::IntArrayRef(sections));
   call.require(!interleaved || sections.size() == 3,
                "cache_mode 'interleave' needs 3 sections, but got 4");
   return sections;
@@ -134,15 +132,14 @@ Tensor mixed_angles(const Tensor& cache, const Tensor& positions, const Integers
 }
 
 Results mrope(const Call& call) {
-  const bool halves = call.word("rotary_mode", {"half", "interleave"}) == "half";
-  const std::string_view mode =
-      call.given("cache_mode") ? call["cache_mode"].toStringView() : "default";
+  const bool neox = call.word("rotary_mode", {"half", "interleave"}) == "half";
+  const std::string_view mode = call.given("cache_mode") ? call.text("cache_mode") : "default";
   call.require(mode == "default" || mode == "interleave",
                "cache_mode only support default or interleave, but got '", mode, "'");
   const Tensor query = call.tensor("query", kFloats, 2);
   const Tensor key = call.tensor("key", {query.scalar_type()}, 2);
   const Tensor cache = call.tensor("cos_sin_cache", {query.scalar_type()}, 2);
-  const std::int64_t head_size = call.integer("head_size", 1, kMostWidth);
+  const std::int64_t head_size = call.integer("head_size", 1, kMaxWidth);
   const std::int64_t width = cache.sym_size(1).guard_int(__FILE__, __LINE__);
   const std::int64_t step = 64 / query.element_size();
   call.require(head_size % step == 0 && width % step == 0 && width > 0 && width <= head_size,
@@ -155,15 +152,12 @@ Results mrope(const Call& call) {
                                 : c10::SymDimVector{std::ssize(sections), tokens}});
   check_heads(call, "query", query, tokens, head_size);
   check_heads(call, "key", key, tokens, head_size);
-  if (!call.has_values()) {
-    return {call.empty(query.sym_sizes(), query.scalar_type()),
-            call.empty(key.sym_sizes(), key.scalar_type())};
-  }
+  if (!call.has_values()) return {call.empty_like(query), call.empty_like(key)};
   const Tensor positions = call.indices("positions", 0, cache.size(0) - 1);
   const Tensor angles = sections.empty()
                             ? cache.index_select(0, positions)
                             : mixed_angles(cache, positions, sections, mode == "interleave");
-  return {turned(query, head_size, angles, halves), turned(key, head_size, angles, halves)};
+  return {rotate_heads(query, head_size, angles, neox), rotate_heads(key, head_size, angles, neox)};
 }
 
 Results npu_interleave_rope(const Call& call) {
@@ -171,23 +165,24 @@ Results npu_interleave_rope(const Call& call) {
   const c10::SymInt batch = x.sym_size(0);
   const c10::SymInt width = x.sym_size(3);
   const bool any_width = is_chip(Generation::k950);
-  call.require(any_width ? width % 2 == 0 : width == 64, "the last dimension ", "of x must be ",
+  call.require(any_width ? width % 2 == 0 : width == 64, "the last dimension of x must be ",
                any_width ? "even" : "64", ", but got shape ", x.sym_sizes());
   const Tensor cos = call.shaped("cos", {x.scalar_type()},
                                  {{batch, 1, x.sym_size(2), width}, {batch, 1, 1, width}});
-  const Tensor sin = call.shaped("sin", {x.scalar_type()}, {cos.sym_sizes()});
-  if (!call.has_values()) return {call.empty(x.sym_sizes(), x.scalar_type())};
-  return {interleave_rope(x, cos, sin)};
+  const Tensor sin = call.like("sin", cos);
+  return {call.has_values() ? interleave_rope(x, cos, sin) : call.empty_like(x)};
 }
 
-const Operators kRopes{
-    {.schema = "atb::_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, int "
-               "head_size, Tensor cos_sin_cache, bool is_neox_style) -> ()",
+const Operators kOperators{
+    {.schema = "atb::_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, "
+               "int head_size, Tensor cos_sin_cache, bool is_neox_style) -> ()",
      .run = rotary_embedding,
-     .tuned = true},
-    {.schema = "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, int "
-               "head_size, *, int[]? mrope_section=None, str? rotary_mode='half', str? "
-               "cache_mode='default') -> (Tensor, Tensor)",
+     .tuned = true,
+     .notes = "A chip reads only the first `cos_sin_cache` of a process. Here a different one is "
+              "used, and is a hazard."},
+    {.schema = "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, "
+               "int head_size, *, int[]? mrope_section=None, str? rotary_mode='half', "
+               "str? cache_mode='default') -> (Tensor, Tensor)",
      .run = mrope,
      .tuned = true},
     {.schema = "npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
@@ -196,5 +191,5 @@ const Operators kRopes{
 };
 
 }  // namespace
-}  // namespace position_ropes
+}  // namespace rotary_embedding_ops
 }  // namespace foothill::npu

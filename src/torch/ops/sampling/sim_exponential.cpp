@@ -6,14 +6,13 @@
 
 #include "torch/ops/core/operator.h"
 
-namespace foothill::npu::noise {
+namespace foothill::npu::sim_exponential_ops {
 namespace {
 
 Results sim_exponential(const Call& call) {
-  const at::Tensor self = call.tensor("self", kFloats);
-  call.tensor("self", {}, 0, 8);
+  const Tensor self = call.tensor("self", kFloats, 0, kMaxRank);
   const double rate = call.real("lambd");
-  TORCH_CHECK(rate > 0, call.op(), " expects lambd > 0.0, but found lambd=", rate);
+  call.require(rate > 0, "it expects lambd > 0.0, but found lambd=", rate);
   if (std::isinf(rate)) {
     self.zero_();
   } else if (call.has_values()) {
@@ -30,4 +29,4 @@ const Operators kOperators{
 };
 
 }  // namespace
-}  // namespace foothill::npu::noise
+}  // namespace foothill::npu::sim_exponential_ops

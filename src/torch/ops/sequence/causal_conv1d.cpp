@@ -1,366 +1,209 @@
-// Weighted sums over sliding windows of tokens: causal convolutions, and NSA's compression.
+// Causal convolutions of three taps over the tokens of each sequence.
 
 #include <ATen/ops/cat.h>
 
-#include <algorithm>
-#include <array>
-
 #include "support/integers.h"
 #include "torch/ops/attention/sequence_lengths.h"
-#include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/kv_cache/pages.h"
+#include "torch/ops/sequence/sliding_windows.h"
 
-namespace foothill::npu::token_windows {
+namespace foothill::npu::causal_conv1d_ops {
 namespace {
 
-using attention::Span;
-
 constexpr std::int64_t kTaps = 3;
-constexpr std::int64_t kMostWindow = std::int64_t{1} << 20;
 
-/// `count` windows, `stride` tokens apart, each as long as the first dimension of the weight.
-struct Windows {
-  c10::SymInt count;
-  std::int64_t stride = 1;
-
-  /// The token at one place of each window.
-  Tensor tap(const Tensor& x, std::int64_t place) const {
-    return x.slice_symint(0, place, count * stride + place, stride);
-  }
-
-  /// All are float32.
-  Tensor sums(const Tensor& x, const Tensor& weight) const {
-    Tensor total = tap(x, 0).mul(weight[0]);
-    for (std::int64_t i = 1; i < weight.sym_size(0); ++i)
-      total = total.addcmul(tap(x, i), weight[i]);
-    return total;
-  }
-
-  void add_gradients(const Tensor& dy, const Tensor& x, const Tensor& weight, const Tensor& dx,
-                     const Tensor& dw) const {
-    for (std::int64_t i = 0; i < weight.sym_size(0); ++i) {
-      tap(dx, i).addcmul_(dy, weight[i]);
-      dw[i].add_(dy.mul(tap(x, i)).sum_to_size_symint(weight[i].sym_sizes()));
-    }
-  }
-};
-
-/// The float32 operands of npu_masked_causal_conv1d, with zeros before the first token.
-struct Masked {
-  explicit Masked(const Call& call)
-      : input(call.tensor("input", kHalves, 3)), windows{input.sym_size(0)} {
-    call.require_chip(Chips::kOnly950, "this operator");
-    weight =
-        call.shaped("weight", {input.scalar_type()}, {{kTaps, input.sym_size(2)}}).to(at::kFloat);
-    mask = call.shaped("mask", {at::kBool}, {{input.sym_size(1), input.sym_size(0)}});
-    padded = at::cat({call.zeros({kTaps - 1, input.sym_size(1), input.sym_size(2)}, at::kFloat),
-                      input.to(at::kFloat)});
-  }
-
-  Tensor masked(const Tensor& y) const {
-    return mask.defined() ? y.masked_fill(mask.t().unsqueeze(2).logical_not(), 0) : y;
-  }
-
-  Tensor input, weight, mask, padded;
-  Windows windows;
-};
-
+/// Serves npu_masked_causal_conv1d and its backward operator.
 Results masked_causal_conv1d(const Call& call) {
-  const Masked in(call);
-  return {in.masked(in.windows.sums(in.padded, in.weight)).to(in.input.scalar_type()).contiguous()};
-}
+  const Tensor x = call.tensor("input", kHalves, 3);
+  const c10::ScalarType dtype = x.scalar_type();
+  const Tensor weight = call.shaped("weight", {dtype}, {{kTaps, x.sym_size(2)}}).to(at::kFloat);
+  const Tensor mask = call.shaped("mask", {at::kBool}, {{x.sym_size(1), x.sym_size(0)}});
+  const auto masked = [&](const Tensor& y) {
+    return mask.defined() ? y.masked_fill(mask.t().unsqueeze(2).logical_not(), 0) : y;
+  };
+  const Tensor padded = at::cat(
+      {call.zeros({kTaps - 1, x.sym_size(1), x.sym_size(2)}, at::kFloat), x.to(at::kFloat)});
+  const SlidingWindows windows{x.sym_size(0)};
+  if (!call.has("grad_output"))
+    return {masked(windows.sums(padded, weight)).to(dtype).contiguous()};
 
-Results masked_causal_conv1d_backward(const Call& call) {
-  const Masked in(call);
-  const c10::ScalarType dtype = in.input.scalar_type();
-  const Tensor dy =
-      in.masked(call.shaped("grad_output", {dtype}, {in.input.sym_sizes()}).to(at::kFloat));
-  const Tensor dx = call.zeros(in.padded.sym_sizes(), at::kFloat);
-  const Tensor dw = call.zeros(in.weight.sym_sizes(), at::kFloat);
-  in.windows.add_gradients(dy, in.padded, in.weight, dx, dw);
+  const Tensor dx = call.zeros(padded.sym_sizes(), at::kFloat);
+  const Tensor dw = call.zeros(weight.sym_sizes(), at::kFloat);
+  windows.add_gradients(masked(call.like("grad_output", x).to(at::kFloat)), padded, weight, dx, dw);
   return {dx.slice(0, kTaps - 1).to(dtype), dw.to(dtype)};
 }
 
-/// A convolution that continues each sequence from the tokens that a row of conv_states keeps.
-class Continued {
+/// A convolution that continues each sequence from the tokens that a row of conv_states keeps. With
+/// prefix caching, a sequence has such a row for each of its blocks.
+class StatefulConv {
  public:
-  Continued(const Call& call, const Tensor& x, const Tensor& states)
-      : call_(call), x_(x), states_(states), weight_(call.tensor("weight").to(at::kFloat)) {
-    const Integers starts = call.integers("query_start_loc", 0, x.size(0));
-    TORCH_CHECK(std::ranges::is_sorted(starts), call.op(),
-                ": query_start_loc must never fall, but got ", c10::IntArrayRef(starts));
-    for (std::size_t i = 1; i < starts.size(); ++i)
-      sequences_.push_back({starts[i - 1], starts[i] - starts[i - 1]});
-    const Tensor given = call.tensor("x");
-    for (std::int64_t i = 0; starts.empty() && i < given.size(0); ++i)
-      sequences_.push_back({i * given.size(1), given.size(1)});
-    accepted_ = per_sequence("num_accepted_tokens");
-    computed_ = per_sequence("num_computed_tokens");
-    for (const char* name : kBlockArguments) blocks_.push_back(per_sequence(name));
-    lines_ = call.integers("cache_indices");
-    if (call.given("cache_indices")) {
-      attention::check_same_count(call, "cache_indices", call.tensor("cache_indices").size(0), "x",
-                                  sequences_.size());
+  StatefulConv(const Call& call, const Tensor& x)
+      : call_(call),
+        x_(x.flatten(0, -2)),
+        weight_(call.shaped("weight", {x.scalar_type()}, {{kTaps, x.sym_size(-1)}}).to(at::kFloat)),
+        states_(call.tensor("conv_states", {x.scalar_type()}, 3)),
+        pad_slot_(call.integer("pad_slot_id")),
+        residual_(call.mode("residual_connection", {0, 1}) == 1),
+        pangu_(call.word("conv_mode", {"default", "pangu"}) == "pangu"),
+        by_blocks_(call.given(kFirstBlock) || call.given(kLastBlock) ||
+                   call.given("initial_state_idx")),
+        block_size_(by_blocks_ ? call.integer("block_size", 2, 1 << 20) : 0) {
+    call.check_shape("conv_states", states_,
+                     {{states_.sym_size(0), states_.sym_size(1).max(kTaps - 1), x.sym_size(-1)}});
+    const Tensor starts = x.dim() == 2 ? call.needed("query_start_loc", kIndices)
+                                       : call.tensor("query_start_loc", kIndices);
+    call.check_not_empty("query_start_loc", starts);
+    const c10::SymInt count = starts.defined() ? starts.sym_numel() - 1 : x.sym_size(0);
+    const auto per_sequence = [&](const char* name, bool needed) {
+      if (!needed && !call.given(name)) return Integers();
+      attention::check_same_count(call, name, attention::count_of(call, name), "x", count);
+      return call.has_values() ? call.integers(name, 0, kMaxInt32) : Integers();
+    };
+    accepted_ = per_sequence("num_accepted_tokens", false);
+    computed_ = per_sequence("num_computed_tokens", by_blocks_ || pangu_);
+    first_blocks_ = per_sequence(kFirstBlock, by_blocks_);
+    last_blocks_ = per_sequence(kLastBlock, by_blocks_);
+    initial_blocks_ = per_sequence("initial_state_idx", by_blocks_);
+    if (by_blocks_) call.needed("cache_indices");
+    const Tensor indices = call.tensor("cache_indices", {at::kInt}, by_blocks_ ? 2 : 1);
+    if (indices.defined()) {
+      attention::check_same_count(call, "cache_indices", indices.sym_size(0), "x", count);
     }
+    if (!call.has_values()) return;
+
+    rows_ = integers_of(indices.defined() ? indices : call.arange(count));
+    columns_ = by_blocks_ ? indices.size(1) : 1;
+    starts_ = starts.defined() ? call.integers("query_start_loc", 0, x_.size(0))
+                               : integers_of(call.arange(count + 1).mul_(x.size(1)));
+    call.require(std::ranges::is_sorted(starts_), "query_start_loc must never fall, but got ",
+                 c10::IntArrayRef(starts_));
   }
 
   /// Fills the rows of `out` that belong to a sequence, and updates the states once all is checked.
   void run(const Tensor& out) {
-    for (std::int64_t i = 0; i < std::ssize(sequences_); ++i) {
-      const std::int64_t column = by_blocks() ? blocks_[2][i] : 0;
-      if (entry(i, column) != call_.integer("pad_slot_id") && sequences_[i].count > 0)
-        convolve(i, line(i, column), out);
+    for (std::int64_t i = 0; i + 1 < std::ssize(starts_); ++i) {
+      const std::int64_t block = by_blocks_ ? initial_blocks_[i] : 0;
+      const std::int64_t count = starts_[i + 1] - starts_[i];
+      if (row_of(i, block) == pad_slot_ || count == 0) continue;
+      out.narrow(0, starts_[i], count)
+          .copy_(convolve(i, state(i, block), x_.narrow(0, starts_[i], count)));
     }
     for (const auto& [state, tokens] : writes_) state.slice(0, -tokens.size(0)).copy_(tokens);
   }
 
-  /// With prefix caching, a sequence has a state for each of its blocks.
-  static constexpr std::array kBlockArguments{
-      "block_idx_first_scheduled_token", "block_idx_last_scheduled_token", "initial_state_idx"};
-
  private:
-  bool by_blocks() const { return !blocks_[0].empty(); }
+  static constexpr const char* kFirstBlock = "block_idx_first_scheduled_token";
+  static constexpr const char* kLastBlock = "block_idx_last_scheduled_token";
 
-  Integers per_sequence(const char* name) const {
-    Integers values = call_.integers(name, 0, std::numeric_limits<std::int32_t>::max());
-    if (call_.given(name))
-      attention::check_same_count(call_, name, values.size(), "x", sequences_.size());
-    return values;
+  std::int64_t row_of(std::int64_t sequence, std::int64_t block) const {
+    call_.require(block < columns_, "cache_indices must have a column for block ", block,
+                  ", but got ", columns_);
+    return rows_[sequence * columns_ + block];
   }
 
-  std::int64_t entry(std::int64_t sequence, std::int64_t column) const {
-    if (!call_.given("cache_indices")) return sequence;
-    const std::int64_t columns = std::ssize(lines_) / std::ssize(sequences_);
-    call_.require(column < columns, "cache_indices must have a column for block ", column,
-                  ", but got ", columns);
-    return lines_[sequence * columns + column];
+  Tensor state(std::int64_t sequence, std::int64_t block) const {
+    const std::int64_t row = row_of(sequence, block);
+    call_.require(row >= 0 && row < states_.size(0), "cache_indices must name one of the ",
+                  states_.size(0), " rows of conv_states, but got ", row);
+    return states_[row];
   }
 
-  Tensor line(std::int64_t sequence, std::int64_t column) const {
-    const std::int64_t index = entry(sequence, column);
-    TORCH_CHECK(index >= 0 && index < states_.size(0), call_.op(),
-                ": cache_indices must name one of the ", states_.size(0),
-                " rows of conv_states, but got ", index);
-    return states_[index];
-  }
-
-  void convolve(std::int64_t i, const Tensor& state, const Tensor& out) {
-    const auto [first, count] = sequences_[i];
-    const Tensor tokens = x_.narrow(0, first, count);
+  Tensor convolve(std::int64_t i, const Tensor& initial, const Tensor& tokens) {
+    const std::int64_t count = tokens.size(0);
     const bool fresh = !computed_.empty() && computed_[i] == 0;
-    const std::int64_t spare = state.size(0) - (kTaps - 1);
+    const std::int64_t spare = initial.size(0) - (kTaps - 1);
     const std::int64_t skipped = fresh ? 0 : accepted_.empty() ? spare : accepted_[i] - 1;
     call_.require(skipped >= 0 && skipped <= spare, "num_accepted_tokens must be from 1 to ",
                   spare + 1, ", but got ", skipped + 1);
-    const Tensor before = state.narrow(0, 0, skipped + kTaps - 1);
+    const Tensor before = initial.narrow(0, 0, skipped + kTaps - 1);
     const Tensor history = at::cat({fresh ? before.new_zeros(before.sizes()) : before, tokens});
-    writes_.emplace_back(line(i, by_blocks() ? blocks_[1][i] : 0),
-                         history.slice(0, -state.size(0)));
+    writes_.emplace_back(state(i, by_blocks_ ? last_blocks_[i] : 0),
+                         history.slice(0, -initial.size(0)));
     const Tensor window = history.slice(0, skipped);
-    if (by_blocks()) keep_block_ends(i, window);
+    if (by_blocks_) keep_block_ends(i, count, window);
 
-    const Tensor sums = Windows{count}.sums(window.to(at::kFloat), weight_);
-    if (call_.word("conv_mode", {"default", "pangu"}) == "pangu")
-      sums.slice(0, 0, larger(0, kTaps - 1 - computed_[i])).zero_();
-    if (call_.integer("residual_connection") == 1) sums.add_(tokens);
-    out.narrow(0, first, count).copy_(sums);
+    const Tensor sums = SlidingWindows{count}.sums(window.to(at::kFloat), weight_);
+    if (pangu_) sums.slice(0, 0, larger(0, kTaps - 1 - computed_[i])).zero_();
+    return residual_ ? sums.add_(tokens) : sums;
   }
 
-  void keep_block_ends(std::int64_t i, const Tensor& window) {
-    const std::int64_t size = call_.integer("block_size", 2, kMostWindow);
-    const std::int64_t count = sequences_[i].count;
-    std::int64_t end = round_down(computed_[i] + count - 1, size) - computed_[i];
-    for (std::int64_t block = blocks_[1][i] - 1; block >= blocks_[0][i]; --block, end -= size) {
-      TORCH_CHECK(end > 0, call_.op(), ": the ", count, " tokens of sequence ", i,
-                  " must fill the blocks from ", kBlockArguments[0], " to before ",
-                  kBlockArguments[1], ", but got ", blocks_[0][i], " and ", blocks_[1][i]);
-      writes_.emplace_back(line(i, block), window.narrow(0, end, kTaps - 1));
+  void keep_block_ends(std::int64_t i, std::int64_t count, const Tensor& window) {
+    std::int64_t end = round_down(computed_[i] + count - 1, block_size_) - computed_[i];
+    for (auto block = last_blocks_[i] - 1; block >= first_blocks_[i]; --block, end -= block_size_) {
+      call_.require(end > 0, "the ", count, " tokens of sequence ", i,
+                    " must fill the blocks from ", kFirstBlock, " to before ", kLastBlock,
+                    ", but got ", first_blocks_[i], " and ", last_blocks_[i]);
+      writes_.emplace_back(state(i, block), window.narrow(0, end, kTaps - 1));
     }
   }
 
   const Call& call_;
-  Tensor x_, states_, weight_;
-  std::vector<Span> sequences_;
-  Integers accepted_, computed_, lines_;
-  std::vector<Integers> blocks_;
+  Tensor x_, weight_, states_;
+  std::int64_t pad_slot_;
+  bool residual_, pangu_, by_blocks_;
+  std::int64_t block_size_, columns_ = 1;
+  Integers starts_, rows_, accepted_, computed_, first_blocks_, last_blocks_, initial_blocks_;
   /// A state, and the tokens that end it.
   std::vector<std::pair<Tensor, Tensor>> writes_;
 };
 
-/// Upstream documents these as not supported yet. max_query_len is a hint for the chip's tiling.
-void report_unsupported(const Call& call) {
-  constexpr const char* kWhen = "in this convolution, or refuses it";
-  for (const char* name : {"bias", "initial_state_mode"}) report_ignored(call, name, kWhen);
-  if (call.word("activation", {"None", "silu", "swish"}) != "None") {
-    report_ignored(call, "activation", kWhen);
-  }
-  if (call.given("run_mode") && call.integer("run_mode") != 0) {
-    report_ignored(call, "run_mode", kWhen);
-  }
-}
-
 Results fused_causal_conv1d(const Call& call) {
-  call.require_chip(Chips::kOnly950, "this operator");
-  call.tensor("x", {}, 2, 3);
-  const Tensor x = call.tensor("x", kHalves);
+  const Tensor x = call.tensor("x", kHalves, 2, 3);
   call.check_not_empty("x", x);
   const c10::SymInt width = x.sym_size(-1);
   call.require(width >= 64 && width <= 16384 && width % 16 == 0,
                "the last dimension of x must be a multiple of 16 from 64 to 16384, but got ",
                width);
-  call.shaped("weight", {x.scalar_type()}, {{kTaps, width}});
-  const Tensor states = call.tensor("conv_states", {x.scalar_type()}, 3);
-  call.shaped("conv_states", {}, {{states.sym_size(0), states.sym_size(1).max(kTaps - 1), width}});
-  call.mode("residual_connection", {0, 1});
-  if (x.dim() == 2) call.needed("query_start_loc");
-  if (call.given("query_start_loc"))
-    call.check_not_empty("query_start_loc", call.tensor("query_start_loc"));
-  const bool by_blocks = std::ranges::any_of(Continued::kBlockArguments,
-                                             [&](const char* name) { return call.given(name); });
-  if (by_blocks || call.word("conv_mode", {"default", "pangu"}) == "pangu")
-    call.needed("num_computed_tokens");
-  if (by_blocks) {
-    call.needed("cache_indices");
-    for (const char* name : Continued::kBlockArguments) call.needed(name);
-  }
-  call.tensor("cache_indices", {at::kInt}, by_blocks ? 2 : 1);
+  StatefulConv conv(call, x);
+  constexpr const char* kWhen = "in this convolution, or refuses it";
+  for (const char* name : {"bias", "initial_state_mode"}) report_ignored(call, name, kWhen);
+  const bool activates = call.word("activation", {"None", "silu", "swish"}) != "None";
+  if (activates) report_ignored(call, "activation", kWhen);
+  if (call.integer_or("run_mode", 0) != 0) report_ignored(call, "run_mode", kWhen);
 
-  report_unsupported(call);
-  // The chip skips the rows of padding, and those of no sequence.
   const bool in_place = std::string_view(call.op()).ends_with("v2");
-  const Tensor out = in_place ? x.clone(at::MemoryFormat::Contiguous)
-                              : mark_unwritten(call.empty(x.sym_sizes(), x.scalar_type()));
-  if (call.has_values()) Continued(call, x.flatten(0, -2), states).run(out.flatten(0, -2));
+  const Tensor out =
+      in_place ? x.clone(at::MemoryFormat::Contiguous) : mark_unwritten(call.empty_like(x));
+  conv.run(out.flatten(0, -2));
   if (!in_place) return {out};
   x.copy_(out);
   return {};
 }
 
-/// The float32 operands of npu_nsa_compress, and the windows that fit in each sequence.
-struct Compression {
-  explicit Compression(const Call& call)
-      : size(call.integer("compress_block_size", 1, kMostWindow)),
-        stride(call.integer("compress_stride", 1, size)) {
-    const Tensor input = call.tensor("input", kHalves, call.has("cache") ? 4 : 3);
-    dtype = input.scalar_type();
-    weight =
-        call.shaped("weight", {dtype}, {{size, input.sym_size(-2)}}).to(at::kFloat).unsqueeze(2);
-  }
+const std::string kMasked = "Tensor input, Tensor weight, *, Tensor? mask=None) -> ";
+const std::string kOptions =
+    "*, Tensor? query_start_loc=None, Tensor? cache_indices=None, "
+    "Tensor? initial_state_mode=None, Tensor? bias=None, Tensor? num_accepted_tokens=None, "
+    "str? activation='None', int? pad_slot_id=-1, int? run_mode=0, int? residual_connection=0, "
+    "int? max_query_len=-1, Tensor? num_computed_tokens=None, "
+    "Tensor? block_idx_first_scheduled_token=None, Tensor? block_idx_last_scheduled_token=None, "
+    "Tensor? initial_state_idx=None, int? block_size=128, str? conv_mode='default') -> ";
 
-  /// Calls `visit(tokens, windows)` for each sequence that holds a window.
-  template <class Visit>
-  void for_each(const Call& call, const Visit& visit) const {
-    const std::int64_t tokens = call.tensor("input").sym_size(0).guard_int(__FILE__, __LINE__);
-    for (const Span span : attention::packed_spans(
-             call, "actual_seq_len", call.integers("actual_seq_len"), tokens, false)) {
-      if (span.count >= size) visit(span, Windows{(span.count - size) / stride + 1, stride});
-    }
-  }
-
-  std::int64_t size, stride;
-  c10::ScalarType dtype;
-  Tensor weight;
-};
-
-Results nsa_compress(const Call& call) {
-  const Compression in(call);
-  const Tensor x = call.tensor("input").to(at::kFloat);
-  Tensors parts{x.slice(0, 0, 0)};
-  in.for_each(call, [&](Span span, const Windows& windows) {
-    parts.push_back(windows.sums(x.narrow(0, span.first, span.count), in.weight));
-  });
-  return {at::cat(parts).to(in.dtype).contiguous()};
-}
-
-Results nsa_compress_grad(const Call& call) {
-  const Compression in(call);
-  const Tensor x = call.tensor("input").to(at::kFloat);
-  c10::SymInt done = 0;
-  in.for_each(call, [&](Span, const Windows& windows) { done += windows.count; });
-  const Tensor dy =
-      call.shaped("grad", {in.dtype}, {{done, x.sym_size(1), x.sym_size(2)}}).to(at::kFloat);
-  const Tensor dx = call.zeros(x.sym_sizes(), at::kFloat);
-  const Tensor dw = call.zeros(in.weight.sym_sizes(), at::kFloat);
-  done = 0;
-  in.for_each(call, [&](Span span, const Windows& windows) {
-    windows.add_gradients(dy.narrow_symint(0, done, windows.count),
-                          x.narrow(0, span.first, span.count), in.weight,
-                          dx.narrow(0, span.first, span.count), dw);
-    done += windows.count;
-  });
-  return {dx.to(in.dtype), dw.squeeze(2).to(in.dtype)};
-}
-
-/// Compresses the last tokens of each paged sequence, if a window ends with them.
-Results nsa_compress_infer(const Call& call) {
-  const Compression in(call);
-  const Tensor pages = call.tensor("input");
-  call.shaped("input", {},
-              {{pages.sym_size(0), call.integer("page_block_size", 1), pages.sym_size(2),
-                pages.sym_size(3)}});
-  const Tensor cache = call.tensor("cache", {in.dtype}, 3);
-  call.shaped("cache", {}, {{cache.sym_size(0), pages.sym_size(2), pages.sym_size(3)}});
-  const Integers lengths = call.integers("actual_seq_len", 0);
-  call.shaped("slot_mapping", {at::kInt}, {{std::ssize(lengths)}});
-  if (!call.has_values()) return {};
-
-  const BlockTable table(call, "block_table", pages, std::ssize(lengths));
-  const Integers given = call.integers("slot_mapping");
-  Integers targets;
-  Integers sources;
-  for (std::int64_t i = 0; i < std::ssize(lengths); ++i) {
-    if (lengths[i] < in.size || (lengths[i] - in.size) % in.stride != 0) continue;
-    targets.push_back(given[i]);
-    for (std::int64_t j = lengths[i] - in.size; j < lengths[i]; ++j)
-      sources.push_back(table.slot(i, j));
-  }
-  call.check_range("slot_mapping", targets, kNoSlot, cache.size(0) - 1);
-  const Tensor sums = Windows{std::ssize(targets), in.size}.sums(
-      load_rows(pages, sources).to(at::kFloat), in.weight);
-  store_rows(cache.unsqueeze(0), targets, sums.to(in.dtype));
-  return {};
-}
-
-const Operators kWindows{
-    {.schema =
-         "npu_masked_causal_conv1d(Tensor input, Tensor weight, *, Tensor? mask=None) -> Tensor",
+const Operators kOperators{
+    {.schema = "npu_masked_causal_conv1d(" + kMasked + "Tensor",
      .run = masked_causal_conv1d,
-     .gradient = Autodiff{}},
-    {.schema = "npu_masked_causal_conv1d_backward(Tensor grad_output, Tensor input, Tensor weight, "
-               "*, Tensor? mask=None) -> (Tensor, Tensor)",
-     .run = masked_causal_conv1d_backward},
+     .gradient = Autodiff{},
+     .chips = Chips::kOnly950},
     {.schema =
-         "npu_fused_causal_conv1d(Tensor x, Tensor weight, Tensor(a!) conv_states, *, Tensor? "
-         "query_start_loc=None, Tensor? cache_indices=None, Tensor? initial_state_mode=None, "
-         "Tensor? bias=None, Tensor? num_accepted_tokens=None, str? activation=\"None\", int? "
-         "pad_slot_id=-1, int? run_mode=0, int? residual_connection=0, int? max_query_len=-1, "
-         "Tensor? num_computed_tokens=None, Tensor? block_idx_first_scheduled_token=None, Tensor? "
-         "block_idx_last_scheduled_token=None, Tensor? initial_state_idx=None, int? "
-         "block_size=128, str? conv_mode=\"default\") -> Tensor",
-     .run = fused_causal_conv1d},
-    {.schema =
-         "npu_fused_causal_conv1d_v2(Tensor(a!) x, Tensor weight, Tensor(b!) conv_states, *, "
-         "Tensor? query_start_loc=None, Tensor? cache_indices=None, Tensor? "
-         "initial_state_mode=None, Tensor? bias=None, Tensor? num_accepted_tokens=None, str? "
-         "activation=\"None\", int? pad_slot_id=-1, int? run_mode=0, int? residual_connection=0, "
-         "int? max_query_len=-1, Tensor? num_computed_tokens=None, Tensor? "
-         "block_idx_first_scheduled_token=None, Tensor? block_idx_last_scheduled_token=None, "
-         "Tensor? initial_state_idx=None, int? block_size=128, str? conv_mode=\"default\") -> ()",
-     .run = fused_causal_conv1d},
-    {.schema = "npu_nsa_compress(Tensor input, Tensor weight, int compress_block_size, int "
-               "compress_stride, *, int[]? actual_seq_len=None) -> Tensor",
-     .run = nsa_compress,
-     .gradient = Autodiff{}},
-    {.schema =
-         "npu_nsa_compress_grad(Tensor grad, Tensor input, Tensor weight, int compress_block_size, "
-         "int compress_stride, *, int[]? actual_seq_len=None) -> (Tensor, Tensor)",
-     .run = nsa_compress_grad},
-    {.schema = "npu_nsa_compress_infer.cache(Tensor input, Tensor weight, Tensor slot_mapping, int "
-               "compress_block_size, int compress_stride, int page_block_size, *, Tensor? "
-               "block_table=None, int[]? actual_seq_len=None, Tensor(a!) cache) -> Tensor(a!)",
-     .run = nsa_compress_infer},
+         "npu_masked_causal_conv1d_backward(Tensor grad_output, " + kMasked + "(Tensor, Tensor)",
+     .run = masked_causal_conv1d,
+     .chips = Chips::kOnly950},
+    {.schema = "npu_fused_causal_conv1d(Tensor x, Tensor weight, Tensor(a!) conv_states, " +
+               kOptions + "Tensor",
+     .run = fused_causal_conv1d,
+     .chips = Chips::kOnly950,
+     .ignores = "max_query_len",
+     .notes =
+         "Rows of no sequence, or of one whose slot is `pad_slot_id`, are unwritten. Upstream's "
+         "document calls `bias`, `activation`, `initial_state_mode` and `run_mode` "
+         "unsupported, so each is a hazard and has no effect."},
+    {.schema = "npu_fused_causal_conv1d_v2(Tensor(a!) x, Tensor weight, Tensor(b!) conv_states, " +
+               kOptions + "()",
+     .run = fused_causal_conv1d,
+     .chips = Chips::kOnly950,
+     .ignores = "max_query_len",
+     .notes = "The rows of a sequence whose slot is `pad_slot_id` keep their input."},
 };
 
 }  // namespace
-}  // namespace foothill::npu::token_windows
+}  // namespace foothill::npu::causal_conv1d_ops

@@ -4,14 +4,12 @@
 
 #include <ATen/ops/linalg_solve_triangular.h>
 
-#include <cmath>
-
 #include "support/integers.h"
 #include "torch/ops/attention/sequence_lengths.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/kv_cache/pages.h"
 
-namespace foothill::npu::delta_rules {
+namespace foothill::npu::gated_delta_rule_ops {
 namespace {
 
 using attention::Span;
@@ -24,32 +22,33 @@ struct Tokens {
 /// The arguments that both operators share.
 class Operands {
  public:
-  Operands(const Call& call, std::int64_t most_heads, std::int64_t most_width)
+  Operands(const Call& call, std::int64_t max_heads, std::int64_t max_width)
       : query_(call.tensor("query", {at::kBFloat16}, 3)),
-        key_(call.shaped("key", {at::kBFloat16}, {query_.sym_sizes()})),
+        key_(call.like("key", query_)),
         value_(call.tensor("value", {at::kBFloat16}, 3)),
         beta_(call.shaped("beta", {at::kBFloat16}, {{query_.sym_size(0), value_.sym_size(1)}})),
-        g_(call.shaped("g", {at::kFloat}, {{query_.sym_size(0), value_.sym_size(1)}})) {
+        g_(call.shaped("g", {at::kFloat}, {{query_.sym_size(0), value_.sym_size(1)}})),
+        scale_(call.real("scale")) {
     call.check_not_empty("query", query_);
     call.check_not_empty("value", value_);
     const c10::SymInt heads = value_.sym_size(1);
     call.shaped("value", {}, {{query_.sym_size(0), heads, value_.sym_size(2)}});
-    TORCH_CHECK(heads <= most_heads && heads % query_.sym_size(1) == 0, call.op(), ": value must ",
-                "have at most ", most_heads, " heads, a multiple of the ", query_.sym_size(1),
-                " of query, but got ", heads);
-    TORCH_CHECK(query_.sym_size(2) <= most_width && value_.sym_size(2) <= most_width, call.op(),
-                ": the heads of query and value must be at most ", most_width, " wide, but got ",
-                query_.sym_size(2), " and ", value_.sym_size(2));
+    call.require(heads <= max_heads && heads % query_.sym_size(1) == 0, "value must have at most ",
+                 max_heads, " heads, a multiple of the ", query_.sym_size(1), " of query, but got ",
+                 heads);
+    call.require(query_.sym_size(2) <= max_width && value_.sym_size(2) <= max_width,
+                 "the heads of query and value must be at most ", max_width, " wide, but got ",
+                 query_.sym_size(2), " and ", value_.sym_size(2));
     call.needed("actual_seq_lengths");
-    call.tensor("actual_seq_lengths", {at::kInt}, 1);
-    out = mark_unwritten(call.empty(value_.sym_sizes(), at::kBFloat16));
+    sequences = call.tensor("actual_seq_lengths", {at::kInt}, 1).sym_size(0);
+    out = mark_unwritten(call.empty_like(value_));
   }
 
   c10::SymDimVector state_sizes(const c10::SymInt& count) const {
     return {count, value_.sym_size(1), value_.sym_size(2), query_.sym_size(2)};
   }
 
-  Tokens tokens(Span span, double scale) const {
+  Tokens tokens(Span span) const {
     const std::int64_t heads = value_.size(1);
     const auto part = [&](const Tensor& tensor) {
       const Tensor rows = tensor.narrow(0, span.first, span.count).transpose(0, 1).to(at::kFloat);
@@ -59,17 +58,19 @@ class Operands {
       return tensor.defined() ? part(tensor.unsqueeze(2))
                               : out.new_full({heads, span.count, 1}, otherwise, at::kFloat);
     };
-    return {part(query_).mul_(scale), part(key_), part(value_), column(beta_, 1), column(g_, 0)};
+    return {part(query_).mul_(scale_), part(key_), part(value_), column(beta_, 1), column(g_, 0)};
   }
 
   void write(Span span, const Tensor& by_head) const {
     out.narrow(0, span.first, span.count).copy_(by_head.transpose(0, 1));
   }
 
+  c10::SymInt sequences;
   Tensor out;
 
  private:
   Tensor query_, key_, value_, beta_, g_;
+  double scale_;
 };
 
 /// Moves the state over several tokens at once, and returns their outputs. Each token's correction
@@ -91,15 +92,12 @@ Tensor advance_chunk(const Tensor& state, const Tokens& in) {
 Results chunk_gated_delta_rule(const Call& call) {
   constexpr std::int64_t kChunk = 64;
   const Operands in(call, 64, 128);
-  call.needed("beta");
-  call.needed("initial_state");
-  const double scale = call.real("scale");
+  for (const char* name : {"beta", "initial_state"}) call.needed(name);
   const Tensor initial =
-      call.shaped("initial_state", {at::kBFloat16, at::kFloat},
-                  {in.state_sizes(call.tensor("actual_seq_lengths").sym_size(0))});
+      call.shaped("initial_state", {at::kBFloat16, at::kFloat}, {in.state_sizes(in.sequences)});
   if (initial.scalar_type() == at::kFloat)
     call.require_chip(Chips::kOnly950, "a float32 initial_state");
-  const Tensor states = call.empty(initial.sym_sizes(), initial.scalar_type());
+  const Tensor states = call.empty_like(initial);
   if (!call.has_values()) return {in.out, states};
 
   const std::vector<Span> sequences = attention::consecutive_spans(
@@ -108,7 +106,7 @@ Results chunk_gated_delta_rule(const Call& call) {
     const Tensor state = initial[i].to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
     for (std::int64_t done = 0; done < sequences[i].count; done += kChunk) {
       const Span chunk{sequences[i].first + done, smaller(kChunk, sequences[i].count - done)};
-      in.write(chunk, advance_chunk(state, in.tokens(chunk, scale)));
+      in.write(chunk, advance_chunk(state, in.tokens(chunk)));
     }
     states[i].copy_(state);
   }
@@ -117,16 +115,15 @@ Results chunk_gated_delta_rule(const Call& call) {
 
 /// Keeps the state after each token, so that the next call can start from the last one accepted.
 Results recurrent_gated_delta_rule(const Call& call) {
-  constexpr std::int64_t kMostTokens = 8;
+  constexpr std::int64_t kMaxTokens = 8;
   const Operands in(call, 256, 512);
   const Tensor given = call.tensor("state", {at::kBFloat16, at::kFloat}, 4);
   call.shaped("state", {}, {in.state_sizes(given.sym_size(0))});
   call.needed("ssm_state_indices");
   call.shaped("ssm_state_indices", {at::kInt}, {{in.out.sym_size(0)}});
-  call.shaped("num_accepted_tokens", {at::kInt}, {call.tensor("actual_seq_lengths").sym_sizes()});
+  call.shaped("num_accepted_tokens", {at::kInt}, {{in.sequences}});
   const Tensor gk =
       call.shaped("gk", {at::kFloat}, {{in.out.sym_size(0), given.sym_size(1), given.sym_size(3)}});
-  const double scale = call.real("scale");
   const Tensor states = writable(call, given);
   Results results = is_functional(call) ? Results{in.out, states} : Results{in.out};
   if (!call.has_values()) return results;
@@ -136,22 +133,22 @@ Results recurrent_gated_delta_rule(const Call& call) {
                     "Keep the state in bfloat16.");
   }
   const std::vector<Span> sequences = attention::consecutive_spans(
-      call, "actual_seq_lengths", call.integers("actual_seq_lengths", 1, kMostTokens),
+      call, "actual_seq_lengths", call.integers("actual_seq_lengths", 1, kMaxTokens),
       in.out.size(0));
   const Integers places = call.integers("ssm_state_indices", 0, states.size(0) - 1);
   Integers accepted = call.integers("num_accepted_tokens", 1);
   accepted.resize(sequences.size(), 1);
   for (std::size_t i = 0; i < sequences.size(); ++i) {
-    TORCH_CHECK(accepted[i] <= sequences[i].count, call.op(), ": num_accepted_tokens[", i,
-                "] must be at most the sequence's length, ", sequences[i].count, ", but got ",
-                accepted[i]);
+    call.require(accepted[i] <= sequences[i].count, "num_accepted_tokens[", i,
+                 "] must be at most the sequence's length, ", sequences[i].count, ", but got ",
+                 accepted[i]);
   }
   for (std::size_t i = 0; i < sequences.size(); ++i) {
     const auto [first, count] = sequences[i];
     const Tensor state = states[places[first + accepted[i] - 1]].to(
         at::kFloat, /*non_blocking=*/false, /*copy=*/true);
     for (std::int64_t token = first; token < first + count; ++token) {
-      const auto [q, k, v, beta, g] = in.tokens({token, 1}, scale);
+      const auto [q, k, v, beta, g] = in.tokens({token, 1});
       state.mul_((gk.defined() ? g.add(gk[token].unsqueeze(1)) : g).exp());
       state.addcmul_(v.sub(k.bmm(state.mT())).mul_(beta).mT(), k);
       in.write({token, 1}, q.bmm(state.mT()));
@@ -161,22 +158,28 @@ Results recurrent_gated_delta_rule(const Call& call) {
   return results;
 }
 
-const Operators kDeltaRules{
-    {.schema = "npu_chunk_gated_delta_rule(Tensor query, Tensor key, Tensor value, *, Tensor? "
-               "beta=None, Tensor? initial_state=None, Tensor? actual_seq_lengths=None, float? "
-               "scale=None, Tensor? g=None) -> (Tensor, Tensor)",
-     .run = chunk_gated_delta_rule},
-    {.schema = "npu_recurrent_gated_delta_rule(Tensor query, Tensor key, Tensor value, Tensor(a!) "
-               "state, *, Tensor? beta=None, float? scale=None, Tensor? actual_seq_lengths=None, "
-               "Tensor? ssm_state_indices=None, Tensor? num_accepted_tokens=None, Tensor? g=None, "
-               "Tensor? gk=None) -> Tensor",
-     .run = recurrent_gated_delta_rule},
+const std::string kRecurrent =
+    "*, Tensor? beta=None, float? scale=None, Tensor? actual_seq_lengths=None, "
+    "Tensor? ssm_state_indices=None, Tensor? num_accepted_tokens=None, Tensor? g=None, "
+    "Tensor? gk=None) -> ";
+
+const Operators kOperators{
+    {.schema = "npu_chunk_gated_delta_rule(Tensor query, Tensor key, Tensor value, *, "
+               "Tensor? beta=None, Tensor? initial_state=None, Tensor? actual_seq_lengths=None, "
+               "float? scale=None, Tensor? g=None) -> (Tensor, Tensor)",
+     .run = chunk_gated_delta_rule,
+     .notes = "Rows beyond the last sequence are unwritten."},
+    {.schema = "npu_recurrent_gated_delta_rule(Tensor query, Tensor key, Tensor value, "
+               "Tensor(a!) state, " +
+               kRecurrent + "Tensor",
+     .run = recurrent_gated_delta_rule,
+     .notes =
+         "Rows beyond the last sequence are unwritten. A float32 `state` works, but is a hazard."},
     {.schema = "npu_recurrent_gated_delta_rule_functional(Tensor query, Tensor key, Tensor value, "
-               "Tensor state, *, Tensor? beta=None, float? scale=None, Tensor? "
-               "actual_seq_lengths=None, Tensor? ssm_state_indices=None, Tensor? "
-               "num_accepted_tokens=None, Tensor? g=None, Tensor? gk=None) -> (Tensor, Tensor)",
+               "Tensor state, " +
+               kRecurrent + "(Tensor, Tensor)",
      .run = recurrent_gated_delta_rule},
 };
 
 }  // namespace
-}  // namespace foothill::npu::delta_rules
+}  // namespace foothill::npu::gated_delta_rule_ops

@@ -2,27 +2,24 @@
 
 #include <ATen/ops/cat.h>
 
-#include <optional>
-
 #include "torch/ops/core/gradient.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/core/shapes.h"
 #include "torch/ops/norm/float32_rms_norm.h"
 
-namespace foothill::npu::hyper_connections {
+namespace foothill::npu::mhc_ops {
 namespace {
 
 /// An argument of shape `(T, n, D)` or `(B, S, n, D)`, and the shapes that follow from it.
 class Streams {
  public:
-  Streams(const Call& call, const char* name, Dtypes dtypes) : call_(call) {
-    call.require_chip(Chips::kOnly950, "this operator");
-    call.tensor(name, {}, 3, 4);
-    x_ = call.tensor(name, dtypes);
-    for (const c10::SymInt& size : leading()) tokens *= size;
+  Streams(const Call& call, const char* name, Dtypes dtypes)
+      : call_(call), x_(call.tensor(name, dtypes, 3, 4)) {
+    tokens = x_.dim() == 3 ? x_.sym_size(0) : x_.sym_size(0) * x_.sym_size(1);
     n = x_.sym_size(-2);
     width = x_.sym_size(-1);
     dtype = x_.scalar_type();
-    values = x_.to(at::kFloat).contiguous().view_symint({tokens, n, width});
+    values = read(name, dtype, {n, width});
   }
 
   /// Only npu_mhc_post takes any number of streams, or no elements.
@@ -34,32 +31,21 @@ class Streams {
 
   /// An argument with `tail` for each token, as float32 with one dimension of tokens.
   Tensor read(const char* name, c10::ScalarType type, c10::SymIntArrayRef tail) const {
-    const Tensor given = call_.shaped(name, {type}, {joined(leading(), tail)});
-    return given.defined() ? given.to(at::kFloat).contiguous().view_symint(joined({tokens}, tail))
-                           : given;
+    Tensor given = call_.shaped(name, {type}, {replace_last(x_, 2, tail)});
+    if (!given.defined()) return given;
+    return given.to(at::kFloat).contiguous().view_symint(joined_sizes({tokens}, tail));
   }
 
   /// The reverse.
-  Tensor result(const Tensor& by_token, c10::ScalarType type = at::kFloat) const {
-    return by_token.to(type).contiguous().view_symint(
-        joined(leading(), by_token.sym_sizes().slice(1)));
+  Tensor result(const Tensor& rows, c10::ScalarType type = at::kFloat) const {
+    return rows.to(type).contiguous().view_symint(replace_last(x_, 2, rows.sym_sizes().slice(1)));
   }
 
-  c10::SymInt tokens = 1;
-  c10::SymInt n;
-  c10::SymInt width;
+  c10::SymInt tokens, n, width;
   c10::ScalarType dtype;
   Tensor values;  ///< Float32, with one dimension of tokens.
 
  private:
-  c10::SymIntArrayRef leading() const { return x_.sym_sizes().slice(0, x_.dim() - 2); }
-
-  static c10::SymDimVector joined(c10::SymIntArrayRef head, c10::SymIntArrayRef tail) {
-    c10::SymDimVector shape(head);
-    shape.append(tail.begin(), tail.end());
-    return shape;
-  }
-
   const Call& call_;
   Tensor x_;
 };
@@ -184,14 +170,14 @@ void check_post_backward(const Call& call) {
   call.require(post == at::kFloat, "h_post dtype must be FLOAT32, but got ", dtype_name(post));
   call.require(x.dim() == 3 || x.dim() == 4, "x dim must be 3 or 4, but got ", x.dim());
   const Tensor dy = call.tensor("grad_y");
-  call.require(dy.sym_sizes() == x.sym_sizes(), "grad_y shape must be the same as x ",
-               "shape, but got ", dy.sym_sizes(), " and ", x.sym_sizes());
+  call.require(dy.sym_sizes() == x.sym_sizes(),
+               "grad_y shape must be the same as x shape, but got ", dy.sym_sizes(), " and ",
+               x.sym_sizes());
   call.check_not_empty("x", x);
-  c10::SymDimVector square(x.sym_sizes());
-  square.back() = x.sym_size(-2);
+  const c10::SymDimVector square = replace_last(x, 1, {x.sym_size(-2)});
   const Tensor res = call.tensor("h_res");
-  TORCH_CHECK(!res.defined() || res.sym_sizes().equals(square), call.op(), ": h_res shape must be ",
-              c10::SymIntArrayRef(square), ", but got ", res.sym_sizes());
+  if (!res.defined() || res.sym_sizes().equals(square)) return;
+  call.fail("h_res shape must be ", c10::SymIntArrayRef(square), ", but got ", res.sym_sizes());
 }
 
 Results mhc_post_backward(const Call& call) {
@@ -214,8 +200,8 @@ constexpr std::int64_t kPaddedRow = 8;
 Streams square_matrices(const Call& call, const char* name) {
   Streams x(call, name, {at::kFloat});
   x.check_sizes(name);
-  TORCH_CHECK(x.n == x.width, call.op(), ": ", name, " must hold square matrices, but got shape ",
-              call.tensor(name).sym_sizes());
+  call.require(x.n == x.width, name, " must hold square matrices, but got shape ",
+               call.tensor(name).sym_sizes());
   return x;
 }
 
@@ -231,16 +217,14 @@ struct Steps {
   Tensor result(std::int64_t step) const { return results.select(1, step); }
   Tensor sum(std::int64_t step) const { return sums.select(1, step).unsqueeze(summed_dim(step)); }
 
-  Tensor results;
-  Tensor sums;
+  Tensor results, sums;
 };
 
 Results mhc_sinkhorn(const Call& call) {
   const Streams x = square_matrices(call, "x");
   const std::int64_t count = 2 * call.integer("num_iters", 1, 100);
   const double eps = call.real("eps");
-  Tensor results;
-  Tensor sums;
+  Tensor results, sums;
   std::optional<Steps> steps;
   if (call.mode("out_flag", {0, 1}) == 1) {
     results = call.zeros({x.tokens * x.n * (count * kPaddedRow)}, at::kFloat);
@@ -281,29 +265,42 @@ Results mhc_sinkhorn_backward(const Call& call) {
 }
 
 const Operators kOperators{
-    {.schema = "npu_mhc_pre(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? "
-               "gamma=None, float norm_eps=1e-6, float hc_eps=1e-6, int out_flag=0, int "
-               "inner_precise=0) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    {.schema = "npu_mhc_pre(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, "
+               "Tensor? gamma=None, float norm_eps=1e-6, float hc_eps=1e-6, int out_flag=0, "
+               "int inner_precise=0) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
      .run = mhc_pre,
-     .gradient = Autodiff{.statistics = {3, 4, 5}}},
-    {.schema = "npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in, Tensor "
-               "grad_h_post, Tensor grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre, Tensor "
-               "h_post, Tensor? gamma=None, float hc_eps=1e-6, Tensor? grad_x_post=None) -> "
+     .gradient = Autodiff{.statistics = {3, 4, 5}},
+     .chips = Chips::kOnly950,
+     .notes = "To train it, pass `out_flag=1`. `inner_precise=1` rounds both operands of the "
+              "product with `phi` to 10 bits of fraction."},
+    {.schema = "npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in, "
+               "Tensor grad_h_post, Tensor grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre, "
+               "Tensor h_post, Tensor? gamma=None, float hc_eps=1e-6, Tensor? grad_x_post=None) -> "
                "(Tensor, Tensor, Tensor, Tensor, Tensor)",
-     .run = mhc_pre_backward},
+     .run = mhc_pre_backward,
+     .chips = Chips::kOnly950},
     {.schema = "npu_mhc_post(Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post) -> Tensor",
      .run = mhc_post,
-     .gradient = Autodiff{}},
-    {.schema = "npu_mhc_post_backward(Tensor grad_y, Tensor x, Tensor? h_res, Tensor h_out, Tensor "
-               "h_post) -> (Tensor, Tensor, Tensor, Tensor)",
-     .run = mhc_post_backward},
+     .gradient = Autodiff{},
+     .chips = Chips::kOnly950,
+     .notes = "Stream `j` gets the sum of `h_res[i, j] * x[i]`, as in upstream's tests. Its "
+              "document's formula has the transpose."},
+    {.schema = "npu_mhc_post_backward(Tensor grad_y, Tensor x, Tensor? h_res, Tensor h_out, "
+               "Tensor h_post) -> (Tensor, Tensor, Tensor, Tensor)",
+     .run = mhc_post_backward,
+     .chips = Chips::kOnly950},
     {.schema = "npu_mhc_sinkhorn(Tensor x, *, float eps=1e-6, SymInt num_iters=20, int out_flag=0) "
                "-> (Tensor, Tensor, Tensor)",
      .run = mhc_sinkhorn,
-     .gradient = Autodiff{.statistics = {1, 2}}},
+     .gradient = Autodiff{.statistics = {1, 2}},
+     .chips = Chips::kOnly950,
+     .notes = "To train it, pass `out_flag=1`. Its two flat results hold one token after another. "
+              "By upstream's test, a chip orders them so for up to 64 tokens, and by its tiling "
+              "beyond."},
     {.schema = "npu_mhc_sinkhorn_backward(Tensor grad_y, Tensor norm, Tensor sum) -> Tensor",
-     .run = mhc_sinkhorn_backward},
+     .run = mhc_sinkhorn_backward,
+     .chips = Chips::kOnly950},
 };
 
 }  // namespace
-}  // namespace foothill::npu::hyper_connections
+}  // namespace foothill::npu::mhc_ops

@@ -6,43 +6,41 @@
 #include "torch/ops/attention/sequence_lengths.h"
 #include "torch/ops/kv_cache/pages.h"
 
-namespace foothill::npu {
+namespace foothill::npu::sparse_attention {
 
-/// Queries that see the same keys.
-struct Part {
-  std::int64_t batch;
-  attention::Span tokens;
-  attention::Span heads;
-  std::int64_t key_head;
-  Integers slots;
-};
+using attention::Span;
+
+/// Gives a packed tensor (tokens, heads, width) a batch of one.
+inline Tensor batched(const Tensor& x) { return x.defined() && x.dim() == 3 ? x.unsqueeze(0) : x; }
 
 /// The tokens before `visible` in the blocks that `blocks` lists, for a sequence of `tokens`. A
 /// block of -1 is none.
-Integers chosen_tokens(const Call& call, const char* name, const at::Tensor& blocks,
+Integers chosen_tokens(const Call& call, const char* name, const Tensor& blocks,
                        std::int64_t block_size, std::int64_t tokens, std::int64_t visible);
 
-/// One pass, forward or backward. Every tensor is a view (batch, tokens, heads, width), and those
-/// of keys are read as pages.
-struct Selection {
-  struct Gradients {
-    at::Tensor out;
-    /// Contiguous float32 sums, from zero. Rows of the query and the key end in their rope.
-    at::Tensor query, key, value;
-  };
+/// One pass over a call's query, key and value, and its ropes and sinks if it has any.
+class Selection {
+ public:
+  /// All are TND or BSND, or BNSD if `heads_first`. `max` and `sum` are float32 and one element
+  /// wide. With `dy` the pass is a backward one, which reads the other three.
+  Selection(const Call& call, const Tensor& out, const Tensor& max, const Tensor& sum,
+            const Tensor& dy = {}, bool heads_first = false);
 
-  /// Makes the pass a backward one, which reads `out`, `max` and `sum`.
-  void reverse(const at::Tensor& out_gradient);
-  /// A part without keys leaves its results as they are.
-  void run(const Part& part) const;
+  /// Some queries attend to the keys in `slots`. Without keys, their results stay as they are.
+  void attend(std::int64_t batch, Span tokens, Span heads, std::int64_t key_head,
+              const Integers& slots) const;
+  /// Those of the query, the key and the value, then of the ropes if the schema has them.
+  Results gradients() const;
 
-  at::Tensor query, key, value;
-  double scale = 1;
-  at::Tensor query_rope = {}, key_rope = {};  ///< Optional.
-  at::Tensor sinks = {};                      ///< Optional: contiguous float32, one for each head.
-  at::Tensor out = {};                        ///< With dense rows, in a forward pass.
-  at::Tensor max = {}, sum = {};              ///< Float32, and one element wide.
-  Gradients gradients = {};
+ private:
+  /// As BSND, in which keys are read as pages.
+  Tensor viewed(const Tensor& x) const;
+
+  const Call& call_;
+  bool heads_first_;
+  double scale_;
+  Tensor query_, key_, value_, query_rope_, key_rope_, sinks_, out_, max_, sum_, dy_;
+  Tensor dq_, dk_, dv_;  ///< Float32 sums. The rows of the first two end in their rope.
 };
 
-}  // namespace foothill::npu
+}  // namespace foothill::npu::sparse_attention

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 import torch_npu
-from refusals import assert_refuses, refusals
-from samples import arguments_of, call, half, int8, int32, single
+from refusals import OfValues, assert_refuses, refusals
+from samples import arguments_of, call, half, int8, int32, single, with_variants
 from serving_reference import (
     FP16,
     assert_near,
@@ -211,6 +211,10 @@ def ring(**options):
     return call(*operands, triangle(8).npu(), ints(3), 2, 2, mask_type="mask_type_triu", **options)
 
 
+def later_ring():
+    return {"calc_type": "calc_type_default", "pre_out": half(3, 2, 128), "prev_lse": single(2, 3)}
+
+
 SAMPLES = {
     "atb._npu_paged_attention": decode,
     "atb._npu_paged_attention_get_workspace": decode,
@@ -239,23 +243,50 @@ SAMPLES = {
     "atb._npu_flash_attention_unpad_v2": prefill,
     "atb.npu_multi_head_latent_attention": latent,
     "atb.npu_multi_head_latent_attention.out": lambda: latent(output=half(1, 2, 512)),
-    "atb.npu_ring_mla": ring,
-    "atb.npu_ring_mla.out": lambda: ring(output=half(3, 2, 128), softmax_lse=single(2, 3)),
+    "atb.npu_ring_mla": with_variants(ring, later_ring),
+    "atb.npu_ring_mla.out": with_variants(
+        lambda: ring(output=half(3, 2, 128), softmax_lse=single(2, 3)), later_ring
+    ),
 }
 
 
-@refusals(("name", "changes", "message"), [
-    ("atb._npu_paged_attention", {"block_table": ints([1], [2])}, "[1][0] must name one of"),
-    ("atb._npu_paged_attention", {"context_lens": ints(5, 17)}, "at least 2 columns"),
-    ("atb._npu_paged_attention", {"context_lens": ints(1, 1, 1)}, "at most 2 tokens"),
-    ("atb._npu_paged_attention", {"num_heads": 4}, "query must have 4 heads"),
-    ("atb._npu_paged_attention", {"out": normal(2, 2, 8)}, "out must have shape"),
-    ("atb._npu_paged_attention_splitfuse", {"mask": normal(2, 4)}, "2 queries and 5 keys"),
-    ("atb._npu_flash_attention_qlens", {"mask": triangle(8).T}, "0 on and below its diagonal"),
-    ("atb._npu_flash_attention", {"mask": normal(2, 2)}, "sequences of 3 tokens"),
-    ("atb._npu_flash_attention_unpad", {"seq_len": ints(2, 5)}, "at most 5 tokens"),
-    ("atb.npu_multi_head_latent_attention", {"cache_mode": "nzcache"}, "is not implemented"),
-    ("atb.npu_ring_mla", {"calc_type": "calc_type_default"}, "pre_out must be a tensor"),
-])  # fmt: skip
+@refusals(
+    ("name", "changes", "message"),
+    [
+        (
+            "atb._npu_paged_attention",
+            {"block_table": ints([1], [2])},
+            OfValues("[1][0] must name one of"),
+        ),
+        ("atb._npu_paged_attention", {"context_lens": ints(5, 17)}, OfValues("at least 2 columns")),
+        ("atb._npu_paged_attention", {"context_lens": ints(1, 1, 1)}, "each of the 3 sequences"),
+        (
+            "atb._npu_paged_attention",
+            {"context_lens": ints(1, 1, 1), "block_table": ints([0], [0], [0])},
+            OfValues("at most 2 tokens"),
+        ),
+        ("atb._npu_paged_attention", {"num_heads": 4}, "query must have 4 heads"),
+        ("atb._npu_paged_attention", {"out": normal(2, 2, 8)}, "out must have shape"),
+        (
+            "atb._npu_paged_attention_splitfuse",
+            {"mask": normal(2, 4)},
+            OfValues("2 queries and 5 keys"),
+        ),
+        (
+            "atb._npu_flash_attention_qlens",
+            {"mask": triangle(8).T},
+            OfValues("0 on and below its diagonal"),
+        ),
+        ("atb._npu_flash_attention", {"mask": normal(2, 2)}, OfValues("sequences of 3 tokens")),
+        ("atb._npu_flash_attention_unpad", {"seq_len": ints(2, 5)}, OfValues("at most 5 tokens")),
+        ("atb.npu_multi_head_latent_attention", {"cache_mode": "nzcache"}, "is not implemented"),
+        ("atb._npu_flash_attention", {"mask": normal(3, 4, 4)}, "must cover 1 or 2 sequences"),
+        ("atb._npu_flash_attention_v3", {"mask": normal(4, 8)}, "mask must be a square"),
+        ("atb._npu_flash_attention_qlens", {"seq_len": ints(1, 1)}, "as many sequences"),
+        ("atb._npu_paged_attention", {"context_lens": normal(2)}, "must be int32 or int64"),
+        ("atb.npu_ring_mla.out", {"softmax_lse": torch.ones(3, 2)}, "must have shape [2, 3]"),
+        ("atb.npu_ring_mla", {"calc_type": "calc_type_default"}, "pre_out must be a tensor"),
+    ],
+)
 def test_refusals(name, changes, message):
     assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch_npu
 from refusals import assert_refuses, refusals
-from samples import arguments_of, call, half, int32, single
+from samples import arguments_of, call, half, int32, single, with_variants
 from serving_reference import (
     assert_near,
     attend,
@@ -57,11 +57,20 @@ def test_ring_attention_update_joins_two_passes(layout, softmax_layout):
     assert_near((most + total.log())[..., 7].flatten(), lse.flatten())
 
 
+def ring(statistics=(2, 2, 3, 8)):
+    return call(
+        *(x for _ in range(2) for x in (half(3, 2, 8), single(*statistics), single(*statistics)))
+    )
+
+
+def packed_ring():
+    arguments = arguments_of("npu_ring_attention_update", lambda: ring(statistics=(3, 2, 8)))
+    return arguments | {"input_layout": "TND", "actual_seq_qlen": int32(0, 3).long()}
+
+
 SAMPLES = {
     "npu.npu_attention_update": lambda: call([single(3), single(3)], [half(3, 8), half(3, 8)], 1),
-    "npu.npu_ring_attention_update": lambda: call(
-        *(x for _ in range(2) for x in (half(3, 2, 8), single(2, 2, 3, 8), single(2, 2, 3, 8)))
-    ),
+    "npu.npu_ring_attention_update": with_variants(ring, packed_ring),
 }
 
 

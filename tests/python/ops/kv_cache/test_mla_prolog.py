@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch_npu
 from float64_checks import assert_rounds
-from refusals import assert_refuses, refusals
-from samples import arguments_of, call, half, int32
+from refusals import OfValues, assert_refuses, refusals
+from samples import arguments_of, call, half, int32, with_variants
 from serving_reference import (
     BF16,
     FP16,
@@ -197,24 +197,48 @@ def prolog(version):
     return call(*positional, **given)
 
 
+def test_the_950_lacks_the_second_prolog(ascend950):
+    name = "npu.npu_mla_prolog_v2"
+    assert_refuses(name, arguments_of(name, SAMPLES[name]), "needs an Ascend 910B or 910_93")
+
+
+def by_block():
+    return {"cache_mode": "PA_BLK_BSND", "cache_index": int32(1).long(), "actual_seq_len": int32(3)}
+
+
 SAMPLES = {
     "npu.npu_kv_rmsnorm_rope_cache": norm_and_rope,
     "npu.npu_kv_rmsnorm_rope_cache_v2": norm_and_rope,
     "npu.npu_kv_rmsnorm_rope_cache_v2_functional": norm_and_rope,
     "npu.npu_mla_prolog": lambda: prolog(""),
     "npu.npu_mla_prolog_v2": lambda: prolog("_v2"),
-    "npu.npu_mla_prolog_v3": lambda: prolog("_v3"),
-    "npu.npu_mla_prolog_v3_functional": lambda: prolog("_v3_functional"),
+    "npu.npu_mla_prolog_v3": with_variants(lambda: prolog("_v3"), by_block),
+    "npu.npu_mla_prolog_v3_functional": with_variants(lambda: prolog("_v3_functional"), by_block),
 }
 
 
-@refusals(("name", "changes", "message"), [
-    ("npu.npu_kv_rmsnorm_rope_cache", {"index": torch.tensor([0, 4])}, "-1 to 3, but got 4"),
-    ("npu.npu_kv_rmsnorm_rope_cache", {"c_kv_scale": torch.ones(512)}, "ckv_cache must be int8"),
-    ("npu.npu_mla_prolog_v2", {"cache_index": torch.tensor([0, 1, 32])}, "but got 32"),
-    ("npu.npu_mla_prolog_v3", {"weight_quant_mode": 1}, "weight_quant_mode must be 0"),
-    ("npu.npu_mla_prolog_v3", {"weight_quant_mode": 3}, "is not implemented"),
-    ("npu.npu_mla_prolog_v3", {"dequant_scale_x": torch.ones(3, 1)}, "must be None"),
-])  # fmt: skip
+@refusals(
+    ("name", "changes", "message"),
+    [
+        (
+            "npu.npu_kv_rmsnorm_rope_cache",
+            {"index": torch.tensor([0, 4])},
+            OfValues("-1 to 3, but got 4"),
+        ),
+        (
+            "npu.npu_kv_rmsnorm_rope_cache",
+            {"c_kv_scale": torch.ones(512)},
+            "ckv_cache must be int8",
+        ),
+        (
+            "npu.npu_mla_prolog_v2",
+            {"cache_index": torch.tensor([0, 1, 32])},
+            OfValues("but got 32"),
+        ),
+        ("npu.npu_mla_prolog_v3", {"weight_quant_mode": 1}, "weight_quant_mode must be 0"),
+        ("npu.npu_mla_prolog_v3", {"weight_quant_mode": 3}, "is not implemented"),
+        ("npu.npu_mla_prolog_v3", {"dequant_scale_x": torch.ones(3, 1)}, "must be None"),
+    ],
+)
 def test_refusals(name, changes, message):
     assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch_npu
-from refusals import assert_refuses, refusals
+from refusals import OfValues, assert_refuses, refusals
 from samples import NZ, arguments_of, call, half, int32, on_950
 from serving_reference import ints, normal, npu
 
@@ -114,17 +114,40 @@ SAMPLES = {
 }
 
 
-@refusals(("name", "changes", "message"), [
-    ("atb._npu_reshape_and_cache", {"slot_indices": ints(0, 1, 8)}, "from -1 to 7, but got 8"),
-    ("atb._npu_reshape_and_cache", {"value_cache": normal(1, 4, 2, 8)}, "-1 to 3, but got 6"),
-    ("atb._npu_reshape_and_cache", {"value": normal(3, 2, 4)}, "must have shape [2, 4, 2, 4]"),
-    ("npu.npu_scatter_pa_kv_cache", {"cache_mode": "PA_NZ"}, "[blocks, 1, block_size, 16]"),
-    ("npu.npu_scatter_pa_kv_cache", {"seq_lens": ints(1)}, "seq_lens is not implemented"),
-    ("npu.npu_scatter_pa_cache.value", {}, "needs an Ascend 950"),
-    ("npu.npu_gather_pa_kv_cache", {"block_tables": ints([1, 2])}, "[0][1] must name one of"),
-    ("npu.npu_gather_pa_kv_cache", {"seq_lens": ints(2**31 - 1)}, "at least 3 columns"),
-    ("npu.npu_gather_pa_kv_cache", {"value": normal(4, 2, 8)}, "room for 5 tokens"),
-    ("npu.npu_gather_pa_kv_cache", {"is_seq_lens_cumsum": True}, "must start at 0"),
-])  # fmt: skip
+@refusals(
+    ("name", "changes", "message"),
+    [
+        (
+            "atb._npu_reshape_and_cache",
+            {"slot_indices": ints(0, 1, 8)},
+            OfValues("from -1 to 7, but got 8"),
+        ),
+        (
+            "atb._npu_reshape_and_cache",
+            {"value_cache": normal(1, 4, 2, 8)},
+            OfValues("-1 to 3, but got 6"),
+        ),
+        ("atb._npu_reshape_and_cache", {"value": normal(3, 2, 4)}, "must have shape [2, 4, 2, 4]"),
+        ("npu.npu_scatter_pa_kv_cache", {"cache_mode": "PA_NZ"}, "[blocks, 1, block_size, 16]"),
+        ("npu.npu_scatter_pa_kv_cache", {"seq_lens": ints(1)}, "seq_lens is not implemented"),
+        ("npu.npu_scatter_pa_cache.value", {}, "needs an Ascend 950"),
+        (
+            "npu.npu_gather_pa_kv_cache",
+            {"block_tables": ints([1, 2])},
+            OfValues("[0][1] must name one of"),
+        ),
+        (
+            "npu.npu_gather_pa_kv_cache",
+            {"seq_lens": ints(2**31 - 1)},
+            OfValues("at least 3 columns"),
+        ),
+        (
+            "npu.npu_gather_pa_kv_cache",
+            {"value": normal(4, 2, 8)},
+            OfValues("room for the 5 tokens"),
+        ),
+        ("npu.npu_gather_pa_kv_cache", {"is_seq_lens_cumsum": True}, OfValues("must start at 0")),
+    ],
+)
 def test_refusals(name, changes, message):
     assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

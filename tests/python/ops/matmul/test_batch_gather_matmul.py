@@ -1,6 +1,6 @@
 import pytest
 import torch_npu
-from refusals import assert_refuses, refusals
+from refusals import OfValues, assert_refuses, refusals
 from samples import arguments_of, call, half, int32
 from serving_reference import (
     assert_near,
@@ -33,7 +33,7 @@ SAMPLES = {
 
 
 @refusals(("name", "changes", "message"), [
-    ("npu.npu_batch_gather_matmul_", {"indices": ints(0, 2)}, "from -1 to 1, but got 2"),
+    ("npu.npu_batch_gather_matmul_", {"indices": ints(0, 2)}, OfValues("from -1 to 1, but got 2")),
 ])  # fmt: skip
 def test_refusals(name, changes, message):
     assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

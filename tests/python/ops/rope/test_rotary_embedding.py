@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch_npu
 from float64_checks import assert_rounds, every_float
-from refusals import assert_refuses, refusals
+from refusals import OfValues, assert_refuses, refusals
 from samples import arguments_of, call, half, int32
 from serving_reference import (
     FP16,
@@ -94,7 +94,7 @@ SAMPLES = {
 
 
 @refusals(("name", "changes", "message"), [
-    ("atb._npu_rotary_embedding", {"positions": ints(0, 3)}, "from 0 to 2, but got 3"),
+    ("atb._npu_rotary_embedding", {"positions": ints(0, 3)}, OfValues("from 0 to 2, but got 3")),
     ("atb._npu_rotary_embedding", {"key": normal(2, 12)}, "with heads of head_size = 8"),
     ("npu.npu_mrope", {"mrope_section": [16, 24, 24]}, "add up to half the width"),
     ("npu.npu_mrope", {"head_size": 16}, "multiples of 32"),

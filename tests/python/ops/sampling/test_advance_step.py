@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch_npu
-from refusals import assert_refuses, refusals
+from refusals import OfValues, assert_refuses, refusals
 from samples import arguments_of, call
 from serving_reference import npu
 
@@ -14,7 +14,8 @@ def longs(*values):
 
 def step():
     state = longs(9, 9, 9), longs([70], [71]), longs(9, 9, 9), longs(3, 4, 9), longs(9, 9, 9)
-    return call(*npu((*state, torch.arange(6).view(3, 2))), 3, 2, 4)
+    # Each row is the first plus its offset, or the call would be a hazard.
+    return call(*npu((*state, longs([5, 2], [7, 4], [9, 6]))), 3, 2, 4)
 
 
 def test_advance_step(checks):
@@ -24,7 +25,7 @@ def test_advance_step(checks):
         [70, 71, 0],
         [3, 4, 0],
         [4, 5, 9],
-        [3, 12, -1],
+        [5 * 4 + 3, 4 * 4, -1],
     ]
 
 
@@ -45,7 +46,7 @@ def test_advance_step_clears_only_the_first_padding_row(checks):
     checks("warn")
     with pytest.warns(HazardWarning, match="padding row 2, which keeps slot 9"):
         torch_npu.npu_advance_step_flashattn(*args)
-    assert args[4].tolist() == [3, -1, 9]
+    assert args[4].tolist() == [5 * 4 + 3, -1, 9]
 
 
 def test_advance_step_with_speculation():
@@ -66,9 +67,16 @@ SAMPLES = {
 }
 
 
-@refusals(("name", "changes", "message"), [
-    ("npu.npu_advance_step_flashattn", {"seq_lens": longs(3, 8, 0)}, "a column for position 8"),
-    ("npu.npu_advance_step_flashattn", {"num_queries": 3}, "from 1 to 2, but got 3"),
-])  # fmt: skip
+@refusals(
+    ("name", "changes", "message"),
+    [
+        (
+            "npu.npu_advance_step_flashattn",
+            {"seq_lens": longs(3, 8, 0)},
+            OfValues("a column for position 8"),
+        ),
+        ("npu.npu_advance_step_flashattn", {"num_queries": 3}, "from 1 to 2, but got 3"),
+    ],
+)
 def test_refusals(name, changes, message):
     assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

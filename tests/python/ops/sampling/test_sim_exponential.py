@@ -1,9 +1,9 @@
 import math
 
-import pytest
 import samples
 import torch
 import torch_npu
+from refusals import assert_refuses
 
 
 def draw(rate, seed):
@@ -21,8 +21,8 @@ def test_sim_exponential_follows_its_distribution_and_its_generator():
 
 def test_extreme_rates():
     assert draw(math.inf, seed=1).eq(0).all()
-    with pytest.raises(RuntimeError, match=r"expects lambd > 0\.0, but found lambd=0"):
-        draw(0, seed=1)
+    arguments = {"self": samples.half(3), "lambd": 0}
+    assert_refuses("npu_sim_exponential_", arguments, "expects lambd > 0.0, but found lambd=0")
 
 
 SAMPLES = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch_npu
 from float64_checks import every_float
-from refusals import assert_refuses, refusals
+from refusals import OfValues, assert_refuses, refusals
 from samples import arguments_of, call, half, int32
 from serving_reference import ints, normal, npu
 
@@ -12,9 +12,9 @@ from serving_reference import ints, normal, npu
 def nucleus(row, k, p):
     """The columns that pass, likeliest first, and their probabilities."""
     columns = sorted(range(len(row)), key=lambda j: -row[j])[:k]
-    chances = row[columns].double().softmax(0).tolist()
-    count = max(1, sum(sum(chances[:i]) < float(p) for i in range(k)))
-    return columns[:count], chances[:count]
+    probs = row[columns].double().softmax(0).tolist()
+    count = max(1, sum(sum(probs[:i]) < float(p) for i in range(k)))
+    return columns[:count], probs[:count]
 
 
 @every_float
@@ -44,8 +44,8 @@ def test_sampling_with_given_noise():
         *npu((logits, k, p, q)), is_need_logits=True, min_ps=least.npu()
     )
     for i, row in enumerate(logits):
-        columns, chances = nucleus(row, [9, 37, 37, 20][i], p[i])
-        ratios = [c / (q[i, j] + 1e-8) for j, c in enumerate(chances) if c >= least[i] * chances[0]]
+        columns, probs = nucleus(row, [9, 37, 37, 20][i], p[i])
+        ratios = [c / (q[i, j] + 1e-8) for j, c in enumerate(probs) if c >= least[i] * probs[0]]
         assert chosen[i] == columns[ratios.index(max(ratios))]
         assert kept[i].isfinite().nonzero().flatten().tolist() == sorted(columns[: len(ratios)])
     assert torch.equal(kept.amax(1).cpu(), logits.amax(1))
@@ -71,7 +71,7 @@ SAMPLES = {
 
 
 @refusals(("name", "changes", "message"), [
-    ("npu.npu_top_k_top_p", {"k": ints(1, 9)}, "from 1 to 8, but got 9"),
+    ("npu.npu_top_k_top_p", {"k": ints(1, 9)}, OfValues("from 1 to 8, but got 9")),
     ("npu.npu_top_k_top_p", {"k": None, "p": None}, "both are None"),
     ("npu.npu_top_k_top_p_sample", {"q": normal(2, 8)}, "q must be float32"),
 ])  # fmt: skip

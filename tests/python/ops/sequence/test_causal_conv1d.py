@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch_npu
 from float64_checks import assert_rounds, check_with_gradients
-from refusals import assert_refuses, refusals
-from samples import arguments_of, call, half, int32, on_950, trained
+from refusals import OfValues, assert_refuses, refusals
+from samples import arguments_of, call, half, int32, on_950, trained, with_variants
 from serving_reference import check_gradient_operator, every_half, ints, normal, npu
 
 
@@ -81,6 +81,12 @@ def fused():
     return call(half(2, 2, 64), half(3, 64), half(3, 2, 64), cache_indices=int32(2, 0))
 
 
+def by_block():
+    names = "block_idx_first_scheduled_token", "block_idx_last_scheduled_token", "initial_state_idx"
+    zeros = dict.fromkeys((*names, "num_computed_tokens"), int32(0, 0))
+    return zeros | {"cache_indices": int32([2], [0])}
+
+
 SAMPLES = {
     "npu.npu_masked_causal_conv1d": on_950(
         lambda: call(trained(half(4, 2, 8)), trained(half(3, 8)), mask=half(2, 4) > 0)
@@ -88,16 +94,27 @@ SAMPLES = {
     "npu.npu_masked_causal_conv1d_backward": on_950(
         lambda: call(half(4, 2, 8), half(4, 2, 8), half(3, 8))
     ),
-    "npu.npu_fused_causal_conv1d": fused,
-    "npu.npu_fused_causal_conv1d_v2": fused,
+    "npu.npu_fused_causal_conv1d": with_variants(fused, by_block),
+    "npu.npu_fused_causal_conv1d_v2": with_variants(fused, by_block),
 }
 
 
-@refusals(("name", "changes", "message"), [
-    ("npu.npu_fused_causal_conv1d_v2", {"cache_indices": ints(0, 3)}, "one of the 3 rows"),
-    ("npu.npu_fused_causal_conv1d_v2", {"num_accepted_tokens": ints(1, 2)}, "1 to 1, but got 2"),
-    ("npu.npu_fused_causal_conv1d", {"conv_mode": "pangu"}, "num_computed_tokens must be a"),
-    ("npu.npu_masked_causal_conv1d", {"weight": normal(4, 8)}, "must have shape [3, 8]"),
-])  # fmt: skip
+@refusals(
+    ("name", "changes", "message"),
+    [
+        (
+            "npu.npu_fused_causal_conv1d_v2",
+            {"cache_indices": ints(0, 3)},
+            OfValues("one of the 3 rows"),
+        ),
+        (
+            "npu.npu_fused_causal_conv1d_v2",
+            {"num_accepted_tokens": ints(1, 2)},
+            OfValues("1 to 1, but got 2"),
+        ),
+        ("npu.npu_fused_causal_conv1d", {"conv_mode": "pangu"}, "num_computed_tokens must be a"),
+        ("npu.npu_masked_causal_conv1d", {"weight": normal(4, 8)}, "must have shape [3, 8]"),
+    ],
+)
 def test_refusals(name, changes, message, ascend950):
     assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

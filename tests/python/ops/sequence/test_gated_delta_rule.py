@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch_npu
-from refusals import assert_refuses, refusals
+from refusals import OfValues, assert_refuses, refusals
 from samples import arguments_of, call, int32
 from serving_reference import BF16, assert_near, ints, normal, npu
 
@@ -87,12 +87,31 @@ SAMPLES = {
 }
 
 
-@refusals(("name", "changes", "message"), [
-    ("npu.npu_chunk_gated_delta_rule", {"actual_seq_lengths": ints(2, 2)}, "at most 3 tokens"),
-    ("npu.npu_chunk_gated_delta_rule", {"initial_state": torch.ones(2, 4, 7, 10)}, "Ascend 950"),
-    ("npu.npu_chunk_gated_delta_rule", {"beta": None}, "beta must be a tensor"),
-    ("npu.npu_recurrent_gated_delta_rule", {"ssm_state_indices": ints(0, 1, 3)}, "but got 3"),
-    ("npu.npu_recurrent_gated_delta_rule", {"num_accepted_tokens": ints(2, 2)}, "length, 1, but"),
-])  # fmt: skip
+@refusals(
+    ("name", "changes", "message"),
+    [
+        (
+            "npu.npu_chunk_gated_delta_rule",
+            {"actual_seq_lengths": ints(2, 2)},
+            OfValues("at most 3 tokens"),
+        ),
+        (
+            "npu.npu_chunk_gated_delta_rule",
+            {"initial_state": torch.ones(2, 4, 7, 10)},
+            "Ascend 950",
+        ),
+        ("npu.npu_chunk_gated_delta_rule", {"beta": None}, "beta must be a tensor"),
+        (
+            "npu.npu_recurrent_gated_delta_rule",
+            {"ssm_state_indices": ints(0, 1, 3)},
+            OfValues("but got 3"),
+        ),
+        (
+            "npu.npu_recurrent_gated_delta_rule",
+            {"num_accepted_tokens": ints(2, 2)},
+            OfValues("length, 1, but"),
+        ),
+    ],
+)
 def test_refusals(name, changes, message):
     assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

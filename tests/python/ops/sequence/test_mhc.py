@@ -3,7 +3,8 @@ import samples
 import torch
 import torch_npu
 from float64_checks import assert_rounds, check_with_gradients
-from low_precision import BF16, FP16, NEEDS_950, assert_refuses, call, ones
+from low_precision import BF16, FP16, call
+from refusals import assert_refuses
 from samples import half, on_950, single, trained
 
 ATOL = 5e-5
@@ -109,19 +110,19 @@ def test_sinkhorn_and_its_gradient(ascend950, tokens, n, iterations):
 
 
 def test_only_the_950_has_them():
-    assert_refuses("npu_mhc_sinkhorn", {"x": ones(1, 4, 4)}, NEEDS_950)
+    assert_refuses("npu_mhc_sinkhorn", {"x": single(1, 4, 4)}, "needs an Ascend 950")
 
 
 def test_bad_input(ascend950):
-    x = ones(2, 4, 4)
-    assert_refuses("npu_mhc_sinkhorn", {"x": ones(2, 5, 5)}, "must be 4, 6 or 8")
-    assert_refuses("npu_mhc_sinkhorn", {"x": ones(2, 4, 6)}, "must hold square matrices")
+    x = single(2, 4, 4)
+    assert_refuses("npu_mhc_sinkhorn", {"x": single(2, 5, 5)}, "must be 4, 6 or 8")
+    assert_refuses("npu_mhc_sinkhorn", {"x": single(2, 4, 6)}, "must hold square matrices")
     assert_refuses("npu_mhc_sinkhorn", {"x": x, "num_iters": 101}, "must be from 1 to 100")
-    saved = {"grad_y": x, "norm": ones(64), "sum": ones(32)}
+    saved = {"grad_y": x, "norm": single(64), "sum": single(32)}
     assert_refuses("npu_mhc_sinkhorn_backward", saved, "that npu_mhc_sinkhorn gives")
-    mixing = {"x": x.half(), "phi": ones(24, 16), "alpha": ones(3), "bias": ones(24)}
+    mixing = {"x": x.half(), "phi": single(24, 16), "alpha": single(3), "bias": single(24)}
     assert_refuses("npu_mhc_pre", mixing, "a multiple of 16")
-    assert_refuses("npu_mhc_pre", mixing | {"x": ones(2, 4, 16).half()}, "phi must have shape")
+    assert_refuses("npu_mhc_pre", mixing | {"x": single(2, 4, 16).half()}, "phi must have shape")
 
 
 def mixing():

@@ -1,7 +1,7 @@
 import torch
 import torch_npu
 from float64_checks import assert_rounds, check_with_gradients
-from refusals import assert_refuses, refusals
+from refusals import OfValues, assert_refuses, refusals
 from samples import arguments_of, call, half, int32, trained
 from serving_reference import check_gradient_operator, every_half, ints, normal, npu
 
@@ -58,7 +58,7 @@ SAMPLES = {
 
 @refusals(("name", "changes", "message"), [
     ("npu.npu_nsa_compress", {"actual_seq_len": [3]}, "end at the number of tokens"),
-    ("npu.npu_nsa_compress_infer.cache", {"slot_mapping": ints(2)}, "-1 to 1, but got 2"),
+    ("npu.npu_nsa_compress_infer.cache", {"slot_mapping": ints(2)}, OfValues("-1 to 1, but got 2")),
 ])  # fmt: skip
 def test_refusals(name, changes, message):
     assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

@@ -1,6 +1,6 @@
 import torch
 import torch_npu
-from refusals import assert_refuses, refusals
+from refusals import OfValues, assert_refuses, refusals
 from samples import arguments_of, call, half, int8, int32
 from serving_reference import (
     FP16,
@@ -59,9 +59,16 @@ SAMPLES = {
 }
 
 
-@refusals(("name", "changes", "message"), [
-    ("npu.npu_lightning_indexer", {"actual_seq_lengths_key": ints(5, 6)}, "0 to 5, but got 6"),
-    ("npu.npu_lightning_indexer", {"layout_key": "TND"}, "must be one of 'BSND', 'PA_BSND'"),
-])  # fmt: skip
+@refusals(
+    ("name", "changes", "message"),
+    [
+        (
+            "npu.npu_lightning_indexer",
+            {"actual_seq_lengths_key": ints(5, 6)},
+            OfValues("0 to 5, but got 6"),
+        ),
+        ("npu.npu_lightning_indexer", {"layout_key": "TND"}, "must be one of 'BSND', 'PA_BSND'"),
+    ],
+)
 def test_refusals(name, changes, message):
     assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

@@ -1,6 +1,6 @@
 import torch
 import torch_npu
-from refusals import assert_refuses, refusals
+from refusals import OfValues, assert_refuses, refusals
 from samples import arguments_of, call, half, int32, single, trained
 from serving_reference import (
     attend,
@@ -53,8 +53,15 @@ SAMPLES = {
 }
 
 
-@refusals(("name", "changes", "message"), [
-    ("npu.npu_nsa_select_attention", {"topk_indices": ints([[2]], [[0]])}, "-1 to 1, but got 2"),
-])  # fmt: skip
+@refusals(
+    ("name", "changes", "message"),
+    [
+        (
+            "npu.npu_nsa_select_attention",
+            {"topk_indices": ints([[2]], [[0]])},
+            OfValues("-1 to 1, but got 2"),
+        ),
+    ],
+)
 def test_refusals(name, changes, message):
     assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch_npu
-from refusals import assert_refuses, refusals
+from refusals import OfValues, assert_refuses, refusals
 from samples import arguments_of, call, half, int32, single, trained
 from serving_reference import (
     assert_near,
@@ -114,9 +114,16 @@ SAMPLES = {
 }
 
 
-@refusals(("name", "changes", "message"), [
-    ("npu.npu_sparse_flash_attention", {"sparse_indices": ints([[[0]], [[3]]])}, "but got 3"),
-    ("npu.npu_sparse_flash_attention", {"sinks": torch.ones(2)}, "needs an Ascend 950"),
-])  # fmt: skip
+@refusals(
+    ("name", "changes", "message"),
+    [
+        (
+            "npu.npu_sparse_flash_attention",
+            {"sparse_indices": ints([[[0]], [[3]]])},
+            OfValues("but got 3"),
+        ),
+        ("npu.npu_sparse_flash_attention", {"sinks": torch.ones(2)}, "needs an Ascend 950"),
+    ],
+)
 def test_refusals(name, changes, message):
     assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)

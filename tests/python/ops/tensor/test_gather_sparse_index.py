@@ -1,7 +1,7 @@
 import torch
 import torch_npu
 from float64_checks import check_with_gradients
-from refusals import assert_refuses, refusals
+from refusals import OfValues, assert_refuses, refusals
 from samples import arguments_of, call, half, int32, trained
 from serving_reference import (
     ints,
@@ -27,7 +27,7 @@ SAMPLES = {
 
 
 @refusals(("name", "changes", "message"), [
-    ("npu.npu_gather_sparse_index", {"index": ints(3)}, "from 0 to 2, but got 3"),
+    ("npu.npu_gather_sparse_index", {"index": ints(3)}, OfValues("from 0 to 2, but got 3")),
 ])  # fmt: skip
 def test_refusals(name, changes, message):
     assert_refuses(name, arguments_of(name, SAMPLES[name]) | npu(changes), message)
