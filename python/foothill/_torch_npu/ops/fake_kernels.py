@@ -29,7 +29,10 @@ _OF_ATB = (
 
 def _register(operator: OpOverload) -> None:
     def moved(values: Any, device: torch.device | str) -> Any:
-        return tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device=device), values)
+        def like(t: torch.Tensor) -> torch.Tensor:
+            return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device)
+
+        return tree_map_only(torch.Tensor, like, values)
 
     def fake(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = moved(((query, *args), kwargs), "meta")

@@ -30,7 +30,7 @@ DTYPES += [torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.
 # Refusals that rest on where a tensor lies or on a live group, which a meta tensor does not say.
 NEEDS_MEMORY = re.compile(
     "same device|out of memory|share memory|single memory|zero tensor|live hccl group"
-    "|size of the group|rank in the group"
+    "|size of the group|rank in the group|another pattern"
 )
 
 
