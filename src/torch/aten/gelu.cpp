@@ -14,7 +14,6 @@
 #include "torch/device/memory/output_data.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/tier.h"
-#include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu::aten_gelu {
 namespace {

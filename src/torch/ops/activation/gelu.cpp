@@ -1,10 +1,10 @@
-// GELU in its erf, tanh and fast forms.
+// GELU in its erf, tanh and fast forms, and its quantisation.
 
 #include <ATen/ExpandUtils.h>
 
 #include "kernels/rowwise/activation.h"
-#include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/quant/composed_quant.h"
 
 namespace foothill::npu::gelu_ops {
 namespace {
@@ -18,13 +18,16 @@ ActivationKind form_of(const Call& call) {
   return form == "none" ? ActivationKind::kGeluErf : ActivationKind::kGeluTanh;
 }
 
-Results forward(const Call& call) {
+Tensor activated(const Call& call, const Tensor& x) {
   const ActivationKind form = form_of(call);
-  const Tensor x = call.tensor("self", kFloats, 0, kMaxRank);
-  const Tensor y = call.empty_like(x);
-  if (!call.has_values() || x.numel() == 0) return {y};
+  Tensor y = call.empty_like(x);
+  if (!call.has_values() || x.numel() == 0) return y;
   activate(form, rows_of(x.contiguous(), x.numel()), output_data(y), kernel_context());
-  return {y};
+  return y;
+}
+
+Results forward(const Call& call) {
+  return {activated(call, call.tensor("self", kFloats, 0, kMaxRank))};
 }
 
 Results backward(const Call& call) {
@@ -41,6 +44,24 @@ Results backward(const Call& call) {
   activate_backward(form, rows_of(like_dx(x), dx.numel()), like_dx(dy).const_data_ptr(),
                     output_data(dx), kernel_context());
   return {dx};
+}
+
+Results gelu_quant(const Call& call) {
+  using enum Code;
+  const Tensor x = call.tensor("self", kFloats, 1, kMaxRank);
+  const bool dynamic = call.word("quant_mode", {"dynamic", "static"}) == "dynamic";
+  const Code code = code_argument(call, "dst_type", {kInt8, kE4M3, kE5M2, kHiFloat8});
+  check_round_mode(call, code);
+  const Tensor scale = call.shaped("input_scale", kFloats, {{x.sym_size(-1)}, {1}});
+  const Tensor offset = call.shaped("input_offset", kFloats, {{x.sym_size(-1)}, {1}});
+  if (!dynamic) call.needed("input_scale");
+
+  const Tensor y = activated(call, x.to(at::kFloat));
+  if (scale.defined()) y.mul_(scale);
+  if (!dynamic) return {encoded(call, offset.defined() ? y.add_(offset) : y, code), Tensor()};
+  report_ignored(call, "input_offset", "in the dynamic mode");
+  const auto [codes, scales] = encoded_by_row(call, y, code, traits(code).largest);
+  return {codes, scales};
 }
 
 const Operators kOperators{
@@ -64,6 +85,14 @@ const Operators kOperators{
      .gradient = Autodiff{},
      .tuned = true,
      .decomposed = true},
+    {.schema = "npu_gelu_quant(Tensor self, *, Tensor? input_scale=None, "
+               "Tensor? input_offset=None, str approximate='none', str quant_mode='dynamic', "
+               "int? dst_type=None, str round_mode='rint') -> (Tensor, Tensor)",
+     .run = gelu_quant,
+     .chips = Chips::kOnly950,
+     .limits = "round_mode 'hybrid'",
+     .notes =
+         "It multiplies by `input_scale`. The dynamic mode ignores `input_offset`, as a hazard."},
 };
 
 }  // namespace

@@ -5,9 +5,6 @@
 #include <string>
 
 #include "kernels/table.h"
-#include "torch/device/memory/output_data.h"
-#include "torch/ops/core/call.h"
-#include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/tier.h"
 
 namespace foothill::npu {
@@ -52,7 +49,7 @@ std::optional<ElementType> find_type(Predicate predicate) {
 }
 
 template <class T>
-[[noreturn]] void refuse(const Call& check, const char* argument, std::int64_t dtype,
+[[noreturn]] void refuse(const Call& call, const char* argument, std::int64_t dtype,
                          std::initializer_list<T> allowed) {
   std::string names;
   for (const T& item : allowed) {
@@ -60,8 +57,8 @@ template <class T>
     names += element_type(item).name;
   }
   const auto type = element_type(dtype);
-  TORCH_CHECK(false, check.op(), ": ", argument, " must be ", names, ", but got ",
-              type ? std::string(type->name) : std::to_string(dtype));
+  call.fail(argument, " must be ", names, ", but got ",
+            type ? std::string(type->name) : std::to_string(dtype));
 }
 
 }  // namespace
@@ -88,54 +85,52 @@ std::optional<ElementType> element_type(std::int64_t dtype) {
       [&](const quantized_tensor::AclType& row) { return row.number == dtype; });
 }
 
-Code checked_code(const Call& check, const char* argument, std::int64_t dtype,
+Code checked_code(const Call& call, const char* argument, std::int64_t dtype,
                   std::initializer_list<Code> allowed) {
   const auto type = element_type(dtype);
   if (!type || !type->code || std::ranges::count(allowed, *type->code) == 0) {
-    quantized_tensor::refuse(check, argument, dtype, allowed);
+    quantized_tensor::refuse(call, argument, dtype, allowed);
   }
-  if (!is_integer(*type->code)) check.require_chip(Chips::kOnly950, type->name);
+  if (!is_integer(*type->code)) call.require_chip(Chips::kOnly950, type->name);
   return *type->code;
 }
 
-c10::ScalarType checked_dtype(const Call& check, const char* argument, std::int64_t dtype,
+c10::ScalarType checked_dtype(const Call& call, const char* argument, std::int64_t dtype,
                               std::initializer_list<c10::ScalarType> allowed) {
   const auto type = element_type(dtype);
   if (!type || std::ranges::count(allowed, type->carrier) == 0) {
-    quantized_tensor::refuse(check, argument, dtype, allowed);
+    quantized_tensor::refuse(call, argument, dtype, allowed);
   }
   return type->carrier;
 }
 
-float checked_largest(const Call& check, Code code, double dst_type_max) {
-  const float largest = traits(code).largest;
-  if (dst_type_max == 0) return largest;
-  TORCH_CHECK(code == Code::kHiFloat8 && dst_type_max > 0 && dst_type_max <= largest, check.op(),
-              ": dst_type_max must be 0, or for hifloat8 at most 32768, but got ", dst_type_max,
-              " for ", element_type(code).name);
-  return static_cast<float>(dst_type_max);
+float checked_largest(const Call& call, Code code) {
+  const double largest = call.real("dst_type_max");
+  if (largest == 0) return traits(code).largest;
+  call.require(code == Code::kHiFloat8 && largest > 0 && largest <= traits(code).largest,
+               "dst_type_max must be 0, or for hifloat8 at most 32768, but got ", largest, " for ",
+               element_type(code).name);
+  return static_cast<float>(largest);
 }
 
-at::Tensor new_codes(const Call& check, const at::Tensor& x, Code code) {
-  if (traits(code).bits != 4) return new_output(x.sym_sizes(), element_type(code).carrier, x);
+Tensor new_codes(const Call& call, const Tensor& x, Code code) {
+  if (traits(code).bits != 4) return call.empty(x.sym_sizes(), element_type(code).carrier);
   const bool int4 = code == Code::kInt4;
   const std::int64_t packed = int4 ? 8 : 2;
-  TORCH_CHECK(x.dim() > 0 && x.sym_size(-1) % packed == 0, check.op(),
-              int4 ? ": Input shape last dim must be divded by 8 when int4 quantization"
-                   : ": The last dim input shape must be divisible by 2 for a four-bit float",
-              ", but got shape ", x.sym_sizes());
+  call.require(x.dim() > 0 && x.sym_size(-1) % packed == 0,
+               int4 ? "Input shape last dim must be divded by 8 when int4 quantization"
+                    : "The last dim input shape must be divisible by 2 for a four-bit float",
+               ", but got shape ", x.sym_sizes());
   c10::SymDimVector shape(x.sym_sizes());
   shape.back() /= packed;
-  return new_output(shape, int4 ? at::kInt : at::kByte, x);
+  return call.empty(shape, int4 ? at::kInt : at::kByte);
 }
 
-at::Tensor to_int8(const at::Tensor& x) {
-  return x.round().clamp_(-128, 127).nan_to_num_().to(at::kChar);
-}
+Tensor to_int8(const Tensor& x) { return x.round().clamp_(-128, 127).nan_to_num_().to(at::kChar); }
 
-std::vector<float> floats_of(const at::Tensor& tensor) {
+std::vector<float> floats_of(const Tensor& tensor) {
   if (!tensor.defined()) return {};
-  const at::Tensor dense = tensor.contiguous();
+  const Tensor dense = tensor.contiguous();
   const KernelTable& table = kernel_table(current_isa());
   std::vector<float> values(dense.numel());
   if (const auto code = element_type(dense.scalar_type()).code) {
@@ -154,8 +149,8 @@ c10::SymDimVector mx_scale_shape(c10::SymIntArrayRef shape, std::int64_t axis, s
   return pairs;
 }
 
-at::Tensor unpaired_scales(const at::Tensor& scales, std::int64_t axis) {
-  const at::Tensor bytes = scales.view(at::kByte).movedim(-1, axis + 1);
+Tensor unpaired_scales(const Tensor& scales, std::int64_t axis) {
+  const Tensor bytes = scales.view(at::kByte).movedim(-1, axis + 1);
   return bytes.flatten(axis, axis + 1).contiguous().view(at::kFloat8_e8m0fnu);
 }
 

@@ -2,15 +2,8 @@
 
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <cstdint>
-#include <initializer_list>
 #include <optional>
-#include <string_view>
-#include <vector>
 
-#include "foothill/matrix.h"
 #include "kernels/quantize/codes.h"
 #include "torch/ops/core/kernel_call.h"
 
@@ -29,27 +22,27 @@ ElementType element_type(c10::ScalarType dtype);
 ElementType element_type(Code code);
 
 /// The code that a dtype argument names, which must be `allowed` and exist on this chip.
-Code checked_code(const Call& check, const char* argument, std::int64_t dtype,
+Code checked_code(const Call& call, const char* argument, std::int64_t dtype,
                   std::initializer_list<Code> allowed);
 
 /// The dtype that an argument names, which must be `allowed`.
-c10::ScalarType checked_dtype(const Call& check, const char* argument, std::int64_t dtype,
+c10::ScalarType checked_dtype(const Call& call, const char* argument, std::int64_t dtype,
                               std::initializer_list<c10::ScalarType> allowed);
 
-/// What the largest magnitude is scaled to: the code's largest value, or for HiFloat8 a
-/// `dst_type_max` that is not 0.
-float checked_largest(const Call& check, Code code, double dst_type_max);
+/// What the largest magnitude is scaled to: the code's largest value, or for HiFloat8 the call's
+/// `dst_type_max` if that is not 0.
+float checked_largest(const Call& call, Code code);
 
 /// An uninitialised tensor for the codes of `x`. Along the last dimension, which must divide, int4
 /// codes are eight to an int32 and four-bit floats two to a uint8.
-at::Tensor new_codes(const Call& check, const at::Tensor& x, Code code);
+Tensor new_codes(const Call& call, const Tensor& x, Code code);
 
 /// Rounds to even and saturates. NaN becomes 0.
-at::Tensor to_int8(const at::Tensor& x);
+Tensor to_int8(const Tensor& x);
 
 /// The elements of a tensor of any float or integer code, in their logical order. None for an
 /// undefined tensor.
-std::vector<float> floats_of(const at::Tensor& tensor);
+std::vector<float> floats_of(const Tensor& tensor);
 
 /// The elements that share an MX scale.
 inline constexpr std::int64_t kMxBlock = 32;
@@ -60,6 +53,6 @@ c10::SymDimVector mx_scale_shape(c10::SymIntArrayRef shape, std::int64_t axis,
                                  std::int64_t block = kMxBlock);
 
 /// Such scales as float8_e8m0fnu, with one block after another along `axis`, which is not negative.
-at::Tensor unpaired_scales(const at::Tensor& scales, std::int64_t axis);
+Tensor unpaired_scales(const Tensor& scales, std::int64_t axis);
 
 }  // namespace foothill::npu

@@ -1,29 +1,8 @@
 #include "torch/ops/quant/row_groups.h"
 
-#include <numeric>
-
-#include "torch/ops/core/integers.h"
+#include "torch/ops/core/argument_hazards.h"
 
 namespace foothill::npu {
-namespace {
-
-std::vector<Band> bands_ending_at(const Call& check, const char* argument, const Integers& ends) {
-  std::vector<Band> bands;
-  std::int64_t first = 0;
-  for (const std::int64_t end : ends) {
-    check.require(end >= first, argument, " holds cumulative ends and must not ",
-                  "decrease, but got ", end, " after ", first, " at position ", bands.size());
-    bands.push_back({first, end - first});
-    first = end;
-  }
-  return bands;
-}
-
-std::int64_t rows_covered(const std::vector<Band>& bands) {
-  return bands.empty() ? 0 : bands.back().first + bands.back().count;
-}
-
-}  // namespace
 
 std::vector<Band> equal_bands(std::int64_t rows, std::int64_t height) {
   std::vector<Band> bands;
@@ -31,33 +10,39 @@ std::vector<Band> equal_bands(std::int64_t rows, std::int64_t height) {
   return bands;
 }
 
-void check_group_ends(const Call& check, const char* argument, const at::Tensor& ends) {
-  check.check_needed(argument, ends);
-  check.check_tensor(argument, ends, {at::kInt});
-  check.check_rank(argument, ends, 1, 1);
-}
-
-std::vector<Band> checked_groups(const Call& check, const char* argument, const at::Tensor& ends,
-                                 std::int64_t rows) {
-  std::vector<Band> groups = bands_ending_at(check, argument, integers_of(ends));
-  const std::int64_t covered = rows_covered(groups);
-  check.require(covered == rows, argument, " holds cumulative ends and must end ",
-                "at the number of rows, ", rows, ", but got ", covered);
-  return groups;
-}
-
 std::vector<Band> row_groups(const Call& call, const char* name, Grouping grouping,
                              const c10::SymInt& rows, bool all_rows) {
   if (!call.has_values()) return {};
-  const std::int64_t most = rows.expect_int();
-  if (!call.given(name)) return {{0, most}};
-  Integers ends = call.integers(name, 0, most);
-  if (grouping == Grouping::kSizes) std::partial_sum(ends.begin(), ends.end(), ends.begin());
-  std::vector<Band> groups = bands_ending_at(call, name, ends);
-  const std::int64_t covered = rows_covered(groups);
-  call.require(all_rows ? covered == most : covered <= most, name, " must cover ",
-               all_rows ? "all " : "at most ", most, " rows, but covers ", covered);
+  const std::int64_t total = rows.expect_int();
+  if (!call.given(name)) return {{0, total}};
+  std::vector<Band> groups;
+  std::int64_t covered = 0;
+  for (const std::int64_t item : call.integers(name, 0, total)) {
+    const std::int64_t count = grouping == Grouping::kSizes ? item : item - covered;
+    call.require(count >= 0, name, " holds cumulative ends and must not decrease, but got ", item,
+                 " after ", covered, " at position ", groups.size());
+    groups.push_back({covered, count});
+    covered += count;
+  }
+  call.require(all_rows ? covered == total : covered <= total, name, " must cover ",
+               all_rows ? "all " : "at most ", total, " rows, but covers ", covered);
   return groups;
+}
+
+void scale_groups(const Tensor& rows, const std::vector<Band>& groups, const Tensor& scales,
+                  const Tensor& offsets, bool divide) {
+  for (std::int64_t i = 0; i < std::ssize(groups); ++i) {
+    if (groups[i].count == 0) continue;
+    const Tensor group = rows_in(rows, groups[i]);
+    if (scales.defined()) divide ? group.div_(scales[i]) : group.mul_(scales[i]);
+    if (offsets.defined()) group.add_(offsets[i]);
+  }
+}
+
+void mark_ungrouped(const Tensor& rows, const std::vector<Band>& groups) {
+  if (groups.empty()) return;
+  const std::int64_t end = groups.back().first + groups.back().count;
+  if (end < rows.size(0)) mark_unwritten(rows.slice(0, end));
 }
 
 }  // namespace foothill::npu

@@ -4,6 +4,7 @@ import pytest
 import samples
 import torch
 import torch_npu
+from activation_reference import halves
 from float64_checks import (
     assert_encodes,
     assert_microscales,
@@ -14,33 +15,21 @@ from low_precision import (
     BF16,
     E2M1,
     E4M3,
-    FP16,
     FP32,
-    HIF8,
     INT4,
     INT8,
     INT32,
     LARGEST,
     NEEDS_950,
-    assert_refuses,
     call,
     ones,
-    refusals,
 )
-from samples import half, int32, on_950, single
+from refusals import OfValues, assert_refuses, refusals
+from samples import arguments_of, half, int32, on_950, single
 
 
 def swish(x, alpha=1.0):
     return x / (1 + torch.exp(-alpha * x))
-
-
-def gelu(x, tanh):
-    inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
-    return x / 2 * (1 + (inner.tanh() if tanh else torch.erf(x / math.sqrt(2))))
-
-
-def halves(x, left, dim=-1):
-    return x.chunk(2, dim)[:: 1 if left else -1]
 
 
 def swiglu(x, left, dim=-1):
@@ -54,8 +43,8 @@ def clipped(gate, linear, limit=7.0, alpha=1.702, bias=1.0):
 
 def by_row(factors, sizes, rows):
     """The factors of each row's group, and zeros for rows in none."""
-    spread = factors.double().reshape(len(sizes), -1).repeat_interleave(torch.tensor(sizes), 0)
-    return torch.cat([spread, spread.new_zeros(rows - len(spread), spread.size(1))])
+    repeated = factors.double().reshape(len(sizes), -1).repeat_interleave(torch.tensor(sizes), 0)
+    return torch.cat([repeated, repeated.new_zeros(rows - len(repeated), repeated.size(1))])
 
 
 @every_float
@@ -203,71 +192,41 @@ def test_swiglu_and_its_gradient_along_both_axes(ascend950, left):
     assert codes[66:].float().isnan().all()
 
 
-@pytest.mark.parametrize(("dim", "tanh", "left"), [(-1, 1, False), (0, 0, True)])
-def test_geglu_grad(dim, tanh, left):
-    x = torch.randn(6, 38)
-    y, activated = call(torch_npu.npu_geglu, x, dim, tanh, left)
-    wide, dy = x.double().requires_grad_(), torch.randn(y.shape)
-    gate, linear = halves(wide, left, dim)
-    (gelu(gate, tanh) * linear).backward(dy.double())
-    assert_rounds(call(torch_npu.npu_geglu_grad, dy, x, activated, dim, tanh, left), wide.grad)
-
-
-@every_float
-@pytest.mark.parametrize("form", ["none", "tanh"])
-def test_gelu_mul(dtype, form):
-    x = torch.randn(3, 5, 38).to(dtype)
-    gate, linear = x.double().chunk(2, -1)
-    y = call(torch_npu.npu_gelu_mul, x, approximate=form)
-    assert_rounds(y, gelu(gate, form == "tanh") * linear)
-
-
-@pytest.mark.parametrize(("code", "mode"), [(INT8, "rint"), (HIF8, "round")], ids=str)
-def test_gelu_quant(ascend950, code, mode):
-    x, scale, offset = torch.randn(5, 37).half(), torch.rand(37) * 30, torch.randn(1)
-    options = {"input_scale": scale, "dst_type": code, "round_mode": mode}
-    exact = gelu(x.double(), False) * scale
-    codes, steps = call(torch_npu.npu_gelu_quant, x, **options)
-    assert_rounds(steps, exact.abs().amax(1) / LARGEST[code])
-    assert_encodes(codes, exact / steps[:, None], code)
-    options |= {"input_scale": scale.npu(), "input_offset": offset.npu(), "quant_mode": "static"}
-    codes, steps = torch_npu.npu_gelu_quant(x.npu(), **options)
-    assert steps is None
-    assert_encodes(codes, exact + offset, code)
-
-
 def test_rows_of_no_group_are_unwritten():
     x = torch.ones(2, 128).half().npu()
     codes, scale = torch_npu.npu_dequant_swiglu_quant(x, group_index=int32(0).long(), quant_mode=1)
     assert codes.eq(-128).all() and scale.isnan().all()
 
 
-@refusals(
-    [
-        ({"group_index": int32(3, 2).long()}, "must cover at most 4 rows, but covers 5"),
-        ({"group_index": int32(-1).long()}, "group_index must be from 0 to 4"),
-        ({"group_index": int32(4).long(), "x": ones(4, 6, dtype=INT32)}, "a multiple of 64"),
-        ({"group_index": int32(4).long(), "bias": ones(128, dtype=INT32)}, "bias must be None"),
-        ({"x": ones(4, 7, dtype=INT32)}, "must have an even size"),
-        ({"x": ones(4, 8, dtype=FP16), "activation_scale": ones(4)}, "None unless x is int32"),
-        ({"weight_scale": ones(2, 128)}, "weight_scale must have shape"),
-        ({"clamp_limit": 0.0}, "clamp_limit should be positive finite"),
-        ({"swiglu_mode": 3}, "swiglu_mode must be one of"),
-    ]
-)
+def groups(*sizes):
+    return {"group_index": int32(*sizes).long()}
+
+
+@refusals(("changes", "message"), [
+    (lambda: groups(3, 2), OfValues("must cover at most 4 rows, but covers 5")),
+    (lambda: groups(-1), OfValues("group_index must be from 0 to 4")),
+    (lambda: groups(4) | {"x": ones(4, 6, dtype=INT32)}, "a multiple of 64"),
+    (lambda: groups(4) | {"bias": ones(128, dtype=INT32)}, "bias must be None"),
+    (lambda: {"x": ones(4, 7, dtype=INT32)}, "must have an even size"),
+    (lambda: {"x": half(4, 8), "activation_scale": ones(4)}, "None unless x is int32"),
+    (lambda: {"weight_scale": ones(2, 128)}, "weight_scale must have shape"),
+    (lambda: {"clamp_limit": 0.0}, "clamp_limit should be positive finite"),
+    (lambda: {"swiglu_mode": 3}, "swiglu_mode must be one of"),
+])  # fmt: skip
 def test_bad_input_to_dequant_swiglu_quant(changes, message):
-    assert_refuses("npu_dequant_swiglu_quant", {"x": ones(4, 128, dtype=INT32)} | changes, message)
+    arguments = {"x": ones(4, 128, dtype=INT32)} | changes()
+    assert_refuses("npu_dequant_swiglu_quant", arguments, message)
 
 
-def test_bad_input_to_the_others():
-    x = ones(4, 8)
-    assert_refuses("npu_swiglu_quant", {"x": x, "group_index": int32(3, 2)}, "must not decrease")
-    assert_refuses("npu_swiglu_quant", {"x": x, "smooth_scales": ones(1)}, "offsets must be a")
-    assert_refuses("npu_swiglu_quant", {"x": ones(1, 8194)}, "at most 8192")
-    assert_refuses("npu_clipped_swiglu", {"x": x, "dim": 2}, "dim must be from -2 to 1")
-    assert_refuses("npu_gelu_mul", {"input": ones(1, 1026)}, "at most 1024 elements")
-    assert_refuses("npu_gelu_quant", {"self": x}, NEEDS_950)
-    assert_refuses("npu_swiglu_mx_quant", {"x": x.half()}, NEEDS_950)
+@refusals(("name", "changes", "message"), [
+    ("npu_swiglu_quant", lambda: {"group_index": int32(3, 2)}, OfValues("must not decrease")),
+    ("npu_swiglu_quant", lambda: {"quant_mode": 0}, "offsets must be a"),
+    ("npu_swiglu_quant", lambda: {"x": ones(1, 8194)}, "at most 8192"),
+    ("npu_clipped_swiglu", lambda: {"dim": 2}, "dim must be from -2 to 1"),
+    ("npu_swiglu_mx_quant", dict, NEEDS_950),
+])  # fmt: skip
+def test_bad_input(name, changes, message):
+    assert_refuses(name, arguments_of(name, SAMPLES[f"npu.{name}"]) | changes(), message)
 
 
 SAMPLES = {
@@ -289,7 +248,4 @@ SAMPLES = {
     "npu._npu_swiglu_backward_mx_quant_with_dual_axis": on_950(
         lambda: samples.call(half(3, 8), half(3, 4), dst_type=E2M1, scale_alg=0)
     ),
-    "npu.npu_geglu_grad": lambda: samples.call(half(3, 4), half(3, 8), half(3, 4)),
-    "npu.npu_gelu_mul": lambda: samples.call(half(3, 8)),
-    "npu.npu_gelu_quant": on_950(lambda: samples.call(half(3, 8), input_scale=single(8))),
 }

@@ -1,37 +1,22 @@
-"""The RMSNorm family against float64."""
-
 import pytest
 import samples
 import torch
 import torch_npu
-
-HALVES = [torch.float16, torch.bfloat16]
-FLOATS = [*HALVES, torch.float32]
-# (x, the number of its dimensions that gamma has): ragged ends, several pieces, several bands.
-SHAPES = [((3, 1), 1), ((37,), 1), ((70, 131), 1), ((2, 3, 5, 7), 2), ((2, 9001), 1)]
-EPSILON = 1e-3
-
-
-def randn(*shape, dtype=torch.float16):
-    return torch.randn(*shape).to(dtype).npu()
-
-
-def wide(tensor):
-    return tensor.detach().cpu().double()
-
-
-def reference(x, gamma):
-    dims = tuple(range(-gamma.dim(), 0))
-    rstd = (x.square().mean(dims, keepdim=True) + EPSILON).rsqrt()
-    return x * rstd * gamma, rstd
-
-
-def assert_rounded(actual, expected, dtype):
-    """Within half a unit in the last place, and a few float32 roundings."""
-    assert actual.dtype == dtype
-    info = torch.finfo(dtype)
-    rtol, atol = info.eps / 2 + 5e-7, info.smallest_normal * info.eps
-    torch.testing.assert_close(wide(actual), expected, rtol=rtol, atol=atol)
+from low_precision import BF16, INT4, NEEDS_950, call, ones
+from norm_reference import (
+    EPSILON,
+    FLOATS,
+    HALVES,
+    SHAPES,
+    assert_all_round,
+    assert_rounded,
+    randn,
+    randoms,
+    rms_norm,
+    wide,
+)
+from refusals import assert_refuses, refusals
+from samples import arguments_of, half, single
 
 
 def assert_codes(actual, exact, lowest=-128, highest=127):
@@ -40,43 +25,11 @@ def assert_codes(actual, exact, lowest=-128, highest=127):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_rms_norm(tier, dtype):
-    for shape, dims in SHAPES:
-        for gamma_dtype in {dtype, torch.float32}:
-            x, gamma = randn(shape, dtype=dtype), randn(shape[-dims:], dtype=gamma_dtype)
-            y, rstd = torch_npu.npu_rms_norm(x, gamma, EPSILON)
-            expected, expected_rstd = reference(wide(x), wide(gamma))
-            assert_rounded(y, expected, dtype)
-            assert_rounded(rstd, expected_rstd, torch.float32)
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_gradients(tier, dtype):
-    for shape, dims in SHAPES:
-        x, gamma = randn(shape, dtype=dtype), randn(shape[-dims:], dtype=torch.float32)
-        dy = randn(shape, dtype=dtype)
-        y, rstd = torch_npu.npu_rms_norm(x.requires_grad_(), gamma.requires_grad_(), EPSILON)
-        assert not rstd.requires_grad
-        dx, dgamma = torch.autograd.grad(y, (x, gamma), dy)
-        exact = [wide(x).requires_grad_(), wide(gamma).requires_grad_()]
-        expected = torch.autograd.grad(reference(*exact)[0], exact, wide(dy))
-        rtol = torch.finfo(dtype).eps
-        torch.testing.assert_close(wide(dx), expected[0], rtol=rtol, atol=1e-5)
-        torch.testing.assert_close(wide(dgamma), expected[1], rtol=1e-5, atol=1e-5)
-
-
-def test_the_gradient_of_a_half_gamma_is_half():
-    gamma = randn(8).requires_grad_()
-    torch_npu.npu_rms_norm(randn(4, 8), gamma)[0].sum().backward()
-    assert gamma.grad.dtype == torch.float16
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
 def test_add_rms_norm_and_cast(tier, dtype):
     for shape, dims in SHAPES:
         x1, x2, gamma = (randn(s, dtype=dtype) for s in (shape, shape, shape[-dims:]))
         total = (wide(x1) + wide(x2)).to(dtype)
-        expected, expected_rstd = reference(total.double(), wide(gamma))
+        expected, expected_rstd = rms_norm(total.double(), wide(gamma))
         results = [torch_npu.npu_add_rms_norm(x1, x2, gamma, EPSILON)]
         if dtype in HALVES:
             as_float, *usual = torch_npu.npu_add_rms_norm_cast(x1, x2, gamma, EPSILON)
@@ -86,6 +39,16 @@ def test_add_rms_norm_and_cast(tier, dtype):
             assert_rounded(y, expected, dtype)
             assert_rounded(rstd, expected_rstd, torch.float32)
             assert torch.equal(x.cpu(), total)
+
+
+def test_add_rms_norm_v2_writes_the_result_and_the_sum():
+    x1, x2, gamma = randoms(BF16, (5, 77), (5, 77), 77)
+    y, rstd = rms_norm(x1 + x2, gamma, 1e-6)
+    expected = rstd, y, x1.double() + x2
+    assert_all_round(call(torch_npu.npu_add_rms_norm_v2_functional, x1, x2, gamma), expected)
+    first, second = x1.npu(), x2.npu()
+    rstd = torch_npu.npu_add_rms_norm_v2(first, second, gamma.npu())
+    assert_all_round((rstd, first, second), expected)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -103,7 +66,7 @@ def test_static_quantization(tier, dtype, div_mode):
             epsilon=EPSILON,
             div_mode=div_mode,
         )
-        y = reference(wide(x1) + wide(x2), wide(gamma))[0] + wide(beta)
+        y = rms_norm(wide(x1) + wide(x2), wide(gamma))[0] + wide(beta)
         for actual, scale, zero in zip(codes, wide(scales), wide(zeros), strict=True):
             assert actual.dtype == torch.int8
             assert_codes(actual, (y / scale if div_mode else y * scale) + zero)
@@ -116,7 +79,7 @@ def test_static_quantization_to_float8(ascend950):
     y1, y2, _ = torch_npu.npu_add_rms_norm_quant(
         x1, x2, gamma, scales, None, epsilon=EPSILON, dst_type=torch.float8_e4m3fn
     )
-    expected = reference(wide(x1) + wide(x2), wide(gamma))[0] * 4
+    expected = rms_norm(wide(x1) + wide(x2), wide(gamma))[0] * 4
     assert torch.equal(wide(y1), expected.to(torch.float8_e4m3fn).double())
     assert wide(y2).isnan().all()
 
@@ -133,7 +96,7 @@ def test_dynamic_quantization(tier, dtype):
             beta=beta,
             epsilon=EPSILON,
         )
-        y = reference(wide(x1) + wide(x2), wide(gamma))[0] + wide(beta)
+        y = rms_norm(wide(x1) + wide(x2), wide(gamma))[0] + wide(beta)
         for codes, scale, factors in [(y1, scale1, smooth[0]), (y2, scale2, smooth[1])]:
             smoothed = y * wide(factors)
             expected = smoothed.abs().amax(-1) / 127
@@ -151,7 +114,7 @@ def test_dynamic_quantization_to_int4_in_the_second_output_alone():
     assert y1.shape == scale1.shape == ()
     assert (y2.dtype, y2.shape) == (torch.int32, (3, 3))
     codes = (y2.cpu()[..., None] << torch.arange(28, -1, -4, dtype=torch.int32) >> 28).flatten(1)
-    y = reference(wide(x1) + wide(x2), wide(gamma))[0]
+    y = rms_norm(wide(x1) + wide(x2), wide(gamma))[0]
     scale = y.abs().amax(-1) / 7
     torch.testing.assert_close(wide(scale2), scale, rtol=1e-6, atol=0)
     assert_codes(codes, (y / scale[:, None]).nan_to_num(), -8, 7)
@@ -166,80 +129,42 @@ def test_strided_inputs_give_the_same_contiguous_results():
             torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_a_nan_stays_in_its_row(tier, dtype):
-    x = randn(3, 70, dtype=dtype)
-    x[1, 5] = torch.nan
-    y, _ = torch_npu.npu_rms_norm(x, randn(70, dtype=dtype))
-    assert y.isnan().sum(1).tolist() == [0, 70, 0]
+PLAIN, STATIC, DYNAMIC = (f"npu_add_rms_norm{end}" for end in ("", "_quant", "_dynamic_quant"))
 
 
-def test_no_rows():
-    x, gamma = randn(0, 8).requires_grad_(), randn(8).requires_grad_()
-    y, rstd = torch_npu.npu_rms_norm(x, gamma)
-    assert (y.shape, rstd.shape) == ((0, 8), (0, 1))
-    y.sum().backward()
-    assert gamma.grad.tolist() == [0] * 8
+def operands(*shape):
+    return {"x1": half(*shape), "x2": half(*shape), "gamma": half(shape[-1])}
 
 
-def test_results_do_not_depend_on_the_threads():
-    x, dy, gamma = randn(300, 1000), randn(300, 1000), randn(1000)
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            y, rstd = torch_npu.npu_rms_norm(x, gamma)
-            results.append((y, *torch_npu.npu_rms_norm_backward(dy, x, gamma, rstd)))
-    finally:
-        torch.set_num_threads(before)
-    assert all(map(torch.equal, *results))
+@refusals(("name", "changes", "message"), [
+    (PLAIN, lambda: {"x2": half(1, 32)}, "x1 and x2 must be the same"),
+    (PLAIN, lambda: {"gamma": ones(32)}, "gamma must be float16"),
+    (PLAIN, lambda: operands(0, 32), "must not be empty"),
+    ("npu_add_rms_norm_cast", lambda: {"x1": ones(3, 32)}, "x1 must be float16 or bfloat16"),
+    ("npu_add_rms_norm_v2", lambda: {"x2": ones(3, 32)}, "x2 must be float16"),
+    (STATIC, lambda: {"axis": 0}, "axis only support -1"),
+    (STATIC, lambda: {"scales1": half(32)}, "scales1 must be float32"),
+    (STATIC, lambda: {"zero_points1": ones(32)}, "zero_points1 must be int32"),
+    (STATIC, lambda: {"zero_points2": ones(32).int()}, "needs scales2"),
+    (STATIC, lambda: {"dst_type": 291}, NEEDS_950),
+    (DYNAMIC, lambda: operands(32), "2~8D"),
+    (DYNAMIC, lambda: {"output_mask": [False, False]}, "at least one of y1 and y2"),
+    (DYNAMIC, lambda: {"smooth_scale2": half(32)}, "smooth_scale2 needs output_mask[1]"),
+    (DYNAMIC, lambda: operands(3, 4) | {"y_dtype": INT4}, "divisible by 8"),
+])  # fmt: skip
+def test_bad_input(name, changes, message):
+    assert_refuses(name, arguments_of(name, SAMPLES[f"npu.{name}"]) | changes(), message)
 
 
-def refusals():
-    x, gamma, scales = randn(2, 8), randn(8), torch.ones(8).npu()
-    norm, add = torch_npu.npu_rms_norm, torch_npu.npu_add_rms_norm
-    static, dynamic = torch_npu.npu_add_rms_norm_quant, torch_npu.npu_add_rms_norm_dynamic_quant
-    return {
-        "gamma": lambda: norm(x, None),
-        "Expected NPU tensor": lambda: norm(x.cpu(), gamma.cpu()),
-        "same device": lambda: norm(x, gamma.cpu()),
-        "must be float16, but got bfloat16": lambda: norm(x, gamma.bfloat16()),
-        r"gamma must have shape \[8\], but got \[7\]": lambda: norm(x, gamma[:7]),
-        "should not be bigger": lambda: norm(gamma, x),
-        "rstd must have shape": lambda: torch_npu.npu_rms_norm_backward(x, x, gamma, scales),
-        "x1 and x2 must be the same": lambda: add(x, x[:1], gamma),
-        "gamma, like x1, must be float16": lambda: add(x, x, scales),
-        "must not be empty": lambda: add(x[:0], x[:0], gamma),
-        "x1 must be float16 or bfloat16": lambda: torch_npu.npu_add_rms_norm_cast(*[scales] * 3),
-        "axis only support -1": lambda: static(x, x, gamma, scales, None, axis=0),
-        "scales1, beside float16, must be float32": lambda: static(x, x, gamma, gamma, None),
-        "zero_points1, beside float16, must be int32": lambda: static(x, x, gamma, scales, scales),
-        "needs scales2": lambda: static(x, x, gamma, scales, None, zero_points2=scales.int()),
-        "needs an Ascend 950": lambda: static(x, x, gamma, scales, None, dst_type=291),
-        "2~8D": lambda: dynamic(gamma, gamma, gamma),
-        "at least one of y1 and y2": lambda: dynamic(x, x, gamma, output_mask=[False, False]),
-        r"smooth_scale2 needs output_mask\[1\]": lambda: dynamic(x, x, gamma, smooth_scale2=gamma),
-        "divisible by 8": lambda: dynamic(x[:, :4], x[:, :4], gamma[:4], y_dtype=torch.quint4x2),
-    }
-
-
-def test_refusals():
-    for message, call in refusals().items():
-        with pytest.raises(RuntimeError, match=message):
-            call()
-
-
-def added_norm(*more, **kwargs):
-    return samples.call(samples.half(3, 32), samples.half(3, 32), samples.half(32), *more, **kwargs)
+def added_norm(*more):
+    return samples.call(half(3, 32), half(3, 32), half(32), *more)
 
 
 SAMPLES = {
-    "npu.npu_rms_norm": lambda: samples.call(
-        samples.trained(samples.half(3, 32)), samples.trained(samples.half(32))
-    ),
-    "npu.npu_rms_norm_backward": lambda: added_norm(samples.single(3, 1)),
     "npu.npu_add_rms_norm": added_norm,
     "npu.npu_add_rms_norm_cast": added_norm,
-    "npu.npu_add_rms_norm_quant": lambda: added_norm(samples.single(32), None),
+    "npu.npu_add_rms_norm_v2": added_norm,
+    "npu.npu_add_rms_norm_v2_functional": added_norm,
+    "npu.npu_add_rms_norm_quant": lambda: added_norm(single(32), None),
     "npu.npu_add_rms_norm_dynamic_quant": added_norm,
 }

@@ -10,17 +10,16 @@ from low_precision import (
     INT32,
     LARGEST,
     NEEDS_950,
-    assert_refuses,
     assert_same,
     block_magnitudes,
     call,
     decoded,
     ones,
     per_element,
-    refusals,
     rounded,
     wide_ranging,
 )
+from refusals import OfValues, assert_refuses, refusals
 from torch_npu import npu_dynamic_block_quant, npu_grouped_dynamic_block_quant
 
 
@@ -78,13 +77,13 @@ def test_blocks_start_anew_in_each_group(ascend950, block, min_scale):
     assert_same(scale, expected)
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: {"x": ones(8, dtype=FP16)}, "x must be 2 or 3 dimensional"),
     (lambda: {"x": ones(4, 8)}, "x must be float16 or bfloat16, but got float32"),
     (lambda: {"min_scale": -1.0}, "min_scale must be at least 0"),
     (lambda: {"round_mode": "round"}, "round_mode must be 'rint' for int8"),
-    (lambda: {"row_block_size": 0}, "row_block_size must be 1, 128, 256 or 512, but got 0"),
-    (lambda: {"col_block_size": 32}, "col_block_size must be 64, 128, 192 or 256, but got 32"),
+    (lambda: {"row_block_size": 0}, "row_block_size must be one of 1, 128, 256, 512, but got 0"),
+    (lambda: {"col_block_size": 32}, "col_block_size must be one of 64, 128, 192, 256, but got 32"),
     (lambda: {"row_block_size": 128}, "a block other than 1 x 128 " + NEEDS_950),
     (lambda: {"dst_type": E4M3}, "float8_e4m3fn " + NEEDS_950),
 ])  # fmt: skip
@@ -92,12 +91,12 @@ def test_bad_input(changes, message):
     assert_refuses("npu_dynamic_block_quant", {"x": ones(4, 8, dtype=FP16)} | changes(), message)
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: {"dst_type": HIF8, "round_mode": "hybrid"}, "'hybrid' is not implemented"),
     (lambda: {"dst_type": INT8}, "or hifloat8, but got int8"),
-    (lambda: {"group_list_type": 1}, "group_list_type must be 0, but got 1"),
+    (lambda: {"group_list_type": 1}, "group_list_type must be one of 0, but got 1"),
     (lambda: {"group_list": ones(1, dtype=torch.int64)}, "group_list must be int32"),
-    (lambda: {"x": ones(2, 8, dtype=FP16)}, "must end at the number of rows, 2, but got 1"),
+    (lambda: {"x": ones(2, 8, dtype=FP16)}, OfValues("must cover all 2 rows, but covers 1")),
 ])  # fmt: skip
 def test_bad_groups(ascend950, changes, message):
     good = {"x": ones(1, 8, dtype=FP16), "group_list": ones(1, dtype=INT32)}

@@ -12,14 +12,13 @@ from low_precision import (
     INT32,
     LARGEST,
     NEEDS_950,
-    assert_refuses,
     assert_same,
     call,
     decoded,
     ones,
-    refusals,
     rounded,
 )
+from refusals import OfValues, assert_refuses, refusals
 from torch_npu import npu_dynamic_quant, npu_dynamic_quant_asymmetric
 
 AXES = {"pertoken": -1, "perchannel": -2, "pertensor": ()}
@@ -103,19 +102,20 @@ def grouped(*ends):
     return {"group_index": index, "smooth_scales": ones(len(ends), 12, dtype=FP16)}
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: {"input": ones(12, dtype=FP16)}, "Input shape dim should be greater than 1"),
     (lambda: {"input": ones(4, 12)}, "input must be float16 or bfloat16, but got float32"),
     (lambda: {"dst_type": INT4}, "Input shape last dim must be divded by 8 when int4 quantization"),
     (lambda: {"dst_type": FP16}, "dst_type must be int8, int4, float8_e4m3fn"),
     (lambda: {"dst_type": E5M2}, "float8_e5m2 " + NEEDS_950),
     (lambda: {"dst_type_max": 100.0}, "dst_type_max must be 0, or for hifloat8"),
-    (lambda: {"quant_mode": "perblock"}, "or 'pertensor', but got 'perblock'"),
+    (lambda: {"quant_mode": "perblock"}, "'pertensor', but got 'perblock'"),
     (lambda: {"smooth_scales": ones(4, dtype=FP16)}, "smooth_scales must have shape [12]"),
     (lambda: grouped(4) | {"smooth_scales": None}, "group_index needs smooth_scales"),
     (lambda: grouped(4) | {"quant_mode": "perchannel"}, "group_index must be None"),
-    (lambda: grouped(3, 2, 4), "must not decrease, but got 2 after 3 at position 1"),
-    (lambda: grouped(1, 5), "must end at the number of rows, 4, but got 5"),
+    (lambda: grouped(3, 2, 4), OfValues("must not decrease, but got 2 after 3 at position 1")),
+    (lambda: grouped(1, 5), OfValues("group_index must be from 0 to 4, but got 5")),
+    (lambda: grouped(1, 3), OfValues("group_index must cover all 4 rows, but covers 3")),
     (lambda: grouped(*[4] * 1025), "1 to 1024 groups, but got 1025"),
 ])  # fmt: skip
 @pytest.mark.parametrize("name", ["npu_dynamic_quant", "npu_dynamic_quant_asymmetric"])
@@ -123,9 +123,9 @@ def test_bad_input(name, changes, message):
     assert_refuses(name, {"input": ones(4, 12, dtype=FP16)} | changes(), message)
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: {"quant_mode": "pertensor"}, "quant_mode 'pertensor' " + NEEDS_950),
-    (lambda: {"smooth_scales": ones(12, dtype=BF16)}, "like input, must be float16"),
+    (lambda: {"smooth_scales": ones(12, dtype=BF16)}, "smooth_scales must be float16, but got"),
 ])  # fmt: skip
 def test_the_asymmetric_form_is_stricter(changes, message):
     arguments = {"input": ones(4, 12, dtype=FP16)} | changes()

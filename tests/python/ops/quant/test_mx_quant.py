@@ -16,7 +16,6 @@ from low_precision import (
     LARGEST,
     NEEDS_950,
     UINT8,
-    assert_refuses,
     assert_same,
     call,
     decoded,
@@ -25,9 +24,9 @@ from low_precision import (
     paired,
     per_element,
     powers_of_two,
-    refusals,
     wide_ranging,
 )
+from refusals import OfValues, assert_refuses, refusals
 from torch_npu import npu_anti_mx_quant, npu_dynamic_mx_quant
 
 DTYPES = [E4M3, E5M2, E2M1, E1M2]
@@ -160,12 +159,12 @@ def test_other_chips_refuse(name):
     assert_refuses(name, GOOD[name](), NEEDS_950)
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: (PLAIN, {"axis": 2}), "Param (axis) is out of input dimension range"),
     (lambda: (PLAIN, {"block_size": 16}), "Param (block_size) must be divisible by 32"),
     (lambda: (PLAIN, {"block_size": 0}), "greater than 0, but got 0"),
     (lambda: (PLAIN, {"input": ones(4, 5)}), "The last dim input shape must be divisible by 2"),
-    (lambda: (PLAIN, {"input": ones(4, 6, dtype=INT8)}), "bfloat16 or float32, but got int8"),
+    (lambda: (PLAIN, {"input": ones(4, 6, dtype=INT8)}), "float16 or bfloat16, but got int8"),
     (lambda: (PLAIN, {"dst_type": HIF8}), "or float4_e1m2fn_x2, but got hifloat8"),
     (lambda: (PLAIN, {"dst_type": E4M3, "round_mode": "floor"}), "round_mode must be 'rint'"),
     (lambda: (PLAIN, {"scale_alg": 1}), "but got 1 for float4_e2m1fn_x2"),
@@ -175,11 +174,11 @@ def test_other_chips_refuse(name):
     (lambda: (SQUARE, {"input": ones(8)}), "at least 2D, but got shape [8]"),
     (lambda: (GROUPED, {"blocksize": 64}), "Parameter blocksize must be 32, got 64"),
     (lambda: (GROUPED, {"x": ones(1, 4, 6)}), "X dimNum should be 2, got 3"),
-    (lambda: (GROUPED, {"x": ones(5, 6)}), "must end at the number of rows, 5, but got 4"),
+    (lambda: (GROUPED, {"x": ones(5, 6)}), OfValues("must cover all 5 rows, but covers 4")),
     (lambda: (ANTI, {"axis": 0}), "mxscale must have shape [1, 6, 2], but got [4, 1, 2]"),
     (lambda: (ANTI, {"src_type": E5M2}), "x dtype must be same as src_type"),
     (lambda: (ANTI, {"src_type": E2M1}), "When src_type is float4, x dtype must be uint8"),
-    (lambda: (ANTI, {"dst_type": INT8}), "dst_type must be float16, bfloat16 or float32"),
+    (lambda: (ANTI, {"dst_type": INT8}), "dst_type must be float32, float16 or bfloat16"),
 ])  # fmt: skip
 def test_bad_input(ascend950, changes, message):
     name, changed = changes()

@@ -2,6 +2,7 @@ import pytest
 import samples
 import torch
 import torch_npu
+from float64_checks import assert_encodes, every_float
 from low_precision import (
     BF16,
     E4M3,
@@ -16,15 +17,15 @@ from low_precision import (
     NZ,
     UINT8,
     VALUES,
-    assert_refuses,
     assert_same,
     call,
     decoded,
     ones,
     pack_int4,
-    refusals,
     rounded,
 )
+from refusals import OfValues, assert_refuses, refusals
+from samples import arguments_of, half, int32, on_950, single
 from torch_npu import npu_anti_quant, npu_quantize
 
 INTEGERS = {
@@ -108,7 +109,7 @@ def test_strided_and_empty_tensors():
     assert npu_anti_quant(ones(0, 2, dtype=INT32), ones(16)).shape == (0, 16)
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: {"dtype": INT4}, "Param (dtype) must be Int8, UInt8, Int32, HiFloat8"),
     (lambda: {"dtype": 999}, "when div_mode is True, but got 999"),
     (lambda: {"dtype": UINT8, "div_mode": False}, "or hifloat8, but got uint8"),
@@ -126,7 +127,7 @@ def test_strided_and_empty_tensors():
     (lambda: {"zero_points": ones(1), "div_mode": False}, "like scales, must have shape [12]"),
     (lambda: {"axis": 2}, "axis must be a dimension of self"),
     (lambda: {"axis": -3, "div_mode": False}, "axis must be at least -2"),
-    (lambda: {"self": torch_npu.npu_format_cast(ones(4, 12), NZ)}, "an NZ input needs dtype"),
+    (lambda: {"self": torch_npu.npu_format_cast(ones(4, 12), NZ)}, OfValues("an NZ input needs")),
 ])  # fmt: skip
 def test_quantize_refuses(changes, message):
     good = {"self": ones(4, 12), "scales": ones(12), "zero_points": None, "dtype": INT8}
@@ -149,19 +150,61 @@ def test_anti_quant(tier, ascend950, source, dtype):
         assert_same(call(npu_anti_quant, x, scale), (values * scale).half())
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: {"x": ones(4, 8)}, "Input x must be int8, int32, hifloat8"),
     (lambda: {"x": ones(4, 8, dtype=UINT8)}, "hifloat8 " + NEEDS_950),
     (lambda: {"x": ones(4, 8, dtype=INT32)}, "scale must have shape [64] or [1], but got [8]"),
     (lambda: {"src_dtype": INT4}, "must match src_dtype: src_dtype must be int8, but got int4"),
     (lambda: {"dst_dtype": -10}, "Input dst_type must be valid, but got UNKNOWN_SCALAR"),
     (lambda: {"dst_dtype": FP32}, "dst_dtype must be float16 or bfloat16, but got float32"),
-    (lambda: {"offset": ones(1)}, "offset, like scale, must have shape [8]"),
-    (lambda: {"offset": ones(8, dtype=BF16)}, "offset, like scale, must be float32"),
+    (lambda: {"offset": ones(1)}, "offset must have shape [8]"),
+    (lambda: {"offset": ones(8, dtype=BF16)}, "offset must be float32"),
 ])  # fmt: skip
 def test_anti_quant_refuses(changes, message):
     good = {"x": ones(4, 8, dtype=INT8), "scale": ones(8)}
     assert_refuses("npu_anti_quant", good | changes(), message)
+
+
+@every_float
+@pytest.mark.parametrize("code", [INT8, INT4], ids=str)
+def test_group_quant(tier, dtype, code):
+    x, scale, offset = torch.randn(7, 40).to(dtype), torch.randn(3, 40) * 9, torch.tensor([1.5])
+    ends = torch.tensor([2, 2, 7])
+    codes = call(torch_npu.npu_group_quant, x, scale, ends, offset=offset, dst_dtype=code)
+    assert_encodes(codes, x.double() * scale[[0, 0, 2, 2, 2, 2, 2]] + 1.5, code)
+
+
+def test_group_quant_leaves_its_input_alone():
+    x = ones(2, 8)
+    torch_npu.npu_group_quant(x, ones(1, 8) * 3, int32(2), dst_dtype=torch.qint8)
+    assert x.eq(1).all()
+
+
+@pytest.mark.parametrize(("code", "mode"), [(E4M3, "rint"), (HIF8, "round")], ids=str)
+def test_quant_max(ascend950, code, mode):
+    x, scale = torch.randn(5, 3, 11).half(), torch.tensor([3.0, 1.0, 500.0])
+    options = {"round_mode": mode, "dst_dtype": code}
+    codes, amax = call(torch_npu.npu_quant_max, x, scale[:1], **options)
+    assert_encodes(codes, x.double() * 3, code)
+    assert_same(amax, x.abs().max()[None])
+    ends = torch.tensor([2, 2, 5])
+    codes, amax = call(torch_npu.npu_quant_max, x, scale, group_list=ends, **options)
+    assert_encodes(codes, x.double() * scale[[0, 0, 2, 2, 2], None, None], code)
+    assert amax.tolist() == [x[:2].abs().max(), 0, x[2:].abs().max()]
+
+
+@refusals(("changes", "message"), [
+    (lambda: {"group_index": int32(1, 2)}, OfValues("must cover all 3 rows")),
+    (lambda: {"group_index": int32(1, 5)}, OfValues("must be from 0 to 3")),
+    (lambda: {"dst_dtype": FP32}, "must be int8 or int4"),
+])  # fmt: skip
+def test_group_quant_refuses(changes, message):
+    good = arguments_of("npu_group_quant", SAMPLES["npu.npu_group_quant"])
+    assert_refuses("npu_group_quant", good | changes(), message)
+
+
+def test_quant_max_needs_a_950():
+    assert_refuses("npu_quant_max", {"x": ones(2), "scale": ones(1)}, NEEDS_950)
 
 
 SAMPLES = {
@@ -169,4 +212,10 @@ SAMPLES = {
         samples.half(3, 8), samples.single(8), None, torch.qint8
     ),
     "npu.npu_anti_quant": lambda: samples.call(samples.int8(3, 8), samples.single(8)),
+    "npu.npu_group_quant": lambda: samples.call(half(3, 8), single(2, 8), int32(1, 3)),
+    "npu.npu_quant_max": on_950(
+        lambda: samples.call(
+            half(3, 8), single(2), round_mode="round", dst_dtype=HIF8, group_list=int32(1, 3).long()
+        )
+    ),
 }

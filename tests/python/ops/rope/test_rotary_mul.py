@@ -4,22 +4,23 @@ import pytest
 import samples
 import torch
 from float64_checks import assert_rounds, check_with_gradients, every_float
-from low_precision import FP16, NEEDS_950, assert_refuses, call, ones, refusals
+from low_precision import FP16, NEEDS_950, call, ones
+from refusals import OfValues, assert_refuses, refusals
 from torch_npu import npu_apply_rotary_pos_emb, npu_rotary_mul
 
 
-def turned(x, mode):
+def rotate_half(x, mode):
     if mode == "interleave":
         return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     if mode == "quarter":
-        return torch.cat([turned(half, "half") for half in x.chunk(2, -1)], -1)
+        return torch.cat([rotate_half(half, "half") for half in x.chunk(2, -1)], -1)
     first, second = x.chunk(2, -1)
     return torch.cat([-second, first], -1)
 
 
 def rotated(x, cos, sin, mode="half"):
     x, cos, sin = x.double(), cos.double(), sin.double()
-    return x * cos + turned(x, mode) * sin
+    return x * cos + rotate_half(x, mode) * sin
 
 
 def tables(shape, dtype=torch.float32):
@@ -56,7 +57,7 @@ def test_tables_are_rounded_to_the_dtype_of_x():
 
 def test_a_rotation_matrix():
     x, (cos, sin) = torch.randn(4, 2, 8).half(), tables((4, 1, 8), FP16)
-    matrix = turned(torch.eye(8), "quarter").half()
+    matrix = rotate_half(torch.eye(8), "quarter").half()
     assert_rounds(call(npu_rotary_mul, x, cos, sin, rotate=matrix), rotated(x, cos, sin, "quarter"))
     y = npu_rotary_mul(x.npu().requires_grad_(), cos.npu(), sin.npu(), rotate=matrix.npu())
     with pytest.raises(RuntimeError, match="no gradient when rotate is given"):
@@ -65,7 +66,7 @@ def test_a_rotation_matrix():
 
 @every_float
 @pytest.mark.parametrize(("layout", "tokens"), [("BSND", (2, 9)), ("BSH", (1, 2)), ("TND", (7,))])
-def test_query_and_key_turn_inside_a_fused_projection(tier, dtype, layout, tokens):
+def test_query_and_key_rotate_inside_a_fused_projection(tier, dtype, layout, tokens):
     qkv, (cos, sin) = torch.randn(*tokens, 7, 64).to(dtype), tables((*tokens, 1, 64), dtype)
     on_device = qkv.npu()
     query, key, value = on_device.split([3, 2, 2], -2)
@@ -98,12 +99,26 @@ def test_a_compiled_function_sees_the_writes():
     assert_rounds(on_device[0], rotated(query, cos, sin))
 
 
-def test_turning_in_place_refuses_shared_memory_and_gradients():
+@pytest.mark.parametrize("other", ["key", "cos"])
+def test_rotating_in_place_refuses_shared_memory(other):
+    arguments = {name: ones(1, 2, 1, 64) for name in ("query", "key", "cos", "sin")}
+    arguments[other] = arguments["query"]
+    assert_refuses("npu_apply_rotary_pos_emb", arguments, OfValues("must not share memory"))
+
+
+def test_the_input_is_saved_only_for_the_gradients_of_tables():
+    for trains_tables, expected in (False, 2), (True, 3):
+        x, cos, sin = rotary()
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
+            npu_rotary_mul(x.requires_grad_(), cos.requires_grad_(trains_tables), sin)
+        assert len(saved) == expected
+
+
+def test_rotating_in_place_has_no_gradient():
     x, table = ones(1, 2, 1, 64), ones(1, 2, 1, 64)
-    with pytest.raises(RuntimeError, match="single memory location"):
-        npu_apply_rotary_pos_emb(x, x, table, table)
     query, _ = npu_apply_rotary_pos_emb(x.requires_grad_() * 2, table.clone(), table, table)
-    with pytest.raises(RuntimeError, match="has no gradient"):
+    with pytest.raises(NotImplementedError, match="npu_apply_rotary_pos_emb has no derivative"):
         query.sum().backward()
 
 
@@ -111,15 +126,15 @@ def both(*shape):
     return {"r1": ones(*shape), "r2": ones(*shape)}
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: {"rotary_mode": "quarter"}, "should be half or interleave, but got quarter"),
     (lambda: {"self": ones(3, 8)}, "self must have 3 to 4 dimensions"),
     (lambda: {"self": ones(2, 3, 4, 7)}, "a multiple of 2 up to 894, but got shape [2, 3, 4, 7]"),
     (lambda: {"self": ones(2, 3, 4, 896)}, "up to 894, but got shape [2, 3, 4, 896]"),
-    (lambda: both(3, 1, 8), "r1, like self, must have 4 dimensions"),
+    (lambda: both(3, 1, 8), "r1 must have 4 dimensions"),
     (lambda: both(1, 2, 1, 8), "broadcast to its shape [2, 3, 4, 8], but got [1, 2, 1, 8]"),
     (lambda: both(1, 3, 1, 1), "must have the last dimension of self"),
-    (lambda: {"r2": ones(2, 3, 1, 8)}, "r2, like r1, must have shape [1, 3, 1, 8]"),
+    (lambda: {"r2": ones(2, 3, 1, 8)}, "r2 must have shape [1, 3, 1, 8]"),
     (lambda: both(2, 3, 1, 8) | {"rotary_mode": "interleave"}, "only along the sequence"),
     (lambda: {"rotate": ones(8, 4)}, "rotate must have shape [8, 8]"),
 ])  # fmt: skip
@@ -128,7 +143,7 @@ def test_bad_input_to_rotary_mul(changes, message):
     assert_refuses("npu_rotary_mul", arguments, message)
 
 
-@refusals([
+@refusals(("changes", "message"), [
     (lambda: {"layout": "BNSD"}, "layout 'BNSD' " + NEEDS_950),
     (lambda: {"rotary_mode": "interleave"}, "rotary_mode 'interleave' " + NEEDS_950),
     (lambda: {"rotary_mode": "third"}, "should be half/quarter/interleave, but got third"),
@@ -165,5 +180,4 @@ SAMPLES = {
         samples.half(2, 3, 2, 8), *rotary(), "interleave"
     ),
     "npu.npu_apply_rotary_pos_emb": query_and_key,
-    "npu._rotate_in_place": query_and_key,
 }

@@ -1,0 +1,45 @@
+// What the norms share: their checks, and the gradient of normalising.
+
+#pragma once
+
+#include "torch/ops/core/call.h"
+
+namespace foothill::npu::norms {
+
+inline Tensor checked_input(const Call& call, Name name, Dtypes dtypes = kFloats,
+                            std::int64_t min_rank = 1, std::int64_t max_rank = kMaxRank) {
+  Tensor x = call.tensor(name, dtypes, min_rank, max_rank);
+  call.check_not_empty(name.text, x);
+  return x;
+}
+
+/// Its shape says which of the last dimensions of `x` are normalised.
+inline Tensor checked_gamma(const Call& call, const Tensor& x, Dtypes dtypes) {
+  Tensor gamma = call.tensor("gamma", dtypes);
+  call.require(gamma.dim() <= x.dim(), "The gamma shape should not be bigger than self shape, ",
+               "but got ", gamma.sym_sizes(), " and ", x.sym_sizes());
+  call.check_rank("gamma", gamma, 1, x.dim());
+  call.check_shape("gamma", gamma, {x.sym_sizes().slice(x.dim() - gamma.dim())});
+  return gamma;
+}
+
+/// The dimensions of `x` that are not normalised, and then `ones` of size 1.
+inline c10::SymDimVector statistic_shape(const Tensor& x, const Tensor& gamma, std::int64_t ones) {
+  c10::SymDimVector shape(x.sym_sizes().slice(0, x.dim() - gamma.dim()));
+  shape.append(ones, 1);
+  return shape;
+}
+
+/// Contiguous too. An undefined tensor stays so.
+inline Tensor as_float32(const Tensor& x) {
+  return x.defined() ? x.to(at::kFloat).contiguous() : x;
+}
+
+/// The gradient of rows, from that of the same rows once normalised.
+inline Tensor normalize_backward(const Tensor& dy, const Tensor& normalized, const Tensor& rstd) {
+  return dy.sub(dy.mean(-1, true))
+      .sub_(normalized.mul(dy.mul(normalized).mean(-1, true)))
+      .mul_(rstd);
+}
+
+}  // namespace foothill::npu::norms
