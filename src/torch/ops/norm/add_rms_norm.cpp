@@ -3,8 +3,6 @@
 #include <array>
 #include <cstring>
 
-#include "kernels/quantize/quantize.h"
-#include "kernels/quantize/scales.h"
 #include "kernels/rowwise/rms_norm.h"
 #include "kernels/table.h"
 #include "torch/ops/core/operator.h"
@@ -15,6 +13,10 @@ namespace foothill::npu::norms::add_rms_norm_ops {
 namespace {
 
 using enum Code;
+
+const float* data_or_null(const std::vector<float>& values) {
+  return values.empty() ? nullptr : values.data();
+}
 
 struct Operands {
   Operands(const Call& call, Dtypes dtypes)
@@ -38,6 +40,13 @@ struct Operands {
             .residual = x2.const_data_ptr(),
             .sum = output_data(sum),
             .rstd = rstd};
+  }
+
+  /// Hands over the norm of the unrounded sum, plus `beta`, a few rows at a time.
+  void in_bands(const Tensor& beta, decltype(NormBands::consume) consume) const {
+    rms_norm_bands(for_kernel(),
+                   {.beta = data_or_null(floats_of(beta)), .consume = std::move(consume)},
+                   kernel_context());
   }
 
   MutableCodes code_rows(const Tensor& y, Code code) const {
@@ -93,10 +102,6 @@ Results cast(const Call& call) {
   return {y32, y, rstd, in.sum};
 }
 
-const float* data_or_null(const std::vector<float>& values) {
-  return values.empty() ? nullptr : values.data();
-}
-
 /// Fills what a chip leaves unwritten with the lowest integer or NaN. mark_unwritten() would cost
 /// a tiny call too much.
 int unwritten_byte(Code code) {
@@ -145,28 +150,9 @@ Results static_quant(const Call& call) {
       }
     }
   };
-  rms_norm_bands(in.for_kernel(), {.beta = data_or_null(floats_of(beta)), .consume = encode},
-                 kernel_context());
+  in.in_bands(beta, encode);
   return {y1, y2, in.sum};
 }
-
-/// One of the two outputs of npu_add_rms_norm_dynamic_quant.
-struct DynamicOutput {
-  std::vector<float> smoothing;
-  MutableCodes codes;
-  float* scales;
-
-  void encode(std::int64_t row, const Matrix& band, const Context& context) const {
-    const auto choose = [this, row](const MeasuredBlocks& blocks) {
-      float& scale = scales[row + blocks.row];
-      scale = blocks.highest[0] / traits(codes.code).largest;
-      blocks.highest[0] = divisor_for(scale);
-    };
-    quantize_blocks({band, Grid::per_column(data_or_null(smoothing))},
-                    {.block = {1, band.columns}, .choose = choose}, codes.band(row, band.rows),
-                    context);
-  }
-};
 
 std::array<bool, 2> output_mask(const Call& call, const std::array<Tensor, 2>& smooth) {
   std::array mask{true, smooth[0].defined() && smooth[1].defined()};
@@ -210,22 +196,25 @@ Results dynamic_quant(const Call& call) {
   const c10::ScalarType carrier = code == kInt4 ? at::kInt : element_type(code).carrier;
   const c10::SymIntArrayRef rows = x1.sym_sizes().slice(0, x1.dim() - 1);
   std::array<Tensor, 2> y, scale;
-  std::vector<DynamicOutput> outputs;
   for (std::size_t i = 0; i < mask.size(); ++i) {
     y[i] = mask[i] ? new_codes(call, x1, code) : placeholder(carrier);
     scale[i] = mask[i] ? call.empty(rows, at::kFloat) : placeholder(at::kFloat);
-    if (!mask[i] || !call.has_values()) continue;
-    outputs.push_back(
-        {floats_of(smooth[i]), in.code_rows(y[i], code), output_data<float>(scale[i])});
   }
-  if (call.has_values()) {
-    const Context serial{kernel_context().isa};
-    const auto encode = [&](std::int64_t row, const Matrix& band) {
-      for (const DynamicOutput& output : outputs) output.encode(row, band, serial);
-    };
-    rms_norm_bands(in.for_kernel(), {.beta = data_or_null(floats_of(beta)), .consume = encode},
-                   kernel_context());
-  }
+  if (!call.has_values()) return {y[0], y[1], in.sum, scale[0], scale[1]};
+
+  const std::array smoothing{floats_of(smooth[0]), floats_of(smooth[1])};
+  const std::array out{in.code_rows(y[0], code), in.code_rows(y[1], code)};
+  const std::array scales{output_data<float>(scale[0]), output_data<float>(scale[1])};
+  const Context serial{kernel_context().isa};
+  const auto encode = [&](std::int64_t row, const Matrix& band) {
+    for (std::size_t i = 0; i < mask.size(); ++i) {
+      if (!mask[i]) continue;
+      quantize_rows({band, Grid::per_column(data_or_null(smoothing[i]))},
+                    out[i].band(row, band.rows), scales[i] + row, traits(code).largest,
+                    Rounding::kNearestEven, serial);
+    }
+  };
+  in.in_bands(beta, encode);
   return {y[0], y[1], in.sum, scale[0], scale[1]};
 }
 

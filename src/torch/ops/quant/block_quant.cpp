@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/quantize/quantize.h"
 #include "kernels/quantize/scales.h"
 #include "support/parallel.h"
 #include "torch/ops/core/operator.h"

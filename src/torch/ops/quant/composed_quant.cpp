@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/quantize/quantize.h"
 #include "kernels/quantize/scales.h"
 #include "support/quant_param.h"
 #include "torch/device/memory/format.h"
@@ -40,17 +39,23 @@ Tensor encoded(const Call& call, const Tensor& values, Code code, Rounding round
   return out;
 }
 
+void quantize_rows(const Source& rows, const MutableCodes& out, float* scales, float largest,
+                   Rounding rounding, const Context& context) {
+  const auto choose = [scales, largest](const MeasuredBlocks& blocks) {
+    scales[blocks.row] = blocks.highest[0] / largest;
+    blocks.highest[0] = divisor_for(scales[blocks.row]);
+  };
+  quantize_blocks(rows, {.block = {1, out.columns}, .choose = choose, .rounding = rounding}, out,
+                  context);
+}
+
 void encode_by_row_into(const Tensor& out, const Tensor& scales, const Tensor& values, Code code,
                         float largest, Rounding rounding) {
   if (values.numel() == 0) return;
   const Tensor dense = values.contiguous();
   const Matrix rows = rows_of(dense, dense.size(-1));
-  const auto choose = [largest, chosen = output_data<float>(scales)](const MeasuredBlocks& blocks) {
-    chosen[blocks.row] = blocks.highest[0] / largest;
-    blocks.highest[0] = divisor_for(chosen[blocks.row]);
-  };
-  quantize_blocks({rows}, {.block = {1, rows.columns}, .choose = choose, .rounding = rounding},
-                  {output_data(out), code, rows.rows, rows.columns}, kernel_context());
+  quantize_rows({rows}, {output_data(out), code, rows.rows, rows.columns},
+                output_data<float>(scales), largest, rounding, kernel_context());
 }
 
 std::pair<Tensor, Tensor> encoded_by_row(const Call& call, const Tensor& values, Code code,

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "kernels/quantize/quantize.h"
 #include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu {
@@ -23,7 +24,10 @@ Tensor encoded(const Call& call, const Tensor& values, Code code,
                Rounding rounding = Rounding::kNearestEven);
 
 /// Gives each row the float32 scale that brings its largest magnitude to `largest`, and rounds it
-/// to codes. `out` and `scales` are contiguous. It needs values.
+/// to codes.
+void quantize_rows(const Source& rows, const MutableCodes& out, float* scales, float largest,
+                   Rounding rounding, const Context& context);
+/// The same, for tensors with values. `out` and `scales` are contiguous.
 void encode_by_row_into(const Tensor& out, const Tensor& scales, const Tensor& values,
                         Code code = Code::kInt8, float largest = traits(Code::kInt8).largest,
                         Rounding rounding = Rounding::kNearestEven);

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/real.h>
 
-#include "kernels/quantize/quantize.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/composed_quant.h"
 
@@ -52,14 +51,8 @@ Tensor from_codes(const Call& call, const Tensor& self, Code code, c10::ScalarTy
 }
 
 Tensor to_codes(const Call& call, const Tensor& self, Code code) {
-  c10::SymDimVector shape(self.sym_sizes());
-  if (traits(code).bits == 4) {
-    call.require(self.dim() > 0 && shape.back() % 2 == 0,
-                 "The last dim input shape must be divisible by 2 for ", element_type(code).name,
-                 ", but got shape ", self.sym_sizes());
-    shape.back() /= 2;
-  }
-  Tensor out = call.empty(shape, at::kByte);
+  // A cast packs int4 like the four-bit floats, two in a uint8.
+  Tensor out = new_codes(call, self, code == Code::kInt4 ? Code::kE2M1 : code);
   if (!call.has_values()) return out;
   const Tensor values = self.to(working_type(self.scalar_type())).flatten();
   encode_into(out, values, code, Rounding::kOverflowing);

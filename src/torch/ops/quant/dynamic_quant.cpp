@@ -1,6 +1,5 @@
 // Quantising with a float32 scale that is measured for each token, channel or tensor.
 
-#include "kernels/quantize/quantize.h"
 #include "kernels/quantize/scales.h"
 #include "kernels/table.h"
 #include "kernels/views.h"

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "kernels/quantize/quantize.h"
 #include "kernels/quantize/scales.h"
 #include "support/integers.h"
 #include "support/parallel.h"

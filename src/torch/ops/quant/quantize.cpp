@@ -1,7 +1,5 @@
 // Quantising and dequantising with scales that the caller gives.
 
-#include "kernels/quantize/quantize.h"
-
 #include <c10/util/accumulate.h>
 
 #include "support/parallel.h"

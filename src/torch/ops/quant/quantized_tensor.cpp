@@ -2,13 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <string>
 
 #include "kernels/table.h"
 #include "torch/ops/core/tier.h"
 
 namespace foothill::npu {
-namespace quantized_tensor {
 namespace {
 
 struct AclType {
@@ -43,14 +41,14 @@ constexpr std::array kAclTypes{
 };
 
 template <class Predicate>
-std::optional<ElementType> find_type(Predicate predicate) {
+std::optional<ElementType> find_acl_type(Predicate predicate) {
   const auto found = std::ranges::find_if(kAclTypes, predicate);
   return found == kAclTypes.end() ? std::nullopt : std::optional(found->type);
 }
 
 template <class T>
-[[noreturn]] void refuse(const Call& call, const char* argument, std::int64_t dtype,
-                         std::initializer_list<T> allowed) {
+[[noreturn]] void refuse_dtype(const Call& call, const char* argument, std::int64_t dtype,
+                               std::initializer_list<T> allowed) {
   std::string names;
   for (const T& item : allowed) {
     if (&item != allowed.begin()) names += &item + 1 == allowed.end() ? " or " : ", ";
@@ -62,18 +60,15 @@ template <class T>
 }
 
 }  // namespace
-}  // namespace quantized_tensor
 
 ElementType element_type(Code code) {
-  return *quantized_tensor::find_type(
-      [&](const quantized_tensor::AclType& row) { return row.type.code == code; });
+  return *find_acl_type([&](const AclType& row) { return row.type.code == code; });
 }
 
 ElementType element_type(c10::ScalarType dtype) {
   if (dtype == at::kQUInt4x2) return element_type(Code::kInt4);
   if (dtype == at::kFloat4_e2m1fn_x2) return element_type(Code::kE2M1);
-  return quantized_tensor::find_type(
-             [&](const quantized_tensor::AclType& row) { return row.type.carrier == dtype; })
+  return find_acl_type([&](const AclType& row) { return row.type.carrier == dtype; })
       .value_or(ElementType{dtype_name(dtype), dtype, {}});
 }
 
@@ -81,15 +76,14 @@ std::optional<ElementType> element_type(std::int64_t dtype) {
   if (dtype >= 0 && dtype < static_cast<std::int64_t>(c10::ScalarType::Undefined)) {
     return element_type(static_cast<c10::ScalarType>(dtype));
   }
-  return quantized_tensor::find_type(
-      [&](const quantized_tensor::AclType& row) { return row.number == dtype; });
+  return find_acl_type([&](const AclType& row) { return row.number == dtype; });
 }
 
 Code checked_code(const Call& call, const char* argument, std::int64_t dtype,
                   std::initializer_list<Code> allowed) {
   const auto type = element_type(dtype);
   if (!type || !type->code || std::ranges::count(allowed, *type->code) == 0) {
-    quantized_tensor::refuse(call, argument, dtype, allowed);
+    refuse_dtype(call, argument, dtype, allowed);
   }
   if (!is_integer(*type->code)) call.require_chip(Chips::kOnly950, type->name);
   return *type->code;
@@ -99,7 +93,7 @@ c10::ScalarType checked_dtype(const Call& call, const char* argument, std::int64
                               std::initializer_list<c10::ScalarType> allowed) {
   const auto type = element_type(dtype);
   if (!type || std::ranges::count(allowed, type->carrier) == 0) {
-    quantized_tensor::refuse(call, argument, dtype, allowed);
+    refuse_dtype(call, argument, dtype, allowed);
   }
   return type->carrier;
 }
@@ -119,7 +113,7 @@ Tensor new_codes(const Call& call, const Tensor& x, Code code) {
   const std::int64_t packed = int4 ? 8 : 2;
   call.require(x.dim() > 0 && x.sym_size(-1) % packed == 0,
                int4 ? "Input shape last dim must be divded by 8 when int4 quantization"
-                    : "The last dim input shape must be divisible by 2 for a four-bit float",
+                    : "The last dim input shape must be divisible by 2 for a four-bit type",
                ", but got shape ", x.sym_sizes());
   c10::SymDimVector shape(x.sym_sizes());
   shape.back() /= packed;
