@@ -14,15 +14,16 @@
 namespace foothill::npu {
 namespace {
 
-/// "a", "a or b", "a, b or c".
+/// "a", "a or b", "a, b or c", without repeats.
 template <class T, class Spell>
 std::string alternatives(std::initializer_list<T> items, Spell spell) {
-  std::ostringstream text;
+  std::vector<std::string> words;
   for (const T& item : items) {
-    if (&item != items.begin()) text << (&item + 1 == items.end() ? " or " : ", ");
-    text << spell(item);
+    std::string word = c10::str(spell(item));
+    if (std::ranges::count(words, word) == 0) words.push_back(std::move(word));
   }
-  return text.str();
+  if (words.size() < 2) return c10::Join("", words);
+  return c10::Join(", ", c10::ArrayRef(words).slice(0, words.size() - 1)) + " or " + words.back();
 }
 
 bool is_traced(const Tensor& tensor) {
