@@ -18,8 +18,7 @@ ActivationKind form_of(const Call& call) {
   return form == "none" ? ActivationKind::kGeluErf : ActivationKind::kGeluTanh;
 }
 
-Tensor activated(const Call& call, const Tensor& x) {
-  const ActivationKind form = form_of(call);
+Tensor activated(const Call& call, ActivationKind form, const Tensor& x) {
   Tensor y = call.empty_like(x);
   if (!call.has_values() || x.numel() == 0) return y;
   activate(form, rows_of(x.contiguous(), x.numel()), output_data(y), kernel_context());
@@ -27,7 +26,8 @@ Tensor activated(const Call& call, const Tensor& x) {
 }
 
 Results forward(const Call& call) {
-  return {activated(call, call.tensor("self", kFloats, 0, kMaxRank))};
+  const ActivationKind form = form_of(call);
+  return {activated(call, form, call.tensor("self", kFloats, 0, kMaxRank))};
 }
 
 Results backward(const Call& call) {
@@ -56,7 +56,7 @@ Results gelu_quant(const Call& call) {
   const Tensor offset = call.shaped("input_offset", kFloats, {{x.sym_size(-1)}, {1}});
   if (!dynamic) call.needed("input_scale");
 
-  const Tensor y = activated(call, x.to(at::kFloat));
+  const Tensor y = activated(call, form_of(call), x.to(at::kFloat));
   if (scale.defined()) y.mul_(scale);
   if (!dynamic) return {encoded(call, offset.defined() ? y.add_(offset) : y, code), Tensor()};
   report_ignored(call, "input_offset", "in the dynamic mode");

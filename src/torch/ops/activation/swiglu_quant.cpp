@@ -18,7 +18,7 @@ Halves deinterleave(const Tensor& x, std::int64_t dim, c10::SymIntArrayRef halve
   return {pairs.select(-1, 0).reshape_symint(halved), pairs.select(-1, 1).reshape_symint(halved)};
 }
 
-Tensor clipped(const Halves& x, double limit, double alpha, double bias) {
+Tensor clipped(const Halves& x, float limit, float alpha, float bias) {
   const Tensor gate = x.gate.clamp_max(limit).contiguous();
   return gate.mul_(gate.mul(alpha).sigmoid_()).mul_(x.linear.clamp(-limit, limit).add_(bias));
 }

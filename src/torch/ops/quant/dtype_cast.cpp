@@ -13,9 +13,14 @@ bool is_opaque(const ElementType& type) {
   return type.carrier == at::kByte && type.code != Code::kUInt8;
 }
 
+bool can_be_cast(c10::ScalarType dtype) {
+  const bool is_sub_byte = dtype >= c10::ScalarType::UInt1 && dtype <= c10::ScalarType::Int7;
+  return !is_sub_byte && !c10::isQIntType(dtype) && !c10::isBitsType(dtype);
+}
+
 ElementType checked_type(const Call& call, const char* name, std::int64_t dtype) {
   const auto type = element_type(dtype);
-  if (!type || c10::isQIntType(type->carrier) || c10::isBitsType(type->carrier)) {
+  if (!type || !can_be_cast(type->carrier)) {
     call.fail(name, " must be a type of the chip, but got ",
               type ? c10::str(type->name) : c10::str(dtype));
   }

@@ -80,6 +80,7 @@ def test_small_casts_need_a_950(dtype):
 @refusals(("changes", "message"), [
     (lambda: {"dtype": E2M1}, "The last dim input shape must be divisible by 2"),
     (lambda: {"dtype": 999}, "dtype must be a type of the chip, but got 999"),
+    (lambda: {"dtype": torch.uint3}, "dtype must be a type of the chip, but got uint3"),
     (lambda: {"dtype": torch_npu.int4}, "only int32 can be cast to int4, but got float32"),
     (lambda: {"input_dtype": HIF8}, "self is float32, which cannot hold input_dtype hifloat8"),
     (lambda: {"self": ones(2, dtype=UINT8), "input_dtype": torch_npu.int4}, "not implemented"),
