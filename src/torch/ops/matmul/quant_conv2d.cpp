@@ -68,8 +68,9 @@ const Operators kOperators{
      .run = quant_conv2d,
      .lacks = "offset_x, input_dtype, weight_dtype",
      .limits = "float8 operands",
-     .notes = "That bias is added before scale applies is inferred from npu_quant_matmul. The "
-              "limit of 255 on strides, pads and dilations is our choice."},
+     .notes =
+         "It computes (conv2d(input, weight) + bias) * scale. The place of bias is inferred from "
+         "npu_quant_matmul. The limit of 255 on strides, pads and dilations is our choice."},
 };
 
 }  // namespace

@@ -352,8 +352,8 @@ struct QuantMatmul {
       GroupScaling scaling{.depth = kFloatBlock,
                            .left_scale = left_scales.at(left.own_position(batch, i)),
                            .right_scale = right_scales.at(right.own_position(batch, i))};
-      if (bias.defined())
-        scaling.bias = Grid::per_column(&biases[bias.dim() == 3 ? i * target.columns : 0]);
+      const std::int64_t first = bias.defined() && bias.dim() == 3 ? i * target.columns : 0;
+      if (bias.defined()) scaling.bias = Grid::per_column(&biases[first]);
       groupwise_matmul(left.at(batch, i), right.at(batch, i), scaling, target, where);
     });
   }
@@ -367,8 +367,8 @@ Results quant_matmul(const Call& call) {
   const bool mx = is_mx_scale(call, "scale", "scale_dtype", in.scale);
   call.require(mx == is_mx_scale(call, "pertoken_scale", "pertoken_scale_dtype", in.pertoken),
                "scale and pertoken_scale must both be float8_e8m0fnu, or neither");
-  if (mx || in.x2.code != kE2M1)
-    require_none(call, {"y_scale"}, "but for float8 by float4 without MX scales");
+  const bool takes_y_scale = !mx && in.x2.code == kE2M1;
+  if (!takes_y_scale) require_none(call, {"y_scale"}, "but for float8 by float4 without MX scales");
   if (!is_integer(in.x1.code)) require_none(call, {"offset"}, "for small floats");
 
   const bool row_of_words = in.scale.dim() == 2 && in.scale.scalar_type() == at::kLong;

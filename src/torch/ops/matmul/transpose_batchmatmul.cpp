@@ -162,7 +162,8 @@ const Operators kOperators{
      .run = transpose_quant_batchmatmul,
      .chips = Chips::kOnly950,
      .tuned = true,
-     .notes = "Float32 scales keep their full precision."},
+     .notes = "It multiplies (m, b, k) by (b, k, n) into (m, b, n). Float32 scales keep their full "
+              "precision."},
 };
 
 }  // namespace
