@@ -1,10 +1,6 @@
 #include "torch/ops/moe/expert_rows.h"
 
-#include <algorithm>
 #include <numeric>
-
-#include "torch/device/memory/output_data.h"
-#include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu {
 
@@ -35,14 +31,6 @@ RowTerms transposing_terms(const Integers& sizes, std::int64_t rows) {
     }
   }
   return terms;
-}
-
-at::Tensor mixed(const at::Tensor& in, const RowTerms& terms, const c10::SymInt& rows) {
-  c10::SymDimVector shape(in.sym_sizes());
-  shape.front() = rows;
-  at::Tensor out = new_output(shape, in.scalar_type(), in);
-  if (!in.is_meta()) mix_rows_into(in.dim() == 2 ? in : in.unsqueeze(-1).flatten(1), terms, out);
-  return out;
 }
 
 }  // namespace foothill::npu

@@ -1,18 +1,13 @@
-// What the operators for mixtures of experts share: ordering and moving tokens.
+// The order of tokens among experts and ranks.
 
 #pragma once
-
-#include <ATen/core/Tensor.h>
-
-#include <cstdint>
-#include <vector>
 
 #include "torch/ops/matmul/mix_rows.h"
 
 namespace foothill::npu {
 
 /// How many experts each token chooses.
-inline c10::SymInt top_k_of(const at::Tensor& choices) {
+inline c10::SymInt top_k_of(const Tensor& choices) {
   return choices.defined() && choices.dim() == 2 ? choices.sym_size(1) : 1;
 }
 
@@ -25,8 +20,5 @@ Integers transposed_table(const Integers& sizes, std::int64_t rows);
 /// Tokens lie in runs, whose lengths the table `sizes` of `rows` rows gives. These terms put them
 /// in the order of the transposed table: by expert instead of by rank, or back.
 RowTerms transposing_terms(const Integers& sizes, std::int64_t rows);
-
-/// TEMPORARY: use mix_rows().
-at::Tensor mixed(const at::Tensor& in, const RowTerms& terms, const c10::SymInt& rows);
 
 }  // namespace foothill::npu

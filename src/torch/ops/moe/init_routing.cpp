@@ -1,82 +1,73 @@
-// Lays out tokens by expert for inference: dropped, padded, counted and quantised on the way.
+// Sorts tokens by expert for inference: dropped, padded, counted and quantised on the way.
 
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <torch/library.h>
-
-#include <algorithm>
-#include <limits>
 #include <numeric>
-#include <tuple>
-#include <vector>
 
-#include "torch/device/memory/output_data.h"
-#include "torch/ops/core/argument_hazards.h"
-#include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/integers.h"
-#include "torch/ops/core/kernel_call.h"
+#include "torch/ops/core/operator.h"
 #include "torch/ops/moe/expert_rows.h"
 #include "torch/ops/quant/composed_quant.h"
-#include "torch/ops/quant/quantized_tensor.h"
 
-// The dispatcher passes a SymInt by value.
-// NOLINTBEGIN(performance-unnecessary-value-param)
-namespace foothill::npu::moe_routing {
+namespace foothill::npu::init_routing_ops {
 namespace {
-
-using OptionalTensor = std::optional<Tensor>;
-
-constexpr const char* kInitRouting = "npu_moe_init_routing_v2";
 
 enum class Counting : std::uint8_t { kEnds, kSizes, kIndexedSizes };
 enum class QuantMode : std::int8_t { kNone = -1, kStatic, kDynamic };
 
+Tensor checked_experts(const Call& call, const Tensor& x) {
+  const c10::SymInt top_k = top_k_of(call.tensor("expert_idx"));
+  return call.shaped("expert_idx", {at::kInt}, {{x.sym_size(0), top_k}});
+}
+
 /// Which experts live here, and how many rows they take.
 struct Routing {
+  Routing(const Call& call, const c10::SymInt& tokens)
+      : counting(static_cast<Counting>(call.integer("expert_tokens_num_type", 0, 2))),
+        experts(call.integer("expert_num", 1, counting == Counting::kIndexedSizes ? 5120 : 10240)) {
+    Integers range = call.integers("active_expert_range");
+    if (range.empty()) range = {0, experts};
+    call.require(range.size() == 2 && range[0] >= 0 && range[0] < range[1] && range[1] <= experts,
+                 "active_expert_range must be a start and a later end, from 0 to expert_num = ",
+                 experts, ", but got ", c10::IntArrayRef(range));
+    first = range[0];
+    active = range[1] - first;
+    const std::int64_t wanted = call.integer("expert_capacity");
+    if (call.integer("drop_pad_mode", 0, 1) == 0) return;
+    call.require(active == experts, "with drop_pad_mode 1, active_expert_range must hold all ",
+                 experts, " experts, but got ", c10::IntArrayRef(range));
+    call.require(wanted > 0 && tokens >= wanted, "expert_capacity must be from 1 to the ", tokens,
+                 " tokens, but got ", wanted);
+    capacity = wanted;
+  }
+
+  Counting counting;
   std::int64_t experts;
   std::int64_t first;
-  std::int64_t end;
+  std::int64_t active;
   std::optional<std::int64_t> capacity;  ///< Each expert's rows, if they are dropped and padded.
 };
 
-Routing checked_routing(std::int64_t experts, c10::IntArrayRef range, std::int64_t drop_pad_mode,
-                        std::int64_t capacity, Counting counting, const c10::SymInt& tokens) {
-  const std::int64_t most = counting == Counting::kIndexedSizes ? 5120 : 10240;
-  TORCH_CHECK(experts >= 1 && experts <= most, kInitRouting, ": expert_num must be from 1 to ",
-              most, ", but got ", experts);
-  TORCH_CHECK(
-      range.empty() ||
-          (range.size() == 2 && range[0] >= 0 && range[0] < range[1] && range[1] <= experts),
-      kInitRouting,
-      ": active_expert_range must be a start and a later end, from 0 to expert_num = ", experts,
-      ", but got ", range);
-  Routing routing{experts, range.empty() ? 0 : range[0], range.empty() ? experts : range[1], {}};
-  if (drop_pad_mode == 0) return routing;
-  TORCH_CHECK(routing.end - routing.first == experts, kInitRouting, ": with drop_pad_mode 1, ",
-              "active_expert_range must hold all ", experts, " experts, but got ", range);
-  TORCH_CHECK(capacity > 0 && tokens >= capacity, kInitRouting, ": expert_capacity must be from 1 ",
-              "to the number of tokens, ", tokens, ", but got ", capacity);
-  routing.capacity = capacity;
-  return routing;
+Tensor checked_x(const Call& call, QuantMode mode) {
+  const Tensor x = call.tensor("x", {}, 2);
+  if (call.given("x_dtype")) {
+    const auto named = element_type(call.integer("x_dtype"));
+    if (named && named->code == Code::kHiFloat8 && mode == QuantMode::kNone) {
+      return call.tensor("x", {at::kByte});
+    }
+    call.implemented(named && named->name == element_type(x.scalar_type()).name,
+                     "an x_dtype other than that of x, or hifloat8,");
+  }
+  return call.tensor("x", {at::kHalf, at::kBFloat16, at::kFloat, at::kChar});
 }
 
-void check_routing_scales(const Call& check, const Tensor& x, const Tensor& scale,
-                          const Tensor& offset, QuantMode mode, const Routing& routing) {
-  check.check_tensor("scale", scale, {at::kFloat});
-  check.check_tensor("offset", offset, {at::kFloat});
+Tensor checked_scale(const Call& call, const Tensor& x, QuantMode mode, const Routing& routing) {
   if (mode == QuantMode::kStatic) {
-    TORCH_CHECK(scale.defined() && offset.defined(), kInitRouting,
-                ": quant_mode 0 needs scale and offset, but got None");
-    check.check_shape("scale", scale, {{1}});
-    check.check_shape("offset", offset, {{1}});
-    return;
+    call.require(call.given("scale") && call.given("offset"),
+                 "quant_mode 0 needs scale and offset, but got None");
+    return call.shaped("scale", {at::kFloat}, {{1}});
   }
-  TORCH_CHECK(!offset.defined(), kInitRouting, ": offset must be None unless quant_mode is 0");
-  if (mode == QuantMode::kNone) {
-    check.check_shape("scale", scale, {{x.sym_size(0)}});
-  } else if (x.sym_size(0) != 0) {
-    check.check_shape("scale", scale,
-                      {{1, x.sym_size(1)}, {routing.end - routing.first, x.sym_size(1)}});
-  }
+  call.require(!call.given("offset"), "offset must be None unless quant_mode is 0");
+  if (mode == QuantMode::kNone) return call.shaped("scale", {at::kFloat}, {{x.sym_size(0)}});
+  if (x.sym_size(0) == 0) return call.tensor("scale", {at::kFloat});
+  return call.shaped("scale", {at::kFloat}, {{1, x.sym_size(1)}, {routing.active, x.sym_size(1)}});
 }
 
 /// Where each choice of an expert goes.
@@ -86,15 +77,15 @@ struct Placement {
   Integers sizes;    ///< Of each active expert's group, before anything is dropped.
 };
 
-Placement place(const Tensor& expert_idx, const Routing& routing, std::int64_t rows, bool scatter,
+Placement place(const Call& call, const Routing& routing, std::int64_t rows, bool scatter,
                 const Tensor& row_idx) {
-  Integers keys = integers_of(expert_idx);
   // Gating gives a finished token expert_num, and expert maps give -1: both mean no expert.
-  check_range(kInitRouting, "expert_idx", keys, -1, routing.experts);
+  Integers keys = call.integers("expert_idx", -1, routing.experts);
+  const std::int64_t top_k = call.tensor("expert_idx").size(1);
   for (std::int64_t& key : keys) key = key < routing.first ? routing.experts + 1 : key;
   const Integers order = sorted_order(keys);
   auto* indices = output_data<std::int32_t>(row_idx);
-  Placement placement{{}, {}, Integers(routing.end - routing.first)};
+  Placement placement{{}, {}, Integers(routing.active)};
   for (std::int64_t i = 0; i < std::ssize(order); ++i) {
     const std::int64_t expert = keys[order[i]] - routing.first;
     std::int64_t row = -1;
@@ -105,15 +96,15 @@ Placement place(const Tensor& expert_idx, const Routing& routing, std::int64_t r
     }
     indices[scatter ? i : order[i]] = static_cast<std::int32_t>(scatter ? order[i] : row);
     if (row < 0 || row >= rows) continue;
-    placement.tokens.push_back({row, order[i] / expert_idx.size(1)});
+    placement.tokens.push_back({row, order[i] / top_k});
     placement.experts.push_back({row, expert});
   }
   return placement;
 }
 
 /// `out` starts as zeros.
-void write_counts(const Integers& sizes, const Routing& routing, Counting counting,
-                  std::int64_t* out) {
+void write_counts(const Integers& sizes, const Routing& routing, std::int64_t* out) {
+  const Counting counting = routing.counting;
   if (counting == Counting::kSizes || (routing.capacity && counting == Counting::kEnds)) {
     std::ranges::copy(sizes, out);
   } else if (counting == Counting::kEnds) {
@@ -127,8 +118,9 @@ void write_counts(const Integers& sizes, const Routing& routing, Counting counti
   }
 }
 
-void write_expanded(const Tensor& x, const Tensor& scale, const Tensor& offset, QuantMode mode,
-                    const Placement& placement, const Tensor& expanded, const Tensor& row_scales) {
+void write_expanded(const Call& call, const Tensor& x, const Tensor& scale, const Tensor& offset,
+                    QuantMode mode, const Placement& placement, const Tensor& expanded,
+                    const Tensor& row_scales) {
   if (mode == QuantMode::kNone) {
     mix_rows_into(x, placement.tokens, expanded);
     if (scale.defined()) mix_rows_into(scale.unsqueeze(1), placement.tokens, row_scales);
@@ -137,112 +129,163 @@ void write_expanded(const Tensor& x, const Tensor& scale, const Tensor& offset, 
   } else {
     const bool widens = scale.defined() || !x.is_floating_point();
     const Tensor values =
-        mixed(widens ? x.to(at::kFloat) : x, placement.tokens, row_scales.size(0));
+        mix_rows(call, widens ? x.to(at::kFloat) : x, placement.tokens, row_scales.size(0));
     if (scale.defined()) {
-      values.mul_(scale.size(0) == 1 ? scale : mixed(scale, placement.experts, values.size(0)));
+      values.mul_(scale.size(0) == 1 ? scale
+                                     : mix_rows(call, scale, placement.experts, values.size(0)));
     }
     encode_by_row_into(expanded, row_scales, values);
   }
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> init_routing_v2(
-    const Tensor& x, const Tensor& expert_idx, const OptionalTensor& maybe_scale,
-    const OptionalTensor& maybe_offset, c10::SymInt active_num, std::int64_t expert_capacity,
-    std::int64_t expert_num, std::int64_t drop_pad_mode, std::int64_t expert_tokens_num_type,
-    bool expert_tokens_num_flag, std::int64_t quant_mode, c10::IntArrayRef active_expert_range,
-    std::int64_t row_idx_type, std::optional<std::int64_t> x_dtype) {
-  const Call check(kInitRouting, "x", x);
-  const auto check_choice = [](const char* argument, std::int64_t value, std::int64_t most) {
-    TORCH_CHECK(value >= 0 && value <= most, kInitRouting, ": ", argument, " must be from 0 to ",
-                most, ", but got ", value);
-  };
-  check_choice("drop_pad_mode", drop_pad_mode, 1);
-  check_choice("expert_tokens_num_type", expert_tokens_num_type, 2);
-  check_choice("row_idx_type", row_idx_type, 1);
-  TORCH_CHECK(row_idx_type == 0 || drop_pad_mode == 0, kInitRouting,
-              ": row_idx_type must be 0 with drop_pad_mode 1, but got 1");
-  TORCH_CHECK(active_num >= -1, kInitRouting, ": active_num must be at least -1, but got ",
-              active_num);
-  TORCH_CHECK_NOT_IMPLEMENTED(quant_mode >= -1 && quant_mode <= 1, kInitRouting, ": quant_mode ",
-                              quant_mode, " is not implemented, only -1, 0 and 1");
+Results init_routing_v2(const Call& call) {
+  const std::int64_t quant_mode = call.integer("quant_mode");
+  call.implemented(quant_mode >= -1 && quant_mode <= 1, "quant_mode ", quant_mode);
   const auto mode = static_cast<QuantMode>(quant_mode);
-  const auto named = x_dtype ? element_type(*x_dtype) : std::nullopt;
-  const bool hifloat8 = named && named->code == Code::kHiFloat8 && mode == QuantMode::kNone;
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !x_dtype || hifloat8 || (named && named->name == element_type(x.scalar_type()).name),
-      kInitRouting, ": an x_dtype other than that of x, or hifloat8, is not implemented");
-  if (hifloat8) {
-    check.check_tensor("a hifloat8 x", x, {at::kByte});
-  } else {
-    check.check_tensor("x", x, {at::kHalf, at::kBFloat16, at::kFloat, at::kChar});
-  }
-  check.check_rank("x", x, 2, 2);
-  check.check_needed("expert_idx", expert_idx);
-  check.check_tensor("expert_idx", expert_idx, {at::kInt});
-  check.check_shape("expert_idx", expert_idx, {{x.sym_size(0), top_k_of(expert_idx)}});
-  const auto counting = static_cast<Counting>(expert_tokens_num_type);
-  const Routing routing = checked_routing(expert_num, active_expert_range, drop_pad_mode,
-                                          expert_capacity, counting, x.sym_size(0));
-  const Tensor& scale = or_undefined(maybe_scale);
-  const Tensor& offset = or_undefined(maybe_offset);
-  check_routing_scales(check, x, scale, offset, mode, routing);
+  const Tensor x = checked_x(call, mode);
+  const c10::SymInt choices = checked_experts(call, x).sym_numel();
+  const Routing routing(call, x.sym_size(0));
+  const bool scatter = call.integer("row_idx_type", 0, 1) == 1;
+  call.require(!scatter || !routing.capacity,
+               "row_idx_type must be 0 with drop_pad_mode 1, but got 1");
+  const c10::SymInt active_num = call.size("active_num");
+  call.require(active_num >= -1, "active_num must be at least -1, but got ", active_num);
+  const Tensor scale = checked_scale(call, x, mode, routing);
+  const Tensor offset = call.shaped("offset", {at::kFloat}, {{1}});
 
-  const c10::SymInt choices = expert_idx.sym_numel();
-  const c10::SymInt rows = routing.capacity ? expert_num * expert_capacity
+  const c10::SymInt rows = routing.capacity ? routing.experts * *routing.capacity
                            : active_num > 0 ? active_num.min(choices)
                                             : choices;
   const c10::ScalarType dtype = mode == QuantMode::kNone ? x.scalar_type() : at::kChar;
-  Tensor expanded = routing.capacity
-                        ? new_output({expert_num, expert_capacity, x.sym_size(1)}, dtype, x)
-                        : new_output({rows, x.sym_size(1)}, dtype, x);
-  Tensor row_idx = new_output({choices}, at::kInt, x);
-  Tensor counts = counting == Counting::kIndexedSizes
-                      ? new_output({expert_num, 2}, at::kLong, x)
-                      : new_output({routing.end - routing.first}, at::kLong, x);
-  Tensor row_scales = new_output({rows}, at::kFloat, x);
-  if (x.is_meta()) return {expanded, row_idx, counts, row_scales};
+  const Tensor expanded =
+      routing.capacity ? call.empty({routing.experts, *routing.capacity, x.sym_size(1)}, dtype)
+                       : call.empty({rows, x.sym_size(1)}, dtype);
+  const Tensor row_idx = call.empty({choices}, at::kInt);
+  const Tensor counts = routing.counting == Counting::kIndexedSizes
+                            ? call.empty({routing.experts, 2}, at::kLong)
+                            : call.empty({routing.active}, at::kLong);
+  const Tensor row_scales = call.empty({rows}, at::kFloat);
+  if (!call.has_values()) return {expanded, row_idx, counts, row_scales};
 
   if (mode != QuantMode::kNone && !x.is_floating_point()) {
-    report_argument(kInitRouting, "the chip's result of quantising an int8 x has no meaning",
+    report_argument(call.op(), "the chip's result of quantising an int8 x has no meaning",
                     "Pass quant_mode=-1, or a float x.");
   }
-  const at::AutoDispatchBelowADInplaceOrView below;
-  const Placement placement =
-      place(expert_idx, routing, rows.expect_int(), row_idx_type == 1, row_idx);
+  const Placement placement = place(call, routing, rows.expect_int(), scatter, row_idx);
+  float* scales = output_data<float>(row_scales);
+  std::fill_n(scales, row_scales.numel(), 0.0F);
   std::fill_n(output_data<std::int64_t>(counts), counts.numel(), 0);
-  std::fill_n(output_data<float>(row_scales), row_scales.numel(), 0.0F);
-  write_counts(placement.sizes, routing, counting, output_data<std::int64_t>(counts));
-  if (expanded.numel() > 0) write_expanded(x, scale, offset, mode, placement, expanded, row_scales);
+  write_counts(placement.sizes, routing, output_data<std::int64_t>(counts));
+  if (expanded.numel() > 0)
+    write_expanded(call, x, scale, offset, mode, placement, expanded, row_scales);
 
   // Padding is zeros, but the rows of experts that live elsewhere are left alone.
   const std::int64_t used = routing.capacity ? rows.expect_int() : std::ssize(placement.tokens);
   if (used < rows) mark_unwritten(expanded.slice(0, used));
   const bool has_scales =
       mode == QuantMode::kDynamic || (mode == QuantMode::kNone && scale.defined());
-  float* scales = output_data<float>(row_scales);
   std::fill(scales + (has_scales ? used : 0), scales + row_scales.numel(),
             std::numeric_limits<float>::quiet_NaN());
-  if (!expert_tokens_num_flag && x.size(0) > 0) mark_unwritten(counts);
+  if (!call.flag("expert_tokens_num_flag") && x.size(0) > 0) mark_unwritten(counts);
   return {expanded, row_idx, counts, row_scales};
 }
 
-const Entries kEntries{
-    {.name = "npu::npu_moe_init_routing_v2",
-     .limits = "quant_mode above 1; an x_dtype other than that of x, or hifloat8"},
+Results init_routing_quant(const Call& call) {
+  const bool padded = call.mode("drop_pad_mode", {0, 1}) == 1;
+  const std::int64_t counting = call.mode("expert_tokens_num_mode", {0, 1, 2});
+  const std::int64_t quant_mode = call.mode("quant_mode", {0, 1});
+  const bool counts_dropped = call.flag("expert_tokens_before_capacity_flag");
+  const Results routed =
+      invoke("npu_moe_init_routing_v2", {call.tensor("x", kFloats), call.tensor("expert_idx")},
+             {{"scale", call.tensor("scale")},
+              {"offset", call.tensor("offset")},
+              {"active_num", std::max<std::int64_t>(call.integer("active_num"), 0)},
+              {"expert_capacity", call["expert_capacity"]},
+              {"expert_num", call["expert_num"]},
+              {"drop_pad_mode", call["drop_pad_mode"]},
+              {"expert_tokens_num_type", counting == 1 && !padded ? 0 : 1},
+              {"expert_tokens_num_flag", true},
+              {"quant_mode", quant_mode}});
+  const Tensor counts = routed[2].toTensor().to(at::kInt);
+  return {routed[0], routed[1], !padded && counting != 0 ? counts : Tensor(),
+          padded && counts_dropped ? counts : Tensor(),
+          quant_mode == 1 ? routed[3].toTensor() : Tensor()};
+}
+
+Results init_routing(const Call& call) {
+  const Tensor x = call.tensor("x", kFloats, 2);
+  const Tensor expert_idx = checked_experts(call, x);
+  call.shaped("row_idx", {at::kInt}, {expert_idx.sym_sizes()});
+  const c10::SymInt rows =
+      x.sym_size(0).min(call.integer("active_num", 0)) * expert_idx.sym_size(1);
+  const Tensor expanded_row_idx = call.zeros({expert_idx.sym_numel()}, at::kInt);
+  const Tensor expanded_expert_idx = call.empty({expert_idx.sym_numel()}, at::kInt);
+  RowTerms terms;
+  if (call.has_values()) {
+    Integers experts = call.integers("expert_idx", 0);
+    const Integers sources = call.integers("row_idx", 0, expert_idx.numel() - 1);
+    const Integers order = sorted_order(experts);
+    Integers targets(order.size());
+    for (std::int64_t row = 0; row < std::ssize(order); ++row) {
+      targets[sources[order[row]]] = row;
+      if (rows > row) terms.push_back({row, sources[order[row]] % x.size(0)});
+    }
+    std::ranges::sort(experts);
+    write_integers(targets, expanded_row_idx);
+    write_integers(experts, expanded_expert_idx);
+  }
+  return {mix_rows(call, x, terms, rows), expanded_row_idx, expanded_expert_idx};
+}
+
+Results compute_expert_tokens(const Call& call) {
+  constexpr const char* kSorted = "sorted_expert_for_source_row";
+  call.tensor(kSorted, {at::kInt}, 1);
+  const std::int64_t count = call.integer("num_expert", 1, 2048);
+  const Tensor out = call.empty({count}, at::kInt);
+  if (!call.has_values()) return {out};
+  // Gating gives a finished token the number of experts as its expert.
+  const Integers experts = call.integers(kSorted, 0, count);
+  call.require(std::ranges::is_sorted(experts), kSorted, " must not decrease");
+  Integers ends(count);
+  for (std::int64_t i = 0; i < count; ++i) {
+    ends[i] = std::ranges::upper_bound(experts, i) - experts.begin();
+  }
+  write_integers(ends, out);
+  return {out};
+}
+
+const Operators kOperators{
+    // active_num is a SymInt where upstream has int, so that one graph serves every batch.
+    {.schema = "npu_moe_init_routing_v2(Tensor x, Tensor expert_idx, *, Tensor? scale=None, "
+               "Tensor? offset=None, SymInt active_num=-1, int expert_capacity=-1, "
+               "int expert_num=-1, int drop_pad_mode=0, int expert_tokens_num_type=0, "
+               "bool expert_tokens_num_flag=False, int quant_mode=-1, "
+               "int[2] active_expert_range=[], int row_idx_type=0, int? x_dtype=None) -> "
+               "(Tensor, Tensor, Tensor, Tensor)",
+     .run = init_routing_v2,
+     .tuned = true,
+     .limits = "quant_mode above 1; an x_dtype other than that of x, or hifloat8",
+     .notes =
+         "An expert's tokens keep their order. An expert of -1 or `expert_num` means none, which "
+         "is Foothill's choice. Padding is zeros. Rows and scales after those of the active "
+         "experts are unwritten. So are the counts without `expert_tokens_num_flag`, and scales "
+         "that are neither given nor computed. Quantising an int8 `x` is a hazard."},
+    {.schema = "npu_moe_init_routing_quant(Tensor x, Tensor expert_idx, *, Tensor? scale=None, "
+               "Tensor? offset=None, int active_num=1024, int expert_capacity=0, "
+               "int expert_num=256, int drop_pad_mode=0, int expert_tokens_num_mode=0, "
+               "bool expert_tokens_before_capacity_flag=False, int quant_mode=1) -> (Tensor, "
+               "Tensor, Tensor, Tensor, Tensor)",
+     .run = init_routing_quant,
+     .tuned = true,
+     .notes = "Counts that were not asked for are None."},
+    {.schema = "npu_moe_init_routing(Tensor x, Tensor row_idx, Tensor expert_idx, "
+               "int active_num) -> (Tensor, Tensor, Tensor)",
+     .run = init_routing,
+     .tuned = true},
+    {.schema = "npu_moe_compute_expert_tokens(Tensor sorted_expert_for_source_row, "
+               "int num_expert) -> Tensor",
+     .run = compute_expert_tokens},
 };
 
 }  // namespace
-
-// Counts of tokens are SymInt where upstream has int, so that one graph serves every batch.
-TORCH_LIBRARY_FRAGMENT(npu, m) {
-  m.def(
-      "npu_moe_init_routing_v2(Tensor x, Tensor expert_idx, *, Tensor? scale=None, "
-      "Tensor? offset=None, SymInt active_num=-1, int expert_capacity=-1, int expert_num=-1, "
-      "int drop_pad_mode=0, int expert_tokens_num_type=0, bool expert_tokens_num_flag=False, "
-      "int quant_mode=-1, int[2] active_expert_range=[], int row_idx_type=0, int? x_dtype=None) -> "
-      "(Tensor, Tensor, Tensor, Tensor)",
-      on_any_device(TORCH_FN(init_routing_v2)));
-}
-
-}  // namespace foothill::npu::moe_routing
-// NOLINTEND(performance-unnecessary-value-param)
+}  // namespace foothill::npu::init_routing_ops

@@ -9,7 +9,7 @@
 #include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
 
-namespace foothill::npu::moe_routing_map {
+namespace foothill::npu::routing_map_ops {
 namespace {
 
 Tensor checked_map(const Call& call, const c10::SymInt& tokens) {
@@ -21,15 +21,16 @@ Tensor checked_map(const Call& call, const c10::SymInt& tokens) {
 }
 
 /// The choices of each token, for `rows` permuted rows of `groups` tokens or experts.
-c10::SymInt share_of(const Call& call, const c10::SymInt& rows, const c10::SymInt& groups) {
-  TORCH_CHECK(groups > 0 && rows % groups == 0, call.op(), ": the ", rows, " permuted rows must ",
-              "be shared equally among ", groups,
-              call.flag("drop_and_pad") ? " experts" : " tokens");
+c10::SymInt rows_per_group(const Call& call, const c10::SymInt& rows, const c10::SymInt& groups) {
+  call.require(groups > 0 && rows % groups == 0, "the ", rows,
+               " permuted rows must be shared equally among ", groups,
+               call.flag("drop_and_pad") ? " experts" : " tokens");
   return rows / groups;
 }
 
 /// The flat positions of the flags that are set, token by token or expert by expert.
-Tensor chosen(const Call& call, const Tensor& map, const c10::SymInt& top_k, bool by_expert) {
+Tensor set_positions(const Call& call, const Tensor& map, const c10::SymInt& top_k,
+                     bool by_expert) {
   const Tensor flags = map.ne(0);
   const Tensor flat = (by_expert ? flags.t() : flags).flatten();
   const c10::SymInt count = map.sym_size(0) * top_k;
@@ -45,22 +46,22 @@ Tensor chosen(const Call& call, const Tensor& map, const c10::SymInt& top_k, boo
 /// For each padded row, its flat position in a table of experts by tokens.
 Tensor padded_positions(const Call& call, const Tensor& token_of_row, const c10::SymInt& tokens,
                         const c10::SymInt& experts) {
-  const c10::SymInt capacity = share_of(call, token_of_row.sym_size(0), experts);
+  const c10::SymInt capacity = rows_per_group(call, token_of_row.sym_size(0), experts);
   return token_of_row.reshape_symint({experts, capacity})
       .add(call.arange(experts).mul(tokens).unsqueeze(1))
       .flatten();
 }
 
 /// A table of tokens by experts, with these values at flat positions of its transpose.
-Tensor scattered(const Call& call, const Tensor& positions, const Tensor& values,
-                 const c10::SymInt& tokens, const c10::SymInt& experts) {
+Tensor scatter_to_table(const Call& call, const Tensor& positions, const Tensor& values,
+                        const c10::SymInt& tokens, const c10::SymInt& experts) {
   const Tensor table = call.zeros({experts * tokens}, values.scalar_type());
   return table.index_add_(0, positions, values).view_symint({experts, tokens}).t().contiguous();
 }
 
 /// Adds up each token's rows in float32.
-Tensor summed(const Call& call, const Tensor& rows, const Tensor& token_of_row,
-              const c10::SymInt& tokens) {
+Tensor sum_by_token(const Call& call, const Tensor& rows, const Tensor& token_of_row,
+                    const c10::SymInt& tokens) {
   return call.zeros({tokens, rows.sym_size(1)}, at::kFloat)
       .index_add(0, token_of_row, rows.to(at::kFloat));
 }
@@ -73,8 +74,8 @@ Results permute(const Call& call) {
   const Tensor probs = call.shaped("probs", kFloats, {map.sym_sizes()});
   const c10::SymInt wanted =
       call.given("num_out_tokens") ? call.integer("num_out_tokens", 0) : count;
-  TORCH_CHECK(wanted <= map.sym_numel(), call.op(), ": num_out_tokens must be at most the ",
-              map.sym_numel(), " flags of routing_map, but got ", wanted);
+  call.require(wanted <= map.sym_numel(), "num_out_tokens must be at most the ", map.sym_numel(),
+               " flags of routing_map, but got ", wanted);
   const bool padded = call.flag("drop_and_pad");
   Tensor token_of_row, positions;
   if (padded) {
@@ -83,7 +84,7 @@ Results permute(const Call& call) {
     token_of_row = order.narrow_symint(1, 0, wanted / experts).flatten();
     positions = padded_positions(call, token_of_row, count, experts);
   } else {
-    positions = chosen(call, map, wanted / count, /*by_expert=*/true);
+    positions = set_positions(call, map, wanted / count, /*by_expert=*/true);
     token_of_row = positions.remainder(count);
   }
   // Through float32, a token's gradient is rounded once.
@@ -97,8 +98,8 @@ Results permute(const Call& call) {
 Results permute_grad(const Call& call) {
   const Tensor grad = call.tensor("permuted_token_out_grad", kFloats, 2);
   const c10::SymInt rows = grad.sym_size(0);
-  const c10::SymInt tokens = call["tokens_num"].toSymInt();
-  const c10::SymInt experts = call["experts_num"].toSymInt();
+  const c10::SymInt tokens = call.size("tokens_num");
+  const c10::SymInt experts = call.size("experts_num");
   const Tensor map = checked_map(call, tokens);
   call.shaped("routing_map", {}, {{tokens, experts}});
   const Tensor indices = call.shaped("sorted_indices", {at::kInt}, {{rows}});
@@ -106,34 +107,33 @@ Results permute_grad(const Call& call) {
   Tensor tokens_grad, positions;
   if (call.flag("drop_and_pad")) {
     const Tensor token_of_row = call.indices("sorted_indices", 0, tokens - 1);
-    tokens_grad = summed(call, grad, token_of_row, tokens).to(grad.scalar_type());
+    tokens_grad = sum_by_token(call, grad, token_of_row, tokens).to(grad.scalar_type());
     positions = padded_positions(call, token_of_row, tokens, experts);
   } else {
-    const c10::SymInt top_k = share_of(call, rows, tokens);
+    const c10::SymInt top_k = rows_per_group(call, rows, tokens);
     tokens_grad = invoke("npu_moe_token_permute_grad_v2",
                          {grad, indices, tokens, grad.scalar_type(), top_k})[0]
                       .toTensor();
-    if (probs_grad.defined()) positions = chosen(call, map, top_k, /*by_expert=*/true);
+    if (probs_grad.defined()) positions = set_positions(call, map, top_k, /*by_expert=*/true);
   }
   return {tokens_grad, probs_grad.defined()
-                           ? scattered(call, positions, probs_grad, tokens, experts)
+                           ? scatter_to_table(call, positions, probs_grad, tokens, experts)
                            : Tensor()};
 }
 
-/// Call restore_shape, and gives its number of tokens.
+/// Checks restore_shape, and gives its number of tokens.
 std::int64_t restored_tokens(const Call& call, const Tensor& rows) {
-  const std::vector<std::int64_t> shape = call.integers("restore_shape", 1, /*most=*/1 << 24);
-  TORCH_CHECK(shape.size() == 2 && rows.sym_size(1) == shape[1], call.op(), ": restore_shape must ",
-              "be the number of tokens and ", rows.sym_size(1), ", but got ",
-              c10::IntArrayRef(shape));
+  const Integers shape = call.integers("restore_shape", 1, 1 << 24);
+  call.require(shape.size() == 2 && rows.sym_size(1) == shape[1],
+               "restore_shape must be the number of tokens and ", rows.sym_size(1), ", but got ",
+               c10::IntArrayRef(shape));
   return shape[0];
 }
 
 Tensor checked_probs(const Call& call, std::int64_t tokens) {
   const Tensor probs = call.tensor("probs", kFloats, 2);
-  if (call.given("routing_map"))
-    return call.shaped("probs", {}, {checked_map(call, tokens).sym_sizes()});
-  return probs.defined() ? call.shaped("probs", {}, {{tokens, probs.sym_size(1)}}) : probs;
+  const Tensor table = call.given("routing_map") ? checked_map(call, tokens) : probs;
+  return probs.defined() ? call.shaped("probs", {}, {{tokens, table.sym_size(1)}}) : probs;
 }
 
 /// Also gives what the gradient needs, and the weight of each row or choice.
@@ -151,13 +151,13 @@ Results unpermute_in_full(const Call& call) {
     }
     const Tensor terms = probs.defined() ? rows.to(at::kFloat).mul(weights.unsqueeze(1)) : rows;
     const auto [sorted, order] = indices.sort(/*stable=*/std::optional(true), 0);
-    return {summed(call, terms, token_of_row, tokens).to(rows.scalar_type()), order.to(at::kInt),
-            sorted, weights};
+    return {sum_by_token(call, terms, token_of_row, tokens).to(rows.scalar_type()),
+            order.to(at::kInt), sorted, weights};
   }
-  const c10::SymInt top_k = share_of(call, rows.sym_size(0), tokens);
+  const c10::SymInt top_k = rows_per_group(call, rows.sym_size(0), tokens);
   if (probs.defined()) {
     weights = probs.flatten().index_select(
-        0, chosen(call, checked_map(call, tokens), top_k, /*by_expert=*/false));
+        0, set_positions(call, checked_map(call, tokens), top_k, /*by_expert=*/false));
   }
   const Tensor factors =
       probs.defined() ? weights : call.empty({rows.sym_size(0)}, at::kFloat).fill_(1);
@@ -166,8 +166,6 @@ Results unpermute_in_full(const Call& call) {
       invoke("npu_moe_token_unpermute", {rows, indices, factors.view_symint({tokens, top_k})})[0],
       copy(), copy(), weights};
 }
-
-Results unpermute(const Call& call) { return {unpermute_in_full(call)[0]}; }
 
 Results unpermute_grad(const Call& call) {
   const Tensor grad = call.tensor("unpermuted_tokens_grad", kFloats, 2);
@@ -180,13 +178,13 @@ Results unpermute_grad(const Call& call) {
   const Tensor probs = checked_probs(call, tokens);
   const bool padded = call.flag("drop_and_pad");
   // Either way, out_index lists the rows token by token.
-  const Tensor owners = padded
-                            ? call.indices("permuted_token_id", 0, tokens - 1)
-                            : call.arange(rows).floor_divide(share_of(call, rows, tokens).max(1));
+  const Tensor owners =
+      padded ? call.indices("permuted_token_id", 0, tokens - 1)
+             : call.arange(rows).floor_divide(rows_per_group(call, rows, tokens).max(1));
   const Tensor order = call.indices("out_index", 0, rows - 1);
   const Tensor token_of_row = call.zeros({rows}, at::kLong).index_copy_(0, order, owners);
-  const Tensor spread = grad.index_select(0, token_of_row);
-  if (!probs.defined()) return {spread, Tensor()};
+  const Tensor row_grad = grad.index_select(0, token_of_row);
+  if (!probs.defined()) return {row_grad, Tensor()};
 
   call.needed("permuted_tokens");
   const c10::SymInt experts = probs.sym_size(1);
@@ -195,35 +193,40 @@ Results unpermute_grad(const Call& call) {
     positions = padded_positions(call, token_of_row, tokens, experts);
   } else {
     const Tensor flags =
-        chosen(call, checked_map(call, tokens), rows / tokens, /*by_expert=*/false);
+        set_positions(call, checked_map(call, tokens), rows / tokens, /*by_expert=*/false);
     positions = call.zeros({rows}, at::kLong)
                     .index_copy_(0, order, flags.remainder(experts).mul_(tokens).add_(owners));
   }
-  const Tensor wide = spread.to(at::kFloat);
+  const Tensor wide = row_grad.to(at::kFloat);
   const Tensor weights = probs.t().flatten().index_select(0, positions);
   return {wide.mul(weights.unsqueeze(1)).to(dtype),
-          scattered(call, positions, wide.mul(permuted).sum(1), tokens, experts).to(dtype)};
+          scatter_to_table(call, positions, wide.mul(permuted).sum(1), tokens, experts).to(dtype)};
 }
 
-const Operators kRoutingMaps{
+const std::string kUnpermute =
+    "npu_moe_token_unpermute_with_routing_map(Tensor permuted_tokens, Tensor sorted_indices, "
+    "int[] restore_shape, *, Tensor? probs=None, Tensor? routing_map=None, "
+    "bool drop_and_pad=False) -> ";
+constexpr const char* kNotes =
+    "Without `drop_and_pad`, all tokens need the same number of experts. Its behaviour is inferred "
+    "from upstream's tests.";
+
+const Operators kOperators{
     {.schema = "npu_moe_token_permute_with_routing_map(Tensor tokens, Tensor routing_map, *, "
                "Tensor? probs=None, int? num_out_tokens=None, bool drop_and_pad=False) -> "
                "(Tensor, Tensor, Tensor)",
      .run = permute,
-     .gradient = Autodiff{}},
+     .gradient = Autodiff{},
+     .notes = kNotes},
     {.schema = "npu_moe_token_permute_with_routing_map_grad(Tensor permuted_token_out_grad, "
                "Tensor? probs_grad, Tensor sorted_indices, Tensor routing_map, "
                "SymInt experts_num, SymInt tokens_num, bool drop_and_pad) -> (Tensor, Tensor)",
      .run = permute_grad},
-    {.schema = "npu_moe_token_unpermute_with_routing_map(Tensor permuted_tokens, "
-               "Tensor sorted_indices, int[] restore_shape, *, Tensor? probs=None, "
-               "Tensor? routing_map=None, bool drop_and_pad=False) -> Tensor",
-     .run = unpermute,
-     .gradient = Autodiff{}},
-    {.schema = "_npu_moe_token_unpermute_with_routing_map(Tensor permuted_tokens, "
-               "Tensor sorted_indices, int[] restore_shape, *, Tensor? probs=None, "
-               "Tensor? routing_map=None, bool drop_and_pad=False) -> (Tensor, Tensor, Tensor, "
-               "Tensor)",
+    {.schema = kUnpermute + "Tensor",
+     .run = [](const Call& call) { return Results{unpermute_in_full(call)[0]}; },
+     .gradient = Autodiff{},
+     .notes = kNotes},
+    {.schema = "_" + kUnpermute + "(Tensor, Tensor, Tensor, Tensor)",
      .run = unpermute_in_full,
      .gradient = Autodiff{.statistics = {3}}},
     {.schema = "npu_moe_token_unpermute_with_routing_map_grad(Tensor unpermuted_tokens_grad, "
@@ -234,4 +237,4 @@ const Operators kRoutingMaps{
 };
 
 }  // namespace
-}  // namespace foothill::npu::moe_routing_map
+}  // namespace foothill::npu::routing_map_ops

@@ -1,9 +1,9 @@
-// The fused cross-entropy loss.
+// Cross-entropy losses of logits that one rank holds.
 
 #include "torch/ops/core/gradient.h"
 #include "torch/ops/core/operator.h"
 
-namespace foothill::npu::losses {
+namespace foothill::npu::cross_entropy_ops {
 namespace {
 
 /// The loss of a row is `-(of_target * log_prob[target] + sum(of_classes * log_prob))`.
@@ -60,9 +60,10 @@ Results cross_entropy_loss(const Call& call) {
   const c10::ScalarType dtype = labels.scores.scalar_type();
   const Tensor log_prob = labels.scores.to(at::kFloat).contiguous().log_softmax(1);
   if (log_prob.requires_grad()) check_differentiable(call, labels);
-  Tensor gain = log_prob.gather(1, labels.target).mul(labels.of_target);
-  if (labels.smoothing > 0) gain = gain.add(log_prob.mul(labels.of_classes).sum(1, true));
-  Tensor loss = gain.neg().masked_fill(labels.ignored, 0).flatten();
+  Tensor log_likelihood = log_prob.gather(1, labels.target).mul(labels.of_target);
+  if (labels.smoothing > 0)
+    log_likelihood = log_likelihood.add(log_prob.mul(labels.of_classes).sum(1, true));
+  Tensor loss = log_likelihood.neg().masked_fill(labels.ignored, 0).flatten();
   if (labels.reduction != "none") loss = loss.sum(0, true);
   if (labels.reduction == "mean") loss = loss.div(labels.total_weight);
   return {loss.to(dtype), log_prob.detach().to(dtype), call.empty({0}, dtype),
@@ -85,22 +86,46 @@ Results cross_entropy_loss_backward(const Call& call) {
   return {dx.scatter_add_(1, labels.target, factors.neg()).to(dtype)};
 }
 
+Results cross_entropy_with_logits(const Call& call) {
+  const Tensor self = call.tensor("self", kFloats, 2);
+  const Tensor labels = call.like("labels", self);
+  check_no_gradient(call.op(), "labels", labels);
+  // Upstream's gradient is softmax - labels, which is the loss's own only if the labels sum to 1.
+  const Tensor logits = self.to(at::kFloat);
+  const Tensor weights = labels.to(at::kFloat);
+  Tensor loss = logits.detach().log_softmax(1).mul(weights).sum(1).neg();
+  if (logits.requires_grad()) {
+    const Tensor with_that_gradient = logits.logsumexp(1).sub(logits.mul(weights).sum(1));
+    loss = loss.add(with_that_gradient.sub(with_that_gradient.detach()));
+  }
+  return {loss.to(self.scalar_type())};
+}
+
+const std::string kOptions =
+    "str reduction='mean', int ignore_index=-100, float label_smoothing=0.0, "
+    "float lse_square_scale_for_zloss=0.0";
+
 const Operators kOperators{
-    {.schema = "npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, str "
-               "reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float "
-               "lse_square_scale_for_zloss=0.0, bool return_zloss=False) -> (Tensor, Tensor, "
-               "Tensor, Tensor)",
+    {.schema = "npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, " +
+               kOptions + ", bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)",
      .run = cross_entropy_loss,
      .gradient = Autodiff{.statistics = {1, 2, 3}},
-     .lacks = "lse_square_scale_for_zloss, return_zloss"},
+     .lacks = "lse_square_scale_for_zloss, return_zloss",
+     .notes = "A mean or a sum has shape `(1,)`. As upstream documents, every target must be a "
+              "class, so -100 is refused. There is no gradient with `label_smoothing`, nor for a "
+              "mean with `weight` or `ignore_index`."},
     {.schema = "npu_cross_entropy_loss_backward(Tensor grad_loss, Tensor log_prob, Tensor target, "
-               "Tensor? weight=None, Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, str "
-               "reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float "
-               "lse_square_scale_for_zloss=0.0) -> Tensor",
+               "Tensor? weight=None, Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, " +
+               kOptions + ") -> Tensor",
      .run = cross_entropy_loss_backward,
      .lacks = "lse_square_scale_for_zloss",
      .limits = "grad_zloss and lse_for_zloss that are not empty"},
+    {.schema = "npu_softmax_cross_entropy_with_logits(Tensor self, Tensor labels) -> Tensor",
+     .run = cross_entropy_with_logits,
+     .gradient = Autodiff{},
+     .notes =
+         "It is inferred that the gradient is softmax less labels, whatever the labels sum to."},
 };
 
 }  // namespace
-}  // namespace foothill::npu::losses
+}  // namespace foothill::npu::cross_entropy_ops

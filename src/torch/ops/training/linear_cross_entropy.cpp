@@ -1,18 +1,12 @@
-// A language model's last layer and its cross entropy, with the vocabulary cut among ranks. Unless
-// the caller asks for the logits, only one tile of them exists at a time.
+// A language model's last layer and its cross entropy, with the vocabulary cut among ranks.
 
 #include <ATen/ops/maximum.h>
 
-#include <limits>
-#include <optional>
-#include <vector>
-
 #include "torch/ops/core/bits.h"
-#include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/row_groups.h"
 
-namespace foothill::npu::linear_cross_entropy {
+namespace foothill::npu::linear_cross_entropy_ops {
 namespace {
 
 /// A tile's float32 logits take 1 MiB.
@@ -62,28 +56,32 @@ Results online_max_sum(const Call& call) {
   const Tensor target = call.shaped("target", kIndices, {{count}});
   const std::int64_t first = call.integer("vocab_start_index", 0);
   const Tensor wide = target.to(at::kLong);
-  const Tensor elsewhere =
+  const Tensor target_mask =
       wide.lt(first).logical_or(wide.gt(call.integer("vocab_end_index", first)));
-  const Tensor local = wide.sub(first).masked_fill(elsewhere, 0);
+  const Tensor masked_target = wide.sub(first).masked_fill(target_mask, 0);
   const Tensor max = call.empty({count}, at::kFloat);
   const Tensor sum = call.zeros({count}, at::kFloat);
   const Tensor predicted = call.zeros({count}, at::kFloat);
   const Tensor kept = call.flag("return_logits")
                           ? call.empty({count, in.weight.sym_size(0)}, in.input.scalar_type())
                           : Tensor();
-  Results results{
-      max, sum, predicted, pack_bits(elsewhere, /*filler=*/true), local.to(target.scalar_type()),
-      kept};
+  Results results{max,
+                  sum,
+                  predicted,
+                  pack_bits(target_mask, /*filler=*/true),
+                  masked_target.to(target.scalar_type()),
+                  kept};
   if (!call.has_values()) return results;
 
-  call.check_range("target - vocab_start_index", integers_of(local), 0, in.weight.size(0) - 1);
+  call.check_range("target - vocab_start_index", integers_of(masked_target), 0,
+                   in.weight.size(0) - 1);
   // Finite, so that a tile of -inf adds nothing and makes no NaN.
   max.fill_(std::numeric_limits<float>::lowest());
   for (const Band words : tiles_of(in.weight.size(0), kTileWords)) {
     for (const Band tokens : tiles_of(in.input.size(0), kTileTokens)) {
       const Tensor logits = in.logits(tokens, words).to(at::kFloat);
       if (kept.defined()) rows_in(kept, tokens).narrow(1, words.first, words.count).copy_(logits);
-      const TileTargets targets(local, tokens, words);
+      const TileTargets targets(masked_target, tokens, words);
       rows_in(predicted, tokens)
           .add_(logits.gather(1, targets.columns).masked_fill_(targets.outside, 0).squeeze(1));
       const Tensor old_max = rows_in(max, tokens);
@@ -94,7 +92,7 @@ Results online_max_sum(const Call& call) {
       old_max.copy_(new_max);
     }
   }
-  predicted.sub_(max).masked_fill_(elsewhere, 0);
+  predicted.sub_(max).masked_fill_(target_mask, 0);
   return results;
 }
 
@@ -136,8 +134,8 @@ Results loss_with_max_sum_backward(const Call& call) {
   call.require(vocabulary >= 128, "weight must have at least 128 rows, but got ", vocabulary);
   const Tensor grad = call.shaped("grad", {at::kFloat}, {{count}}).unsqueeze(1);
   const Tensor mask = call.tensor("target_mask", {at::kByte}, 1);
-  TORCH_CHECK(mask.sym_numel() * 8 >= count, call.op(), ": target_mask must have a bit for each ",
-              "of ", count, " tokens, but got ", mask.sym_numel(), " bytes");
+  call.require(mask.sym_numel() * 8 >= count, "target_mask must have a bit for each of ", count,
+               " tokens, but got ", mask.sym_numel(), " bytes");
   call.shaped("masked_target", kIndices, {{count}});
   const Tensor target = call.indices("masked_target", 0, vocabulary - 1);
   const Tensor kept = call.shaped("softmax", {at::kFloat}, {{count, vocabulary}});
@@ -179,7 +177,10 @@ const Operators kOperators{
                "int vocab_start_index, int vocab_end_index, bool return_logits=False) -> "
                "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
      .run = online_max_sum,
-     .tuned = true},
+     .tuned = true,
+     .notes = "Without `return_logits`, this and its backward operator hold one tile of 512 by 512 "
+              "logits at a time. It is inferred that a byte of `target_mask` holds eight flags, "
+              "the first in its lowest bit."},
     {.schema = "npu_fused_cross_entropy_loss_with_max_sum(Tensor logits_max, "
                "Tensor sum_exp_logits, Tensor predicted_logits, *, float? label_smoothing=0.0, "
                "Tensor? input=None, Tensor? weight=None, Tensor? vocab_parallel_logits=None) -> "
@@ -196,4 +197,4 @@ const Operators kOperators{
 };
 
 }  // namespace
-}  // namespace foothill::npu::linear_cross_entropy
+}  // namespace foothill::npu::linear_cross_entropy_ops

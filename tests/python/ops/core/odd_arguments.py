@@ -31,6 +31,7 @@ DTYPES += [torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.
 NEEDS_MEMORY = re.compile(
     "same device|out of memory|share memory|single memory|zero tensor|live hccl group"
     "|size of the group|rank in the group|another pattern"
+    "|bytes to rank|: rois (must name|times)|each centre"  # Counts of rows, and coordinates.
 )
 
 

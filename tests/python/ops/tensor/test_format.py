@@ -1,6 +1,7 @@
 import pytest
 import samples
 import torch
+from refusals import assert_refuses, refusals
 from torch._subclasses import FakeTensorMode
 
 npu = torch.ops.npu
@@ -79,15 +80,6 @@ def test_fake_tensors():
     assert (made.shape, made.dtype, made.device.type) == ((2, 3), torch.int8, "npu")
 
 
-def test_bad_input():
-    with pytest.raises(RuntimeError, match=r"Expected NPU tensor.*self is on cpu"):
-        npu.npu_format_cast(torch.ones(2, 2), NZ)
-    with pytest.raises(RuntimeError, match=r"acl_format must be one of .* but got 285"):
-        npu.npu_format_cast(torch.ones(2, 2, device="npu"), 285)
-    with pytest.raises(NotImplementedError, match="base_addr_aligned_kb"):
-        npu.empty_with_format([2], device="npu", base_addr_aligned_kb=4)
-
-
 def test_quint4x2_moves_as_bytes():
     data = torch.arange(12, dtype=torch.uint8).view(3, 4)
     packed = data.view(torch.quint4x2).npu()
@@ -117,3 +109,20 @@ SAMPLES = {
         "replaces its input's storage", lambda: samples.call(samples.half(4, 4), samples.NZ)
     ),
 }
+
+
+@refusals(
+    ("name", "changes", "message"),
+    [
+        ("npu_format_cast", {"self": torch.ones(2, 2)}, "device is correct: self is on cpu"),
+        ("npu_format_cast_", {"src": torch.ones(4, 4)}, "device is correct: src is on cpu"),
+        ("npu_format_cast", {"acl_format": 285}, "53, 54, but got 285"),
+        (
+            "empty_with_format",
+            {"base_addr_aligned_kb": 4},
+            "base_addr_aligned_kb is not implemented",
+        ),
+    ],
+)
+def test_refusals(name, changes, message):
+    assert_refuses(name, samples.arguments_of(name, SAMPLES[f"npu.{name}"]) | changes, message)

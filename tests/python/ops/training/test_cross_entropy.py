@@ -3,10 +3,13 @@ import samples
 import torch
 import torch_npu
 from float64_checks import assert_rounds, check_with_gradients, every_float
-from low_precision import assert_refuses, call, ones, refusals
-from samples import half, int32, trained
+from low_precision import call, ones
+from refusals import OfValues, assert_refuses, refusals
+from samples import arguments_of, half, int32, trained
 
 TARGET = torch.tensor([3, 0, 36, 3, 7])
+
+
 every_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 
 
@@ -52,20 +55,14 @@ def test_gradients(reduction):
     assert_rounds(dx, exact.grad)
 
 
-@refusals(
-    [
-        ({"target": int32(0, 3).long()}, "target must be from 0 to 2, but got 3"),
-        ({"target": int32(0, -100).long()}, "target must be from 0 to 2, but got -100"),
-        ({"ignore_index": 3}, "ignore_index must be below"),
-        ({"label_smoothing": 1.0}, "label_smoothing must be at least 0 and below 1"),
-        ({"input": trained(ones(2, 3)), "label_smoothing": 0.1}, "a label_smoothing of 0"),
-        ({"input": trained(ones(2, 3)), "weight": ones(3)}, "the default weight"),
-        ({"return_zloss": True}, "return_zloss is not implemented"),
-    ]
-)
-def test_bad_input(changes, message):
-    arguments = {"input": ones(2, 3), "target": int32(0, 1).long()}
-    assert_refuses("npu_cross_entropy_loss", arguments | changes, message)
+@every_float
+def test_cross_entropy_with_logits(dtype):
+    labels = torch.tensor([[0.25, 0, 0.75], [0, 1, 0]])
+    check_with_gradients(
+        lambda x: torch_npu.npu_softmax_cross_entropy_with_logits(x, labels.to(x)),
+        lambda x: -(labels * (x.exp() / x.exp().sum(1, keepdim=True)).log()).sum(1),
+        torch.randn(2, 3).to(dtype),
+    )
 
 
 SAMPLES = {
@@ -73,4 +70,37 @@ SAMPLES = {
     "npu.npu_cross_entropy_loss_backward": lambda: samples.call(
         half(1), half(2, 5), int32(4, 0).long()
     ),
+    "npu.npu_softmax_cross_entropy_with_logits": lambda: samples.call(
+        trained(half(2, 3)), half(2, 3)
+    ),
 }
+
+
+@refusals(
+    ("name", "changes", "message"),
+    [
+        (
+            "cross_entropy_loss",
+            lambda: {"target": int32(0, 5).long()},
+            OfValues("target must be from 0 to 4, but got 5"),
+        ),
+        (
+            "cross_entropy_loss",
+            lambda: {"target": int32(0, -100).long()},
+            OfValues("target must be from 0 to 4, but got -100"),
+        ),
+        ("cross_entropy_loss", lambda: {"ignore_index": 5}, "ignore_index must be below"),
+        ("cross_entropy_loss", lambda: {"label_smoothing": 1.0}, "at least 0 and below 1"),
+        ("cross_entropy_loss", lambda: {"label_smoothing": 0.1}, "a label_smoothing of 0"),
+        ("cross_entropy_loss", lambda: {"weight": ones(5)}, "the default weight"),
+        ("cross_entropy_loss", lambda: {"return_zloss": True}, "return_zloss is not implemented"),
+        (
+            "softmax_cross_entropy_with_logits",
+            lambda: {"labels": half(1, 3)},
+            "labels must have shape",
+        ),
+    ],
+)
+def test_refusals(name, changes, message):
+    name = f"npu.npu_{name}"
+    assert_refuses(name, arguments_of(name, SAMPLES[name]) | changes(), message)

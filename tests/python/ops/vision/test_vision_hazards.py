@@ -23,5 +23,7 @@ def test_a_gradient_that_a_chip_lacks_is_a_hazard(function, message, compiled):
 def test_ciou_has_no_gradient_on_the_950(ascend950):
     boxes = trained(single(4, 1024))
     overlaps = torch_npu.npu_ciou(boxes, boxes * 2, True, False, 0, True)
-    with pytest.raises(NotImplementedError, match="npu_ciou has no derivative on the Ascend 950"):
+    with pytest.raises(
+        NotImplementedError, match="npu_ciou: there is no derivative on the Ascend 950"
+    ):
         overlaps.sum().backward()

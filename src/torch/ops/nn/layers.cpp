@@ -1,0 +1,119 @@
+// Upstream's own spellings of PyTorch's layers.
+
+#include <ATen/ops/mish.h>
+#include <ATen/ops/silu.h>
+
+#include <algorithm>
+
+#include "torch/ops/core/operator.h"
+
+namespace foothill::npu::layers_ops {
+namespace {
+
+constexpr Dtypes kFloatOrHalf = {at::kFloat, at::kHalf};
+/// For arguments that make a result larger.
+constexpr std::int64_t kMaxSize = 1 << 30;
+
+Results linear(const Call& call) {
+  const Tensor input =
+      call.tensor("input", {at::kFloat, at::kHalf, at::kBFloat16, at::kInt, at::kChar}, 2);
+  call.implemented(input.is_floating_point(), "an integer input");
+  const Tensor weight = call.tensor("weight", {input.scalar_type()}, 2);
+  call.shaped("weight", {}, {{weight.sym_size(0), input.sym_size(1)}});
+  const Tensor bias = call.shaped("bias", {input.scalar_type()}, {{weight.sym_size(0)}});
+  return {bias.defined() ? bias.addmm(input, weight.t()) : input.mm(weight.t())};
+}
+
+Results bmm(const Call& call) {
+  const Tensor self = call.tensor("self", {at::kFloat, at::kHalf, at::kInt}, 2, kMaxRank);
+  const Tensor mat2 = call.tensor("mat2", {self.scalar_type()}, 2, kMaxRank);
+  call.require(self.sym_size(-1) == mat2.sym_size(-2),
+               "mat2 must have a row for each column of self, but got ", self.sym_sizes(), " and ",
+               mat2.sym_sizes());
+  return {self.matmul(mat2).contiguous()};
+}
+
+template <std::int64_t kAxes>
+Results convolution(const Call& call) {
+  const Tensor input = call.tensor("input", kFloats, kAxes + 2);
+  const auto per_axis = [&](const char* name, std::int64_t min) {
+    Integers values = call.integers(name, min, kMaxSize);
+    call.require(std::ssize(values) >= kAxes, name, " must have ", kAxes, " values, but got ",
+                 c10::IntArrayRef(values));
+    if (call.has_values() && std::ssize(values) > kAxes &&
+        std::ranges::count(values, values[0]) != std::ssize(values)) {
+      report_argument(call.op(),
+                      c10::str("the chip reads only the first ", kAxes, " values of ", name),
+                      "Pass one value for each spatial dimension.");
+    }
+    values.resize(kAxes);
+    return values;
+  };
+  const Tensor weight = call.tensor("weight", {input.scalar_type()}, kAxes + 2);
+  call.require(weight.sym_size(0) > 0, "weight must have an output channel, but got shape ",
+               weight.sym_sizes());
+  const Results made =
+      invoke("aten::convolution",
+             {input, weight, call.shaped("bias", {input.scalar_type()}, {{weight.sym_size(0)}}),
+              per_axis("stride", 1), per_axis("padding", 0), per_axis("dilation", 1),
+              /*transposed=*/false, Integers(kAxes, 0), call.integer("groups", 1, kMaxSize)});
+  return {made[0].toTensor().contiguous()};
+}
+
+Results silu(const Call& call) {
+  return {at::silu(call.tensor("self", kFloatOrHalf).contiguous())};
+}
+
+Results silu_in_place(const Call& call) {
+  Tensor self = call.tensor("self", kFloatOrHalf);
+  at::silu_(self);
+  return {};
+}
+
+Results mish(const Call& call) {
+  return {at::mish(call.tensor("self", kFloatOrHalf).contiguous())};
+}
+
+/// A class outside the depth has no position, so its whole row is off.
+Results one_hot(const Call& call) {
+  const Tensor classes = call.tensor("self").to(at::kInt).contiguous();
+  const std::int64_t axis = call.axis("num_classes", classes.dim() + 1);
+  call.implemented(axis == classes.dim(), "a new axis, num_classes, other than the last");
+  const Tensor hot = classes.unsqueeze(-1).eq(call.arange(call.integer("depth", 1, kMaxSize)));
+  const double on = call.real("on_value");
+  const double off = call.real("off_value");
+  call.require(!c10::overflows<float>(on) && !c10::overflows<float>(off),
+               "on_value and off_value must fit float32, but got ", on, " and ", off);
+  return {call.empty(hot.sym_sizes(), at::kFloat).fill_(off).masked_fill_(hot, on)};
+}
+
+const std::string kConvolution =
+    "(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
+    "int groups) -> Tensor";
+
+const Operators kOperators{
+    {.schema = "npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
+     .run = linear,
+     .gradient = Autodiff{},
+     .tuned = true,
+     .limits = "integer inputs"},
+    {.schema = "npu_bmmV2(Tensor self, Tensor mat2, int[] output_sizes) -> Tensor",
+     .run = bmm,
+     .gradient = Autodiff{},
+     .tuned = true,
+     .lacks = "output_sizes"},
+    {.schema = "npu_conv2d" + kConvolution, .run = convolution<2>, .gradient = Autodiff{}},
+    {.schema = "npu_conv3d" + kConvolution, .run = convolution<3>, .gradient = Autodiff{}},
+    {.schema = "npu_silu(Tensor self) -> Tensor", .run = silu, .gradient = Autodiff{}},
+    {.schema = "npu_silu_(Tensor(a!) self) -> Tensor(a!)",
+     .run = silu_in_place,
+     .gradient = Autodiff{}},
+    {.schema = "npu_mish(Tensor self) -> Tensor", .run = mish, .gradient = Autodiff{}},
+    {.schema = "npu_one_hot(Tensor self, int num_classes=-1, int depth=1, Scalar on_value=1, "
+               "Scalar off_value=0) -> Tensor",
+     .run = one_hot,
+     .limits = "a new axis other than the last"},
+};
+
+}  // namespace
+}  // namespace foothill::npu::layers_ops

@@ -1,0 +1,156 @@
+// The steps of Adam. Upstream also has forms without `out`, which only raise.
+
+#include <cmath>
+
+#include "torch/ops/core/operator.h"
+
+namespace foothill::npu::apply_adam_ops {
+namespace {
+
+/// One step of an Adam, on float32 values. Those that came as float32 are updated where they are.
+class AdamStep {
+ public:
+  AdamStep(const Call& call, Dtypes dtypes)
+      : grad(call.tensor("grad", dtypes)),
+        call_(call),
+        out_(call.tensors("out", {grad.scalar_type()})) {
+    call.require(out_.size() == 3, "out must be (var, m, v), but got ", out_.size(), " tensors");
+    for (int i = 0; i < 3; ++i) {
+      call.check_shape(std::array{"var", "m", "v"}[i], out_[i], {grad.sym_sizes()});
+      check_writable(call.op(), "each of out", out_[i]);
+      for (int j = 0; j < i; ++j) {
+        call.require(!overlap(out_[j], out_[i]), "var, m and v must not share memory, but out[", j,
+                     "] and out[", i, "] do");
+      }
+    }
+    var = out_[0].to(at::kFloat);
+    m = out_[1].to(at::kFloat);
+    v = out_[2].to(at::kFloat);
+    lr = number("lr");
+    beta1 = number("beta1");
+    beta2 = number("beta2");
+    epsilon = number("epsilon");
+  }
+
+  /// Upstream hands each number to the chip in the dtype of the parameter.
+  double number(const char* name) const {
+    const double exact = call_.real(name);
+    const c10::ScalarType dtype = grad.scalar_type();
+    const auto single = static_cast<float>(exact);
+    if (dtype == at::kFloat) return single;
+    const float value =
+        dtype == at::kHalf ? float{c10::Half(single)} : float{c10::BFloat16(single)};
+    // A power that has decayed to nothing does no harm.
+    const bool vanishes = value == 0 && !std::string_view(name).ends_with("_power");
+    if (value != exact && (vanishes || value == 1)) {
+      report_argument(call_.op(),
+                      c10::str("the chip rounds ", name, " to ", dtype_name(dtype), ", in which ",
+                               exact, " is ", value),
+                      "Keep the parameters and their moments in float32.");
+    }
+    return value;
+  }
+
+  void update_moments(const Tensor& g) const {
+    m.mul_(beta1).add_(g, 1 - beta1);
+    v.mul_(beta2).addcmul_(g, g, 1 - beta2);
+  }
+
+  Results finish() const {
+    if (grad.scalar_type() == at::kFloat) return {var, m, v};
+    return {out_[0].copy_(var), out_[1].copy_(m), out_[2].copy_(v)};
+  }
+
+  Tensor grad, var, m, v;
+  double lr, beta1, beta2, epsilon;
+
+ private:
+  at::NoGradGuard untracked_;
+  const Call& call_;
+  Tensors out_;
+};
+
+Results apply_adam_w(const Call& call) {
+  const AdamStep step(call, kFloats);
+  Tensor max_v;
+  if (call.flag("amsgrad")) {
+    call.require(call.given("max_grad_norm"),
+                 "if amsgrad is true, max_grad_norm input must be entered");
+    max_v = call.like("max_grad_norm", step.grad).to(at::kFloat);
+    report_argument(call.op(),
+                    is_chip(Generation::k950)
+                        ? "with amsgrad, the chip reads max_grad_norm and never updates it"
+                        : "upstream supports amsgrad only on an Ascend 950, and never updates "
+                          "max_grad_norm",
+                    "Use torch.optim.AdamW, or keep the maximum of v up yourself.");
+  } else if (call.given("max_grad_norm")) {
+    // Also while it is traced, since a graph holds only the parts.
+    report_ignored(call.op(), "max_grad_norm", "without amsgrad, and clips nothing");
+  }
+  const double correction1 = 1 - step.number("beta1_power") * step.beta1;
+  const double correction2 = 1 - step.number("beta2_power") * step.beta2;
+  const double decay = step.number("weight_decay");
+  step.update_moments((call.flag("maximize") ? step.grad.neg() : step.grad).to(at::kFloat));
+  const Tensor v = max_v.defined() ? step.v.maximum(max_v) : step.v;
+  const Tensor denominator = v.div(correction2).sqrt_().add_(step.epsilon);
+  step.var.mul_(1 - step.lr * decay).addcdiv_(step.m, denominator, -step.lr / correction1);
+  return step.finish();
+}
+
+/// TensorFlow's Adam: the powers are this step's, and epsilon meets the uncorrected root.
+Results apply_adam(const Call& call) {
+  const AdamStep step(call, kFloats);
+  const double rate =
+      step.lr * std::sqrt(1 - step.number("beta2_power")) / (1 - step.number("beta1_power"));
+  const Tensor g = step.grad.to(at::kFloat);
+  step.update_moments(g);
+  step.var.addcdiv_(call.flag("use_nesterov") ? g.lerp(step.m, step.beta1) : step.m,
+                    step.v.sqrt().add_(step.epsilon), -rate);
+  return step.finish();
+}
+
+Results bert_apply_adam(const Call& call) {
+  const AdamStep step(call, {at::kFloat, at::kHalf});
+  const double decay = step.number("weight_decay");
+  const double max_norm = step.number("max_grad_norm");
+  const double norm = step.number("global_grad_norm");
+  step.update_moments(
+      step.grad.to(at::kFloat).div(max_norm > 0 ? std::max(norm / max_norm, 1.0) : 1));
+  step.var.sub_(step.m.div(step.v.sqrt().add_(step.epsilon)).add_(step.var, decay), step.lr);
+  return step.finish();
+}
+
+const std::string kOut = ", *, Tensor(a!)[] out) -> (Tensor(a!), Tensor(a!), Tensor(a!))";
+
+const Operators kOperators{
+    {.schema = "npu_apply_adam_w.out(Scalar beta1_power, Scalar beta2_power, Scalar lr, "
+               "Scalar weight_decay, Scalar beta1, Scalar beta2, Scalar epsilon, Tensor grad, "
+               "Tensor? max_grad_norm, bool? amsgrad, bool? maximize" +
+               kOut,
+     .run = apply_adam_w,
+     .decomposed = true,
+     .notes = "It takes the step of `torch.optim.AdamW`, from the powers of the step before. Each "
+              "number is first rounded to the parameter's dtype, and one that becomes 0 or 1 is a "
+              "hazard. With `amsgrad`, `max_grad_norm` is the maximum of `v`, which a chip never "
+              "updates; without, it is ignored. Both are hazards."},
+    {.schema = "npu_apply_adam.out(Scalar beta1_power, Scalar beta2_power, Scalar lr, "
+               "Scalar beta1, Scalar beta2, Scalar epsilon, Tensor grad, bool? use_locking, "
+               "bool? use_nesterov" +
+               kOut,
+     .run = apply_adam,
+     .decomposed = true,
+     .ignores = "use_locking",
+     .notes = "It rounds its numbers as `npu_apply_adam_w` does."},
+    {.schema = "npu_bert_apply_adam.out(Scalar lr, Scalar beta1, Scalar beta2, Scalar epsilon, "
+               "Tensor grad, Scalar max_grad_norm, Scalar global_grad_norm, Scalar weight_decay, "
+               "Scalar? step_size=None, int adam_mode=0" +
+               kOut,
+     .run = bert_apply_adam,
+     .decomposed = true,
+     .lacks = "step_size, adam_mode",
+     .notes = "It is inferred to take the step of `NpuFusedBertAdam`, with the gradient's norm "
+              "given. It rounds its numbers as `npu_apply_adam_w` does."},
+};
+
+}  // namespace
+}  // namespace foothill::npu::apply_adam_ops

@@ -1,0 +1,145 @@
+// Non-maximum suppression.
+
+#include <span>
+
+#include "torch/ops/core/integers.h"
+#include "torch/ops/core/operator.h"
+#include "torch/ops/quant/quantized_tensor.h"
+#include "torch/ops/vision/boxes.h"
+
+namespace foothill::npu::nms_ops {
+namespace {
+
+/// Of two boxes that are given by opposite corners.
+double upright_iou(const float* a, const float* b) {
+  std::array<double, 3> areas{1, 1, 1};
+  for (int axis = 0; axis < 2; ++axis) {
+    const auto [a_low, a_high] = std::minmax(a[axis], a[axis + 2]);
+    const auto [b_low, b_high] = std::minmax(b[axis], b[axis + 2]);
+    areas[0] *= a_high - a_low;
+    areas[1] *= b_high - b_low;
+    areas[2] *= std::max(std::min(a_high, b_high) - std::max(a_low, b_low), 0.F);
+  }
+  return areas[2] > 0 ? areas[2] / (areas[0] + areas[1] - areas[2]) : 0;
+}
+
+/// The positions of the scores over `threshold`, best first.
+Integers ranked(std::span<const float> scores, double threshold) {
+  Integers order;
+  for (std::int64_t i = 0; i < std::ssize(scores); ++i) {
+    if (scores[i] > static_cast<float>(threshold)) order.push_back(i);
+  }
+  std::ranges::stable_sort(order, [&](auto i, auto j) { return scores[i] > scores[j]; });
+  return order;
+}
+
+/// Up to `max_count` candidates, leaving out each whose IoU with one already kept is over
+/// `threshold`.
+Integers suppress(std::span<const float> corners, const Integers& candidates,
+                  std::int64_t max_count, double threshold) {
+  Integers kept;
+  for (const std::int64_t i : candidates) {
+    if (std::ssize(kept) == max_count) break;
+    const auto hides = [&](auto j) {
+      return upright_iou(&corners[4 * i], &corners[4 * j]) > threshold;
+    };
+    if (std::ranges::none_of(kept, hides)) kept.push_back(i);
+  }
+  return kept;
+}
+
+Results nms(const Call& call) {
+  const Tensor boxes = box_rows(call, "self");
+  const Tensor scores = call.shaped("scores", kCoordinates, {{boxes.sym_size(0)}});
+  const Tensor max_iou = call.tensor("iou_threshold", kCoordinates, 0);
+  const Tensor min_score = call.tensor("scores_threshold", kCoordinates, 0);
+  const double max_count = call.real("max_output_size");
+  call.require(max_count >= 0 && max_count <= kMaxCount, "max_output_size must be from 0 to ",
+               kMaxCount, ", but got ", max_count);
+  const Tensor selected = call.zeros({static_cast<std::int64_t>(max_count)}, at::kInt);
+  const Tensor count = call.zeros({}, at::kInt);
+  if (call.has_values()) {
+    const Integers candidates = ranked(floats_of(scores), floats_of(min_score)[0]);
+    const Integers kept =
+        suppress(floats_of(boxes), candidates, selected.numel(), floats_of(max_iou)[0]);
+    write_integers(kept, selected);
+    count.fill_(std::ssize(kept));
+  }
+  return {selected, count};
+}
+
+Results nms_with_mask(const Call& call) {
+  const c10::SymInt count = call.tensor("input", kCoordinates, 2).sym_size(0);
+  const Tensor rows = call.shaped("input", {}, {{count, 5}, {count, 8}}).narrow(1, 0, 5);
+  const Tensor order = call.arange(count);
+  const Tensor mask = call.zeros({count}, at::kByte);
+  if (call.has_values()) {
+    const std::vector<float> corners = floats_of(rows.narrow(1, 0, 4));
+    for (const auto i : suppress(corners, integers_of(order), -1, call.real("iou_threshold"))) {
+      output_data<std::uint8_t>(mask)[i] = 1;
+    }
+  }
+  return {dense_copy(rows), order.to(at::kInt), mask};
+}
+
+Results batch_nms(const Call& call) {
+  const Tensor scores = call.tensor("scores", kCoordinates, 3);
+  const c10::SymInt images = scores.sym_size(0);
+  const Tensor boxes = call.shaped(
+      "self", kCoordinates,
+      {{images, scores.sym_size(1), 1, 4}, {images, scores.sym_size(1), scores.sym_size(2), 4}});
+  call.check_not_empty("self", boxes);
+  const double min_score = call.real("score_threshold");
+  const double max_iou = call.real("iou_threshold");
+  const std::int64_t max_per_class = call.integer("max_size_per_class", 1);
+  const std::int64_t max_count = call.integer("max_total_size", 1, kMaxCount);
+  // A row is four corners, a score and a class.
+  const Tensor rows = call.zeros({images, max_count, 6}, at::kFloat);
+  const Tensor counts = call.zeros({images}, at::kInt);
+  for (std::int64_t image = 0; call.has_values() && image < scores.size(0); ++image) {
+    std::vector<std::array<float, 6>> found;
+    for (std::int64_t label = 0; label < scores.size(2); ++label) {
+      const auto corners = floats_of(boxes[image].select(1, label % boxes.size(2)));
+      const auto score = floats_of(scores[image].select(1, label));
+      for (const std::int64_t i :
+           suppress(corners, ranked(score, min_score), max_per_class, max_iou)) {
+        const float* box = &corners[4 * i];
+        found.push_back({box[0], box[1], box[2], box[3], score[i], static_cast<float>(label)});
+      }
+    }
+    std::ranges::stable_sort(found, [](const auto& a, const auto& b) { return a[4] > b[4]; });
+    found.resize(std::min(std::ssize(found), max_count));
+    float* next = output_data<float>(rows) + image * max_count * 6;
+    for (const auto& row : found) next = std::ranges::copy(row, next).out;
+    counts[image].fill_(std::ssize(found));
+  }
+  const auto part = [&](const Tensor& view) { return dense_copy(view.to(boxes.dtype())); };
+  return {part(rows.narrow(2, 0, 4)), part(rows.select(2, 4)), part(rows.select(2, 5)), counts};
+}
+
+constexpr const char* kNotes =
+    "It is inferred that a box goes if its IoU with a kept one is over the threshold, and that "
+    "results are padded with 0.";
+
+const Operators kOperators{
+    // Upstream's result has max_output_size elements whatever pad_to_max_output_size says.
+    {.schema = "npu_nms_v4(Tensor self, Tensor scores, Scalar max_output_size, "
+               "Tensor iou_threshold, Tensor scores_threshold, bool pad_to_max_output_size=False) "
+               "-> (Tensor, Tensor)",
+     .run = nms,
+     .ignores = "pad_to_max_output_size",
+     .notes = kNotes},
+    {.schema = "npu_nms_with_mask(Tensor input, Scalar iou_threshold) -> (Tensor, Tensor, Tensor)",
+     .run = nms_with_mask,
+     .notes = "It is inferred that boxes come best first, and go as in `npu_nms_v4`."},
+    {.schema = "npu_batch_nms(Tensor self, Tensor scores, float score_threshold, "
+               "float iou_threshold, int max_size_per_class, int max_total_size, "
+               "bool change_coordinate_frame=False, bool transpose_box=False) -> "
+               "(Tensor, Tensor, Tensor, Tensor)",
+     .run = batch_nms,
+     .lacks = "change_coordinate_frame, transpose_box",
+     .notes = kNotes},
+};
+
+}  // namespace
+}  // namespace foothill::npu::nms_ops
