@@ -194,7 +194,8 @@ const Operators kOperators{
                kGatherOptions + "()",
      .run = gather_pa_kv_cache,
      .notes = "It follows the cache's format. An entry of `block_tables` that is needed and names "
-              "no block raises, where upstream's test reads zeros."},
+              "no block raises, where upstream's test reads zeros. `seq_offset` is rounded down to "
+              "the start of a block."},
     {.schema = "npu_gather_pa_kv_cache_functional" + kGather + "Tensor key, Tensor value, " +
                kGatherOptions + "(Tensor, Tensor)",
      .run = gather_pa_kv_cache},
@@ -202,7 +203,9 @@ const Operators kOperators{
                "Tensor block_table, Tensor context_lens, *, Tensor? seq_starts=None, "
                "bool cumsum=False) -> (Tensor, Tensor)",
      .run = paged_cache_load,
-     .out = "Tensor(a!) key, Tensor(b!) value"},
+     .out = "Tensor(a!) key, Tensor(b!) value",
+     .notes =
+         "It follows the cache's format. `seq_starts` is rounded down to the start of a block."},
 };
 
 }  // namespace
