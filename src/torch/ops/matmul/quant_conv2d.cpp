@@ -54,7 +54,7 @@ Results quant_conv2d(const Call& call) {
              {{"output_dtype", at::kInt}});
   const Tensor sums = product[0].toTensor().transpose(0, 1).flatten(1);
   const Tensor y =
-      (bias.defined() ? sums.add(bias) : sums).mul(scales_in_words(scale)).to(at::kHalf);
+      (bias.defined() ? sums.add(bias) : sums).mul(scales_in_words(call, scale)).to(at::kHalf);
   return {dense_copy(
       y.unflatten_symint(0, {input.sym_size(0), windows.sym_size(2), windows.sym_size(3)})
           .permute({0, 3, 1, 2}))};

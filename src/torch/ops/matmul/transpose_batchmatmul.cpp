@@ -99,7 +99,7 @@ Results transpose_batchmatmul(const Call& call) {
 Tensor float_scales(const Call& call, const char* name, const c10::SymInt& size) {
   const Tensor scale = call.shaped(name, {at::kFloat, at::kLong}, {{size}});
   if (!scale.defined()) return call.zeros({1}, at::kFloat).add_(1);
-  return scale.is_floating_point() ? scale : scales_in_words(scale);
+  return scale.is_floating_point() ? scale : scales_in_words(call, scale);
 }
 
 Results transpose_quant_batchmatmul(const Call& call) {

@@ -67,9 +67,9 @@ std::pair<Tensor, Tensor> encoded_by_row(const Call& call, const Tensor& values,
   return {codes, scale};
 }
 
-Tensor scales_in_words(const Tensor& words) {
-  Tensor scales = words.new_empty_symint(words.sym_sizes(), at::kFloat);
-  if (words.is_meta()) return scales;
+Tensor scales_in_words(const Call& call, const Tensor& words) {
+  Tensor scales = call.empty(words.sym_sizes(), at::kFloat);
+  if (!call.has_values()) return scales;
   const Tensor dense = words.contiguous();
   const auto* first = static_cast<const std::int64_t*>(dense.const_data_ptr());
   std::transform(first, first + dense.numel(), output_data<float>(scales), quant_param_scale);

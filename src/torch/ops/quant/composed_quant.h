@@ -38,6 +38,6 @@ std::pair<Tensor, Tensor> encoded_by_row(const Call& call, const Tensor& values,
                                          Rounding rounding = Rounding::kNearestEven);
 
 /// The float32 scales in a tensor of 64-bit words.
-Tensor scales_in_words(const Tensor& words);
+Tensor scales_in_words(const Call& call, const Tensor& words);
 
 }  // namespace foothill::npu
