@@ -260,6 +260,8 @@ const std::string kSplitfuse = kCaches + kPages + "Tensor mask, Tensor seq_len, 
 const std::string kPacked = "(Tensor query, Tensor key, Tensor value, ";
 const std::string kPrefill = "Tensor seq_len, float scale_value, int num_heads, int num_kv_heads, ";
 const std::string kOut = "Tensor(a!) out) -> ()";
+constexpr const char* kCausalNote =
+    "`mask` is a fixed triangle that means causal attention, with the queries as the last keys.";
 
 const Operators kOperators{
     {.schema = "atb::_npu_paged_attention" + kCaches + kHeads + kPages +

@@ -14,9 +14,6 @@ std::pair<std::int64_t, std::int64_t> heads_of(const Call& call);
 Tensor paged_cache(const Call& call, const char* name, c10::ScalarType dtype, std::int64_t heads);
 void check_triangle_mask(const Call& call);
 
-inline constexpr const char* kCausalNote =
-    "`mask` is a fixed triangle that means causal attention, with the queries as the last keys.";
-
 struct Operands {
   /// Takes tensors (tokens, heads, width) or paged caches, and reads the other arguments.
   Operands(const Call& call, Tensor q, Tensor k, Tensor v);

@@ -96,7 +96,8 @@ const Operators kOperators{
      .out = "Tensor(a!) output, Tensor(b!) softmax_lse",
      .tuned = true,
      .on_host = "seqlen",
-     .notes = kCausalNote},
+     .notes = "With 'mask_type_triu', `mask` is a fixed triangle that means causal attention, with "
+              "the queries as the last keys. The first ring ignores `pre_out`, which is a hazard."},
 };
 
 }  // namespace

@@ -204,8 +204,8 @@ const Operators kOperators{
                "bool cumsum=False) -> (Tensor, Tensor)",
      .run = paged_cache_load,
      .out = "Tensor(a!) key, Tensor(b!) value",
-     .notes =
-         "It follows the cache's format. `seq_starts` is rounded down to the start of a block."},
+     .notes = "It follows the cache's format. `seq_starts` is rounded down to the start of a "
+              "block, which is a hazard."},
 };
 
 }  // namespace

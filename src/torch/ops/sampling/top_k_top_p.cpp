@@ -141,7 +141,8 @@ const Operators kOperators{
      .seeded = true,
      .ignores = "top_k_guess",
      .notes = "'multiNomial' draws from `generator`. The second result is unwritten unless "
-              "`is_need_logits` is set. A `top_k` above `ks_max` keeps all tokens."},
+              "`is_need_logits` is set. A `top_k` above `ks_max`, and `q` outside 'qSample', are "
+              "ignored, which is a hazard."},
 };
 
 }  // namespace

@@ -132,7 +132,8 @@ const Operators kOperators{
                           "d_out=grad, attention_out=result0, softmax_lse=result1"},
      .tuned = true,
      .notes = "A query that sees no key gives 0. The second result is unwritten unless "
-              "`softmax_lse_flag=1`, which training needs."},
+              "`softmax_lse_flag=1`, and without that a chip's gradient is wrong. Here it is "
+              "right, and a hazard."},
     {.schema = "npu_block_sparse_attention_backward(Tensor d_out, Tensor query, Tensor key, "
                "Tensor value, Tensor attention_out, Tensor softmax_lse, Tensor block_sparse_mask, "
                "int[]? block_shape, int[]? actual_seq_lengths, int[]? actual_seq_lengths_kv, "
