@@ -8,7 +8,7 @@
 #include "support/hazards.h"
 #include "torch/device/fallback/fallback.h"
 #include "torch/device/guard.h"
-#include "torch/device/lazy_views.h"
+#include "torch/ops/core/lazy_views.h"
 #include "torch/device/memory/memory_pool.h"
 #include "torch/device/memory/pinned_allocator.h"
 #include "torch/device/memory/serialization.h"

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "torch/device/runtime/ivalues.h"
-#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/backward_node.h"
 #include "torch/ops/core/no_derivative.h"
 
 namespace foothill::npu {

@@ -10,7 +10,7 @@
 #include "torch/device/hazards/hazards.h"
 #include "torch/device/runtime/ivalues.h"
 #include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/backward_node.h"
 
 namespace foothill::npu {
 namespace no_derivative {

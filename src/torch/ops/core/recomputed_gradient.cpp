@@ -8,7 +8,7 @@
 
 #include "torch/device/hazards/hazards.h"
 #include "torch/device/runtime/ivalues.h"
-#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/backward_node.h"
 #include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu {

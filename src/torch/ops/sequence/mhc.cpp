@@ -2,7 +2,7 @@
 
 #include <ATen/ops/cat.h>
 
-#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/backward_node.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/core/shapes.h"
 #include "torch/ops/norm/float32_rms_norm.h"

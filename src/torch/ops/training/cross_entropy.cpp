@@ -1,6 +1,6 @@
 // Cross-entropy losses of logits that one rank holds.
 
-#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/backward_node.h"
 #include "torch/ops/core/operator.h"
 
 namespace foothill::npu::cross_entropy_ops {

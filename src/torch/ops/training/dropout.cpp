@@ -3,7 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "torch/ops/core/bits.h"
-#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/backward_node.h"
 #include "torch/ops/core/operator.h"
 
 namespace foothill::npu::dropout_ops {

@@ -2,7 +2,7 @@
 
 #include <numbers>
 
-#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/backward_node.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/vision/boxes.h"

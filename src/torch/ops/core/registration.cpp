@@ -15,7 +15,7 @@
 #include "torch/device/runtime/ivalues.h"
 #include "torch/ops/core/backward.h"
 #include "torch/ops/core/definition.h"
-#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/backward_node.h"
 #include "torch/ops/core/no_derivative.h"
 #include "torch/ops/core/recomputed_gradient.h"
 

@@ -1,4 +1,4 @@
-#include "torch/device/lazy_views.h"
+#include "torch/ops/core/lazy_views.h"
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>

@@ -1,4 +1,4 @@
-#include "torch/ops/core/gradient.h"
+#include "torch/ops/core/backward_node.h"
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/function.h>
