@@ -44,6 +44,8 @@ INTRODUCTION = """\
 
 This page lists the operators of `torch_npu`, and those of `torch.ops.atb` and `torch.ops.mindiesd`
 with their prefix. Each takes the arguments that upstream documents. Its name links to its source.
+[Fused operators](guides/fused-operators.md) has the rules that hold for all of them, and the
+[glossary](glossary.md) explains the terms.
 
 | Column | Meaning |
 |---|---|

@@ -27,9 +27,8 @@
 #include "torch/device/memory/packed_copy.h"
 #include "torch/device/runtime/generator.h"
 #include "torch/device/runtime/runtime.h"
-#include "torch/ops/core/catalogue.h"
+#include "torch/ops/core/definition.h"
 #include "torch/ops/core/kernel_call.h"
-#include "torch/ops/core/no_derivative.h"
 #include "torch/ops/core/tier.h"
 
 namespace foothill::npu {
@@ -107,17 +106,9 @@ void bind_catalogue(py::module_& module) {
     }
     return all;
   });
-  module.def("legacy_differentiable", [] {
-    std::vector<std::string> names;
-    for (const Entry& entry : catalogue()) {
-      if (entry.autograd || has_own_derivative(entry.name)) names.push_back(entry.name);
-    }
-    return names;
-  });
 }
 
 void bind_runtime(py::module_& module) {
-  refuse_gradients_by_default();
   module.def("install", install);
   module.def("initialize", initialize);
   module.def("is_initialized", is_initialized);

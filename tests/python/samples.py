@@ -5,11 +5,9 @@ The tests that drive every operator find them there.
 """
 
 import importlib
-import re
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 import torch_npu
 
@@ -68,14 +66,6 @@ def into_out(name, sample):
     results = find(name)(*args, **kwargs)
     out = [single(0) if result is None else torch.zeros_like(result) for result in results]
     return args, kwargs | {"out": out}
-
-
-def assert_sample_refuses(samples, name, changes, message):
-    """The npu operator's sample, with these arguments changed, raises with this message."""
-    operator, (args, kwargs) = find(f"npu.{name}"), samples[f"npu.{name}"]()
-    names = [argument.name for argument in operator._schema.arguments]
-    with pytest.raises(RuntimeError, match=f"{name}: .*{re.escape(message)}"):
-        operator(**dict(zip(names, args, strict=False)) | kwargs | changes)
 
 
 def on_950(sample):

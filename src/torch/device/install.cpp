@@ -8,7 +8,6 @@
 #include "support/hazards.h"
 #include "torch/device/fallback/fallback.h"
 #include "torch/device/guard.h"
-#include "torch/ops/core/lazy_views.h"
 #include "torch/device/memory/memory_pool.h"
 #include "torch/device/memory/pinned_allocator.h"
 #include "torch/device/memory/serialization.h"
@@ -78,7 +77,6 @@ void install() {
     install_pinned_allocator();
     at::RegisterPrivateUse1HooksInterface(new Hooks);
     install_fallback();
-    install_lazy_views();
     return true;
   }();
 }

@@ -5,8 +5,6 @@ import graphlib
 import re
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[3]
 
 # As #include spells them. Each may use only those before it.
@@ -62,18 +60,30 @@ def test_includes_follow_the_order_of_the_layers():
     assert [pair for pair in includes('"') if depth(pair[1]) > depth(pair[0])] == []
 
 
-@pytest.mark.parametrize(
-    "in_framework",
-    [False, pytest.param(True, marks=pytest.mark.xfail(reason="ops/core has two circles"))],
-)
-def test_no_circle_of_includes(in_framework):
+def test_no_circle_of_includes():
     # x.h and x.cpp are one module.
     uses = {}
     for source, header in includes('"'):
         module, used = (path.rpartition(".")[0] for path in (source, header))
-        if source.startswith("torch/ops/core/") == in_framework:
-            uses.setdefault(module, set()).update({used} - {module})
+        uses.setdefault(module, set()).update({used} - {module})
     graphlib.TopologicalSorter(uses).prepare()  # Raises CycleError, which names the circle.
+
+
+def test_no_circle_between_the_rooms_of_operators():
+    uses = {}
+    for pair in includes('"'):
+        if all(path.startswith("torch/ops/") for path in pair):
+            room, used = (path.split("/")[2] for path in pair)
+            uses.setdefault(room, set()).update({used} - {room})
+    assert uses["core"] == set()
+    graphlib.TopologicalSorter(uses).prepare()
+
+
+def test_only_the_framework_registers_operators_and_raises_directly():
+    bypass = re.compile(r"TORCH_LIBRARY|TORCH_CHECK|torch::autograd")
+    sources = [path for path in (ROOT / "src/torch/ops").glob("*/*") if path.parent.name != "core"]
+    assert sources
+    assert [path.name for path in sources if bypass.search(path.read_text())] == []
 
 
 def test_no_operator_takes_a_pointer_that_would_end_packing():

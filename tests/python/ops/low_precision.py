@@ -1,9 +1,7 @@
 """Definitions of the low-precision formats that share nothing with the kernels."""
 
 import math
-import re
 
-import pytest
 import torch
 import torch_npu
 
@@ -122,16 +120,6 @@ def integers(*shape, limit=128):
 def words_of(scales):
     """The 64-bit words that hold float32 scales."""
     return scales.view(INT32).long()
-
-
-def refusals(rows):
-    """Parametrises a test over rows of changed arguments and the message that they earn."""
-    return pytest.mark.parametrize(("changes", "message"), rows, ids=[row[1] for row in rows])
-
-
-def assert_refuses(name, arguments, message, error=RuntimeError):
-    with pytest.raises(error, match=f"{name}: .*{re.escape(message)}"):
-        getattr(torch.ops.npu, name).default(**arguments)
 
 
 def per_element(scales, shape, block):

@@ -8,23 +8,9 @@ from typing import Any
 
 import torch
 
+from foothill import _C
 from foothill._torch.dispatcher import OpOverload, call_composite_kernel
 from foothill._torch.pytree import tree_map_only
-
-_OF_ATB = (
-    "_npu_paged_attention",
-    "_npu_paged_attention_get_workspace",
-    "_npu_paged_attention_mla",
-    "_npu_paged_attention_quant",
-    "_npu_paged_attention_splitfuse",
-    "_npu_paged_attention_splitfuse_v2",
-    "_npu_flash_attention",
-    "_npu_flash_attention_qlens",
-    "_npu_flash_attention_unpad",
-    "_npu_flash_attention_unpad_v2",
-    "_npu_flash_attention_v3",
-    "npu_ring_mla",
-)
 
 
 def _register(operator: OpOverload) -> None:
@@ -48,9 +34,9 @@ def _loaded_rows(*args: Any, **options: Any) -> tuple[torch.Tensor, ...]:
 
 def register_fake_kernels() -> None:
     torch.library.register_fake(torch.ops.atb.npu_paged_cache_load.default, _loaded_rows)
-    _register(torch.ops.npu.npu_fusion_attention_v3.default)
-    _register(torch.ops.npu.npu_fusion_attention_grad_v3.default)
-    _register(torch.ops.foothill._fusion_attention_backward.v3)
-    for name in _OF_ATB:
-        _register(getattr(torch.ops.atb, name).default)
-    _register(torch.ops.foothill.npu_ring_mla.out)
+    for operator in _C.catalogue():
+        if operator.on_host:
+            namespace, name, overload, *_ = f"{operator.kernel}.default".replace("::", ".").split(
+                "."
+            )
+            _register(getattr(getattr(getattr(torch.ops, namespace), name), overload))

@@ -30,12 +30,15 @@ constexpr std::size_t kMaxRemembered = 1 << 16;
 
 void set_reporter(Reporter reporter) { installed_reporter = reporter; }
 
+void report_of_earlier_call(const Hazard& hazard) {
+  if (installed_reporter != nullptr && current_checks() != Checks::kOff) installed_reporter(hazard);
+}
+
 void report(const Hazard& hazard) {
-  if (installed_reporter == nullptr || current_checks() == foothill::Checks::kOff) return;
   const std::string_view kind = hazard.kind;
   // The arguments of the outermost operator are the user's.
   if (outermost == nullptr || kind == "stream" || (kind == "argument" && hazard.op == outermost)) {
-    installed_reporter(hazard);
+    report_of_earlier_call(hazard);
   }
 }
 

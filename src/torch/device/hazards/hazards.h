@@ -22,6 +22,9 @@ void set_reporter(Reporter reporter);
 /// Does what FOOTHILL_CHECKS says, so it may throw.
 void report(const Hazard& hazard);
 
+/// The same, whatever operator this thread is in.
+void report_of_earlier_call(const Hazard& hazard);
+
 /// A call reports one race at most, however many of its tensors have one.
 void begin_call();
 void report_race(const Hazard& hazard);

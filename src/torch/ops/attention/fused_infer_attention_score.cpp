@@ -17,8 +17,7 @@ Grid cache_grid(const Inference& in, const char* name, const char* prefix = "") 
   Tensor cache = in.call.tensor(name);
   // Upstream's documents leave this unenforced, and yet it has failed on a chip.
   if (in.interface == Interface::kFused && !cache.is_contiguous()) {
-    report_argument(in.call.op(),
-                    c10::str(name, " is not contiguous, which CANN refuses from 9.1 on"),
+    report_argument(in.call, c10::str(name, " is not contiguous, which CANN refuses from 9.1 on"),
                     "Call contiguous() on key, value and key_rope.");
   }
   cache = in.pages_in_use(cache);

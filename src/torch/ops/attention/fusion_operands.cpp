@@ -66,7 +66,7 @@ Operands::Operands(const Call& call)
       "The input_layout should be BSH/SBH/BNSD/BSND/TND(case-insensitive), but got ",
       call["input_layout"].toStringView());
   call.check_rank("key", key, query.dim(), query.dim());
-  if (are_given_together(call, "query_rope", "key_rope")) {
+  if (call.given_together("query_rope", "key_rope")) {
     call.implemented(!layout.ends_with('H'), "query_rope in the layouts BSH and SBH");
     query = with_rope(call, query, "query_rope");
     key = with_rope(call, key, "key_rope");
@@ -291,7 +291,7 @@ void Pass::report_hazards() const {
     report_ignored(call, "dropout_mask", "when keep_prob is 1");
   } else if (!dropout_mask.defined() &&
              (call.integer_or("seed", 0) != 0 || call.integer_or("offset", 0) != 0)) {
-    report_argument(call.op(), "without a dropout_mask, the chip ignores seed and offset",
+    report_argument(call, "without a dropout_mask, the chip ignores seed and offset",
                     "Seed the device's generator, or pass a dropout_mask.");
   }
 }

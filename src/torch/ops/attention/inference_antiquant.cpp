@@ -108,12 +108,12 @@ void add_antiquant(Inference& in) {
   const char* value_scale = call.spelling({"value_antiquant_scale", "dequant_scale_value"});
   const char* key_offset = call.spelling({"key_antiquant_offset", "dequant_offset_key"});
   const char* value_offset = call.spelling({"value_antiquant_offset", "dequant_offset_value"});
-  const bool separate = are_given_together(call, key_scale, value_scale);
-  if (are_given_together(call, key_offset, value_offset)) {
-    are_given_together(call, key_offset, key_scale);
+  const bool separate = call.given_together(key_scale, value_scale);
+  if (call.given_together(key_offset, value_offset)) {
+    call.given_together(key_offset, key_scale);
   }
   if (call.given("antiquant_offset")) {
-    are_given_together(call, "antiquant_offset", "antiquant_scale");
+    call.given_together("antiquant_offset", "antiquant_scale");
   }
   const bool scaled = separate || call.given("antiquant_scale");
   const char* name = separate ? key_scale : "antiquant_scale";

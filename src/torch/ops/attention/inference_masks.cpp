@@ -54,7 +54,7 @@ void add_full_mask(Inference& in, const Tensor& mask) {
 
   const bool by_sequence = mask.dim() == 2 && mask.size(0) > 1 && in.queries.batch == mask.size(0);
   if (in.interface == Interface::kPrompt && (by_head || by_sequence)) {
-    report_argument(call.op(),
+    report_argument(call,
                     c10::str("the chip takes an atten_mask of shape ", mask.sizes(),
                              " by head or by sequence only in its decoding operators"),
                     "Give atten_mask the shape [batch, 1, 1, keys].");
@@ -63,7 +63,7 @@ void add_full_mask(Inference& in, const Tensor& mask) {
   if (in.interface == Interface::kFused && finds_hazards() &&
       hides_key_past(in.problem, heads, kMaskedKeys)) {
     report_argument(
-        call.op(),
+        call,
         c10::str("with one query, a chip has been reported to ignore atten_mask past key ",
                  kMaskedKeys),
         "Give the lengths of the keys instead, or a pse_shift with a row for each head.");

@@ -66,7 +66,7 @@ void check_cache(const Operands& in) {
 void check_rope(const Operands& in) {
   const Call& call = in.call;
   const auto& [batch, heads, tokens, width] = in.queries;
-  if (!are_given_together(call, "query_rope", "key_rope")) {
+  if (!call.given_together("query_rope", "key_rope")) {
     return call.require(heads / in.values.heads <= kMaxGroup, "at most ", kMaxGroup,
                         " query heads can share a key head, but got ", heads / in.values.heads);
   }
@@ -79,7 +79,7 @@ void check_rope(const Operands& in) {
 
 void check_out_quantization(const Operands& in) {
   const Call& call = in.call;
-  if (call.given(in.out_offset)) are_given_together(call, in.out_offset, in.out_scale);
+  if (call.given(in.out_offset)) call.given_together(in.out_offset, in.out_scale);
   const Tensor scale = call.tensor(in.out_scale, {at::kFloat, at::kBFloat16});
   if (!scale.defined()) return;
   const std::int64_t channels = in.queries.heads * in.values.width;
@@ -141,7 +141,7 @@ void check_operands(const Operands& in) {
   call.tensor("atten_mask", {at::kBool, at::kChar, at::kByte});
   call.tensor("pse_shift", {in.query.scalar_type()}, 4);
   if (call.has("learnable_sink")) call.shaped("learnable_sink", kHalves, {{in.queries.heads}});
-  are_given_together(call, "key_shared_prefix", "value_shared_prefix");
+  call.given_together("key_shared_prefix", "value_shared_prefix");
   for (const char* name : {"query_padding_size", "kv_padding_size", "key_shared_prefix"}) {
     if (!call.given(name)) continue;
     call.require(!in.paged, name, " cannot be used with a block_table");

@@ -165,7 +165,7 @@ void add_sequences(Inference& in) {
   if (in.paged) add_pages(in);
   if (in.decodes && !call.given(of_keys) &&
       std::ranges::count(call.integers(of_queries), 1) < list_size(call, of_queries)) {
-    report_argument(call.op(), c10::str("with one query, the chip ignores ", of_queries),
+    report_argument(call, c10::str("with one query, the chip ignores ", of_queries),
                     c10::str("Give the lengths of the keys as ", of_keys, "."));
   }
 }

@@ -15,7 +15,7 @@ constexpr std::int64_t kWidth = 128;
 void report_hazards(const Call& call, const Tensor& query, const Tensor& key) {
   if (query.scalar_type() != at::kHalf || query.size(3) != kWidth || query.size(2) % kBlock != 0 ||
       key.size(2) % kBlock != 0) {
-    report_argument(call.op(),
+    report_argument(call,
                     c10::str("the chip assumes float16, heads of 128 and lengths in multiples of ",
                              "256, but got ", dtype_name(query.scalar_type()), " of shapes ",
                              query.sizes(), " and ", key.sizes()),

@@ -51,13 +51,6 @@ void add_bias_gradient(const Problem& problem, float* scores, const Grid& gradie
 }  // namespace
 }  // namespace problem
 
-bool are_given_together(const Call& call, const char* one, const char* other) {
-  const bool given = call.given(one);
-  call.require(given == call.given(other), one, " and ", other,
-               " must be given together, but got only ", given ? one : other);
-  return given;
-}
-
 bool is_concrete(const Call& call, std::initializer_list<const char*> names) {
   const auto is_symbolic = [&](const char* name) {
     if (!call.given(name)) return false;

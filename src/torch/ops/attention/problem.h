@@ -19,9 +19,6 @@ struct Span {
   std::int64_t count = 0;
 };
 
-/// Whether both arguments are given. Throws if only one is.
-bool are_given_together(const Call& call, const char* one, const char* other);
-
 /// 0 for None.
 inline std::int64_t list_size(const Call& call, Name name) {
   return call.given(name) ? std::ssize(call[name].toListRef()) : 0;

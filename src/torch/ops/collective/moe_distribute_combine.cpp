@@ -110,7 +110,7 @@ Tensor combined(const Call& call, Ranks& ranks) {
 
   if (travels_as_int8) {
     report_argument(
-        call.op(),
+        call,
         "with comm_quant_mode 2 a chip rounds the rows to int8 on their way, in a manner that "
         "upstream does not publish, so its sums are less exact than these",
         "Check the accuracy on a chip, or pass 0.");

@@ -40,7 +40,7 @@ void Ranks::chip_takes(c10::IntArrayRef sizes) const {
   if (!turns_.group || std::ranges::count(sizes, turns_.group->size()) > 0) return;
   const auto reason =
       c10::str("the group's size is ", turns_.group->size(), ", and a chip takes only ", sizes);
-  report_argument(call_.op(), reason, "Use a group of such a size on a chip.");
+  report_argument(call_, reason, "Use a group of such a size on a chip.");
 }
 
 void Ranks::chip_needs_buffer(std::int64_t bytes) const {
@@ -49,7 +49,7 @@ void Ranks::chip_needs_buffer(std::int64_t bytes) const {
   const auto reason =
       c10::str("a chip needs a buffer of ", megabytes, " MB for these sizes, and the group has ",
                turns_.group->buffer_megabytes());
-  report_argument(call_.op(), reason, "Raise HCCL_BUFFSIZE.");
+  report_argument(call_, reason, "Raise HCCL_BUFFSIZE.");
 }
 
 void Ranks::plan(int collectives, c10::ScalarType dtype) {

@@ -4,7 +4,6 @@
 
 #include "torch/distributed/communicator.h"
 #include "torch/ops/core/call.h"
-#include "torch/ops/moe/expert_rows.h"
 
 namespace foothill::npu {
 

@@ -16,7 +16,7 @@ inline void check_atb_output(const Call& call, const char* name) {
 /// Those of `torch_npu.atb` are given `out.contiguous()`, so what they write to a copy is lost.
 inline Tensor atb_output_or_copy(const Call& call, const char* name, const Tensor& out) {
   if (out.is_contiguous()) return out;
-  report_argument(call.op(),
+  report_argument(call,
                   c10::str(name, " is not contiguous, so the chip writes a copy and drops it"),
                   "Pass contiguous outputs.");
   return out.contiguous();

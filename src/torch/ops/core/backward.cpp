@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "torch/device/runtime/ivalues.h"
+#include "torch/ops/core/autograd.h"
 #include "torch/ops/core/backward_node.h"
 #include "torch/ops/core/no_derivative.h"
 
@@ -72,7 +73,7 @@ void BackwardRecorder::operator()(const c10::OperatorHandle& op, c10::DispatchKe
   for (int i = 0; i < std::ssize(arguments); ++i) {
     if (std::ranges::count(inputs_, i) + std::ranges::count(non_differentiable_, i) > 0) continue;
     for_each_tensor(arguments[i], [&](const Tensor& tensor) {
-      check_no_gradient(call.op(), declared[i].name().c_str(), tensor);
+      check_no_gradient(call, declared[i].name().c_str(), tensor);
     });
   }
   {
@@ -133,8 +134,7 @@ void BackwardRecorder::operator()(const c10::OperatorHandle& op, c10::DispatchKe
   };
   Stack captured = prepared.arguments;
   for (const Tensor& input : inputs) captured.emplace_back(input.defined());
-  attach_joint_gradient(call.op(), {output}, inputs, saved, gradients, captured,
-                        backward_.twice ? Differentiable::kAgain : Differentiable::kOnce);
+  attach_backward(call.op(), {output}, inputs, saved, {gradients, captured, backward_.twice});
 }
 
 }  // namespace foothill::npu

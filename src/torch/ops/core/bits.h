@@ -2,20 +2,21 @@
 
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <ATen/ops/arange.h>
+
+#include "torch/ops/core/call.h"
 
 namespace foothill::npu {
 
 /// 0 to 7 as uint8, on the device of `like`.
-inline at::Tensor bit_positions(const at::Tensor& like) {
+inline Tensor bit_positions(const Tensor& like) {
   return at::arange(8, like.options().dtype(at::kByte));
 }
 
 /// Packs a 1-D bool tensor. The rest of the last byte is `filler`.
-inline at::Tensor pack_bits(const at::Tensor& flags, bool filler = false) {
+inline Tensor pack_bits(const Tensor& flags, bool filler = false) {
   const c10::SymInt bytes = (flags.sym_numel() + 7) / 8;
-  const at::Tensor padded = flags.new_full_symint({bytes * 8}, filler, at::kByte);
+  const Tensor padded = flags.new_full_symint({bytes * 8}, filler, at::kByte);
   padded.narrow_symint(0, 0, flags.sym_numel()).copy_(flags);
   return padded.view_symint({bytes, 8})
       .bitwise_left_shift(bit_positions(flags))
@@ -23,8 +24,8 @@ inline at::Tensor pack_bits(const at::Tensor& flags, bool filler = false) {
 }
 
 /// The first `count` flags of a uint8 tensor, as a 1-D bool tensor.
-inline at::Tensor unpack_bits(const at::Tensor& bytes, const c10::SymInt& count) {
-  const at::Tensor shifted = bytes.flatten().unsqueeze(1).bitwise_right_shift(bit_positions(bytes));
+inline Tensor unpack_bits(const Tensor& bytes, const c10::SymInt& count) {
+  const Tensor shifted = bytes.flatten().unsqueeze(1).bitwise_right_shift(bit_positions(bytes));
   return shifted.bitwise_and(1).flatten().narrow_symint(0, 0, count).to(at::kBool);
 }
 

@@ -60,7 +60,7 @@ Integers integers_of(const Tensor& tensor) {
 }
 
 Call::Call(const Signature& signature, c10::ArrayRef<c10::IValue> arguments)
-    : signature_(&signature), op_(signature.op()), arguments_(arguments) {
+    : signature_(signature), arguments_(arguments) {
   for (std::size_t i = 0; i < arguments.size() && (leader_ == nullptr || leader_->is_cpu()); ++i) {
     for_each_tensor(arguments[i], [&](const Tensor& tensor) {
       if (leader_ != nullptr && (!leader_->is_cpu() || tensor.is_cpu())) return;
@@ -71,24 +71,15 @@ Call::Call(const Signature& signature, c10::ArrayRef<c10::IValue> arguments)
   has_values_ = leader_ == nullptr || !is_traced(*leader_);
 }
 
-Call::Call(const char* op, const char* argument, const Tensor& first)
-    : signature_(nullptr), op_(op), leader_(&first), leader_name_(argument) {
-  check_needed(argument, first);
-  has_values_ = !is_traced(first);
-  require_npu();
-  begin_call();
-  check_order(op, first);
-}
-
 Call::~Call() {
-  if (signature_ != nullptr && (read_ & ~signature_->read.load(std::memory_order_relaxed)) != 0) {
-    signature_->read |= read_;
+  if ((read_ & ~signature_.read.load(std::memory_order_relaxed)) != 0) {
+    signature_.read |= read_;
   }
 }
 
 int Call::position(Name name) const {
-  const int found = signature_->find(name);
-  TORCH_INTERNAL_ASSERT(found >= 0, op_, " has no argument ", name.text);
+  const int found = signature_.find(name);
+  TORCH_INTERNAL_ASSERT(found >= 0, op(), " has no argument ", name.text);
   read_ |= std::uint64_t{1} << found;
   return found;
 }
@@ -96,6 +87,12 @@ int Call::position(Name name) const {
 const c10::IValue& Call::operator[](Name name) const { return arguments_[position(name)]; }
 
 bool Call::given(Name name) const { return has(name) && is_given((*this)[name]); }
+
+bool Call::given_together(Name one, Name other) const {
+  require(given(one) == given(other), one.text, " and ", other.text,
+          " must be given together, but got only ", given(one) ? one.text : other.text);
+  return given(one);
+}
 
 const char* Call::spelling(std::initializer_list<const char*> names) const {
   const auto found = std::ranges::find_if(names, [&](const char* name) { return has(name); });
@@ -111,7 +108,7 @@ const c10::IValue& Call::present(Name name) const {
 Tensor Call::tensor(Name name, Dtypes dtypes) const {
   const int index = position(name);
   if (!is_given(arguments_[index])) {
-    require(signature_->schema().arguments()[index].type()->kind() == c10::TypeKind::OptionalType,
+    require(signature_.schema().arguments()[index].type()->kind() == c10::TypeKind::OptionalType,
             name.text, " must be a tensor, but got None");
     return {};
   }
@@ -178,7 +175,7 @@ Integers Call::integers(Name name, std::int64_t min, std::int64_t max) const {
             " must be int32 or int64, but got ", dtype_name(held.scalar_type()));
     found = integers_of(held);
   } else {
-    TORCH_INTERNAL_ASSERT(has_values_, op_, " reads ", name.text, " while it is traced");
+    TORCH_INTERNAL_ASSERT(has_values_, op(), " reads ", name.text, " while it is traced");
     found = integers_of(tensor(name, kIndices));
   }
   check_range(name.text, found, min, max);
@@ -232,7 +229,7 @@ std::string_view Call::word(Name name, std::initializer_list<std::string_view> c
 std::string Call::refusal(std::initializer_list<Printable> parts) const {
   has_refused_ = true;
   std::ostringstream message;
-  message << op_ << ": ";
+  message << op() << ": ";
   for (const Printable& part : parts) {
     if (part.print != nullptr) {
       part.print(message, part.value);
@@ -256,15 +253,11 @@ void Call::require_chip(Chips chips, std::string_view what) const {
 
 void Call::require_npu() const {
   if (leader_ == nullptr) {
-    fail(signature_->schema().arguments().front().name(), " must be a tensor, but got None");
+    fail(signature_.schema().arguments().front().name(), " must be a tensor, but got None");
   }
   if (leader_->is_privateuseone() || leader_->is_meta()) return;
   fail("Expected NPU tensor, please check whether the input tensor device is correct: ",
        leader_name_, " is on ", leader_->device());
-}
-
-void Call::check_needed(const char* name, const Tensor& tensor) const {
-  require(tensor.defined(), name, " must be a tensor, but got None");
 }
 
 void Call::check_tensor(const char* name, const Tensor& tensor, Dtypes dtypes) const {
@@ -274,7 +267,6 @@ void Call::check_tensor(const char* name, const Tensor& tensor, Dtypes dtypes) c
          leader_name_, " is on ", leader_->device(), " and ", name, " is on ", tensor.device());
   }
   require(tensor.layout() == at::kStrided, name, " must be strided, but got ", tensor.layout());
-  if (signature_ == nullptr) check_order(op_, tensor);
   if (dtypes.size() == 0 || std::ranges::count(dtypes, tensor.scalar_type()) > 0) return;
   fail(name, " must be ", alternatives(dtypes, dtype_name), ", but got ",
        dtype_name(tensor.scalar_type()));

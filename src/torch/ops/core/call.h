@@ -48,20 +48,22 @@ class Call {
   static constexpr std::int64_t kUnbounded = std::numeric_limits<std::int64_t>::max();
 
   Call(const Signature& signature, c10::ArrayRef<c10::IValue> arguments);
-  /// TEMPORARY, for operators that are not converted yet.
-  Call(const char* op, const char* argument, const Tensor& first);
   ~Call();
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
 
-  const char* op() const { return op_; }
+  const char* op() const { return signature_.op(); }
   /// False for the Meta kernel: sizes may be symbolic, and no element can be read.
   bool has_values() const { return has_values_; }
 
   // Arguments.
 
   /// Whether the schema has this argument, for functions that serve several operators.
-  bool has(Name name) const { return signature_->find(name) >= 0; }
+  bool has(Name name) const { return signature_.find(name) >= 0; }
   /// Whether the schema has this argument, and it is neither None nor an empty list.
   bool given(Name name) const;
+  /// Whether both are given. Throws if only one is.
+  bool given_together(Name one, Name other) const;
   /// The first of these spellings that the schema has, or else the first.
   const char* spelling(std::initializer_list<const char*> names) const;
   /// Unchecked.
@@ -115,7 +117,7 @@ class Call {
   }
   template <class Error = c10::Error, class... Parts>
   [[noreturn]] void fail(const Parts&... message) const {
-    throw Error({op_, __FILE__, __LINE__}, refusal({Printable(message)...}));
+    throw Error({op(), __FILE__, __LINE__}, refusal({Printable(message)...}));
   }
   /// As require(), with NotImplementedError: a chip would run this call.
   template <class... Parts>
@@ -134,8 +136,6 @@ class Call {
   void check_not_empty(const char* name, const Tensor& tensor) const;
   void check_range(const char* name, const Integers& values, std::int64_t min,
                    std::int64_t max) const;
-  /// TEMPORARY, for operators that are not converted yet.
-  void check_needed(const char* name, const Tensor& tensor) const;
 
   /// Whether one of these checks has thrown.
   bool has_refused() const { return has_refused_; }
@@ -166,8 +166,7 @@ class Call {
   int position(Name name) const;
   const c10::IValue& present(Name name) const;
 
-  const Signature* signature_;
-  const char* op_;
+  const Signature& signature_;
   c10::ArrayRef<c10::IValue> arguments_;
   /// The first tensor that is not on the CPU, or else the first of all. It sets the device.
   const Tensor* leader_ = nullptr;
@@ -182,11 +181,5 @@ bool is_given(const c10::IValue& value);
 
 /// The elements of an int32 or int64 tensor, in their logical order.
 Integers integers_of(const Tensor& tensor);
-
-/// TEMPORARY, for operators that are not converted yet.
-inline const Tensor& or_undefined(const std::optional<Tensor>& tensor) {
-  static const Tensor undefined;
-  return tensor ? *tensor : undefined;
-}
 
 }  // namespace foothill::npu

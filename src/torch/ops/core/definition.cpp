@@ -97,7 +97,7 @@ void Definition::admit(const Call& call, c10::ArrayRef<c10::IValue> arguments) c
     }
     if (declared.decomposed) return;
     check_order(call.op(), arguments);
-    if (is_mutable_ && call.has_values()) check_written(schema, arguments);
+    if (is_mutable_ && call.has_values()) check_written(call.op(), schema, arguments);
   } catch (...) {
     withdraw_from_group(call);
     throw;

@@ -1,11 +1,7 @@
 #include "torch/ops/core/kernel_call.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
 
-#include "torch/device/hazards/stream_order.h"
-#include "torch/device/memory/empty.h"
-#include "torch/ops/core/call.h"
 #include "torch/ops/core/tier.h"
 
 namespace foothill::npu {
@@ -45,7 +41,7 @@ DType kernel_dtype(c10::ScalarType dtype) {
   }
 }
 
-Vector vector_of(const at::Tensor& tensor) {
+Vector vector_of(const Tensor& tensor) {
   if (!tensor.defined()) return {};
   const bool shared = tensor.dim() == 0 || tensor.size(-1) == 1;
   return {tensor.const_data_ptr(), kernel_dtype(tensor.scalar_type()),
@@ -66,13 +62,6 @@ Vector advanced(Vector vector, std::int64_t elements) {
   if (vector)
     vector.data = static_cast<const std::byte*>(vector.data) + bytes(vector.dtype, elements);
   return vector;
-}
-
-at::Tensor new_output(c10::SymIntArrayRef sizes, c10::ScalarType dtype, const at::Tensor& like) {
-  if (like.is_meta()) return at::empty_symint(sizes, at::device(at::kMeta).dtype(dtype));
-  at::Tensor output = empty(C10_AS_INTARRAYREF_SLOW(sizes), dtype, like.device());
-  note_write(output.storage());
-  return output;
 }
 
 }  // namespace foothill::npu

@@ -3,12 +3,17 @@
 
 #pragma once
 
+#include "torch/ops/core/definition.h"
+
 namespace foothill::npu {
 
-/// Gives each of Foothill's operators plain tensors in their place, and copies back what it writes.
+inline constexpr c10::DispatchKeySet kLazyKeys{
+    c10::DispatchKey::Conjugate, c10::DispatchKey::Negative, c10::DispatchKey::ZeroTensor};
+
+/// The kernel for those keys. It gives the operator plain tensors, and copies back what it writes.
 ///
 /// PyTorch's own fallback takes the first result for the written argument without looking. For an
 /// operator that returns nothing, that is a dead slot of the stack, whose tensor it releases again.
-void install_lazy_views();
+void call_with_plain_tensors(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack);
 
 }  // namespace foothill::npu

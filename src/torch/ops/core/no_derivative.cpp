@@ -1,16 +1,13 @@
 #include "torch/ops/core/no_derivative.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
-#include <torch/library.h>
 
 #include <algorithm>
-#include <set>
 
-#include "torch/device/hazards/hazards.h"
 #include "torch/device/runtime/ivalues.h"
-#include "torch/ops/core/catalogue.h"
-#include "torch/ops/core/backward_node.h"
+#include "torch/ops/core/autograd.h"
 
 namespace foothill::npu {
 namespace no_derivative {
@@ -20,26 +17,25 @@ using c10::DispatchKey;
 
 /// Stands for the missing derivative in a compiled backward pass, and gives a zero. That pass
 /// feeds zeros to the outputs that the loss does not use, and those lose nothing.
-at::Tensor zero_or_refuse(at::TensorList gradients, std::string_view message) {
-  const CompositeScope own_work("_no_derivative");
-  for (const at::Tensor& gradient : gradients) {
-    TORCH_CHECK_NOT_IMPLEMENTED(gradient.is_meta() || !gradient.to(at::kBool).any().item<bool>(),
+Results zero_or_refuse(const Call& call) {
+  const std::string_view message = call.text("message");
+  for (const Tensor& gradient : call["gradients"].toTensorVector()) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!call.has_values() || !gradient.to(at::kBool).any().item<bool>(),
                                 message);
   }
-  return gradients.front().new_zeros({}, at::kFloat);
+  return {call.zeros({}, at::kFloat)};
 }
 
 /// Raises. But a compiler traces the backward pass whether or not it will ever run, so there it
 /// gives the zero of a call that will raise.
-at::Tensor refuse(const Tensors& gradients, const std::string& message) {
+Tensor refuse(const Tensors& gradients, const std::string& message) {
   TORCH_CHECK_NOT_IMPLEMENTED(is_tracing_graph(), message);
-  static const auto op = typed_operator<decltype(zero_or_refuse)>("foothill::_no_derivative");
-  return op.call(gradients, message);
+  return invoke("foothill::_no_derivative", {gradients, message})[0].toTensor();
 }
 
 /// For a tensor that must keep its history.
-void refuse_by_hook(const at::Tensor& tensor, const std::string& message) {
-  tensor.register_hook([message](const at::Tensor& gradient) {
+void refuse_by_hook(const Tensor& tensor, const std::string& message) {
+  tensor.register_hook([message](const Tensor& gradient) {
     return gradient.defined() ? gradient.add(refuse({gradient}, message)) : gradient;
   });
 }
@@ -56,10 +52,10 @@ class Refusal : public torch::autograd::Node {
 
  private:
   Tensors apply(Tensors&& gradients) override {
-    std::erase_if(gradients, [](const at::Tensor& gradient) { return !gradient.defined(); });
+    std::erase_if(gradients, [](const Tensor& gradient) { return !gradient.defined(); });
     Tensors of_inputs(num_outputs());
     if (gradients.empty()) return of_inputs;
-    const at::Tensor zero = refuse(gradients, message_);
+    const Tensor zero = refuse(gradients, message_);
     for (std::size_t i = 0; i < of_inputs.size(); ++i) {
       if (!task_should_compute_output(i)) continue;
       const auto& input = next_edge(i).function->input_metadata(next_edge(i).input_nr);
@@ -72,13 +68,11 @@ class Refusal : public torch::autograd::Node {
 };
 
 /// The tensor whose history must change when `tensor` is overwritten. Its views then follow.
-at::Tensor base_of(const at::Tensor& tensor) {
-  return tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
-}
+Tensor base_of(const Tensor& tensor) { return tensor.is_view() ? Tensor(tensor._base()) : tensor; }
 
 /// Autograd refuses a view from `split`, `unbind` or a `no_grad` block once the version of its base
 /// has changed. This makes `tensor` an ordinary view, and says whether it was such a one.
-bool make_ordinary_view(const at::Tensor& tensor) {
+bool make_ordinary_view(const Tensor& tensor) {
   using torch::autograd::CreationMeta;
   auto* view = torch::autograd::impl::get_view_autograd_meta(tensor);
   const bool was_special = view->get_creation_meta() != CreationMeta::DEFAULT;
@@ -87,7 +81,7 @@ bool make_ordinary_view(const at::Tensor& tensor) {
 }
 
 /// Readies autograd for a write without a derivative. Gives the version that `tensor` is to have.
-std::int64_t prepare_write(const at::Tensor& tensor, const std::string& message) {
+std::int64_t prepare_write(const Tensor& tensor, const std::string& message) {
   if (!tensor.is_view() || !make_ordinary_view(tensor) || !base_of(tensor).requires_grad()) {
     return tensor._version() + 1;
   }
@@ -105,25 +99,12 @@ void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& 
   op.redispatchBoxed(keys & c10::after_autograd_keyset, &stack);
 }
 
-bool gives_tensors(const c10::FunctionSchema& schema) {
-  return schema.is_mutable() ||
-         std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
-           return result.type()->kind() != c10::TypeKind::IntType;
-         });
-}
-
-std::set<std::string>& with_own_derivative() {
-  static std::set<std::string> names;
-  return names;
-}
+const Operators kOperators{
+    {.schema = "foothill::_no_derivative(Tensor[] gradients, str message) -> Tensor",
+     .run = zero_or_refuse},
+};
 
 }  // namespace
-
-TORCH_LIBRARY_FRAGMENT(foothill, m) {
-  m.def("_no_derivative(Tensor[] gradients, str message) -> Tensor",
-        torch::dispatch(DispatchKey::CompositeExplicitAutograd, TORCH_FN(zero_or_refuse)));
-}
-
 }  // namespace no_derivative
 
 void refuse_gradient(const std::string& message, const Tensors& outputs, const Tensors& inputs,
@@ -131,14 +112,14 @@ void refuse_gradient(const std::string& message, const Tensors& outputs, const T
   torch::autograd::edge_list edges = torch::autograd::collect_next_edges(inputs);
   if (node != nullptr) std::ranges::copy(node->next_edges(), std::back_inserter(edges));
   // A node for each, since autograd wants a view to be its node's first output.
-  const auto refusal_for = [&](const at::Tensor& tensor) {
+  const auto refusal_for = [&](const Tensor& tensor) {
     const auto refusal = c10::make_intrusive<no_derivative::Refusal>(message);
     refusal->set_next_edges(torch::autograd::edge_list(edges));
     return torch::autograd::Edge(refusal, refusal->add_input_metadata(tensor));
   };
-  for (const at::Tensor& output : outputs) {
+  for (const Tensor& output : outputs) {
     if (!output.defined() || output.is_inference()) continue;
-    const at::Tensor base = no_derivative::base_of(output);
+    const Tensor base = no_derivative::base_of(output);
     if (!torch::autograd::isDifferentiableType(base.scalar_type())) continue;
     if (base.requires_grad() && base.is_leaf()) {
       no_derivative::refuse_by_hook(base, message);  // A parameter must stay a leaf.
@@ -158,7 +139,7 @@ void run_without_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet k
   const auto arguments = torch::jit::last(stack, schema.arguments().size());
   Tensors inputs;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+    for_each_tensor(arguments[i], [&](const Tensor& tensor) {
       if (!wants_gradient(name, tensor)) return;
       // An optimiser's step gives a parameter a new value, and no history.
       if (schema.arguments()[i].name() == "out" && base_of(tensor).is_leaf()) return;
@@ -174,10 +155,10 @@ void run_without_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet k
   std::vector<std::int64_t> versions;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (!is_written(schema.arguments()[i])) continue;
-    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+    for_each_tensor(arguments[i], [&](const Tensor& tensor) {
       if (tensor.is_inference()) return;
       if (tensor.is_view()) {
-        std::erase_if(inputs, [&](const at::Tensor& input) { return input.is_same(tensor); });
+        std::erase_if(inputs, [&](const Tensor& input) { return input.is_same(tensor); });
         inputs.push_back(base_of(tensor));
       }
       outputs.push_back(tensor);
@@ -194,53 +175,9 @@ void run_without_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet k
         .set_version(versions[i]);
   }
   for (const c10::IValue& result : torch::jit::last(stack, schema.returns().size())) {
-    for_each_tensor(result, [&](const at::Tensor& tensor) { outputs.push_back(tensor); });
+    for_each_tensor(result, [&](const Tensor& tensor) { outputs.push_back(tensor); });
   }
   refuse_gradient(message, outputs, inputs);
-}
-
-void legacy_without_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                               Stack* stack) {
-  run_without_derivative(op, keys, *stack);
-}
-
-void refuse_gradients_by_default() {
-  using c10::DispatchKey;
-  std::set<std::string> followed;
-  for (const Entry& entry : catalogue()) {
-    if (entry.autograd) followed.insert(entry.name);
-  }
-  std::set<std::string> converted;
-  for (const Definition& definition : definitions()) converted.insert(definition.qualified_name);
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  const std::vector<c10::OperatorName> names = dispatcher.getAllOpNames();
-  for (const char* space : {"npu", "atb", "mindiesd", "foothill"}) {
-    // Registrations last as long as their library, which is never destroyed.
-    auto* library =
-        new torch::Library(torch::Library::IMPL, space, std::nullopt, __FILE__, __LINE__);
-    for (const c10::OperatorName& name : names) {
-      const auto op = name.getNamespace() == space ? dispatcher.findSchema(name) : std::nullopt;
-      if (converted.contains(c10::toString(name))) continue;
-      if (!op || !no_derivative::gives_tensors(op->schema())) continue;
-      const auto refuse_at = [&](DispatchKey key) {
-        auto kernel = torch::CppFunction::makeFromBoxedFunction<&legacy_without_derivative>();
-        library->impl(c10::toString(name).c_str(), torch::dispatch(key, std::move(kernel)));
-      };
-      if (op->hasKernelForDispatchKey(DispatchKey::Autograd)) {
-        no_derivative::with_own_derivative().insert(name.name);
-      } else if (!op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
-        refuse_at(DispatchKey::Autograd);
-      } else if (!followed.contains(name.name)) {
-        // An implicit composite outranks the key for all devices.
-        refuse_at(DispatchKey::AutogradPrivateUse1);
-        refuse_at(DispatchKey::AutogradMeta);
-      }
-    }
-  }
-}
-
-bool has_own_derivative(const std::string& name) {
-  return no_derivative::with_own_derivative().contains(name);
 }
 
 }  // namespace foothill::npu

@@ -11,18 +11,11 @@ namespace foothill::npu {
 
 /// A backward pass through any of `outputs`, towards `inputs` or those of `node`, raises `message`.
 /// Outputs may be new or overwritten. Undefined tensors and integers are passed over.
-void refuse_gradient(const std::string& message, const std::vector<at::Tensor>& outputs,
-                     const std::vector<at::Tensor>& inputs,
+void refuse_gradient(const std::string& message, const std::vector<Tensor>& outputs,
+                     const std::vector<Tensor>& inputs,
                      const torch::autograd::Node* node = nullptr);
 
 /// The kernel for autograd of an operator without a derivative.
 void run_without_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack);
-
-/// TEMPORARY. Gives that behaviour to each of our operators that has no kernel for autograd, unless
-/// the catalogue says that autograd follows its parts. Call it once all operators are defined.
-void refuse_gradients_by_default();
-
-/// Whether the operator, named as in the catalogue, brought its own kernel for autograd.
-bool has_own_derivative(const std::string& name);
 
 }  // namespace foothill::npu

@@ -1,5 +1,6 @@
 #include "torch/ops/core/recomputed_gradient.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -9,7 +10,6 @@
 #include "torch/device/hazards/hazards.h"
 #include "torch/device/runtime/ivalues.h"
 #include "torch/ops/core/backward_node.h"
-#include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu {
 namespace recomputed_gradient {
@@ -34,7 +34,7 @@ Tensors differentiate(const Stack& results, const std::vector<std::int64_t>& pos
   Tensors outputs;
   Tensors of_outputs;
   for (std::size_t i = 0; i < positions.size(); ++i) {
-    const at::Tensor& output = results.at(positions[i]).toTensor();
+    const Tensor& output = results.at(positions[i]).toTensor();
     if (!output.requires_grad()) continue;
     outputs.push_back(output);
     of_outputs.push_back(gradients.at(i));
@@ -45,7 +45,7 @@ Tensors differentiate(const Stack& results, const std::vector<std::int64_t>& pos
 }
 
 /// Holds the place of a tensor among arguments.
-at::Tensor placeholder() {
+Tensor placeholder() {
   return at::detail::make_tensor<c10::TensorImpl>(c10::DispatchKeySet(c10::DispatchKey::Meta),
                                                   caffe2::TypeMeta::Make<float>(), at::kMeta);
 }
@@ -57,7 +57,7 @@ Stack with_tensors(c10::ArrayRef<c10::IValue> arguments, const Replace& replace)
   std::size_t next = 0;
   for (const c10::IValue& argument : arguments) {
     replaced.push_back(
-        map_tensors(argument, [&](const at::Tensor& tensor) { return replace(next++, tensor); }));
+        map_tensors(argument, [&](const Tensor& tensor) { return replace(next++, tensor); }));
   }
   return replaced;
 }
@@ -84,7 +84,7 @@ void recompute_gradients(const Definition& forward, const c10::FunctionSchema& s
   const c10::List<bool> wanted = given[2].toBoolList();
   const AutogradInKernel autograd;
   Tensors inputs;
-  Stack results = with_tensors(c10::ArrayRef(given).slice(3), [&](std::size_t i, at::Tensor x) {
+  Stack results = with_tensors(c10::ArrayRef(given).slice(3), [&](std::size_t i, Tensor x) {
     if (!x.is_meta()) x = x.is_inference() ? x.clone() : x.detach();
     if (wanted.get(i)) inputs.push_back(x.is_meta() ? x : x.requires_grad_());
     return x;
@@ -99,7 +99,7 @@ void recompute_gradients(const Definition& forward, const c10::FunctionSchema& s
   const at::AutoDispatchBelowADInplaceOrView below;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     // Autograd may give one tensor twice, or a view, and a result must be neither.
-    const at::Tensor own = new_output(inputs[i].sym_sizes(), inputs[i].scalar_type(), inputs[i]);
+    const Tensor own = inputs[i].new_empty_symint(inputs[i].sym_sizes());
     if (has_values) gradients[i].defined() ? own.copy_(gradients[i]) : own.zero_();
     gradients[i] = own;
   }
@@ -115,7 +115,7 @@ void call_with_recomputed_gradient(const char* op, const c10::OperatorHandle& fo
   c10::List<bool> wanted;
   // Autograd keeps the tensors, and this the rest.
   const Stack arguments = with_tensors(torch::jit::last(stack, forward.schema().arguments().size()),
-                                       [&](std::size_t /*position*/, const at::Tensor& tensor) {
+                                       [&](std::size_t /*position*/, const Tensor& tensor) {
                                          wanted.push_back(tensor.requires_grad());
                                          if (tensor.requires_grad()) inputs.push_back(tensor);
                                          // A copy, since the program may overwrite an input that
@@ -130,7 +130,7 @@ void call_with_recomputed_gradient(const char* op, const c10::OperatorHandle& fo
   Tensors outputs;
   for (const c10::IValue& result : torch::jit::last(stack, forward.schema().returns().size())) {
     const bool is_statistic = std::ranges::count(statistics, std::ssize(outputs)) > 0;
-    outputs.push_back(result.isTensor() && !is_statistic ? result.toTensor() : at::Tensor());
+    outputs.push_back(result.isTensor() && !is_statistic ? result.toTensor() : Tensor());
   }
   const auto gradients = [backward, wanted, arguments](const Tensors& of_outputs,
                                                        const Tensors& tensors) {
@@ -146,7 +146,7 @@ void call_with_recomputed_gradient(const char* op, const c10::OperatorHandle& fo
     backward.callBoxed(call);
     return call.back().toTensorVector();
   };
-  attach_joint_gradient(op, outputs, inputs, saved, gradients);
+  attach_backward(op, outputs, inputs, saved, {gradients});
 }
 
 }  // namespace foothill::npu

@@ -1,7 +1,5 @@
 // Registers operators with PyTorch's dispatcher.
 
-#include "torch/ops/core/operator.h"
-
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/library.h>
 
@@ -13,9 +11,10 @@
 #include "torch/device/graph/capture.h"
 #include "torch/device/runtime/backlog.h"
 #include "torch/device/runtime/ivalues.h"
+#include "torch/ops/core/autograd.h"
 #include "torch/ops/core/backward.h"
 #include "torch/ops/core/definition.h"
-#include "torch/ops/core/backward_node.h"
+#include "torch/ops/core/lazy_views.h"
 #include "torch/ops/core/no_derivative.h"
 #include "torch/ops/core/recomputed_gradient.h"
 
@@ -37,13 +36,6 @@ torch::Library& library_for(const FunctionSchema& schema) {
       .first->second;
 }
 
-OperatorHandle declare(const FunctionSchema& schema, bool seeded = false) {
-  std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
-  if (seeded) tags.push_back(at::Tag::nondeterministic_seeded);
-  library_for(schema).def(FunctionSchema(schema), std::as_const(tags));
-  return *c10::Dispatcher::singleton().findOp(schema.operator_name());
-}
-
 template <class Body>
 void implement(const FunctionSchema& schema, DispatchKey key, Body body) {
   struct Kernel : c10::OperatorKernel {
@@ -56,6 +48,14 @@ void implement(const FunctionSchema& schema, DispatchKey key, Body body) {
   auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(std::move(body)));
   library_for(schema).impl(c10::toString(schema.operator_name()).c_str(),
                            torch::dispatch(key, std::move(kernel)));
+}
+
+OperatorHandle declare(const FunctionSchema& schema, bool seeded = false) {
+  std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
+  if (seeded) tags.push_back(at::Tag::nondeterministic_seeded);
+  library_for(schema).def(FunctionSchema(schema), std::as_const(tags));
+  for (const DispatchKey key : kLazyKeys) implement(schema, key, call_with_plain_tensors);
+  return *c10::Dispatcher::singleton().findOp(schema.operator_name());
 }
 
 bool any_wants_gradient(const Signature& signature, const Stack& stack) {
@@ -84,6 +84,7 @@ void define_autodiff(const Definition& definition, const Autodiff& autodiff) {
   std::optional<OperatorHandle> vjp;
   if (!definition.declared.seeded && !schema.is_mutable()) {
     vjp = declare(recomputing_schema(schema));
+    implement(vjp->schema(), DispatchKey::Autograd, run_without_derivative);
     implement(vjp->schema(), DispatchKey::CompositeExplicitAutograd,
               [&definition](const OperatorHandle& op, DispatchKeySet, Stack& stack) {
                 recompute_gradients(definition, op.schema(), stack);

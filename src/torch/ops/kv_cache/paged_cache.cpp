@@ -107,7 +107,7 @@ Integers gathered_slots(const Call& call, const Tensor& pages) {
     const std::int64_t first = start - start % pages.size(1);
     if (first != start && length > 0) {
       report_argument(
-          call.op(),
+          call,
           c10::str("the chip rounds ", starts_name, " down to the start of a block, so ", start,
                    " reads from token ", first),
           "Start at a multiple of the block size, and slice the result.");

@@ -52,7 +52,7 @@ void report_shared_slots(const Call& call, const Integers& slots, const Tensor& 
     const auto* const data = static_cast<const std::byte*>(dense.const_data_ptr());
     const std::size_t bytes = dense.nbytes() / slots.size();
     if (std::memcmp(data + token * bytes, data + token_before * bytes, bytes) == 0) continue;
-    return report_argument(call.op(),
+    return report_argument(call,
                            c10::str("tokens ", token_before, " and ", token, " both go to slot ",
                                     slot, ", and on a chip either may stay"),
                            "Give each token its own slot, and padding the slot -1.");

@@ -44,7 +44,7 @@ void report_wide_values(const Call& call, const Tensor& weight) {
       std::ranges::minmax(std::span(weight.const_data_ptr<std::int32_t>(), weight.numel()));
   if (min >= 0 ? max <= 15 : min >= -8 && max <= 7) return;
   report_argument(
-      call.op(),
+      call,
       c10::str("the chip keeps only the low four bits of weight, which holds ", min, " to ", max),
       "Clamp weight to [-8, 7].");
 }

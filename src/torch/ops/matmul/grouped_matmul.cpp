@@ -166,7 +166,7 @@ Tensor weight_gradients(const Call& call) {
 Results add(const Call& call) {
   const Tensor sum = weight_gradients(call).add_(call.tensor("self"));
   if (call.has_values()) {
-    report_argument(call.op(), "the chip also writes the sum into self",
+    report_argument(call, "the chip also writes the sum into self",
                     "Call npu_grouped_matmul_add_, on a clone if self must keep its values.");
   }
   return {sum};

@@ -12,7 +12,7 @@ void report_sizes(const Call& call, bool int4, std::int64_t k, std::int64_t n) {
   if (int4 ? k == 2048 && n == 7168 : k % 16 == 0 && n % 32 == 0 && n >= 256) return;
   const char* rule = int4 ? "an int4 w needs K = 2048 and N = 7168"
                           : "K must be a multiple of 16, and N one of 32 from 256 on";
-  report_argument(call.op(), c10::str(rule, ", but got ", k, " and ", n),
+  report_argument(call, c10::str(rule, ", but got ", k, " and ", n),
                   "Use npu_grouped_matmul and npu_moe_finalize_routing.");
 }
 

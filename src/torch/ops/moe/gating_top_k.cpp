@@ -144,7 +144,7 @@ Results gating_top_k_backward(const Call& call) {
   if (!call.has_values()) return {dx};
 
   if (call.has("out_flag") && !call.flag("out_flag")) {
-    report_argument(call.op(), "the chip's gradient reads scores that only out_flag makes it write",
+    report_argument(call, "the chip's gradient reads scores that only out_flag makes it write",
                     "Pass out_flag=True.");
   }
   const Tensor chosen = call.indices("expertIdx", 0, scores.size(1) - 1);

@@ -168,7 +168,7 @@ Results init_routing_v2(const Call& call) {
   if (!call.has_values()) return {expanded, row_idx, counts, row_scales};
 
   if (mode != QuantMode::kNone && !x.is_floating_point()) {
-    report_argument(call.op(), "the chip's result of quantising an int8 x has no meaning",
+    report_argument(call, "the chip's result of quantising an int8 x has no meaning",
                     "Pass quant_mode=-1, or a float x.");
   }
   const Placement placement = place(call, routing, rows.expect_int(), scatter, row_idx);

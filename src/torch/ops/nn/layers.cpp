@@ -42,8 +42,7 @@ Results convolution(const Call& call) {
                  c10::IntArrayRef(values));
     if (call.has_values() && std::ssize(values) > kAxes &&
         std::ranges::count(values, values[0]) != std::ssize(values)) {
-      report_argument(call.op(),
-                      c10::str("the chip reads only the first ", kAxes, " values of ", name),
+      report_argument(call, c10::str("the chip reads only the first ", kAxes, " values of ", name),
                       "Pass one value for each spatial dimension.");
     }
     values.resize(kAxes);

@@ -66,7 +66,7 @@ void report_changed_table(const Call& call, const Tensor& cache, const Tensor& p
   const Integers rows = integers_of(positions);
   for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
     if (rows[i] < std::ssize(first) && first[rows[i]] == hash_of_row(angles, i)) continue;
-    return report_argument(call.op(),
+    return report_argument(call,
                            "cos_sin_cache differs from the first one of this process, which is the "
                            "only one that the chip reads",
                            "Use npu_mrope or npu_rotary_mul for a second table.");

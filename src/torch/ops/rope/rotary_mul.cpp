@@ -92,7 +92,7 @@ void report_many_heads(const Call& call, const Operands& in) {
   }
   if (!exceeds) return;
   report_argument(
-      call.op(),
+      call,
       c10::str("the batch and the heads, and in interleave mode their product, must be below ",
                kLimit, ", but self is ", in.x.sizes(), " and r1 ", in.cos.sizes()),
       "Split the batch.");
@@ -188,8 +188,7 @@ Results apply_rotary_pos_emb(const Call& call) {
   if (!call.has_values()) return {};
 
   if (!is_950_layout && layout != "BSND" && layout != "BSH" && layout != "TND") {
-    report_argument(call.op(),
-                    c10::str("the chip takes the unknown layout '", layout, "' for BSND"),
+    report_argument(call, c10::str("the chip takes the unknown layout '", layout, "' for BSND"),
                     "Pass BSND, TND, BNSD or SBND.");
   }
   const auto is_apart = [&](const Tensor& x) { return !overlap(x, cos) && !overlap(x, sin); };

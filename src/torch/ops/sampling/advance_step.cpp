@@ -33,7 +33,7 @@ void advance_by_one(Batch& batch) {
     batch.positions[i] = batch.lengths[i]++;
     batch.slots[i] = batch.slot(0, batch.positions[i]) + i * batch.columns * batch.block_size;
     if (const std::int64_t own = batch.slot(i, batch.positions[i]); own != batch.slots[i]) {
-      report_argument(batch.call.op(),
+      report_argument(batch.call,
                       c10::str("the chip reads only the first row of block_tables, so query ", i,
                                " gets slot ", batch.slots[i], " where its own row gives ", own),
                       "Compute slot_mapping yourself, or number the blocks row by row.");
@@ -44,7 +44,7 @@ void advance_by_one(Batch& batch) {
       batch.tokens[i] = batch.positions[i] = 0;
       batch.slots[i] = kNoSlot;
     } else if (batch.slots[i] != kNoSlot) {
-      report_argument(batch.call.op(),
+      report_argument(batch.call,
                       c10::str("the chip does not clear padding row ", i, ", which keeps slot ",
                                batch.slots[i]),
                       "Set slot_mapping to -1 in the padding rows.");

@@ -28,7 +28,7 @@ Results top_k_top_p(const Call& call) {
   const std::int64_t vocabulary = logits.size(1);
   const Integers counts = call.integers("k", 1, vocabulary);
   if (!counts.empty() && std::ranges::max(counts) > kMaxK) {
-    report_argument(call.op(),
+    report_argument(call,
                     c10::str("upstream documents k up to 1024, but got ", std::ranges::max(counts)),
                     "Keep k within 1024, or sort the logits instead.");
   }

@@ -129,7 +129,7 @@ Results recurrent_gated_delta_rule(const Call& call) {
   if (!call.has_values()) return results;
 
   if (given.scalar_type() == at::kFloat) {
-    report_argument(call.op(), "upstream documents only a bfloat16 state, but got float32",
+    report_argument(call, "upstream documents only a bfloat16 state, but got float32",
                     "Keep the state in bfloat16.");
   }
   const std::vector<Span> sequences = attention::consecutive_spans(

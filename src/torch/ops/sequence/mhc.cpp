@@ -2,7 +2,7 @@
 
 #include <ATen/ops/cat.h>
 
-#include "torch/ops/core/backward_node.h"
+#include "torch/ops/core/autograd.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/core/shapes.h"
 #include "torch/ops/norm/float32_rms_norm.h"
@@ -90,7 +90,7 @@ Tensor as_hf32(const Tensor& x) {
 }
 
 void report_unsaved_in_backward(const Call& call, const Tensor& tensor) {
-  report_in_backward(call.op(), tensor,
+  report_in_backward(call, tensor,
                      "the chip's gradient needs the results that only out_flag makes it keep",
                      "Pass out_flag=1.");
 }

@@ -113,7 +113,7 @@ Results backward(const Call& call) {
   const Tensor sum = call.empty_like(max).fill_(1);
   const auto is_all_nan = [](const Tensor& x) { return x.isnan().all().item<bool>(); };
   if (call.has_values() && is_all_nan(max) && !is_all_nan(out)) {
-    report_argument(call.op(), "softmax_lse was not written, so a chip would give a wrong gradient",
+    report_argument(call, "softmax_lse was not written, so a chip would give a wrong gradient",
                     "Call npu_block_sparse_attention with softmax_lse_flag=1.");
     max = max.new_zeros(max.sizes());
     in.attend(call.empty_like(out), max, sum);

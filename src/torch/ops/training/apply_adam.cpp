@@ -85,7 +85,8 @@ Results apply_adam_w(const Call& call) {
                     "Use torch.optim.AdamW, or keep the maximum of v up yourself.");
   } else if (call.given("max_grad_norm")) {
     // Also while it is traced, since a graph holds only the parts.
-    report_ignored(call.op(), "max_grad_norm", "without amsgrad, and clips nothing");
+    report_argument(call.op(), "the chip ignores max_grad_norm without amsgrad, and clips nothing",
+                    "Leave max_grad_norm out, or get its effect in another way.");
   }
   const double correction1 = 1 - step.number("beta1_power") * step.beta1;
   const double correction2 = 1 - step.number("beta2_power") * step.beta2;

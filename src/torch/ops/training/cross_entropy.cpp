@@ -1,6 +1,6 @@
 // Cross-entropy losses of logits that one rank holds.
 
-#include "torch/ops/core/backward_node.h"
+#include "torch/ops/core/autograd.h"
 #include "torch/ops/core/operator.h"
 
 namespace foothill::npu::cross_entropy_ops {
@@ -55,7 +55,7 @@ void check_differentiable(const Call& call, const Labels& labels) {
 }
 
 Results cross_entropy_loss(const Call& call) {
-  check_no_gradient(call.op(), "weight", call.tensor("weight"));
+  check_no_gradient(call, "weight", call.tensor("weight"));
   const Labels labels(call, "input");
   const c10::ScalarType dtype = labels.scores.scalar_type();
   const Tensor log_prob = labels.scores.to(at::kFloat).contiguous().log_softmax(1);
@@ -89,7 +89,7 @@ Results cross_entropy_loss_backward(const Call& call) {
 Results cross_entropy_with_logits(const Call& call) {
   const Tensor self = call.tensor("self", kFloats, 2);
   const Tensor labels = call.like("labels", self);
-  check_no_gradient(call.op(), "labels", labels);
+  check_no_gradient(call, "labels", labels);
   // Upstream's gradient is softmax - labels, which is the loss's own only if the labels sum to 1.
   const Tensor logits = self.to(at::kFloat);
   const Tensor weights = labels.to(at::kFloat);

@@ -2,8 +2,8 @@
 
 #include <ATen/ops/empty.h>
 
+#include "torch/ops/core/autograd.h"
 #include "torch/ops/core/bits.h"
-#include "torch/ops/core/backward_node.h"
 #include "torch/ops/core/operator.h"
 
 namespace foothill::npu::dropout_ops {
@@ -80,7 +80,7 @@ Results dropout_with_add_softmax(const Call& call) {
                "self must be [N, C, H, W] with N * C a multiple of 32, and H and W ",
                "128, 256, 384 or 512, but got ", self.sym_sizes());
   const Tensor added = x1.to(at::kFloat).view_as(x1);
-  report_in_backward(call.op(), added,
+  report_in_backward(call, added,
                      "the chip gives x1 the result's gradient, as if there were no softmax",
                      "Detach x1, or use softmax and dropout.");
   const Tensor softmax =

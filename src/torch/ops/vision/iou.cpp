@@ -2,7 +2,7 @@
 
 #include <numbers>
 
-#include "torch/ops/core/backward_node.h"
+#include "torch/ops/core/autograd.h"
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/vision/boxes.h"
@@ -81,11 +81,11 @@ Results penalised_iou(const Call& call) {
     if (result.requires_grad()) result = invoke("foothill::ciou_result", {result})[0].toTensor();
   }
   if (crossed || !centred) {
-    report_in_backward(call.op(), result,
+    report_in_backward(call, result,
                        "the chip has a gradient only for trans=True and is_cross=False",
                        "Pass pairs of boxes, as centres and sizes.");
   } else if (kPenalty == Penalty::kDistanceAndAspect && !call.flag("atan_sub_flag")) {
-    report_in_backward(call.op(), result,
+    report_in_backward(call, result,
                        "the chip's gradient reads a term that only atan_sub_flag makes it keep",
                        "Pass atan_sub_flag=True.");
   }

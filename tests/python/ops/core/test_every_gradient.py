@@ -16,7 +16,6 @@ SAMPLES = samples_of_families()
 DIFFERENTIABLE = {
     op.name.split(".")[0].replace("::", ".") for op in _C.catalogue() if op.differentiable
 }
-DIFFERENTIABLE |= {name.replace("::", ".") for name in _C.legacy_differentiable()}
 WITH = [name for name in sorted(SAMPLES) if ".".join(name.split(".")[:2]) in DIFFERENTIABLE]
 WITH = [name for name in WITH if not name.endswith(".out")]
 WITHOUT = [name for name in sorted(SAMPLES) if name not in WITH]
