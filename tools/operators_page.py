@@ -92,7 +92,7 @@ def row(name: str, forms: list[_C.OperatorInfo]) -> str:
 def section(folder: str, title: str) -> str:
     operators = sorted(
         (op for op in _C.catalogue() if source(op).startswith(f"{folder}/") and is_public(op)),
-        key=lambda op: short(packet(op)).strip("`_").lower() + packet(op),
+        key=lambda op: (short(packet(op)).strip("`_").lower(), packet(op)),
     )
     rows = [row(name, list(forms)) for name, forms in itertools.groupby(operators, packet)]
     header = ["| Operator | Chips | Kernel | Gradient | Notes |", "|---|---|---|---|---|"]

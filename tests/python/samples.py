@@ -1,7 +1,11 @@
 """A sample is a function that gives valid arguments for an operator, as `call(...)`.
 
 Each family's test file lists its own in `SAMPLES`, by name: "npu.npu_gelu", "npu.npu_gelu.out".
-The tests that drive every operator find them there.
+The tests that drive every operator find them there. Beside it, by the same names, may stand:
+
+- `STATISTICS`: the positions of the float results to which upstream gives no gradient.
+- `CONSTANTS`: a float argument that upstream's derivative leaves out, which makes a call an error.
+- `GRADIENT_OPTIONS`: what a sample needs to have a result with a gradient.
 """
 
 import importlib
@@ -86,11 +90,11 @@ def hiding(what, sample):
     return sample
 
 
-def samples_of_families():
+def table_of_families(table):
     found = {}
     sys.path.append(str(Path(__file__).with_name("ops")))
     for path in sorted(Path(__file__).parent.rglob("test_*.py")):
-        if path.parent.name != "core" and "\nSAMPLES = " in path.read_text():
+        if path.parent.name != "core" and f"\n{table} = " in path.read_text():
             sys.path.append(str(path.parent))
-            found |= importlib.import_module(path.stem).SAMPLES
+            found |= getattr(importlib.import_module(path.stem), table)
     return found

@@ -1,7 +1,7 @@
 """Its presence puts this folder on the path, so that every room can import the references here."""
 
 import pytest
-from samples import arguments_of, find, samples_of_families
+from samples import arguments_of, find, table_of_families
 
 
 @pytest.fixture
@@ -10,7 +10,7 @@ def run_sample(request):
     Each change is a value, or a function of the sample's arguments."""
 
     def run(name, **changes):
-        sample = samples_of_families()[name]
+        sample = table_of_families("SAMPLES")[name]
         if hasattr(sample, "on_950"):
             request.getfixturevalue("ascend950")
         given = arguments_of(name, sample)

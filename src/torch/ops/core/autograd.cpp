@@ -36,9 +36,8 @@ bool wants_gradient(const char* op, const Tensor& input) {
 }
 
 void check_no_gradient(const Call& call, const char* argument, const Tensor& input) {
-  call.require(!wants_gradient(call.op(), input),
-               "it is not differentiable with respect to argument '", argument,
-               "', which therefore must not require a gradient. Detach it");
+  call.require(!wants_gradient(call.op(), input), "not differentiable with respect to argument '",
+               argument, "', which therefore must not require a gradient. Detach it");
 }
 
 bool is_tracing_graph() {

@@ -26,6 +26,8 @@ std::string alternatives(std::initializer_list<T> items, Spell spell) {
   return c10::Join(", ", c10::ArrayRef(words).slice(0, words.size() - 1)) + " or " + words.back();
 }
 
+bool is_lazy(const Tensor& tensor) { return tensor.is_neg() || tensor._is_zerotensor(); }
+
 bool is_traced(const Tensor& tensor) {
   using enum c10::DispatchKey;
   return tensor.is_meta() || tensor.key_set().has_any(c10::DispatchKeySet({Python, Functionalize}));
@@ -52,8 +54,7 @@ bool is_given(const c10::IValue& value) {
 
 Integers integers_of(const Tensor& tensor) {
   // Operators that autograd follows run before lazy views are resolved.
-  const bool is_lazy = tensor.is_neg() || tensor._is_zerotensor();
-  const Tensor dense = (is_lazy ? tensor.clone() : tensor).contiguous();
+  const Tensor dense = (is_lazy(tensor) ? tensor.clone() : tensor).contiguous();
   const auto widened = [&](const auto* first) { return Integers(first, first + dense.numel()); };
   return dense.scalar_type() == at::kInt ? widened(dense.const_data_ptr<std::int32_t>())
                                          : widened(dense.const_data_ptr<std::int64_t>());
@@ -144,13 +145,14 @@ Tensor Call::needed(Name name, Dtypes dtypes) const {
 Tensors Call::tensors(Name name, Dtypes dtypes) const {
   Tensors found;
   if (!given(name)) return found;
+  const bool is_read = !is_written(signature_.schema().arguments()[position(name)]);
   for (const c10::IValue& item : (*this)[name].toListRef()) {
     require(is_given(item), name.text, " must hold tensors, but got None at position ",
             found.size());
     const Tensor& tensor = item.toTensor();
     check_tensor(name.text, tensor, dtypes);
     // The dispatcher does not look into an optional list, so its lazy views arrive as they are.
-    found.push_back(tensor.is_neg() || tensor._is_zerotensor() ? tensor.clone() : tensor);
+    found.push_back(is_read && is_lazy(tensor) ? tensor.clone() : tensor);
   }
   return found;
 }

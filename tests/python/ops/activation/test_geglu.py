@@ -69,3 +69,4 @@ SAMPLES = {
     "npu.npu_geglu_grad": lambda: samples.call(half(3, 4), half(3, 8), half(3, 4)),
     "npu.npu_gelu_mul": lambda: samples.call(half(3, 8)),
 }
+STATISTICS = {"npu.npu_geglu": {1}}

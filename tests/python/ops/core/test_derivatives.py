@@ -128,7 +128,7 @@ def test_an_argument_that_upstream_does_not_differentiate_is_refused(
 ):
     operator = getattr(torch_npu, name)
     run = mode(lambda x, y: function(operator, x, y))
-    with pytest.raises(RuntimeError, match=f"{name} is not differentiable .* argument '{argument}"):
+    with pytest.raises(RuntimeError, match=f"{name}: not differentiable .* argument '{argument}"):
         run(single(4, 8), trained(single(8)))
     with torch.no_grad():
         run(single(4, 8), trained(single(8)))

@@ -5,14 +5,14 @@ import re
 import pytest
 import torch
 from functorch.compile import aot_function, nop
-from samples import find, samples_of_families
+from samples import find, table_of_families
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from foothill import _C, allow_hazards
 
-SAMPLES = samples_of_families()
+SAMPLES = table_of_families("SAMPLES")
 DIFFERENTIABLE = {
     op.name.split(".")[0].replace("::", ".") for op in _C.catalogue() if op.differentiable
 }
@@ -20,31 +20,9 @@ WITH = [name for name in sorted(SAMPLES) if ".".join(name.split(".")[:2]) in DIF
 WITH = [name for name in WITH if not name.endswith(".out")]
 WITHOUT = [name for name in sorted(SAMPLES) if name not in WITH]
 
-# The float results that upstream's derivatives.yaml gives no gradient.
-STATISTICS = {
-    "_npu_moe_token_unpermute_with_routing_map": {3},
-    "npu_add_layer_norm": {1, 2},
-    "npu_block_sparse_attention": {1},
-    "npu_cross_entropy_loss": {1, 2, 3},
-    "npu_deep_norm": {0, 1},
-    "npu_dropout_with_add_softmax": {1},
-    "npu_geglu": {1},
-    "npu_group_norm_swish": {1, 2},
-    "npu_mhc_pre": {3, 4, 5},
-    "npu_mhc_sinkhorn": {1, 2},
-    "npu_moe_gating_top_k": {2},
-    "npu_nsa_select_attention": {1, 2},
-    "npu_rms_norm": {1},
-    "npu_sparse_flash_attention": {1, 2},
-}
-# The float arguments that it leaves out, which makes the call itself an error.
-CONSTANTS = {
-    "npu_cross_entropy_loss": "weight",
-    "npu_moe_gating_top_k": "bias",
-    "npu_softmax_cross_entropy_with_logits": "labels",
-}
-# What a sample needs to have a result with a gradient.
-OPTIONS = {"npu_lightning_indexer": {"return_value": True}}
+STATISTICS = table_of_families("STATISTICS")
+CONSTANTS = table_of_families("CONSTANTS")
+OPTIONS = table_of_families("GRADIENT_OPTIONS")
 
 
 def is_float(value):
@@ -58,14 +36,15 @@ class Sample:
         if hasattr(SAMPLES[name], "on_950"):
             request.getfixturevalue("ascend950")
         self.operator, self.name = find(name), name.split(".")[1]
+        self.key = name
         args, kwargs = SAMPLES[name]()
         declared = {argument.name: argument for argument in self.operator._schema.arguments}
-        given = dict(zip(declared, args, strict=False)) | kwargs | OPTIONS.get(self.name, {})
+        given = dict(zip(declared, args, strict=False)) | kwargs | OPTIONS.get(self.key, {})
         self.leaves, self.tree = tree_flatten(given)
         owners = [declared[key] for key, value in given.items() for _ in tree_leaves(value)]
         floats = [i for i, leaf in enumerate(self.leaves) if is_float(leaf)]
         self.written = [i for i in floats if owners[i].is_write]
-        self.constants = [i for i in floats if owners[i].name == CONSTANTS.get(self.name)]
+        self.constants = [i for i in floats if owners[i].name == CONSTANTS.get(self.key)]
         self.variables = [i for i in floats if i not in self.constants and owners[i].name != "out"]
         for i in floats:
             self.leaves[i] = self.leaves[i].detach()
@@ -81,7 +60,7 @@ class Sample:
             leaves[i] = leaves[i].clone()
         results = tree_leaves(self.operator(**self.tree.unflatten(leaves)))
         outputs = dict(enumerate(results + [leaves[i] for i in self.written]))
-        statistics = [outputs.pop(i) for i in STATISTICS.get(self.name, ())]
+        statistics = [outputs.pop(i) for i in STATISTICS.get(self.key, ())]
         assert not any(is_float(tensor) and tensor.requires_grad for tensor in statistics)
         return {i: output for i, output in outputs.items() if is_float(output) and output.numel()}
 

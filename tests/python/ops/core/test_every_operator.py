@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch_npu
-from samples import NZ, find, samples_of_families
+from samples import NZ, find, table_of_families
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
@@ -14,7 +14,7 @@ OPERATORS = sorted(
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith(("npu::", "atb::", "mindiesd::"))
 )
-SAMPLES = samples_of_families()
+SAMPLES = table_of_families("SAMPLES")
 # Upstream's schemas for these hide something from opcheck, so they are compared with eager mode.
 HIDDEN = {name: sample.hides for name, sample in SAMPLES.items() if hasattr(sample, "hides")}
 

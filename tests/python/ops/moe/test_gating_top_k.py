@@ -89,6 +89,8 @@ SAMPLES = {
     ),
     "npu.npu_moe_gating_top_k_backward": lambda: samples.call(single(2, 8), half(2, 2), choices()),
 }
+STATISTICS = {"npu.npu_moe_gating_top_k": {2}}
+CONSTANTS = {"npu.npu_moe_gating_top_k": "bias"}
 
 
 @refusals(

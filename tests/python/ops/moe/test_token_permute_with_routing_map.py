@@ -103,6 +103,7 @@ SAMPLES = {
         half(2, 8), order(), order(), flags(), half(4, 8), half(2, 3), False, [2, 8]
     ),
 }
+STATISTICS = {"npu._npu_moe_token_unpermute_with_routing_map": {3}}
 
 
 @refusals(

@@ -70,3 +70,4 @@ SAMPLES = {
         half(2, 4, 3), *grouped(), half(2, 2), half(2, 2), [True] * 3
     ),
 }
+STATISTICS = {"npu.npu_group_norm_swish": {1, 2}}

@@ -71,3 +71,4 @@ SAMPLES = {
         *half(3, 3, 8), half(8), single(3, 1), single(3, 1)
     ),
 }
+STATISTICS = {"npu.npu_add_layer_norm": {1, 2}, "npu.npu_deep_norm": {0, 1}}

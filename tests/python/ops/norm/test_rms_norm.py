@@ -110,3 +110,4 @@ SAMPLES = {
     ),
     "npu.npu_gemma_rms_norm": lambda: samples.call(half(3, 8), half(8)),
 }
+STATISTICS = {"npu.npu_rms_norm": {1}}

@@ -150,3 +150,4 @@ SAMPLES = {
         lambda: samples.call(single(2, 4, 4), single(128), single(32))
     ),
 }
+STATISTICS = {"npu.npu_mhc_pre": {3, 4, 5}, "npu.npu_mhc_sinkhorn": {1, 2}}

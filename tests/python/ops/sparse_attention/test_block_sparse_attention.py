@@ -82,6 +82,7 @@ SAMPLES = {
     "npu.npu_block_sparse_attention": block_sample,
     "npu.npu_block_sparse_attention_backward": block_gradient,
 }
+STATISTICS = {"npu.npu_block_sparse_attention": {1}}
 
 
 @refusals(("name", "changes", "message"), [

@@ -57,6 +57,7 @@ SAMPLES = {
         sparse_count=3,
     ),
 }
+GRADIENT_OPTIONS = {"npu.npu_lightning_indexer": {"return_value": True}}
 
 
 @refusals(

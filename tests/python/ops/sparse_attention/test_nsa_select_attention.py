@@ -51,6 +51,7 @@ SAMPLES = {
         half(2, 1, 16), *qkv(2, 1, 16), half(2, 1, 16), single(2, 1, 8), single(2, 1, 8)
     ),
 }
+STATISTICS = {"npu.npu_nsa_select_attention": {1, 2}}
 
 
 @refusals(

@@ -112,6 +112,7 @@ SAMPLES = {
     "npu.npu_sparse_flash_attention": lambda: sparse_sample(trained, return_softmax_lse=True),
     "npu.npu_sparse_flash_attention_grad": sparse_gradient,
 }
+STATISTICS = {"npu.npu_sparse_flash_attention": {1, 2}}
 
 
 @refusals(

@@ -74,6 +74,11 @@ SAMPLES = {
         trained(half(2, 3)), half(2, 3)
     ),
 }
+STATISTICS = {"npu.npu_cross_entropy_loss": {1, 2, 3}}
+CONSTANTS = {
+    "npu.npu_cross_entropy_loss": "weight",
+    "npu.npu_softmax_cross_entropy_with_logits": "labels",
+}
 
 
 @refusals(

@@ -92,6 +92,7 @@ SAMPLES = {
         *(ones(128, dtype=FP16).repeat(4, 8, 128, 1) for _ in range(2)), 0.5, 0.5, -1
     ),
 }
+STATISTICS = {"npu.npu_dropout_with_add_softmax": {1}}
 
 
 @refusals(
