@@ -13,11 +13,11 @@ from pathlib import Path
 
 from foothill import _startup
 from foothill._cli.run import child
-from foothill._cli.run.report_file import ReportFile
 from foothill._hazards import journal
 from foothill._hazards.report import Report
 from foothill._support import terminal
 from foothill._support.machine import Machine, UsageError, describe_machine
+from foothill._support.report_file import ReportFile
 
 _JSON_VERSION = 1
 
