@@ -11,6 +11,8 @@ import os
 import sys
 
 _MODES = ("auto", "on", "off")
+# YAML turns a bare `on` or `off` into a boolean.
+_ALIASES = dict.fromkeys(("1", "true", "yes"), "on") | dict.fromkeys(("0", "false", "no"), "off")
 # An editable install has two: the sources, and the metadata that the build made.
 COMPAT_FOLDERS = [
     os.path.realpath(os.path.join(root, "compat")) for root in sys.modules["foothill"].__path__
@@ -70,10 +72,12 @@ def _reason_to_stay_dormant() -> str | None:
 
 
 def read_mode() -> str:
-    value = os.environ.get("FOOTHILL", "").strip() or "auto"
-    if value.lower() not in _MODES:
+    # Not through _support.settings, which a dormant Foothill would then have to import.
+    value = os.environ.get("FOOTHILL", "").strip().strip("\"'").strip() or "auto"
+    mode = _ALIASES.get(value.lower(), value.lower())
+    if mode not in _MODES:
         raise RuntimeError(f"FOOTHILL must be one of {', '.join(_MODES)}, but got '{value}'")
-    return value.lower()
+    return mode
 
 
 def other_torch_npu() -> str | None:

@@ -21,6 +21,7 @@
 #include "chip/operator_results.h"
 #include "chip/options.h"
 #include "kernels/ceiling.h"
+#include "support/cgroup.h"
 #include "torch/device/install.h"
 #include "torch/device/memory/memory_gauge.h"
 #include "torch/device/memory/memory_pool.h"
@@ -50,6 +51,7 @@ void bind_machine(py::module_& module) {
     return device_count();
   });
   module.def("device_capacity", device_capacity);
+  module.def("cpu_quota", [] { return cgroup::cpu_quota(); });
   module.def("available_tiers", available_tiers);
   module.def("current_tier", [] { return name(current_isa()); });
   module.def("use_tier", use_tier);

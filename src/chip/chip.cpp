@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <string>
+#include <vector>
 
 #include "support/check.h"
 #include "support/settings.h"
@@ -30,6 +32,32 @@ static_assert(kChips[kDefaultChip].name == "Ascend910B3");
 
 std::atomic<const Chip*> chosen_chip = nullptr;
 
+/// A chip also goes by its model alone, and by the names of its generation.
+std::vector<Alias> chip_aliases() {
+  constexpr std::string_view kBrand = "Ascend";
+  std::vector<Alias> aliases;
+  for (std::size_t i = 0; i < kChips.size(); ++i) {
+    const auto add = [&](std::string_view name) {
+      aliases.push_back({std::string(name), i});
+      aliases.push_back({std::string(kBrand).append(name), i});
+    };
+    add(kChips[i].name.substr(kBrand.size()));
+    switch (kChips[i].generation) {
+      case Generation::kA2:
+        add("A2");
+        break;
+      case Generation::kA3:
+        add("A3");
+        add("910_93");
+        break;
+      case Generation::k950:
+        add("950");
+        break;
+    }
+  }
+  return aliases;
+}
+
 }  // namespace
 
 std::span<const Chip> chips() { return kChips; }
@@ -39,7 +67,7 @@ const Chip& current_chip() {
   static const std::size_t index = [] {
     std::array<std::string_view, kChips.size()> names;
     std::ranges::transform(kChips, names.begin(), &Chip::name);
-    return read_choice("FOOTHILL_CHIP", names).value_or(kDefaultChip);
+    return read_choice("FOOTHILL_CHIP", names, chip_aliases()).value_or(kDefaultChip);
   }();
   return kChips[index];
 }

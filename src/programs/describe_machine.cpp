@@ -8,6 +8,7 @@
 #include "chip/machine.h"
 #include "foothill/isa.h"
 #include "kernels/cpu.h"
+#include "support/cgroup.h"
 #include "support/hazards.h"
 
 namespace foothill {
@@ -23,6 +24,7 @@ void describe(std::ostream& out) {
       << R"(, "checks": ")" << name(current_checks()) << '"'        //
       << R"(, "tier": ")" << name(default_isa()) << '"'             //
       << R"(, "best_tier": ")" << name(available_isas()[0]) << '"'  //
+      << R"(, "cpu_quota": )" << cgroup::cpu_quota().value_or(0)    //
       << R"(, "cpu_has_amx": )" << this_cpu().amx << "}\n";
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <vector>
 
 #include "support/check.h"
 #include "support/settings.h"
@@ -13,13 +14,27 @@ constexpr std::array<std::string_view, 3> kLevels{"off", "warn", "strict"};
 constexpr int kNotChosen = -1;
 std::atomic<int> chosen = kNotChosen;
 
+/// YAML turns a bare `off` into `false`. To switch checks on does not say how.
+std::vector<Alias> level_aliases() {
+  std::vector<Alias> aliases;
+  const auto add = [&](const char* name, Checks level) {
+    aliases.push_back({name, static_cast<std::size_t>(level)});
+  };
+  for (const char* no : {"0", "false", "no"}) add(no, Checks::kOff);
+  for (const char* yes : {"1", "true", "yes", "on"}) {
+    add(yes, Checks::kWarn);
+    add(yes, Checks::kStrict);
+  }
+  return aliases;
+}
+
 }  // namespace
 
 std::string_view name(Checks checks) { return kLevels.at(static_cast<std::size_t>(checks)); }
 
 Checks current_checks() {
   if (const int level = chosen; level != kNotChosen) return static_cast<Checks>(level);
-  static const auto set = read_choice("FOOTHILL_CHECKS", kLevels);
+  static const auto set = read_choice("FOOTHILL_CHECKS", kLevels, level_aliases());
   return set ? static_cast<Checks>(*set) : Checks::kWarn;
 }
 

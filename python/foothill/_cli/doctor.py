@@ -12,7 +12,7 @@ from typing import Any
 
 from foothill import _startup
 from foothill._build import TORCH_RELEASE
-from foothill._support import terminal
+from foothill._support import settings, terminal, threads
 from foothill._support.machine import Machine, UsageError, describe_machine
 from foothill._support.terminal import counted, printable, size
 
@@ -63,10 +63,18 @@ def _rows() -> Iterator[_Row]:
     yield _Row("Foothill", f"{version}, built for PyTorch {TORCH_RELEASE}, at {folder}")
     yield _Row("Python", f"{platform.python_version()} on {platform.machine()}, {sys.executable}")
     facts = _probe()
-    causes = [*_pytorch_rows(facts), _torch_npu_row(), *_mode_rows(), *_machine_rows()]
+    causes = [*_pytorch_rows(facts), _torch_npu_row(), *_mode_rows()]
+    quota = 0
+    try:
+        machine = describe_machine()
+    except UsageError as error:
+        causes.append(_Row("Settings", str(error), "correct the variable, or unset it"))
+    else:
+        causes += _machine_rows(machine)
+        quota = machine.cpu_quota
     yield from causes
     if "threads" in facts:
-        yield _threads_row(facts["threads"])
+        yield _threads_row(facts["threads"], quota)
     yield _device_row(facts, any(row.remedy and not row.is_warning for row in causes))
 
 
@@ -150,16 +158,13 @@ def _mode_rows() -> Iterator[_Row]:
         yield _Row("Settings", text, "unset it, or import torch_npu", is_warning=True)
 
 
-def _machine_rows() -> Iterator[_Row]:
-    try:
-        machine = describe_machine()
-    except UsageError as error:
-        yield _Row("Settings", str(error), "correct the variable, or unset it")
-        return
+def _machine_rows(machine: Machine) -> Iterator[_Row]:
     memory = size(machine.capacity)
     if machine.capacity != machine.chip_memory:
         source = (
-            "FOOTHILL_MEMORY" if _setting("FOOTHILL_MEMORY") else "a share of the host's memory"
+            "FOOTHILL_MEMORY"
+            if settings.read("FOOTHILL_MEMORY")
+            else "a share of the host's memory"
         )
         memory += f" ({source}; the chip has {size(machine.chip_memory)})"
     yield _Row("Chip", f"{machine.chip}, {counted(machine.devices, 'device')} of {memory}")
@@ -180,14 +185,18 @@ def _tier_row(machine: Machine) -> _Row:
     return _Row("ISA tier", f"{machine.tier}, the fastest for this architecture")
 
 
-def _threads_row(threads: int) -> _Row:
+def _threads_row(count: int, quota: int) -> _Row:
     cpus = len(os.sched_getaffinity(0))
-    # PyTorch prefers the first to the second.
-    variable = next(filter(_setting, ("MKL_NUM_THREADS", "OMP_NUM_THREADS")), None)
-    source = f"from {variable}" if variable else "PyTorch's default"
-    text = f"{threads} ({source}), on {counted(cpus, 'CPU')}"
-    remedy = f"set {variable or 'OMP_NUM_THREADS'}={cpus}, so that threads do not wait for a CPU"
-    return _Row("Threads", text, remedy if threads > cpus else "", is_warning=True)
+    most = min(cpus, quota or cpus)
+    if variable := threads.deciding_variable():
+        source = f"from {variable}"
+    else:
+        source = "from the CPU quota" if count == quota < cpus else "PyTorch's default"
+    text = f"{count} ({source}), on {counted(cpus, 'CPU')}"
+    if quota:
+        text += f" with a quota of {quota}"
+    remedy = f"set {variable or 'OMP_NUM_THREADS'}={most}, so that threads do not wait for a CPU"
+    return _Row("Threads", text, remedy if count > most else "", is_warning=True)
 
 
 def _device_row(facts: dict[str, Any], is_explained: bool) -> _Row:
@@ -199,7 +208,3 @@ def _device_row(facts: dict[str, Any], is_explained: bool) -> _Row:
     else:
         return _Row("Device", "npu is registered, and a matmul on it is right")
     return _Row("Device", text, "" if is_explained else remedy)
-
-
-def _setting(variable: str) -> str:
-    return os.environ.get(variable, "").strip()

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Mapping
 
 from foothill._support.folders import PACKAGE_FOLDERS
+from foothill._support.settings import trimmed
 
 _VARIABLES = {"chip": "FOOTHILL_CHIP", "devices": "FOOTHILL_DEVICES"}
 
@@ -26,6 +27,7 @@ class Machine:
     checks: str
     tier: str
     best_tier: str
+    cpu_quota: int  # In CPUs, or 0 for none.
     cpu_has_amx: bool
 
 
@@ -35,7 +37,7 @@ def describe_machine(options: Mapping[str, str] = {}, prefix: str = "--") -> Mac
     if program is None:
         raise UsageError("Foothill's compiled parts are missing; install it again")
     for option, value in options.items():
-        if not value.strip():
+        if not trimmed(value):
             raise UsageError(f"{prefix}{option} needs a value, but got '{value}'")
     settings = {_VARIABLES[option]: value for option, value in options.items()}
     result = subprocess.run(

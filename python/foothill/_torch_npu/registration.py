@@ -2,7 +2,7 @@
 
 from foothill import _C
 from foothill._support import aliases
-from foothill._torch import autograd, device, dispatcher, fake_tensor, serialization
+from foothill._torch import autograd, device, dispatcher, fake_tensor, serialization, threads
 from foothill._torch_npu import npu
 from foothill._torch_npu.distributed import hccl
 
@@ -16,3 +16,4 @@ def register() -> None:
     serialization.install()
     fake_tensor.install()
     hccl.register()
+    threads.fit_to_quota()

@@ -79,6 +79,24 @@ def test_a_dormant_foothill_is_a_problem_and_too_many_threads_a_warning(doctor):
 
 
 @pytest.mark.parametrize(
+    ("threads", "quota", "phrase"),
+    [
+        (3, 3, "3 (from the CPU quota), on 8 CPUs with a quota of 3\nDevice"),
+        (8, 3, "quota of 3\n  warning  To mend it, set OMP_NUM_THREADS=3,"),
+        (8, 12, "8 (PyTorch's default), on 8 CPUs with a quota of 12\nDevice"),
+        (8, 0, "8 (PyTorch's default), on 8 CPUs\nDevice"),
+    ],
+)
+def test_threads_are_held_against_the_cpu_quota(doctor, monkeypatch, threads, quota, phrase):
+    machine = dataclasses.replace(describe_machine(), cpu_quota=quota)
+    monkeypatch.setattr("foothill._cli.doctor.describe_machine", lambda: machine)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(8))
+    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.delenv(variable, raising=False)
+    assert phrase in doctor(0, threads=threads)
+
+
+@pytest.mark.parametrize(
     ("tier", "best_tier", "cpu_has_amx", "phrase"),
     [
         ("avx2", "amx", True, "avx2, because FOOTHILL_ISA says so; amx is faster"),

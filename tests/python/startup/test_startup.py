@@ -124,8 +124,8 @@ def test_compat_in_front_answers_the_real_entry_point_and_may_be_imported_first(
 
 
 def test_a_bad_mode_lists_the_good_ones(monkeypatch):
-    monkeypatch.setenv("FOOTHILL", "yes")
-    with pytest.raises(RuntimeError, match="FOOTHILL must be one of auto, on, off, but got 'yes'"):
+    monkeypatch.setenv("FOOTHILL", "npu")
+    with pytest.raises(RuntimeError, match="FOOTHILL must be one of auto, on, off, but got 'npu'"):
         _startup._reason_to_stay_dormant()
 
 

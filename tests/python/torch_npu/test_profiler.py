@@ -115,6 +115,19 @@ def test_editing_the_dynamic_configuration_starts_a_profile(tmp_path, monkeypatc
     assert sorted(e["name"] for e in slices(trace) if "mine" in e["name"]) == ["mine 4", "mine 5"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_configuration_saved_on_windows_is_read(encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic, "_watcher", dynamic._Watcher())
+    folder = tmp_path / "性能"
+    text = json.dumps({"prof_dir": str(folder), "start_step": -1}, indent=2, ensure_ascii=False)
+    (tmp_path / "profiler_config.json").write_text(f"\ufeff{text}\n", encoding, newline="\r\n")
+    dynamic_profile.init(str(tmp_path))
+    for _ in range(2):
+        dynamic_profile.step()
+        work()
+    assert len(traces(folder)) == 1
+
+
 @pytest.mark.parametrize(
     "fault",
     [

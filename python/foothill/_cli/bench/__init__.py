@@ -13,7 +13,7 @@ from foothill._support.machine import UsageError
 
 
 def main(words: Sequence[str], rounds: int, json: Path | None, chart: Path | None) -> int:
-    chosen = [name for name in CASES if all(word in name for word in words)]
+    chosen = [name for name in CASES if all(word.lower() in name.lower() for word in words)]
     if not chosen:
         kinds = ", ".join(dict.fromkeys(name.split()[0] for name in CASES))
         raise UsageError(f"no case has {' and '.join(map(repr, words))} in its name; try {kinds}")
