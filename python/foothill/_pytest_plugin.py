@@ -15,9 +15,10 @@ from typing import Any
 import pytest
 
 from foothill import _startup
-from foothill._hazards import findings, journal
+from foothill._hazards import findings, journal, sarif, workflow_commands
 from foothill._hazards.report import Place, Report, Usage
-from foothill._support import machine, terminal
+from foothill._support import machine, settings, terminal
+from foothill._support.report_file import ReportFile
 
 # An attribute of a test's reports, which pytest-xdist carries from worker to controller.
 _NEWS = "foothill_news"
@@ -31,10 +32,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="raise at whatever would fail or go wrong on the chip",
     )
+    group.addoption("--npu-sarif", metavar="FILE", help="also write the hazards as SARIF")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    # A conftest.py may fail, and must not leave an earlier report standing.
+    _prepare_sarif(early_config, early_config.known_args_namespace)
     # A conftest.py may import torch, which reads the settings.
     _apply_options(early_config, early_config.known_args_namespace)
 
@@ -71,6 +75,19 @@ def _apply_options(config: pytest.Config, options: Any) -> None:
         _set_variable(config, "FOOTHILL_CHECKS", "strict")
 
 
+def _prepare_sarif(config: pytest.Config, options: Any) -> ReportFile | None:
+    if options.npu_sarif is None or hasattr(config, "workerinput"):
+        return None
+    path = os.path.join(config.invocation_params.dir, settings.file_name(options.npu_sarif))
+    try:
+        # Without its value, the option takes the first test file for one.
+        file = ReportFile("--npu-sarif", path, script=path if path.endswith(".py") else None)
+        file.remove_stale()
+    except machine.UsageError as error:
+        raise pytest.UsageError(terminal.printable(str(error))) from None
+    return file
+
+
 def _set_variable(config: pytest.Config, name: str, value: str) -> None:
     patch = pytest.MonkeyPatch()
     patch.setenv(name, value)
@@ -93,6 +110,7 @@ class _Reporter:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._report = Report()
+        self._sarif_file = _prepare_sarif(config, config.option)
         self._dormant: str | None = None
         self._lost_workers = 0
         self._told = collections.Counter[Place]()
@@ -114,11 +132,22 @@ class _Reporter:
         self._receive(getattr(report, _NEWS, None))
 
     @pytest.hookimpl(trylast=True)
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         news = self._news(None)
         self._receive(news)
         if news and hasattr(self._config, "workeroutput"):
             self._config.workeroutput[_NEWS] = news
+        if self._report or self._sarif_file:
+            for _ in range(self._lost_workers):
+                self._report.add_gap(
+                    "pytest",
+                    "a worker died before it told what its last test met",
+                    "Use `foothill run -m pytest`, which records each hazard at once.",
+                )
+        if self._sarif_file:
+            is_written = self._sarif_file.write(self._as_sarif(int(session.exitstatus)))
+            if not (is_written and self._report.is_complete):
+                session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
@@ -131,27 +160,33 @@ class _Reporter:
             reason = terminal.printable(self._dormant)
             lines = [f"The --npu options had no effect. Foothill is dormant: {reason}"]
         elif self._report and not journal.FOLDER:
-            for _ in range(self._lost_workers):
-                self._report.add_gap(
-                    "pytest",
-                    "a worker died before it told what its last test met",
-                    "Use `foothill run -m pytest`, which records each hazard at once.",
-                )
             markup = self._config.get_terminal_writer().markup
             folder = self._config.invocation_params.dir
             lines = list(self._report.as_lines(folder, lambda t, style: markup(t, **{style: True})))
+            lines += workflow_commands.annotations(self._report, folder)
         else:  # No device was used, or `foothill run` has a fuller report to print.
             return
         terminalreporter.section("npu report")
         for line in lines:
             terminalreporter.line(line)
 
+    def _as_sarif(self, status: int) -> str:
+        caveats = []
+        if status:
+            caveats.append(f"pytest exited with code {status}. This report covers what ran.")
+        if self._config.option.collectonly:
+            caveats.append("pytest only collected the tests.")
+        if self._dormant:
+            caveats.append(f"Foothill is dormant: {self._dormant}")
+        return sarif.render(self._report, self._config.invocation_params.dir, status, caveats)
+
     def _new_findings(self, test: str | None) -> list[dict[str, Any]]:
         new = []
         for finding in map(vars, findings()):
             place = Place.of(finding)
             if (count := finding["count"] - self._told[place]) > 0:
-                new.append(finding | {"count": count, "test": test})
+                checks = _extension().current_checks()
+                new.append(finding | {"count": count, "test": test, "checks": checks})
             self._told[place] = finding["count"]
         return new
 

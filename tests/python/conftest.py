@@ -20,6 +20,10 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+# The tests meet hazards on purpose, and compare what the commands print.
+for _name in ("GITHUB_ACTIONS", "GITHUB_WORKSPACE"):
+    os.environ.pop(_name, None)
+
 
 def pytest_addoption(parser):
     parser.addoption("--pretrained", action="store_true", help="download and test real models")

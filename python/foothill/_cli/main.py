@@ -7,6 +7,7 @@ from pathlib import Path
 
 from foothill import _startup
 from foothill._cli.command import Parser, execute
+from foothill._support import settings
 from foothill._support.machine import UsageError
 
 
@@ -42,13 +43,26 @@ def _run(arguments: argparse.Namespace) -> int:
     program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     given = {"chip": arguments.chip, "devices": arguments.devices}
     options = {name: value for name, value in given.items() if value is not None}
-    return run.main(program, arguments.is_module, options, arguments.strict, arguments.report)
+    return run.main(
+        program, arguments.is_module, options, arguments.strict, arguments.report, arguments.sarif
+    )
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
     from foothill._cli import doctor
 
     return doctor.main()
+
+
+def _whole_number(text: str) -> int:
+    try:
+        return int(settings.trimmed(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a whole number, but got '{text}'") from None
+
+
+def _path(text: str) -> Path:
+    return Path(settings.file_name(text))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -73,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--devices", metavar="N", help="1 to 16 (default: FOOTHILL_DEVICES, or 2)")
     run.add_argument("--strict", action="store_true", help="raise at a hazard, instead of warning")
     run.add_argument("--report", metavar="FILE", help="also write the report as JSON")
+    run.add_argument("--sarif", metavar="FILE", help="also write the hazards as SARIF")
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m")
     run.add_argument(
         "program",
@@ -91,13 +106,17 @@ def _parser() -> argparse.ArgumentParser:
     summary = "time each kernel beside its fastest peer, and against this machine's ceiling"
     bench = commands.add_parser("bench", help=summary, description=summary)
     bench.add_argument(
-        "words", nargs="*", metavar="WORD", help="only cases whose name has all of these"
+        "words",
+        nargs="*",
+        type=settings.trimmed,
+        metavar="WORD",
+        help="only cases whose name has all of these",
     )
     bench.add_argument(
-        "--rounds", type=int, default=7, metavar="N", help="timings of each (default 7)"
+        "--rounds", type=_whole_number, default=7, metavar="N", help="timings of each (default 7)"
     )
-    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
-    bench.add_argument("--chart", type=Path, metavar="FILE", help="also draw the speed-ups as SVG")
+    bench.add_argument("--json", type=_path, metavar="FILE", help="also write the results as JSON")
+    bench.add_argument("--chart", type=_path, metavar="FILE", help="also draw the speed-ups as SVG")
     bench.set_defaults(run=_bench)
     return parser
 

@@ -12,7 +12,8 @@ from collections import Counter, deque
 from collections.abc import Iterator
 
 from foothill._hazards import journal
-from foothill._hazards.finding import KINDS, Finding
+from foothill._hazards.finding import KINDS, Finding, source_line
+from foothill._support.terminal import printable, without_commands
 
 
 class HazardWarning(RuntimeWarning):
@@ -106,7 +107,7 @@ def record(finding: Finding) -> bool:
     with _lock:
         _findings.setdefault(key, finding)
         _counts[key] += finding.count
-        journal.count(_findings[key], finding.count)
+        journal.count(_findings[key], finding.count, _level())
     return True
 
 
@@ -114,10 +115,18 @@ def report(finding: Finding, message: str) -> None:
     """Does with a finding what FOOTHILL_CHECKS says."""
     if not record(finding):
         return
+    message = without_commands(message)
     if _level() == "strict":
         raise HazardError(message)
     # One line of a kernel can race with several others, and each is a fault of its own.
     place = (finding.filename, finding.line, message if finding.kind == "kernel" else None)
     if _warned.get(place) is not warnings.filters:
-        warnings.warn_explicit(message, HazardWarning, finding.filename, finding.line)
+        warnings.warn_explicit(message, HazardWarning, _name_to_show(finding), finding.line)
         _warned[place] = warnings.filters
+
+
+def _name_to_show(finding: Finding) -> str:
+    """Python prints a warning's file and source line as they are, but looks for no `<file>`."""
+    shown = f"{finding.filename}:\n{source_line(finding.filename, finding.line)}"
+    is_harmless = without_commands(shown) == shown
+    return finding.filename if is_harmless else f"<{printable(finding.filename)}>"

@@ -1,6 +1,9 @@
 """What is recorded of a hazard."""
 
 import dataclasses
+import linecache
+import os
+from pathlib import Path
 
 KINDS = ("dtype", "host-fallback", "argument", "stream", "kernel")
 
@@ -16,3 +19,9 @@ class Finding:
     filename: str
     line: int
     count: int
+
+
+def source_line(file: str | Path, line: int) -> str:
+    """Empty if there is none to read."""
+    # Reading a script that came through a pipe would wait for ever.
+    return linecache.getline(str(file), line).rstrip() if os.path.isfile(file) else ""

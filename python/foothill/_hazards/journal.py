@@ -50,11 +50,11 @@ class _Writer:
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
-    def add(self, finding: Finding, times: int) -> None:
+    def add(self, finding: Finding, times: int, checks: str = "warn") -> None:
         if self._failed:
             return
         try:
-            self._count(finding, times)
+            self._count(finding, times, checks)
         except OSError as error:
             self._failed = True
             with contextlib.suppress(OSError):
@@ -69,7 +69,7 @@ class _Writer:
         self._end = 0
         self._lines: dict[Finding, tuple[int, int]] = {}  # The offset and the count.
 
-    def _count(self, finding: Finding, times: int) -> None:
+    def _count(self, finding: Finding, times: int, checks: str) -> None:
         if not self._path:
             file, self._path = tempfile.mkstemp(".findings", dir=self._folder)
             os.close(file)
@@ -77,7 +77,7 @@ class _Writer:
         self._lines[finding] = offset, count + times
         text = f"{count + times:<{_COUNT_WIDTH}}"
         if offset == self._end:
-            text += json.dumps(vars(finding) | {"rank": _rank()}) + "\n"
+            text += json.dumps(vars(finding) | {"rank": _rank(), "checks": checks}) + "\n"
             self._end += len(text)
         # Opened each time: a program may close every descriptor, and reuse the number.
         file = os.open(self._path, os.O_WRONLY)
@@ -93,10 +93,10 @@ class _Writer:
 _writer = _Writer(FOLDER) if FOLDER else None
 
 
-def count(first_seen: Finding, times: int) -> None:
+def count(first_seen: Finding, times: int, checks: str) -> None:
     """Adds to a finding's count, under `foothill run`. Calls must not overlap."""
     if _writer:
-        _writer.add(first_seen, times)
+        _writer.add(first_seen, times, checks)
 
 
 def _rank() -> int | None:

@@ -1,18 +1,17 @@
 """One report from the findings and the memory of many processes. Nothing here imports torch."""
 
 import dataclasses
-import linecache
-import os
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from foothill._support.terminal import Paint, counted, plain, printable, size
+from foothill._hazards.finding import source_line
+from foothill._support.terminal import Paint, counted, plain, printable, size, without_commands
 
 _WIDTH = 96
 _TESTS_SHOWN = 3
-_GAP = "incomplete"
+GAP = "incomplete"
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -31,11 +30,31 @@ class Place:
 
 
 @dataclasses.dataclass
-class _Tally:
+class Hazard:
+    """All the findings of one place."""
+
+    place: Place
     reason: str
     count: int = 0
+    severity: str = "warning"  # Or "error". GitHub and SARIF use the same words.
     ranks: set[int] = dataclasses.field(default_factory=set)
     tests: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def summary(self) -> str:
+        text = f"[{self.place.kind}] {self.place.operator}, {counted(self.count, 'time')}"
+        if self.ranks:
+            text += f", on rank{'s' * (len(self.ranks) > 1)} {spans(self.ranks)}"
+        return text
+
+    @property
+    def details(self) -> list[tuple[str, str]]:
+        """Paragraphs, each after its title."""
+        details = [("Reason", self.reason), ("Remedy", self.place.remedy)]
+        if tests := sorted(self.tests):
+            more = f" and {len(tests) - _TESTS_SHOWN:,} more" * (len(tests) > _TESTS_SHOWN)
+            details.append(("Tests", ", ".join(tests[:_TESTS_SHOWN]) + more))
+        return [(title, " ".join(text.split())) for title, text in details]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,30 +71,46 @@ class Usage:
 
 class Report:
     def __init__(self) -> None:
-        self._tallies: dict[Place, _Tally] = {}
+        self._hazards: dict[Place, Hazard] = {}
         self._usages: dict[object, Usage] = {}
 
     def __bool__(self) -> bool:
         """Whether any process used a device."""
-        return bool(self._tallies or self._usages)
+        return bool(self._hazards or self._usages)
 
     def add_finding(self, finding: Mapping[str, Any]) -> None:
-        """Takes the fields of a `Finding`, and perhaps a `rank` and a `test`."""
-        tally = self._tallies.setdefault(Place.of(finding), _Tally(finding["reason"]))
-        tally.count += finding["count"]
+        """Takes the fields of a `Finding`, and perhaps a `rank`, a `test` and its `checks`."""
+        place = Place.of(finding)
+        hazard = self._hazards.setdefault(place, Hazard(place, finding["reason"]))
+        hazard.count += finding["count"]
+        if finding.get("checks") == "strict":
+            hazard.severity = "error"
         if (rank := finding.get("rank")) is not None:
-            tally.ranks.add(rank)
+            hazard.ranks.add(rank)
         if test := finding.get("test"):
-            tally.tests.add(test)
+            hazard.tests.add(test)
 
     def add_gap(self, source: str, reason: str, remedy: str) -> None:
         """Says that findings were lost. It counts as a hazard, so that no reader sees none."""
-        place = Place("<unknown>", 0, _GAP, source, remedy)
-        self._tallies.setdefault(place, _Tally(f"hazards may be missing: {reason}")).count += 1
+        place = Place("<unknown>", 0, GAP, source, remedy)
+        gap = Hazard(place, f"hazards may be missing: {reason}", severity="error")
+        self._hazards.setdefault(place, gap).count += 1
+
+    def hazards(self) -> list[Hazard]:
+        """In order of file and line."""
+        return [self._hazards[place] for place in sorted(self._hazards)]
+
+    @property
+    def chips(self) -> list[str]:
+        return sorted({usage.chip for usage in self._usages.values()})
+
+    @property
+    def checks(self) -> list[str]:
+        return sorted({usage.checks for usage in self._usages.values()})
 
     @property
     def is_complete(self) -> bool:
-        return all(place.kind != _GAP for place in self._tallies)
+        return all(place.kind != GAP for place in self._hazards)
 
     def set_usage(self, source: object, usage: Usage) -> None:
         """Replaces what `source`, which stands for one process, gave before."""
@@ -85,20 +120,20 @@ class Report:
         """The JSON of docs/commands.md. Within a version, keys may be added but must stay."""
         hazards = [
             {
-                "kind": place.kind,
-                "operator": place.operator,
-                "file": place.filename,
-                "line": place.line,
-                "count": tally.count,
-                "ranks": sorted(tally.ranks),
-                "reason": tally.reason,
-                "remedy": place.remedy,
+                "kind": hazard.place.kind,
+                "operator": hazard.place.operator,
+                "file": hazard.place.filename,
+                "line": hazard.place.line,
+                "count": hazard.count,
+                "ranks": sorted(hazard.ranks),
+                "reason": hazard.reason,
+                "remedy": hazard.place.remedy,
             }
-            for place, tally in sorted(self._tallies.items())
+            for hazard in self.hazards()
         ]
         return {
-            "chips": self._distinct("chip"),
-            "checks": self._distinct("checks"),
+            "chips": self.chips,
+            "checks": self.checks,
             "hazards": hazards,
             "notes": [],  # Version 1 has the key.
             "devices": list(self._devices()),
@@ -107,16 +142,13 @@ class Report:
     def as_lines(self, folder: Path, paint: Paint = plain) -> Iterator[str]:
         """Names the files under `folder` by their relative paths."""
         yield paint(self._headline(), "bold")
-        for place, tally in sorted(self._tallies.items()):
+        for hazard in self.hazards():
             yield ""
-            yield from _finding_lines(place, tally, folder, paint)
+            yield from _hazard_lines(hazard, folder, paint)
         if devices := list(self._devices()):
             yield ""
             yield paint("Peak memory", "bold")
             yield from map(_memory_line, devices)
-
-    def _distinct(self, setting: str) -> list[str]:
-        return sorted({getattr(usage, setting) for usage in self._usages.values()})
 
     def _devices(self) -> Iterator[dict[str, int]]:
         peaks: dict[int, list[tuple[int, int]]] = {}
@@ -136,36 +168,31 @@ class Report:
     def _headline(self) -> str:
         if not self:
             return "Foothill: no process put a tensor on an npu"
-        parts = [counted(len(self._tallies), "hazard") if self._tallies else "no hazards"]
-        if "off" in self._distinct("checks"):
+        parts = [counted(len(self._hazards), "hazard") if self._hazards else "no hazards"]
+        if "off" in self.checks:
             parts = [*parts, "but checks were off"]
         if not self.is_complete:
             parts.append("and the report is incomplete")
-        chips = " and ".join(self._distinct("chip"))
+        chips = " and ".join(self.chips)
         return f"Foothill{' on ' * bool(chips)}{chips}: {', '.join(parts)}"
 
 
-def _finding_lines(place: Place, tally: _Tally, folder: Path, paint: Paint) -> Iterator[str]:
+def _hazard_lines(hazard: Hazard, folder: Path, paint: Paint) -> Iterator[str]:
+    place = hazard.place
     path = Path(place.filename)
     name = str(path.relative_to(folder)) if path.is_relative_to(folder) else place.filename
-    label = paint("hazard", "yellow")
-    what = f"[{place.kind}] {place.operator}, {counted(tally.count, 'time')}"
-    if tally.ranks:
-        what += f", on rank{'s' * (len(tally.ranks) > 1)} {spans(tally.ranks)}"
-    yield f"{paint(printable(f'{name}:{place.line}:'), 'bold')} {label} {printable(what)}"
-    # Reading a script that came through a pipe would wait for ever.
-    if os.path.isfile(path) and (code := linecache.getline(str(path), place.line).strip()):
+    where = paint(printable(f"{name}:{place.line}:"), "bold")
+    yield f"{where} {paint('hazard', 'yellow')} {printable(hazard.summary)}"
+    if code := source_line(path, place.line).strip():
         yield f"  | {printable(code[:_WIDTH])}{'...' * (len(code) > _WIDTH)}"
-    yield from _paragraph("Reason", tally.reason)
-    yield from _paragraph("Remedy", place.remedy)
-    if tests := sorted(tally.tests):
-        more = f" and {len(tests) - _TESTS_SHOWN:,} more" * (len(tests) > _TESTS_SHOWN)
-        yield from _paragraph("Tests", ", ".join(tests[:_TESTS_SHOWN]) + more)
+    for title, text in hazard.details:
+        # Wrapping can bring any word to the start of a line.
+        yield from map(without_commands, _paragraph(title, text))
 
 
 def _paragraph(title: str, text: str) -> list[str]:
     return textwrap.wrap(
-        printable(" ".join(text.split())),
+        printable(text),
         _WIDTH,
         initial_indent=f"  {title + ':':8}",
         subsequent_indent=" " * 10,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import TextIO, TypeAlias
@@ -9,11 +10,22 @@ from typing import TextIO, TypeAlias
 Paint: TypeAlias = Callable[[str, str], str]
 
 _CODES = {"bold": 1, "red": 31, "green": 32, "yellow": 33}
+# GitHub's runner obeys `::` at the start of a line, and `##[` anywhere.
+_COMMAND = re.compile(r"(?:^|[\r\n])[^\S\r\n]*:(?=:)|##\[")
+
+
+def without_commands(text: str) -> str:
+    """Spells out one character of each workflow command.
+
+    Everywhere, since a job's container may not know that its output goes to GitHub.
+    """
+    return _COMMAND.sub(lambda found: f"{found[0][:-1]}\\x{ord(found[0][-1]):02x}", text)
 
 
 def printable(text: str) -> str:
-    """Spells out line breaks, escape codes and whatever else a terminal would obey."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    """Spells out line breaks, escape codes and whatever else a terminal or a job's log obeys."""
+    spelt = (c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return without_commands("".join(spelt))
 
 
 def plain(text: str, style: str) -> str:

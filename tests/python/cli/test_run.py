@@ -169,6 +169,11 @@ def test_the_exit_code_survives_a_closed_pipe_and_an_ignored_sigchld(start_footh
         (["--report", "", "program.py"], "must name a file"),
         (["--report", "new/", "program.py"], "must name a file"),
         (["--report", "./program.py", "program.py"], "it is the program's script"),
+        (["--chip", "910B", "program.py"], "--chip is ambiguous: '910B' could mean Ascend910B1,"),
+        (["--chip", '""', "program.py"], "--chip needs a value"),
+        (["--sarif", "program.py", "program.py"], "--sarif cannot write 'program.py': it is the"),
+        (["--sarif", "missing/a", "program.py"], "--sarif cannot write 'missing/a': No such file"),
+        (["--report", "a", "--sarif", "./a", "program.py"], "--report names it too"),
     ],
 )
 def test_bad_arguments_are_refused_before_the_program_runs(
@@ -186,7 +191,7 @@ def test_bad_arguments_are_refused_before_the_program_runs(
 
 def test_a_bad_setting_or_another_pytorch_is_refused_too(monkeypatch, capsys):
     monkeypatch.setattr(_build, "TORCH_RELEASE", "2.1.0")
-    for checks, phrase in [("warn", "built for PyTorch 2.1.0"), ("yes", "FOOTHILL_CHECKS must be")]:
+    for checks, phrase in [("warn", "built for PyTorch 2.1.0"), ("all", "FOOTHILL_CHECKS must be")]:
         monkeypatch.setenv("FOOTHILL_CHECKS", checks)
         with pytest.raises(SystemExit, match="^2$"):
             main(["run", "-m", "this"])

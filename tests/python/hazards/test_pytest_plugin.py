@@ -1,3 +1,4 @@
+import json
 import textwrap
 
 import pytest
@@ -91,6 +92,67 @@ def test_workers_share_one_report_though_one_crashes(run_suite):
     assert "test_it.py:2: hazard [dtype] op, 2 times\n" in text
     assert text.count("Tests:  test_it.py::test_hazard[0], ") == text.count("Tests:") == 1
     assert "the most in any one of 2 processes" in text
+
+
+def sarif_run(folder):
+    return json.loads((folder / "npu.sarif").read_text())["runs"][0]
+
+
+@pytest.mark.parametrize(
+    ("option", "level", "status"), [("-n2", "warning", 0), ("--npu-strict", "error", 1)]
+)
+def test_each_hazard_is_annotated_once_and_written_as_sarif(
+    run_suite, tmp_path, option, level, status
+):
+    github = {"GITHUB_ACTIONS": "true", "GITHUB_WORKSPACE": tmp_path.parent}
+    arguments = (option, "--npu-chip='910b4'", "--npu-sarif=npu.sarif\r", "--color=yes")
+    text = run_suite(DEVICE_SUITE, *arguments, status=status, **github)
+    (annotation,) = (line for line in text.splitlines() if line.startswith("::"))
+    assert annotation.startswith(f"::{level} file={tmp_path.name}/test_it.py,line=1,")
+    assert "4 times%0A" in annotation and "%0ATests: test_it.py::test_hazard[0], " in annotation
+    (result,) = sarif_run(tmp_path)["results"]
+    assert (result["level"], result["occurrenceCount"]) == (level, 4)
+
+
+@pytest.mark.parametrize(
+    ("code", "options", "is_clean"),
+    [
+        ("pass", {}, True),
+        ("assert False", {"status": 1}, False),
+        ("import torch", {"FOOTHILL": "off"}, False),
+    ],
+)
+def test_sarif_is_clean_only_if_all_was_checked(run_suite, tmp_path, code, options, is_clean):
+    run_suite(f"def test_it(): {code}", "--npu-sarif=npu.sarif", **options)
+    run = sarif_run(tmp_path)
+    assert (run["results"], run["invocations"][0]["executionSuccessful"]) == ([], is_clean)
+
+
+def test_sarif_tells_of_a_worker_that_died(run_suite, tmp_path):
+    code = "import os\ndef test_it(): os._exit(1)"
+    run_suite(code, "-n1", "--max-worker-restart=0", "--npu-sarif=npu.sarif", status=1)
+    assert [result["ruleId"] for result in sarif_run(tmp_path)["results"]] == ["incomplete"]
+
+
+@pytest.mark.parametrize(
+    ("conftest", "status"),
+    [
+        ("import os; os.kill(os.getpid(), 9)", -9),
+        ("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))", 3),
+    ],
+)
+def test_a_kill_or_a_full_disk_leaves_no_sarif(run_suite, tmp_path, conftest, status):
+    (tmp_path / "npu.sarif").write_text("stale")
+    (tmp_path / "conftest.py").write_text(conftest)
+    text = run_suite("def test_it(): pass", "--npu-sarif=npu.sarif", status=status)
+    assert not (tmp_path / "npu.sarif").exists()
+    assert ("--npu-sarif cannot write" in text) == (status == 3)
+
+
+def test_sarif_does_not_replace_a_test_file(run_suite, tmp_path):
+    text = run_suite("kept = 1", "--npu-sarif", "test_it.py", status=pytest.ExitCode.USAGE_ERROR)
+    assert "--npu-sarif cannot write" in text
+    assert (tmp_path / "test_it.py").read_text() == "kept = 1"
 
 
 def test_options_hold_when_torch_came_first_and_are_undone(run_suite):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from foothill import _startup
 from foothill._cli.run import child
-from foothill._hazards import journal
+from foothill._hazards import journal, sarif, workflow_commands
 from foothill._hazards.report import Report
 from foothill._support import terminal
 from foothill._support.machine import Machine, UsageError, describe_machine
@@ -27,14 +27,18 @@ def main(
     is_module: bool,
     options: Mapping[str, str],
     strict: bool,
-    report_path: str | None,
+    json_path: str | None,
+    sarif_path: str | None,
 ) -> int:
     """`program` is a script or a module, and its arguments. `options` may hold chip and devices."""
     arguments = _python_arguments(program, is_module)
     script = None if is_module else program[0]
-    report_file = None if report_path is None else ReportFile(report_path, script)
-    if report_file:
-        report_file.remove_stale()
+    json_file = None if json_path is None else ReportFile("--report", json_path, script)
+    sarif_file = None if sarif_path is None else ReportFile("--sarif", sarif_path, script)
+    if json_file and sarif_file:
+        sarif_file.check_apart_from(json_file)
+    for file in filter(None, (json_file, sarif_file)):
+        file.remove_stale()
     machine = describe_machine(options)
     if reason := _startup.release_mismatch(_torch_version()):
         raise UsageError(f"Foothill cannot run: {reason}")
@@ -45,12 +49,11 @@ def main(
         status = child.run([sys.executable, *arguments], environment, mask)
         report = _collect(folder)
         failed = not _print(report, status, here) or not report.is_complete
-        if report_file:
-            try:
-                report_file.write(_as_json(report, arguments, status))
-            except UsageError as error:
-                terminal.print_loss(str(error))
-                failed = True
+        if json_file:
+            failed |= not json_file.write(_as_json(report, arguments, status))
+        if sarif_file:
+            caveats = [_ending(status)] if status else []
+            failed |= not sarif_file.write(sarif.render(report, here, status, caveats))
     # The program's own failure says more than ours.
     return child.end_likewise(status or (2 if failed else 0))
 
@@ -124,8 +127,8 @@ def _print(report: Report, status: int, here: Path) -> bool:
         return True
     lines = ["", *report.as_lines(here, terminal.painter(sys.stderr))]
     if status and report:
-        ending = f"exited with code {status}" if status > 0 else f"died of {_signal_name(-status)}"
-        lines += ["", f"The program {ending}. This report covers what ran until then."]
+        lines += ["", _ending(status)]
+    lines += workflow_commands.annotations(report, here)
     # Not through sys.stderr: if its reader has left, Python's last flush changes the exit code.
     try:
         with open(os.dup(sys.stderr.fileno()), "wb") as stream:
@@ -133,6 +136,11 @@ def _print(report: Report, status: int, here: Path) -> bool:
     except OSError as error:
         return error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return True
+
+
+def _ending(status: int) -> str:
+    ending = f"exited with code {status}" if status > 0 else f"died of {_signal_name(-status)}"
+    return f"The program {ending}. This report covers what ran until then."
 
 
 def _signal_name(number: int) -> str:
