@@ -72,7 +72,7 @@ const Operators kOperators{
     {.schema = "atb::_npu_group_topk(Tensor(a!) self, int k=0, int group_num=1, int n=1) -> ()",
      .run = group_topk,
      .notes = "It keeps the `k` groups whose best `n` scores have the largest sum, and zeroes the "
-              "rest, as inferred from vllm-ascend. Unlike upstream's, its schema marks the write."},
+              "rest (inferred from vllm-ascend). Unlike upstream's, its schema marks the write."},
 };
 
 }  // namespace

@@ -39,7 +39,7 @@ void check_triangle_mask(const Call& call) {
   call.require(mask.sym_size(0) >= 2 && mask.sym_size(0) == mask.sym_size(1),
                "mask must be a square of at least 2 rows, but got shape ", mask.sym_sizes());
   call.require(
-      !call.has_values() || attention::is_causal_triangle(mask),
+      !call.has_values() || attention::is_fixed_triangle(mask),
       "mask must be 0 on and below its diagonal and nowhere else, but got another pattern");
 }
 
@@ -110,15 +110,8 @@ Problem Operands::problem(bool causal) const {
 
 Tensor Operands::attend(Problem problem, c10::ScalarType dtype, const Tensor& lse) const {
   Tensor out = call.empty({query.size(0), query.size(1), value.size(-1)}, dtype);
-  const Tensor sum = lse.defined() ? lse.new_zeros(lse.sizes()) : lse;
-  problem.out = Grid(out, "TND");
-  problem.attention.out_dtype = kernel_dtype(dtype);
-  problem.max = Grid(lse.defined() ? lse.zero_() : lse, "TN");
-  problem.sum = Grid(sum, "TN");
-  problem.forward();
-  if (lse.defined()) attention::into_log_sum_exp(lse, sum);
-  const Span last = problem.items.empty() ? Span{} : problem.items.back().queries;
-  if (const std::int64_t end = last.first + last.count; end < out.size(0)) {
+  problem.forward_into(out, "TND", lse, "TN");
+  if (const std::int64_t end = problem.end(&Item::queries); end < out.size(0)) {
     mark_unwritten(out.slice(0, end));
     if (lse.defined()) mark_unwritten(lse.slice(0, end));
   }
@@ -136,7 +129,6 @@ Tensor Operands::output(const char* name, c10::ScalarType dtype) const {
       {replace_last(query, 1, {width}), {query.sym_size(0), query.sym_size(1) * width}});
 }
 
-namespace attention_ops {
 namespace {
 
 /// The rows of all heads may also lie side by side.
@@ -189,11 +181,11 @@ Results splitfuse(const Call& call) {
   const Tensor mask = call.tensor("mask", {in.query.scalar_type()}, 2);
   if (!call.has_values()) return {};
   Problem problem = in.problem();
-  const Span last = problem.items.empty() ? Span{} : problem.items.back().queries;
+  const std::int64_t queries = problem.end(&Item::queries);
   const std::int64_t keys = problem.longest(&Item::keys);
-  call.require(mask.size(0) >= last.first + last.count && mask.size(1) >= keys,
-               "mask must cover the ", last.first + last.count, " queries and ", keys,
-               " keys of seq_len and context_lens, but got shape ", mask.sizes());
+  call.require(mask.size(0) >= queries && mask.size(1) >= keys, "mask must cover the ", queries,
+               " queries and ", keys, " keys of seq_len and context_lens, but got shape ",
+               mask.sizes());
   problem.packed = false;
   problem.bias = Grid(mask, "SD");
   in.attend_into(out, std::move(problem));
@@ -261,7 +253,8 @@ const std::string kPacked = "(Tensor query, Tensor key, Tensor value, ";
 const std::string kPrefill = "Tensor seq_len, float scale_value, int num_heads, int num_kv_heads, ";
 const std::string kOut = "Tensor(a!) out) -> ()";
 constexpr const char* kCausalNote =
-    "`mask` is a fixed triangle that means causal attention, with the queries as the last keys.";
+    "It is causal, with the queries as the last keys. `mask` is a square of any size that is 0 on "
+    "and below its diagonal and nowhere else.";
 
 const Operators kOperators{
     {.schema = "atb::_npu_paged_attention" + kCaches + kHeads + kPages +
@@ -270,13 +263,13 @@ const Operators kOperators{
      .tuned = true,
      .on_host = "context_lens",
      .ignores = "workspace",
-     .notes = "Rows beyond the last sequence are unwritten, as in all of ATB's attention."},
+     .notes = "Rows of `out` past the last sequence are unwritten, as in all ATB attention."},
     {.schema = "atb::_npu_paged_attention_get_workspace" + kCaches + kHeads + kPages +
                "Tensor(a!) out) -> Tensor",
      .run = get_workspace,
      .on_host = "context_lens",
      .ignores = "out",
-     .notes = "It is empty: no kernel needs a workspace."},
+     .notes = "It returns an empty tensor, because no kernel here needs a workspace."},
     {.schema = "atb::_npu_paged_attention_mla(Tensor query, Tensor key_cache, " + kHeads + kPages +
                "int mla_vheadsize, " + kOut,
      .run = unmasked_or_causal,
@@ -332,5 +325,4 @@ const Operators kOperators{
 };
 
 }  // namespace
-}  // namespace attention_ops
 }  // namespace foothill::npu::atb

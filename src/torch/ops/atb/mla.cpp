@@ -17,16 +17,16 @@ Tensor packed(const Call& call, const char* name, Dtypes dtypes, std::int64_t he
 }
 
 Results multi_head_latent_attention(const Call& call) {
-  const auto [heads, key_heads] = heads_of(call);
-  const Tensor query = packed(call, "q_nope", kHalves, heads, kLatentWidth);
-  const Tensor cache = paged_cache(call, "ctkv", query.scalar_type(), key_heads);
-  const Operands in(call, query, cache, cache);
   for (const auto& [name, usual] : {std::pair{"mask_type", "undefined"},
                                     {"calc_type", "calc_type_undefined"},
                                     {"cache_mode", "krope_ctkv"}}) {
     call.implemented(!call.given(name) || call.text(name) == usual, "a ", name, " other than '",
                      usual, "'");
   }
+  const auto [heads, key_heads] = heads_of(call);
+  const Tensor query = packed(call, "q_nope", kHalves, heads, kLatentWidth);
+  const Tensor cache = paged_cache(call, "ctkv", query.scalar_type(), key_heads);
+  const Operands in(call, query, cache, cache);
   const Tensor out =
       call.has("output") ? in.output("output", query.scalar_type()) : call.empty_like(query);
   if (call.has_values()) in.attend_into(atb_output_or_copy(call, "output", out), in.problem());
@@ -86,7 +86,7 @@ const Operators kOperators{
      .out = "Tensor(a!) output",
      .tuned = true,
      .lacks = "mask, qseqlen, qk_descale, pv_descale",
-     .limits = "mask_type, calc_type and cache_mode other than the defaults"},
+     .limits = "`mask_type`, `calc_type` and `cache_mode` other than their defaults"},
     {.schema = "atb::npu_ring_mla(Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, "
                "Tensor value, Tensor mask, Tensor seqlen, int head_num, int kv_head_num, *, "
                "Tensor? pre_out=None, Tensor? prev_lse=None, float qk_scale=1, "
@@ -96,8 +96,8 @@ const Operators kOperators{
      .out = "Tensor(a!) output, Tensor(b!) softmax_lse",
      .tuned = true,
      .on_host = "seqlen",
-     .notes = "With 'mask_type_triu', `mask` is a fixed triangle that means causal attention, with "
-              "the queries as the last keys. The first ring ignores `pre_out`, which is a hazard."},
+     .notes = "With `mask_type='mask_type_triu'` it is causal, as `_npu_flash_attention_v3` is. "
+              "Unless `calc_type='calc_type_default'`, it ignores `pre_out`, which is a hazard."},
 };
 
 }  // namespace

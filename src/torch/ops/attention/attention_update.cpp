@@ -15,7 +15,6 @@ std::pair<Tensor, Tensor> merge_parts(const Tensor& lse, const Tensor& outs) {
   return {lse.sub(total).exp_().unsqueeze(-1).mul(outs).masked_fill_(absent, 0).sum(0), total};
 }
 
-namespace update_ops {
 namespace {
 
 Results attention_update(const Call& call) {
@@ -43,8 +42,7 @@ Results attention_update(const Call& call) {
 /// npu_fusion_attention keeps the statistics of each packed sequence head by head.
 Tensor token_by_token(const Call& call, const Tensor& statistics) {
   Tensor reordered = statistics.new_empty(statistics.sizes());
-  for (const auto [first, count] : packed_spans(
-           call, "actual_seq_qlen", call.integers("actual_seq_qlen"), statistics.size(0), false)) {
+  for (const auto [first, count] : packed_spans(call, "actual_seq_qlen", statistics.size(0))) {
     const Tensor by_head = statistics.narrow(0, first, count).reshape({statistics.size(1), count});
     reordered.narrow(0, first, count).copy_(by_head.t());
   }
@@ -97,10 +95,9 @@ const Operators kOperators{
                "Tensor cur_softmax_sum, *, Tensor? actual_seq_qlen=None, str input_layout='SBH', "
                "str input_softmax_layout='') -> (Tensor, Tensor, Tensor)",
      .run = ring_attention_update,
-     .notes = "With `input_layout='TND'` and no `input_softmax_layout`, it is inferred that the "
-              "statistics lie in the order in which `npu_fusion_attention` writes them."},
+     .notes = "With `input_layout='TND'` and no `input_softmax_layout`, it reads the maxima and "
+              "sums in the order in which `npu_fusion_attention` writes them (inferred)."},
 };
 
 }  // namespace
-}  // namespace update_ops
 }  // namespace foothill::npu::attention

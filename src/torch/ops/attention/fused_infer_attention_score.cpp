@@ -68,18 +68,10 @@ void attend(Inference& in, const Tensor& result, const Tensor& lse) {
   }
   const bool quantizes = result.scalar_type() == at::kChar;
   const Tensor out = quantizes ? call.empty(result.sym_sizes(), at::kFloat) : result;
-  problem.out = Grid(out, in.out_layout, in.queries.heads);
-  problem.attention.out_dtype = kernel_dtype(out.scalar_type());
   // The kernel does not write the rows that belong to no sequence.
   const auto is_short = [&](const Item& item) { return item.queries.count < in.queries.tokens; };
   if (!in.packed() && std::ranges::any_of(problem.items, is_short)) out.zero_();
-  const Tensor sum = in.wants_lse ? call.empty_like(lse) : Tensor();
-  if (in.wants_lse) {
-    problem.max = Grid(lse.zero_(), in.lse_layout());
-    problem.sum = Grid(sum.zero_(), in.lse_layout());
-  }
-  problem.forward();
-  if (in.wants_lse) into_log_sum_exp(lse, sum);
+  problem.forward_into(out, in.out_layout, in.wants_lse ? lse : Tensor(), in.lse_layout());
   if (quantizes) quantize(in, out, result);
 }
 
@@ -129,28 +121,25 @@ Results incre(const Call& call) {
 }
 
 const std::string kFusedArguments =
-    "(Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None, "
-    "Tensor? atten_mask=None, SymInt[]? actual_seq_lengths=None, "
-    "SymInt[]? actual_seq_lengths_kv=None, Tensor? dequant_scale1=None, "
-    "Tensor? quant_scale1=None, Tensor? dequant_scale2=None, Tensor? quant_scale2=None, "
-    "Tensor? quant_offset2=None, Tensor? antiquant_scale=None, "
+    "(Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None, Tensor? atten_mask=None, "
+    "SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None, "
+    "Tensor? dequant_scale1=None, Tensor? quant_scale1=None, Tensor? dequant_scale2=None, "
+    "Tensor? quant_scale2=None, Tensor? quant_offset2=None, Tensor? antiquant_scale=None, "
     "Tensor? antiquant_offset=None, Tensor? key_antiquant_scale=None, "
     "Tensor? key_antiquant_offset=None, Tensor? value_antiquant_scale=None, "
     "Tensor? value_antiquant_offset=None, Tensor? block_table=None, "
     "Tensor? query_padding_size=None, Tensor? kv_padding_size=None, "
     "Tensor? key_shared_prefix=None, Tensor? value_shared_prefix=None, "
-    "SymInt[]? actual_shared_prefix_len=None, Tensor? query_rope=None, "
-    "Tensor? key_rope=None, Tensor? key_rope_antiquant_scale=None, int num_heads=1, "
-    "float scale=1.0, int pre_tokens=2147483647, int next_tokens=2147483647, "
-    "str input_layout=\"BSH\", int num_key_value_heads=0, int sparse_mode=0, "
-    "int inner_precise=0, int block_size=0, int antiquant_mode=0, int key_antiquant_mode=0, "
-    "int value_antiquant_mode=0, bool softmax_lse_flag=False) -> (Tensor, Tensor)";
-
+    "SymInt[]? actual_shared_prefix_len=None, Tensor? query_rope=None, Tensor? key_rope=None, "
+    "Tensor? key_rope_antiquant_scale=None, int num_heads=1, float scale=1.0, "
+    "int pre_tokens=2147483647, int next_tokens=2147483647, str input_layout=\"BSH\", "
+    "int num_key_value_heads=0, int sparse_mode=0, int inner_precise=0, int block_size=0, "
+    "int antiquant_mode=0, int key_antiquant_mode=0, int value_antiquant_mode=0, "
+    "bool softmax_lse_flag=False) -> (Tensor, Tensor)";
 const std::string kFusedV2Arguments =
-    "(Tensor query, Tensor key, Tensor value, *, Tensor? query_rope=None, "
-    "Tensor? key_rope=None, Tensor? pse_shift=None, Tensor? atten_mask=None, "
-    "SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None, "
-    "Tensor? block_table=None, Tensor? dequant_scale_query=None, "
+    "(Tensor query, Tensor key, Tensor value, *, Tensor? query_rope=None, Tensor? key_rope=None, "
+    "Tensor? pse_shift=None, Tensor? atten_mask=None, SymInt[]? actual_seq_qlen=None, "
+    "SymInt[]? actual_seq_kvlen=None, Tensor? block_table=None, Tensor? dequant_scale_query=None, "
     "Tensor? dequant_scale_key=None, Tensor? dequant_offset_key=None, "
     "Tensor? dequant_scale_value=None, Tensor? dequant_offset_value=None, "
     "Tensor? dequant_scale_key_rope=None, Tensor? quant_scale_out=None, "
@@ -160,12 +149,10 @@ const std::string kFusedV2Arguments =
     "int sparse_mode=0, int block_size=0, int query_quant_mode=0, int key_quant_mode=0, "
     "int value_quant_mode=0, int inner_precise=0, bool return_softmax_lse=False, "
     "int? query_dtype=None, int? key_dtype=None, int? value_dtype=None, "
-    "int? query_rope_dtype=None, int? key_rope_dtype=None, "
-    "int? key_shared_prefix_dtype=None, int? value_shared_prefix_dtype=None, "
-    "int? dequant_scale_query_dtype=None, int? dequant_scale_key_dtype=None, "
-    "int? dequant_scale_value_dtype=None, int? dequant_scale_key_rope_dtype=None, "
-    "int? out_dtype=None) -> (Tensor, Tensor)";
-
+    "int? query_rope_dtype=None, int? key_rope_dtype=None, int? key_shared_prefix_dtype=None, "
+    "int? value_shared_prefix_dtype=None, int? dequant_scale_query_dtype=None, "
+    "int? dequant_scale_key_dtype=None, int? dequant_scale_value_dtype=None, "
+    "int? dequant_scale_key_rope_dtype=None, int? out_dtype=None) -> (Tensor, Tensor)";
 constexpr const char* kOut = "Tensor? workspace=None, Tensor(a!)[] out";
 
 const Operators kOperators{
@@ -174,10 +161,10 @@ const Operators kOperators{
      .out = kOut,
      .tuned = true,
      .lacks = "dequant_scale1, quant_scale1, dequant_scale2, key_rope_antiquant_scale",
-     .limits = "an int8 query; key_antiquant_mode and value_antiquant_mode 6",
-     .notes = "`pse_shift` is added after scaling, as upstream's source asks of the chip. The sign "
-              "of a cache's offset, and rounding to even in an int8 output, follow upstream's "
-              "other quantised operators."},
+     .limits = "an int8 `query`; 6 for `key_antiquant_mode` and `value_antiquant_mode`",
+     .notes = "`pse_shift` is added after scaling, as upstream's source asks of the chip. Two "
+              "things are inferred from upstream's other quantised operators: a cache's offset is "
+              "added, and an int8 output rounds ties to even."},
     {.schema = "npu_fused_infer_attention_score_v2" + kFusedV2Arguments,
      .run = fused_infer_v2,
      .out = kOut,
@@ -187,8 +174,8 @@ const Operators kOperators{
               "key_shared_prefix_dtype, value_shared_prefix_dtype, dequant_scale_query_dtype, "
               "dequant_scale_key_dtype, dequant_scale_value_dtype, dequant_scale_key_rope_dtype, "
               "out_dtype",
-     .limits = "an int8 query; key_quant_mode and value_quant_mode 6",
-     .notes = "The meaning of a tree mask is inferred from its documented shapes."},
+     .limits = "an int8 `query`; 6 for `key_quant_mode` and `value_quant_mode`",
+     .notes = "The meaning of `atten_mask` in `sparse_mode` 9 is inferred from its shapes."},
     {.schema = "_npu_fused_infer_attention_score_infer_output(Tensor query, Tensor value, *, "
                "str input_layout=\"BSH\", Tensor? quant_scale2=None, Tensor? block_table=None, "
                "int num_heads=1, int num_key_value_heads=0, bool softmax_lse_flag=False, "
@@ -215,10 +202,10 @@ const Operators kOperators{
      .chips = Chips::kBefore950,
      .tuned = true,
      .lacks = "padding_mask, deq_scale1, quant_scale1, deq_scale2",
-     .limits = "an int8 query",
-     .notes = "With one query, a `(B, Skv)` mask is read as `(Sq, Skv)`, so every sequence gets "
-              "its first row. A `(B, N, 1, Skv)` mask works here, but is not among the documented "
-              "shapes. Both are hazards."},
+     .limits = "an int8 `query`",
+     .notes = "With one query, two shapes of `atten_mask` are hazards. `(B, Skv)` is read as "
+              "`(Sq, Skv)`, so every sequence gets its first row. `(B, N, 1, Skv)` works here, but "
+              "upstream does not document it."},
     {.schema =
          "npu_incre_flash_attention(Tensor query, Tensor key, Tensor value, *, "
          "Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? pse_shift=None, "
@@ -232,7 +219,7 @@ const Operators kOperators{
      .chips = Chips::kBefore950,
      .tuned = true,
      .lacks = "padding_mask, dequant_scale1, quant_scale1, dequant_scale2",
-     .limits = "an int8 query"},
+     .limits = "an int8 `query`"},
 };
 
 }  // namespace

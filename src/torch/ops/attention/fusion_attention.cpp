@@ -141,12 +141,10 @@ Results infer_gradients(const Call& call) {
 Results backward(const Call& call) {
   Pass pass(call);
   const Tensor dy = call.shaped("dy", {pass.query.scalar_type()}, {pass.out_sizes()});
-  const Tensor out = call.needed("attention_in", {dy.scalar_type()});
-  const Tensor max = call.needed("softmax_max", {at::kFloat});
-  const Tensor sum = call.needed("softmax_sum", {at::kFloat});
-  call.check_shape("attention_in", out, {dy.sym_sizes()});
-  call.check_shape("softmax_max", max, {pass.statistics_sizes()});
-  call.check_shape("softmax_sum", sum, {max.sym_sizes()});
+  for (const char* name : {"attention_in", "softmax_max", "softmax_sum"}) call.needed(name);
+  const Tensor out = call.like("attention_in", dy);
+  const Tensor max = call.shaped("softmax_max", {at::kFloat}, {pass.statistics_sizes()});
+  const Tensor sum = call.like("softmax_sum", max);
   Dropout& dropout = pass.problem.attention.dropout;
   if (dropout.keep < 1) {
     dropout.seed = random_state(call, "seed");
@@ -258,7 +256,7 @@ constexpr const char* kHints = "inner_precise, gen_mask_parallel, sync";
 constexpr const char* kGradientHints = "softmax_in, inner_precise, numels, gen_mask_parallel, sync";
 constexpr const char* kLacksV2 = "padding_mask, q_start_idx, kv_start_idx";
 constexpr const char* kLimitsV2 =
-    "pse with a pse_type other than 1, rope in the layouts BSH and SBH";
+    "`pse` with a `pse_type` other than 1; `query_rope` in the layouts BSH and SBH";
 
 const Operators kOperators{
     {.schema = "npu_fusion_attention" + kInputs + kMasks + "float scale=1., " + kOptions +
@@ -270,10 +268,12 @@ const Operators kOperators{
      .seeded = true,
      .lacks = "padding_mask",
      .ignores = kHints,
-     .notes = "`pse` is added before scaling, as upstream's source asks of the chip; one example "
-              "in its documents adds it after. A compressed `pse` is read from its last row, which "
-              "also takes its whole gradient. The rows of dropped sequences are 0, which upstream "
-              "does not promise. On meta and fake tensors, the number of scores is 0."},
+     .notes =
+         "`pse` is added before scaling, as upstream's source asks of the chip, though one "
+         "of its examples adds it after. A compressed (ALiBi) `pse` is read from its last row, "
+         "which also takes its whole gradient. Sequences dropped by trailing zeros in the lengths "
+         "give 0, which upstream does not promise. On meta and fake tensors, the last result is "
+         "0."},
     {.schema = "npu_fusion_attention_v2" + kInputs + "*, " + kMasks + kRopes + "float scale=1., " +
                kOptionsV2 + kLengths + kModeV2 + kSoftmax + kDropoutAndResults,
      .run = forward,
@@ -285,7 +285,7 @@ const Operators kOperators{
      .lacks = kLacksV2,
      .limits = kLimitsV2,
      .ignores = kHints,
-     .notes = "It is `npu_fusion_attention`, on heads that end in their rope parts."},
+     .notes = "It is `npu_fusion_attention`, with `query_rope` and `key_rope` after each head."},
     {.schema = "npu_fusion_attention_v3" + kInputs + kMasks + "float scale=1., " + kOptions +
                kLengthsV3 + kMode + kSoftmax +
                ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
@@ -310,8 +310,7 @@ const Operators kOperators{
      .tuned = true,
      .lacks = "padding_mask",
      .ignores = kGradientHints,
-     .notes = "That it returns a true gradient of `pse` is inferred from upstream's table of "
-              "derivatives."},
+     .notes = "It returns a true gradient of `pse`, as upstream's table of derivatives implies."},
     {.schema = "npu_fusion_attention_grad_v2" + kGradientV2 + kSevenResults,
      .run = backward_v2,
      .tuned = true,

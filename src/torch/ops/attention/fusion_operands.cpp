@@ -6,7 +6,6 @@
 #include <cctype>
 
 #include "support/integers.h"
-#include "torch/ops/attention/masks.h"
 #include "torch/ops/core/argument_hazards.h"
 #include "torch/ops/core/shapes.h"
 
@@ -42,12 +41,6 @@ c10::SymInt count_ends(const Call& call, const char* name) {
   call.require(ends.is_cpu() || !call.has_values(), "the ", name,
                " tensor must be on CPU, but is on ", ends.device());
   return ends.sym_size(0);
-}
-
-std::vector<Span> read_spans(const Call& call, const char* name, const c10::SymInt& tokens) {
-  const Integers ends =
-      call[name].isList() ? call.integers(name) : integers_of(call[name].toTensor().to(at::kLong));
-  return packed_spans(call, name, ends, tokens.expect_int(), /*may_drop=*/true);
 }
 
 }  // namespace
@@ -94,7 +87,7 @@ Operands::Operands(const Call& call)
 Pass::Pass(const Call& call)
     : Operands(call),
       problem(queries, values, query.scalar_type(),
-              call.real(call.has("scale") ? "scale" : "scale_value")),
+              call.real(call.spelling({"scale", "scale_value"}))),
       sink(call.shaped("sink", {at::kFloat}, {{queries.heads}})),
       mode_(call.integer("sparse_mode")),
       window_{call.integer(call.spelling({"pre_tockens", "pre_tokens"})),
@@ -152,8 +145,8 @@ void Pass::add_sequences() {
   sequences_ = query_ends;
   knows_lengths_ &= call.has_values() || call["actual_seq_qlen"].isList();
   if (!knows_lengths_) return;
-  const std::vector<Span> of_queries = read_spans(call, "actual_seq_qlen", queries.tokens);
-  const std::vector<Span> of_keys = read_spans(call, "actual_seq_kvlen", values.tokens);
+  const auto of_queries = packed_spans(call, "actual_seq_qlen", queries.tokens, /*may_drop=*/true);
+  const auto of_keys = packed_spans(call, "actual_seq_kvlen", values.tokens, /*may_drop=*/true);
   for (std::size_t i = 0; i < of_keys.size(); ++i) problem.add_item(of_queries[i], of_keys[i]);
 }
 
@@ -188,13 +181,11 @@ void Pass::add_mask() {
                                                     : mode_;
   Item* banded = nullptr;
   for (Item& item : problem.items) {
-    item.band = band_of(call, usual, window_, item.queries, item.keys);
+    item.band = band_of(usual, window_, item);
     const bool takes_band = mode_ == kLastIsBand || (mode_ == kFirstIsBand && banded == nullptr);
     if (takes_band && item.queries.count > 0) banded = &item;
   }
-  if (banded != nullptr) {
-    banded->band = band_of(call, kBandFromEnd, window_, banded->queries, banded->keys);
-  }
+  if (banded != nullptr) banded->band = band_of(kBandFromEnd, window_, *banded);
   if (mode_ == kPrefix || mode_ == kCompressedPrefix) add_prefixes();
 }
 
@@ -271,18 +262,11 @@ void Pass::set_results(const Tensor& out, const Tensor& max, const Tensor& sum) 
   problem.sum = Grid(sum, statistics_layout());
 }
 
-bool Pass::drops_tokens() const {
-  if (!packed()) return false;
-  const Item& last = problem.items.back();
-  return last.queries.first + last.queries.count < queries.tokens ||
-         last.keys.first + last.keys.count < values.tokens;
-}
-
 void Pass::report_hazards() const {
   if (!call.given("atten_mask")) {
-    report_ignored_band(call.op(), problem, mode_, window_, "without an atten_mask");
+    report_ignored_band(call, problem, mode_, window_, "without an atten_mask");
   } else if (mode_ == kMaskInBand) {
-    report_mask_beyond_band(call.op(), problem);
+    report_mask_beyond_band(call, problem);
   }
   if (mode_ != kPrefix && mode_ != kCompressedPrefix) {
     report_ignored(call, "prefix", "unless sparse_mode is 5 or 6");

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "torch/ops/attention/problem.h"
+#include "torch/ops/attention/masks.h"
 
 namespace foothill::npu::attention::fusion {
 
@@ -39,7 +39,10 @@ class Pass : public Operands {
   /// `max` and `sum` must be contiguous.
   void set_results(const Tensor& out, const Tensor& max, const Tensor& sum);
   /// Whether the last tokens belong to no sequence, so that the kernel will not write their rows.
-  bool drops_tokens() const;
+  bool drops_tokens() const {
+    return packed() && (queries.tokens > problem.end(&Item::queries) ||
+                        values.tokens > problem.end(&Item::keys));
+  }
   /// For the forward pass alone, since the backward pass gets the same arguments.
   void report_hazards() const;
 

@@ -2,7 +2,8 @@
 
 #pragma once
 
-#include "torch/ops/attention/problem.h"
+#include "torch/ops/attention/masks.h"
+#include "torch/ops/core/argument_hazards.h"
 
 namespace foothill::npu::attention::inference {
 
@@ -14,21 +15,18 @@ struct Operands {
 
   bool packed() const { return layout.find('T') != std::string_view::npos; }
   std::string_view cache_layout(const char* name, const Tensor& cache) const;
-  c10::SymDimVector out_sizes() const {
-    return sizes_of({queries.batch, queries.heads, queries.tokens, values.width}, out_layout);
-  }
   std::string_view lse_layout() const { return packed() ? "TND" : "BNSD"; }
   Results new_results() const;
 
   const Call& call;
   Interface interface;
   Tensor query, value;
-  bool paged;
-  bool wants_lse;
+  bool paged = call.given("block_table");
+  bool wants_lse = call.flag("softmax_lse_flag") || call.flag("return_softmax_lse");
   std::string_view layout, out_layout;
   Extents queries, values;
-  const char* out_scale;  ///< This operator's name for it.
-  const char* out_offset;
+  const char* out_scale = call.spelling({"quant_scale2", "quant_scale_out"});
+  const char* out_offset = call.spelling({"quant_offset2", "quant_offset_out"});
 };
 
 /// The checks that hold even for an empty query.

@@ -2,8 +2,6 @@
 
 #include "support/integers.h"
 #include "torch/ops/attention/inference.h"
-#include "torch/ops/attention/masks.h"
-#include "torch/ops/core/argument_hazards.h"
 
 namespace foothill::npu::attention::inference {
 namespace {
@@ -59,13 +57,10 @@ void add_full_mask(Inference& in, const Tensor& mask) {
                              " by head or by sequence only in its decoding operators"),
                     "Give atten_mask the shape [batch, 1, 1, keys].");
   }
-  constexpr std::int64_t kMaskedKeys = 512;
   if (in.interface == Interface::kFused && finds_hazards() &&
-      hides_key_past(in.problem, heads, kMaskedKeys)) {
+      hides_key_past(in.problem, heads, 512)) {
     report_argument(
-        call,
-        c10::str("with one query, a chip has been reported to ignore atten_mask past key ",
-                 kMaskedKeys),
+        call, "with one query, a chip has been reported to ignore atten_mask past key 512",
         "Give the lengths of the keys instead, or a pse_shift with a row for each head.");
   }
 }
@@ -110,18 +105,15 @@ void add_masks(Inference& in, std::int64_t mode) {
   }
   Window window{call.integer_or("pre_tokens", kUnbounded),
                 call.integer_or("next_tokens", kUnbounded)};
-  const auto report_window = [&](std::int64_t ignored, std::string_view when) {
-    if (call.has_values()) report_ignored_band(call.op(), problem, ignored, window, when);
-  };
   // Upstream's decode kernel knows no sparse modes.
   const bool ignores_mode = in.decodes && !call.given("query_rope");
-  if (ignores_mode) report_window(mode, "with one query");
+  if (ignores_mode) report_ignored_band(call, problem, mode, window, "with one query");
   const Tensor mask = call.tensor("atten_mask");
   if (!mask.defined()) {
     call.require(mode == kMaskInBand || ignores_mode, "sparse_mode ", mode, " needs an atten_mask");
     // The prompt operator's next_tokens is 0 by default, so that says nothing of what was meant.
     if (in.interface == Interface::kPrompt && window.after == 0) window.after = kUnbounded;
-    return report_window(kMaskInBand, "without an atten_mask");
+    return report_ignored_band(call, problem, kMaskInBand, window, "without an atten_mask");
   }
   if (mode == kTree) return add_tree_mask(in, mask);
   if (mode >= kCausalFromStart &&
@@ -132,8 +124,8 @@ void add_masks(Inference& in, std::int64_t mode) {
   }
   if (ignores_mode || (mode == kMaskInBand && in.pads_left)) return;
   if (mode == kMaskInBand || mode == kBandFromEnd) check_window(call, window);
-  for (Item& item : problem.items) item.band = band_of(call, mode, window, item.queries, item.keys);
-  if (mode == kMaskInBand && call.has_values()) report_mask_beyond_band(call.op(), problem);
+  for (Item& item : problem.items) item.band = band_of(mode, window, item);
+  if (mode == kMaskInBand) report_mask_beyond_band(call, problem);
 }
 
 }  // namespace foothill::npu::attention::inference

@@ -91,13 +91,7 @@ void check_out_quantization(const Operands& in) {
 }  // namespace
 
 Operands::Operands(const Call& call, Interface interface)
-    : call(call),
-      interface(interface),
-      query(call.tensor("query")),
-      paged(call.given("block_table")),
-      wants_lse(call.flag("softmax_lse_flag") || call.flag("return_softmax_lse")),
-      out_scale(call.spelling({"quant_scale2", "quant_scale_out"})),
-      out_offset(call.spelling({"quant_offset2", "quant_offset_out"})) {
+    : call(call), interface(interface), query(call.tensor("query")) {
   call.implemented(query.scalar_type() != at::kChar, "an int8 query");
   call.check_tensor("query", query, kHalves);
   value = call.tensor("value", {query.scalar_type(), at::kChar, at::kInt});
@@ -128,7 +122,8 @@ std::string_view Operands::cache_layout(const char* name, const Tensor& cache) c
 
 Results Operands::new_results() const {
   const Extents rows{queries.batch, queries.heads, queries.tokens, 1};
-  return {call.empty(out_sizes(), call.given(out_scale) ? at::kChar : query.scalar_type()),
+  const auto sizes = sizes_of({rows.batch, rows.heads, rows.tokens, values.width}, out_layout);
+  return {call.empty(sizes, call.given(out_scale) ? at::kChar : query.scalar_type()),
           call.empty(wants_lse ? sizes_of(rows, lse_layout()) : c10::SymDimVector{0}, at::kFloat)};
 }
 

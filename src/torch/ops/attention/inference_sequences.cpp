@@ -6,7 +6,6 @@
 #include "support/integers.h"
 #include "torch/device/memory/output_data.h"
 #include "torch/ops/attention/inference.h"
-#include "torch/ops/core/argument_hazards.h"
 
 namespace foothill::npu::attention::inference {
 namespace {
@@ -31,11 +30,9 @@ std::vector<Span> separate_spans(const Inference& in, const char* name, const c1
   return spans;
 }
 
-std::vector<Span> cumulative_spans(const Inference& in, const char* name,
-                                   const c10::SymInt& tokens) {
+std::vector<Span> cumulative_spans(const Inference& in, const char* name, const Extents& of) {
   in.call.require(in.call.given(name), "the layout ", in.layout, " needs ", name);
-  if (!in.knows_lengths) return {};
-  return packed_spans(in.call, name, in.call.integers(name), tokens.expect_int(), false);
+  return in.knows_lengths ? packed_spans(in.call, name, of.tokens) : std::vector<Span>();
 }
 
 /// Moves spans to the right, so that they end a padding before the tensor does.
@@ -60,8 +57,9 @@ void pad_left(Inference& in, std::vector<Span>& spans, const char* name, const c
 }
 
 std::vector<Span> query_spans(Inference& in, const char* name) {
-  if (in.packed()) return cumulative_spans(in, name, in.queries.tokens);
+  if (in.packed()) return cumulative_spans(in, name, in.queries);
   if (in.decodes && in.call.given(name)) {
+    report_ignored(in.call, "query_padding_size", "with one query");
     return std::vector<Span>(in.knows_lengths ? in.sequences.expect_int() : 0, {0, 1});
   }
   std::vector<Span> spans = separate_spans(in, name, in.sequences, in.queries.tokens, "query");
@@ -84,7 +82,7 @@ std::vector<Span> key_spans(Inference& in, const char* name, const char* of_quer
     call.require(!call.given(name) || in.sequences == list_size(call, name), of_queries, " and ",
                  name, " must have one size, but got ", in.sequences, " and ",
                  list_size(call, name));
-    return cumulative_spans(in, name, in.values.tokens);
+    return cumulative_spans(in, name, in.values);
   }
   std::vector<Span> spans = separate_spans(in, name, in.sequences, in.values.tokens, "key");
   pad_left(in, spans, "kv_padding_size", name, in.values.tokens);

@@ -60,12 +60,10 @@ Results attend(const Call& call) {
   for (std::int64_t i = 0; i < query.size(0); ++i) {
     problem.add_item({0, query.size(2)}, {0, key.size(2) - padding});
   }
-  problem.attention.out_dtype = DType::kFloat32;
   problem.query = Grid(query, "BNSD");
   problem.key = Grid(key, "BNSD");
   problem.value = Grid(value, "BNSD");
-  problem.out = Grid(out, "BNSD");
-  problem.forward();
+  problem.forward_into(out, "BNSD");
   return {mark_unwritten(lse), out};
 }
 
@@ -100,11 +98,14 @@ const Operators kOperators{
      .tuned = true,
      .name = "mindiesd.la",
      .ignores = "next_tokens, is_highPrecision",
-     .notes = "`pre_tokens` counts the padding keys at the end, 0 to 255. The scale is rounded to "
-              "float16. The first result is NaN, since a chip leaves it unwritten. A chip keeps "
-              "scores in float16; here they are float32, and do not overflow. Masks, `keep_prob` "
-              "and `input_layout` are ignored, as hazards. A chip assumes float16, heads of 128 "
-              "and lengths in multiples of 256; other calls get the true result, as a hazard."},
+     .notes =
+         "`pre_tokens` counts the padding keys at the end, 0 to 255. `scale_value` is rounded "
+         "to float16. The first result is unwritten. A chip keeps scores in float16; here they are "
+         "float32, and do not overflow. Passing a mask, `keep_prob` or another `input_layout` has "
+         "no "
+         "effect, and is a hazard. A chip assumes float16, heads of 128 and lengths in multiples "
+         "of 256. "
+         "Any other call gets the true result here, and is a hazard."},
     {.schema = "mindiesd::la_preprocess(Tensor query, Tensor key, Tensor value, "
                "int align_len=256) -> (Tensor, Tensor, Tensor)",
      .run = preprocess,

@@ -1,7 +1,6 @@
 #include "torch/ops/attention/layout.h"
 
 namespace foothill::npu::attention {
-namespace layout {
 namespace {
 
 std::int64_t elements_per_word(const Tensor& tensor) {
@@ -18,13 +17,12 @@ Tensor with_dense_rows(const Tensor& tensor) {
 }
 
 }  // namespace
-}  // namespace layout
 
-Extents extents_of(const Call& call, const char* argument, const Tensor& tensor,
+Extents extents_of(const Call& call, const char* name, const Tensor& tensor,
                    std::string_view layout, std::int64_t heads) {
-  call.require(tensor.dim() == std::ssize(layout), "in the layout ", layout, ", ", argument,
+  call.require(tensor.dim() == std::ssize(layout), "in the layout ", layout, ", ", name,
                " must have ", layout.size(), " dimensions, but got shape ", tensor.sym_sizes());
-  Extents extents{.heads = heads, .width = layout::elements_per_word(tensor)};
+  Extents extents{.heads = heads, .width = elements_per_word(tensor)};
   for (std::int64_t axis = 0; axis < tensor.dim(); ++axis) {
     const c10::SymInt size = tensor.sym_size(axis);
     const char letter = layout[axis];
@@ -33,15 +31,15 @@ Extents extents_of(const Call& call, const char* argument, const Tensor& tensor,
     } else if (letter == 'S' || letter == 'T') {
       extents.tokens = size;
     } else if (letter == 'N') {
-      call.require(size == heads, "in the layout ", layout, ", ", argument, " must have ", heads,
+      call.require(size == heads, "in the layout ", layout, ", ", name, " must have ", heads,
                    " heads, but got shape ", tensor.sym_sizes());
     } else {
       extents.width *= size.guard_int(__FILE__, __LINE__);
     }
   }
   if (layout.ends_with('H')) {
-    call.require(extents.width % heads == 0, "the last dimension of ", argument,
-                 " must divide into ", heads, " heads, but got shape ", tensor.sym_sizes());
+    call.require(extents.width % heads == 0, "the last dimension of ", name, " must divide into ",
+                 heads, " heads, but got shape ", tensor.sym_sizes());
     extents.width /= heads;
   }
   return extents;
@@ -62,12 +60,11 @@ c10::SymDimVector sizes_of(const Extents& extents, std::string_view layout) {
 Grid::Grid(const Tensor& tensor, std::string_view layout, std::int64_t heads) : tensor_(tensor) {
   if (!tensor.defined()) return;
   const bool has_rows = layout.ends_with('D') || layout.ends_with('H');
-  if (has_rows && tensor.size(-1) > 1 && tensor.stride(-1) != 1)
-    tensor_ = layout::with_dense_rows(tensor);
+  if (has_rows && tensor.size(-1) > 1 && tensor.stride(-1) != 1) tensor_ = with_dense_rows(tensor);
   // To the kernel, a page stride of 0 means no pages.
   if (layout.starts_with('P') && tensor_.stride(0) == 0) tensor_ = tensor_.contiguous();
 
-  const std::int64_t per_word = layout::elements_per_word(tensor);
+  const std::int64_t per_word = elements_per_word(tensor);
   // Only the grids of new outputs are written through.
   data_ = static_cast<std::byte*>(const_cast<void*>(tensor_.const_data_ptr()));
   bits_ = 8 * tensor.element_size() / per_word;

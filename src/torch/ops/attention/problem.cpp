@@ -5,14 +5,10 @@
 #include <algorithm>
 
 #include "support/integers.h"
-#include "torch/device/memory/output_data.h"
 #include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu::attention {
-namespace problem {
 namespace {
-
-std::int64_t bounded(std::int64_t limit) { return std::clamp(limit, -kUnbounded, kUnbounded); }
 
 Attention with_sequences(const Problem& problem) {
   Attention attention = problem.attention;
@@ -49,7 +45,6 @@ void add_bias_gradient(const Problem& problem, float* scores, const Grid& gradie
 }
 
 }  // namespace
-}  // namespace problem
 
 bool is_concrete(const Call& call, std::initializer_list<const char*> names) {
   const auto is_symbolic = [&](const char* name) {
@@ -61,43 +56,26 @@ bool is_concrete(const Call& call, std::initializer_list<const char*> names) {
   return call.has_values() || std::ranges::none_of(names, is_symbolic);
 }
 
-std::vector<Span> packed_spans(const Call& call, const char* argument,
-                               std::span<const std::int64_t> ends, std::int64_t tokens,
+std::vector<Span> packed_spans(const Call& call, const char* name, const c10::SymInt& tokens,
                                bool may_drop) {
-  const c10::IntArrayRef all(ends.data(), ends.size());
-  while (may_drop && !ends.empty() && ends.back() == 0) ends = ends.first(ends.size() - 1);
+  const Integers given = call[name].isTensor() ? integers_of(call[name].toTensor().to(at::kLong))
+                                               : call.integers(name);
+  const c10::IntArrayRef all(given);
+  c10::IntArrayRef ends = all;
+  while (may_drop && !ends.empty() && ends.back() == 0) ends = ends.slice(0, ends.size() - 1);
   std::vector<Span> spans;
   std::int64_t first = 0;
   for (const std::int64_t end : ends) {
-    call.require(end >= first, argument,
-                 " must hold cumulative lengths, which never fall, but got ", all);
+    call.require(end >= first, name, " must hold cumulative lengths, which never fall, but got ",
+                 all);
     spans.push_back({first, end - first});
     first = end;
   }
-  call.require(ends.size() < all.size() ? first <= tokens : first == tokens, argument,
+  call.require(ends.size() < all.size() ? tokens >= first : tokens == first, name,
                " must hold cumulative lengths that end at the number of tokens, ", tokens,
                ", but got ", all);
   spans.resize(all.size(), {first, 0});
   return spans;
-}
-
-void check_window(const Call& call, Window window) {
-  call.require(problem::bounded(window.before) + problem::bounded(window.after) >= 0,
-               "the limits on previous and next tokens must leave a band between them, but got ",
-               window.before, " and ", window.after);
-}
-
-Band band_of(const Call& call, std::int64_t mode, Window window, Span queries, Span keys) {
-  using problem::bounded;
-  if (mode == kMaskAlone) return {};
-  const bool from_end = mode == kCausalFromEnd || mode == kBandFromEnd;
-  const std::int64_t diagonal = from_end ? keys.count - queries.count : 0;
-  if (mode == kCausalFromStart || mode == kCausalFromEnd) return {.end = diagonal + 1};
-  check_window(call, window);
-  const std::int64_t begin = diagonal - bounded(window.before);
-  const std::int64_t end = diagonal + bounded(window.after) + 1;
-  return {begin <= -queries.count ? -kUnbounded : bounded(begin),
-          end >= keys.count ? kUnbounded : bounded(end)};
 }
 
 Problem::Problem(const Extents& query, const Extents& value, c10::ScalarType dtype, double scale)
@@ -156,8 +134,18 @@ Sequence Problem::sequence(std::int64_t index) const {
           .value_scales = scales(value_scales)};
 }
 
-void Problem::forward() const {
-  attention_forward(problem::with_sequences(*this), kernel_context());
+void Problem::forward() const { attention_forward(with_sequences(*this), kernel_context()); }
+
+void Problem::forward_into(const Tensor& result, std::string_view layout, const Tensor& lse,
+                           std::string_view lse_layout) {
+  out = Grid(result, layout, attention.heads);
+  attention.out_dtype = kernel_dtype(result.scalar_type());
+  if (!lse.defined()) return forward();
+  const Tensor sums = lse.new_zeros(lse.sizes());
+  max = Grid(lse.zero_(), lse_layout);
+  sum = Grid(sums, lse_layout);
+  forward();
+  into_log_sum_exp(lse, sums);
 }
 
 void Problem::backward(const Gradients& gradients, const Tensor& like) const {
@@ -170,10 +158,10 @@ void Problem::backward(const Gradients& gradients, const Tensor& like) const {
                              gradients.query.rows<void>(index, item.queries.first),
                              gradients.key.rows<void>(index, item.keys.first),
                              gradients.value.rows<void>(index, item.keys.first),
-                             of_bias ? problem::rows_of_scores(buffer, item) : Rows<float>{}};
+                             of_bias ? rows_of_scores(buffer, item) : Rows<float>{}};
   };
-  attention_backward(problem::with_sequences(*this), of_item, kernel_context());
-  if (of_bias) problem::add_bias_gradient(*this, buffer, gradients.bias);
+  attention_backward(with_sequences(*this), of_item, kernel_context());
+  if (of_bias) add_bias_gradient(*this, buffer, gradients.bias);
 }
 
 }  // namespace foothill::npu::attention

@@ -2,8 +2,6 @@
 
 #pragma once
 
-#include <span>
-
 #include "torch/ops/attention/layout.h"
 
 namespace foothill::npu::attention {
@@ -28,25 +26,10 @@ inline std::int64_t list_size(const Call& call, Name name) {
 /// Reading those would tie a graph to one length, so the checks that need them wait until it runs.
 bool is_concrete(const Call& call, std::initializer_list<const char*> names);
 
-/// The spans that cumulative lengths stand for. They must cover `tokens`, unless `may_drop` lets
-/// trailing zeros leave the last items out.
-std::vector<Span> packed_spans(const Call& call, const char* argument,
-                               std::span<const std::int64_t> ends, std::int64_t tokens,
-                               bool may_drop);
-
-/// Upstream's sparse modes. docs/guides/attention.md says what each shows.
-enum SparseMode : std::int64_t {
-  kMaskInBand = 0,
-  kMaskAlone = 1,
-  kCausalFromStart = 2,
-  kCausalFromEnd = 3,
-  kBandFromEnd = 4,
-  kPrefix = 5,
-  kCompressedPrefix = 6,
-  kLastIsBand = 7,
-  kFirstIsBand = 8,
-  kTree = 9,
-};
+/// The spans that the cumulative lengths in a list, or in a checked tensor, stand for. They must
+/// cover `tokens`, unless `may_drop` lets trailing zeros leave the last items out.
+std::vector<Span> packed_spans(const Call& call, const char* name, const c10::SymInt& tokens,
+                               bool may_drop = false);
 
 /// The keys that a query may see, as Sequence has them.
 struct Band {
@@ -55,36 +38,20 @@ struct Band {
   std::int64_t prefix = 0;
 };
 
-/// How many keys before and after the diagonal a query sees, in the modes that ask.
-struct Window {
-  std::int64_t before = kUnbounded;
-  std::int64_t after = kUnbounded;
-};
-
-void check_window(const Call& call, Window window);
-
-/// The band of one of the modes 0 to 4.
-Band band_of(const Call& call, std::int64_t mode, Window window, Span queries, Span keys);
-
 struct Item {
-  Span queries;
-  Span keys;
+  Span queries, keys;
   Band band;
   std::int64_t first_score = 0;  ///< The number of scores that the items before it have.
   std::int64_t first_page = 0;   ///< Its place in Problem::pages.
 };
 
 struct CacheGrids {
-  Grid scale;
-  Grid offset;
+  Grid scale, offset;
   bool per_element = false;
 };
 
 struct Gradients {
-  Grid out;
-  Grid query;
-  Grid key;
-  Grid value;
+  Grid out, query, key, value;
   Grid bias;  ///< Optional: float32 zeros, viewed as the bias is.
 };
 
@@ -94,8 +61,15 @@ struct Problem {
   void add_item(Span queries, Span keys, Band band = {});
   /// The most queries, or keys, that an item has.
   std::int64_t longest(Span Item::* tokens) const;
+  /// Where the last item's queries, or keys, end.
+  std::int64_t end(Span Item::* tokens) const {
+    return items.empty() ? 0 : (items.back().*tokens).first + (items.back().*tokens).count;
+  }
   Sequence sequence(std::int64_t index) const;
   void forward() const;
+  /// Writes `result` in its own dtype, and the log-sum-exp to `lse` if that is defined.
+  void forward_into(const Tensor& result, std::string_view layout, const Tensor& lse = {},
+                    std::string_view lse_layout = {});
   /// `like` names the device of the memory that a gradient of the bias needs.
   void backward(const Gradients& gradients, const Tensor& like) const;
 

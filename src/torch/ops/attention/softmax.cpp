@@ -100,7 +100,7 @@ const Operators kOperators{
                "int inner_precision_mode=0) -> Tensor",
      .run = masked_softmax_with_rel_pos_bias,
      .lacks = "inner_precision_mode",
-     .notes = "It is inferred that `scale_value` multiplies `x` alone."},
+     .notes = "`scale_value` multiplies `x`, and not the bias or the mask (inferred)."},
     {.schema = "npu_attn_softmax_(Tensor(a!) self) -> Tensor(a!)", .run = attn_softmax},
     {.schema = "npu_attn_softmax_backward_(Tensor(a!) self, Tensor grad_output, Tensor values) -> "
                "Tensor(a!)",

@@ -46,10 +46,6 @@ class Prolog {
                      : call.word("cache_mode", {"PA_BSND", "PA_NZ"})),
         x_(call.tensor("token_x", {at::kBFloat16, at::kChar}, 2, 3)),
         tokens_(x_.dim() == 2 ? x_.sym_size(0) : x_.sym_size(0) * x_.sym_size(1)) {
-    if (is_v3_) {
-      call.implemented(call.integer("weight_quant_mode", 0, 5) <= 2, "weight_quant_mode 3 to 5");
-      call.implemented(call.integer("kv_cache_quant_mode", 0, 3) <= 2, "kv_cache_quant_mode 3");
-    }
     read_weights();
     read_caches();
     if (!is_v3_) return;
@@ -179,11 +175,9 @@ class Prolog {
     if (!mode_.starts_with("PA")) return integers_of(call_.arange(tokens_));
     const Tensor& pages = latents_.pages;
     if (!mode_.starts_with("PA_BLK")) return slots_of(call_, "cache_index", pages);
-    const std::vector<Span> sequences =
-        x_.dim() == 3
-            ? std::vector<Span>(x_.size(0), {0, x_.size(1)})
-            : attention::packed_spans(call_, "actual_seq_len", call_.integers("actual_seq_len"),
-                                      x_.size(0), false);
+    const auto sequences = x_.dim() == 3
+                               ? std::vector<Span>(x_.size(0), {0, x_.size(1)})
+                               : attention::packed_spans(call_, "actual_seq_len", tokens_);
     const Integers blocks = call_.integers("cache_index", kNoSlot, pages.size(0) - 1);
     return slots_by_block(call_, "cache_index", blocks, sequences, pages.size(1));
   }
@@ -241,6 +235,13 @@ class Prolog {
 
 Results mla_prolog(const Call& call) { return Prolog(call).run(); }
 
+Results mla_prolog_v3(const Call& call) {
+  // These come first, since such modes take dtypes that Prolog refuses.
+  call.implemented(call.integer("weight_quant_mode", 0, 5) <= 2, "weight_quant_mode 3 to 5");
+  call.implemented(call.integer("kv_cache_quant_mode", 0, 3) <= 2, "kv_cache_quant_mode 3");
+  return mla_prolog(call);
+}
+
 const std::string kWeights =
     "(Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, Tensor weight_uk, "
     "Tensor weight_dkv_kr, Tensor rmsnorm_gamma_cq, Tensor rmsnorm_gamma_ckv, Tensor rope_sin, "
@@ -265,30 +266,31 @@ const std::string kV3 =
 constexpr const char* kV3Lacks =
     "k_nope_clip_alpha, ckvkr_repo_mode, quant_scale_repo_mode, tile_size, token_x_dtype, "
     "weight_dq_dtype, weight_uq_qr_dtype, weight_dkv_kr_dtype, kv_cache_dtype";
-constexpr const char* kV3Limits = "weight_quant_mode 3 to 5, kv_cache_quant_mode 3";
+constexpr const char* kV3Limits = "`weight_quant_mode` 3 to 5; `kv_cache_quant_mode` 3";
 
 const Operators kOperators{
     {.schema = "npu_mla_prolog" + kV1 + ")",
      .run = mla_prolog,
      .tuned = true,
-     .notes =
-         "Unlike upstream's, its schema marks the writes, which a compiler would otherwise drop."},
+     .notes = "Unlike upstream's, its schema marks the caches as written, so compilers keep that."},
     {.schema = "npu_mla_prolog_v2" + kV1 + ", Tensor)",
      .run = mla_prolog,
      .chips = Chips::kBefore950,
      .tuned = true,
-     .notes = "The query's scale is unwritten unless the query is int8. Unlike upstream's, its "
-              "schema marks the writes."},
+     .notes = "The last result, the query's scale, is unwritten unless the query is int8. Unlike "
+              "upstream's, its schema marks the caches as written."},
     {.schema =
          "npu_mla_prolog_v3" + kWeights + "Tensor(a!) kv_cache, Tensor(b!) kr_cache, " + kV3 + ")",
-     .run = mla_prolog,
+     .run = mla_prolog_v3,
      .tuned = true,
      .lacks = kV3Lacks,
      .limits = kV3Limits,
-     .notes = "A result that the call does not produce is an empty tensor."},
+     .notes =
+         "A result that the call does not produce is an empty tensor. With `cache_mode` 'BSND' "
+         "or 'TND', the caches have a row for each token, and `cache_index` is not read."},
     {.schema = "npu_mla_prolog_v3_functional" + kWeights + "Tensor kv_cache, Tensor kr_cache, " +
                kV3 + ", Tensor, Tensor)",
-     .run = mla_prolog,
+     .run = mla_prolog_v3,
      .tuned = true,
      .lacks = kV3Lacks,
      .limits = kV3Limits},

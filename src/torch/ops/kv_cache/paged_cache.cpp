@@ -117,14 +117,15 @@ Integers gathered_slots(const Call& call, const Tensor& pages) {
   return slots;
 }
 
-/// Returns the tensors that it writes. Rows past the last sequence are left as they are.
-Results gather(const Call& call, bool is_atb) {
+/// Rows past the last sequence are left as they are.
+Results gather(const Call& call) {
+  const bool is_atb = call.has("context_lens");
   Results outs;
   std::vector<std::pair<Tensor, Tensor>> writes;
   for (const Side side : kSides) {
     const Tensor cache = call.tensor(side.cache, is_atb ? kAtbCaches : kAnyCaches, 4);
     const Tensor out = writable(call, call.tensor(side.rows, {cache.scalar_type()}, 3));
-    outs.emplace_back(out);
+    if (is_atb || is_functional(call)) outs.emplace_back(out);
     const Tensor pages = pages_of(call, side.cache, cache, out, has_nz_format(call, "key_cache"));
     const Integers slots = gathered_slots(call, pages);
     if (!call.has_values()) continue;
@@ -138,13 +139,8 @@ Results gather(const Call& call, bool is_atb) {
   return outs;
 }
 
-Results gather_pa_kv_cache(const Call& call) {
-  const Results outs = gather(call, /*is_atb=*/false);
-  return is_functional(call) ? outs : Results();
-}
-
 Results paged_cache_load(const Call& call) {
-  if (call.has("key")) return gather(call, /*is_atb=*/true);
+  if (call.has("key")) return gather(call);
   call.require(has_nz_format(call, "key_cache") != true,
                "an NZ cache does not tell the shapes of the results, so pass key and value");
   Results results;
@@ -192,20 +188,20 @@ const Operators kOperators{
      .lacks = kCompressionNames},
     {.schema = "npu_gather_pa_kv_cache" + kGather + "Tensor(a!) key, Tensor(b!) value, " +
                kGatherOptions + "()",
-     .run = gather_pa_kv_cache,
-     .notes = "It follows the cache's format. An entry of `block_tables` that is needed and names "
-              "no block raises, where upstream's test reads zeros. `seq_offset` is rounded down to "
-              "the start of a block."},
+     .run = gather,
+     .notes = "It reads a cache in the NZ order if that has the NZ format. A needed entry of "
+              "`block_tables` that names no block raises, where upstream's test reads zeros. "
+              "`seq_offset` is rounded down to the start of a block, which is a hazard."},
     {.schema = "npu_gather_pa_kv_cache_functional" + kGather + "Tensor key, Tensor value, " +
                kGatherOptions + "(Tensor, Tensor)",
-     .run = gather_pa_kv_cache},
+     .run = gather},
     {.schema = "atb::npu_paged_cache_load(Tensor key_cache, Tensor value_cache, "
                "Tensor block_table, Tensor context_lens, *, Tensor? seq_starts=None, "
                "bool cumsum=False) -> (Tensor, Tensor)",
      .run = paged_cache_load,
      .out = "Tensor(a!) key, Tensor(b!) value",
-     .notes = "It follows the cache's format. `seq_starts` is rounded down to the start of a "
-              "block, which is a hazard."},
+     .notes = "It reads a cache in the NZ order if that has the NZ format. `seq_starts` is rounded "
+              "down to the start of a block, which is a hazard."},
 };
 
 }  // namespace

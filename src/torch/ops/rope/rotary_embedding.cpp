@@ -5,17 +5,9 @@
 #include <numeric>
 
 #include "torch/ops/core/atb_outputs.h"
-#include "torch/ops/core/operator.h"
 #include "torch/ops/rope/rotary_embedding.h"
 
-namespace foothill::npu {
-
-Tensor interleave_rope(const Tensor& x, const Tensor& cos, const Tensor& sin) {
-  const Tensor halves = x.unflatten(-1, {x.size(-1) / 2, 2}).transpose(-1, -2).flatten(-2);
-  return invoke("npu_rotary_mul", {halves, cos, sin})[0].toTensor();
-}
-
-namespace rotary_embedding_ops {
+namespace foothill::npu::rotary_embedding_ops {
 namespace {
 
 constexpr std::int64_t kMaxWidth = 1024;
@@ -178,8 +170,8 @@ const Operators kOperators{
                "int head_size, Tensor cos_sin_cache, bool is_neox_style) -> ()",
      .run = rotary_embedding,
      .tuned = true,
-     .notes = "A chip reads only the first `cos_sin_cache` of a process. Here a different one is "
-              "used, and is a hazard."},
+     .notes = "A chip keeps using the first `cos_sin_cache` that a process passes. Here each call "
+              "uses its own, and passing a different one is a hazard."},
     {.schema = "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, "
                "int head_size, *, int[]? mrope_section=None, str? rotary_mode='half', "
                "str? cache_mode='default') -> (Tensor, Tensor)",
@@ -191,5 +183,4 @@ const Operators kOperators{
 };
 
 }  // namespace
-}  // namespace rotary_embedding_ops
-}  // namespace foothill::npu
+}  // namespace foothill::npu::rotary_embedding_ops

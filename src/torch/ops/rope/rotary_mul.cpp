@@ -212,11 +212,16 @@ const Operators kOperators{
                           .setup = prepare_backward,
                           .twice = true},
      .tuned = true,
-     .limits = "rotary_mode 'interleave-half'; a gradient with rotate",
-     .notes = "The tables are rounded to the input's dtype. With `rotate`, the sines multiply "
-              "`self @ rotate`. The 950's `'quarter'` and its width of 1024 are inferred. On other "
-              "chips, a batch or a number of heads of 1000 or more is a hazard, and with "
-              "`'interleave'` such a product; they are the dimensions where the tables repeat."},
+     .limits = "`rotary_mode='interleave-half'`; a gradient with `rotate`",
+     .notes =
+         "`r1` holds cosines and `r2` sines, and both are rounded to the dtype of `self`. With "
+         "`rotate`, the sines multiply `self @ rotate`. Rows hold up to 894 elements. The 950's "
+         "1024, and "
+         "its `'quarter'`, are inferred. Before the 950, tables that repeat 1000 times or more "
+         "along one "
+         "dimension are a hazard. With `'interleave'` the repeats along all dimensions count "
+         "together, and "
+         "the tables may vary along only one leading dimension."},
     {.schema = "foothill::rotary_mul_backward(Tensor grad, Tensor? self, Tensor r1, Tensor r2, "
                "str rotary_mode) -> (Tensor, Tensor, Tensor)",
      .run =
@@ -228,15 +233,17 @@ const Operators kOperators{
      .run = rotary_mul_backward,
      .tuned = true,
      .decomposed = true,
-     .limits = "rotary_mode 'interleave-half'",
-     .notes = "The tables' gradients are unwritten unless one of the tables requires a gradient."},
+     .limits = "`rotary_mode='interleave-half'`",
+     .notes = "The gradients of `r1` and `r2` are unwritten unless one of them requires one."},
     {.schema = "npu_apply_rotary_pos_emb(Tensor(a!) query, Tensor(b!) key, Tensor cos, Tensor sin, "
                "str layout='BSND', str rotary_mode='half') -> (Tensor(a!), Tensor(b!))",
      .run = apply_rotary_pos_emb,
      .tuned = true,
      .notes =
-         "Upstream's schema does not declare the writes. Narrower tables rotate only the start "
-         "of each row. An unknown `layout` means `BSND`, as upstream, and is a hazard."},
+         "Unlike upstream's, its schema marks the writes. A narrower `cos` and `sin` rotate only "
+         "the start of each row. An unknown `layout` means BSND, as upstream, and is a hazard. "
+         "Only the "
+         "950 takes the layouts BNSD and SBND, and tables with a batch of 1 for all sequences."},
 };
 
 }  // namespace

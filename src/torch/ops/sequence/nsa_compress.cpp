@@ -24,9 +24,7 @@ struct Operands {
   /// The tokens and the windows of each packed sequence that holds a window.
   std::vector<std::pair<attention::Span, SlidingWindows>> sequences(const Call& call) const {
     std::vector<std::pair<attention::Span, SlidingWindows>> found;
-    const std::int64_t tokens = input.sym_size(0).guard_int(__FILE__, __LINE__);
-    const Integers ends = call.integers("actual_seq_len");
-    for (const auto span : attention::packed_spans(call, "actual_seq_len", ends, tokens, false)) {
+    for (const auto span : attention::packed_spans(call, "actual_seq_len", input.sym_size(0))) {
       if (span.count >= size) found.push_back({span, {(span.count - size) / stride + 1, stride}});
     }
     return found;

@@ -44,7 +44,7 @@ struct DsaOperands {
     if (paged) table.emplace(call, "block_table", key, count);
     if (!call.has_values()) return;
     const auto spans = [&](const char* name, const Tensor& x) {
-      return packed ? attention::packed_spans(call, name, call.integers(name), x.size(0), true)
+      return packed ? attention::packed_spans(call, name, x.size(0), /*may_drop=*/true)
                     : attention::padded_spans(call, name, x.size(0), x.size(1));
     };
     queries = spans(of_query, query);

@@ -60,11 +60,10 @@ Results forward(const Call& call) {
       if (quantized) dots.mul_(of_rows(query_scale.unsqueeze(-1))).mul_(key_scales);
       const Tensor scores = dots.relu_().mul_(of_rows(weights.unsqueeze(-1))).sum(1);
       for (std::int64_t row = 0; row < rows; ++row) {
-        const Tensor visible = scores[row].narrow(0, 0, in.visible(i, first + row));
-        const auto [sorted, order] = visible.sort(/*stable=*/true, 0, /*descending=*/true);
-        const auto top = [&](const Tensor& x) {
-          return x.slice(0, 0, smaller(count, visible.size(0)));
-        };
+        const std::int64_t visible = in.visible(i, first + row);
+        const auto [sorted, order] =
+            scores[row].narrow(0, 0, visible).sort(/*stable=*/true, 0, /*descending=*/true);
+        const auto top = [&](const Tensor& x) { return x.slice(0, 0, smaller(count, visible)); };
         top(of_rows(indices)[row][0]).copy_(top(order));
         if (returns_values) top(of_rows(values)[row][0]).copy_(top(sorted));
       }
@@ -121,9 +120,8 @@ const Operators kOperators{
      .gradient = Backward{"npu_lightning_indexer_grad", "query, key, weights",
                           "dy=grad1, sparse_indices=result0, layout=layout_query", refuse_pages},
      .notes =
-         "It lists the best key first, and of equal ones the earlier. The rest of a row is -1, "
-         "as inferred from what `npu_sparse_flash_attention` expects. It has no gradient with "
-         "a `block_table`."},
+         "It lists the best key first, and of equal ones the earlier. The rest of a row is -1 "
+         "(inferred from `npu_sparse_flash_attention`). It has no gradient with a `block_table`."},
     {.schema = "npu_lightning_indexer_grad(Tensor query, Tensor key, Tensor dy, "
                "Tensor sparse_indices, Tensor weights, " +
                kLengths +

@@ -7,6 +7,7 @@ namespace foothill::npu::sparse_attention::nsa_select_ops {
 namespace {
 
 using attention::kRepeats;
+using attention::packed_spans;
 
 /// Checks the tensors that both passes take, and gives the result's shape.
 c10::SymDimVector checked_sizes(const Call& call) {
@@ -28,12 +29,8 @@ c10::SymDimVector checked_sizes(const Call& call) {
 }
 
 void attend(const Call& call, const Selection& selection) {
-  const auto sequences = [&](const char* name, const char* tensor) {
-    const std::int64_t tokens = call.tensor(tensor).sym_size(0).guard_int(__FILE__, __LINE__);
-    return attention::packed_spans(call, name, call.integers(name), tokens, false);
-  };
-  const std::vector<Span> queries = sequences("actual_seq_qlen", "query");
-  const std::vector<Span> keys = sequences("actual_seq_kvlen", "key");
+  const auto queries = packed_spans(call, "actual_seq_qlen", call.tensor("query").sym_size(0));
+  const auto keys = packed_spans(call, "actual_seq_kvlen", call.tensor("key").sym_size(0));
   attention::check_same_count(call, "actual_seq_qlen", std::ssize(queries), "actual_seq_kvlen",
                               std::ssize(keys));
   const std::int64_t size = call.integer("select_block_size", 1, kMaxInt32);

@@ -13,8 +13,7 @@ c10::SymDimVector checked_statistics(const Call& call, const DsaOperands& in) {
   const bool any_heads = is_chip(Generation::k950);
   call.require(heads <= 128 && (any_heads || 128 % heads == 0), "the heads of query must ",
                any_heads ? "be at most" : "divide", " 128, but got ", heads);
-  call.require(call.given("query_rope") == call.given("key_rope"),
-               "query_rope and key_rope must be given together, but got only one");
+  call.given_together("query_rope", "key_rope");
   if (call.given("attention_mode")) call.mode("attention_mode", {0, 2});
   call.like("value", in.key);
   call.shaped("query_rope", {dtype}, {in.per_query({heads, attention::kRopeWidth})});

@@ -279,7 +279,11 @@ SAMPLES = {
         ),
         ("atb._npu_flash_attention", {"mask": normal(2, 2)}, OfValues("sequences of 3 tokens")),
         ("atb._npu_flash_attention_unpad", {"seq_len": ints(2, 5)}, OfValues("at most 5 tokens")),
-        ("atb.npu_multi_head_latent_attention", {"cache_mode": "nzcache"}, "is not implemented"),
+        (
+            "atb.npu_multi_head_latent_attention",
+            {"cache_mode": "nzcache", "ctkv": normal(4, 32, 16, 16)},
+            "is not implemented",
+        ),
         ("atb._npu_flash_attention", {"mask": normal(3, 4, 4)}, "must cover 1 or 2 sequences"),
         ("atb._npu_flash_attention_v3", {"mask": normal(4, 8)}, "mask must be a square"),
         ("atb._npu_flash_attention_qlens", {"seq_len": ints(1, 1)}, "as many sequences"),

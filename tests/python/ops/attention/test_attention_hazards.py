@@ -124,6 +124,10 @@ def test_prompt_attention_keeps_its_lengths_and_checks_for_one_query():
         ({"sparse_mode": 2}, "ignores sparse_mode .* with one query"),
         ({"actual_seq_lengths": [7]}, "ignores actual_seq_lengths"),
         ({"kv_padding_size": torch.tensor([3])}, "kv_padding_size without actual_seq_lengths_kv"),
+        (
+            {"query_padding_size": torch.tensor([3]), "actual_seq_lengths": [1]},
+            "query_padding_size with one query",
+        ),
     ],
 )
 def test_what_the_decode_kernel_ignores(options, message, checks):

@@ -237,6 +237,11 @@ SAMPLES = {
         ),
         ("npu.npu_mla_prolog_v3", {"weight_quant_mode": 1}, "weight_quant_mode must be 0"),
         ("npu.npu_mla_prolog_v3", {"weight_quant_mode": 3}, "is not implemented"),
+        (
+            "npu.npu_mla_prolog_v3",
+            {"weight_quant_mode": 3, "token_x": torch.ones(3, 1024).to(torch.float8_e4m3fn)},
+            "weight_quant_mode 3 to 5 is not implemented",
+        ),
         ("npu.npu_mla_prolog_v3", {"dequant_scale_x": torch.ones(3, 1)}, "must be None"),
     ],
 )
