@@ -11,31 +11,24 @@ Tensor gelu(const Tensor& x, std::string_view form) {
 }
 
 struct Operands {
-  explicit Operands(const Call& call)
-      : self(call.tensor("self", kFloats, 1, kMaxRank)),
-        dim(call.axis("dim", self.dim())),
-        shape(halved_shape(call, "self", self, dim)),
-        form(call.mode("approximate", {0, 1}) == 0 ? "none" : "tanh"),
-        gate_first(call.flag("activate_left")),
-        x(split(self.to(at::kFloat), dim, gate_first)) {}
-
-  Tensor self;
-  std::int64_t dim;
-  c10::SymDimVector shape;  ///< Of one half.
-  std::string_view form;
-  bool gate_first;
-  Halves x;
+  const Call& call;
+  const Tensor self = call.tensor("self", kFloats, 1, kMaxRank);
+  const std::int64_t dim = call.axis("dim", self.dim());
+  const c10::SymDimVector shape = halved_shape(call, "self", self, dim);
+  const std::string_view form = call.mode("approximate", {0, 1}) == 0 ? "none" : "tanh";
+  const bool gate_first = call.flag("activate_left");
+  const Halves x = split(self.to(at::kFloat), dim, gate_first);
 };
 
 Results geglu(const Call& call) {
-  const Operands in(call);
+  const Operands in{call};
   const Tensor activated = gelu(in.x.gate, in.form);
   return {activated.mul(in.x.linear).to(in.self.scalar_type()).contiguous(),
           activated.to(in.self.scalar_type(), false, /*copy=*/true)};
 }
 
 Results geglu_grad(const Call& call) {
-  const Operands in(call);
+  const Operands in{call};
   const Tensor dy = call.shaped("grad_output", {in.self.scalar_type()}, {in.shape}).to(at::kFloat);
   const Tensor dx = call.empty_like(in.self);
   const Halves gradients = split(dx, in.dim, in.gate_first);

@@ -90,9 +90,8 @@ const Operators kOperators{
                "int? dst_type=None, str round_mode='rint') -> (Tensor, Tensor)",
      .run = gelu_quant,
      .chips = Chips::kOnly950,
-     .limits = "round_mode 'hybrid'",
-     .notes =
-         "It multiplies by `input_scale`. The dynamic mode ignores `input_offset`, as a hazard."},
+     .limits = "`round_mode='hybrid'`",
+     .notes = "It multiplies by `input_scale`. In the dynamic mode, `input_offset` is a hazard."},
 };
 
 }  // namespace

@@ -3,51 +3,42 @@
 #include <c10/util/accumulate.h>
 
 #include "kernels/rowwise/activation.h"
-#include "torch/ops/core/kernel_call.h"
+#include "torch/ops/activation/glu.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/quant/quantized_tensor.h"
 
-namespace foothill::npu::swiglu_ops {
+namespace foothill::npu::glu::swiglu_ops {
 namespace {
 
-struct Halves {
-  explicit Halves(const Call& call)
-      : self(call.tensor("self", kFloats, 1, kMaxRank)),
-        dim(call.integer("dim")),
-        shape(self.sym_sizes()) {
-    call.check_not_empty("self", self);
-    call.require<c10::IndexError>(dim >= -self.dim() && dim < self.dim(), "dim must be from ",
-                                  -self.dim(), " to ", self.dim() - 1, ", but got ", dim);
-    c10::SymInt& size = shape[dim < 0 ? dim + self.dim() : dim];
-    call.require(size % 2 == 0, "self must have an even size along dim ", dim, ", but got shape ",
-                 self.sym_sizes());
-    size /= 2;
-  }
+std::int64_t checked_dim(const Call& call, const Tensor& x) {
+  const std::int64_t dim = call.integer("dim");
+  call.require<c10::IndexError>(dim >= -x.dim() && dim < x.dim(), "dim must be from ", -x.dim(),
+                                " to ", x.dim() - 1, ", but got ", dim);
+  return dim < 0 ? dim + x.dim() : dim;
+}
 
-  /// Rows whose halves are those along `dim`.
-  Matrix rows() {
-    self = self.contiguous();
-    return rows_of(self,
-                   c10::multiply_integers(self.sizes().slice(dim < 0 ? dim + self.dim() : dim)));
-  }
-
-  Tensor self;
-  std::int64_t dim;
-  c10::SymDimVector shape;  ///< Of one half.
-};
+/// A contiguous tensor as rows whose halves are those along `dim`.
+Matrix rows_from(const Tensor& x, std::int64_t dim) {
+  return rows_of(x, c10::multiply_integers(x.sizes().slice(dim)));
+}
 
 Results forward(const Call& call) {
-  Halves in(call);
-  const Tensor y = call.empty(in.shape, in.self.scalar_type());
-  if (call.has_values()) swiglu(in.rows(), output_data(y), kernel_context());
+  const Tensor x = nonempty(call, "self", kFloats);
+  const std::int64_t dim = checked_dim(call, x);
+  const Tensor y = call.empty(halved_shape(call, "self", x, dim), x.scalar_type());
+  if (call.has_values()) swiglu(rows_from(x.contiguous(), dim), output_data(y), kernel_context());
   return {y};
 }
 
 Results backward(const Call& call) {
-  Halves in(call);
-  const Tensor dy = call.shaped("grad_output", {in.self.scalar_type()}, {in.shape});
-  const Tensor dx = call.empty_like(in.self);
+  const Tensor x = nonempty(call, "self", kFloats);
+  const std::int64_t dim = checked_dim(call, x);
+  const Tensor dy =
+      call.shaped("grad_output", {x.scalar_type()}, {halved_shape(call, "self", x, dim)});
+  const Tensor dx = call.empty_like(x);
   if (!call.has_values()) return {dx};
-  swiglu_backward(in.rows(), dy.contiguous().const_data_ptr(), output_data(dx), kernel_context());
+  swiglu_backward(rows_from(x.contiguous(), dim), dy.contiguous().const_data_ptr(), output_data(dx),
+                  kernel_context());
   return {dx};
 }
 
@@ -62,4 +53,4 @@ const Operators kOperators{
 };
 
 }  // namespace
-}  // namespace foothill::npu::swiglu_ops
+}  // namespace foothill::npu::glu::swiglu_ops

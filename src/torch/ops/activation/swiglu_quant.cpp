@@ -1,11 +1,8 @@
 // SwiGLU for groups of rows: clipped, or quantised with float32 scales or to MX.
 
-#include <cmath>
-
 #include "torch/ops/activation/glu.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/composed_quant.h"
-#include "torch/ops/quant/row_groups.h"
 
 namespace foothill::npu::glu::swiglu_quant_ops {
 namespace {
@@ -33,21 +30,24 @@ Tensor plain_swiglu(const Tensor& x, std::int64_t dim, bool gate_first) {
 Tensor swiglu_by_mode(const Call& call, const Tensor& x, std::int64_t dim, std::int64_t mode) {
   const c10::SymDimVector halved = halved_shape(call, "x", x, dim);
   const double limit = call.real("clamp_limit");
-  const double alpha = call.real("glu_alpha");
-  const double bias = call.real("glu_bias");
+  const double alpha = call.real("glu_alpha"), bias = call.real("glu_bias");
   call.require(std::isfinite(limit) && limit > 0, "clamp_limit should be positive finite, but got ",
                limit);
   call.require(std::isfinite(alpha) && std::isfinite(bias),
                "glu_alpha and glu_bias should be finite, but got ", alpha, " and ", bias);
   const bool gate_first = call.flag("activate_left");
+  if (mode == 0 && (limit != 7 || alpha != 1.702 || bias != 1)) {
+    report_argument(call,
+                    "the chip ignores clamp_limit, glu_alpha and glu_bias when swiglu_mode is 0",
+                    "Leave them out, or pass another swiglu_mode.");
+  }
   if (mode == 0) return plain_swiglu(x, dim, gate_first);
   const Halves halves = mode == 1 ? deinterleave(x, dim, halved) : split(x, dim, gate_first);
   return clipped(halves, limit, alpha, bias);
 }
 
 c10::SymInt group_count(const Call& call, Dtypes dtypes) {
-  const Tensor list = call.tensor("group_index", dtypes, 1);
-  call.check_not_empty("group_index", list);
+  const Tensor list = nonempty(call, "group_index", dtypes, 1, 1);
   return list.defined() ? list.sym_size(0) : 1;
 }
 
@@ -59,8 +59,6 @@ Tensor by_group(const Call& call, const char* name, Dtypes dtypes, const c10::Sy
                              : call.shaped(name, dtypes, {{groups, width}, {groups}, {groups, 1}});
   return factors.defined() ? factors.reshape_symint({groups, -1}) : factors;
 }
-
-c10::SymIntArrayRef rows_shape(const Tensor& x) { return x.sym_sizes().slice(0, x.dim() - 1); }
 
 Results clipped_swiglu(const Call& call) {
   const Tensor x = call.tensor("x", kFloats, 2, kMaxRank);
@@ -100,7 +98,7 @@ Results swiglu_quant(const Call& call) {
   if (dynamic) report_ignored(call, "offsets", "in the dynamic mode");
   scale_groups(rows, groups, smooth, dynamic ? Tensor() : offsets);
   const Tensor scale = dynamic ? y.abs().amax(-1).reciprocal_().mul_(traits(code).largest)
-                               : mark_unwritten(call.empty(rows_shape(y), at::kFloat));
+                               : mark_unwritten(call.empty(replace_last(y, 1, {}), at::kFloat));
   if (dynamic) y.mul_(scale.unsqueeze(-1));
   mark_ungrouped(scale.flatten(), groups);
   if (code == kInt4) shape.back() /= 2;
@@ -128,55 +126,52 @@ Tensor dequantized(const Call& call, const Tensor& x, const c10::SymInt& count) 
   Tensor x32 = (bias_first ? x.add(bias) : x).to(at::kFloat).contiguous();
   const Tensor rows = x32.flatten(0, -2);
   const c10::SymInt height = rows.sym_size(0);
-  c10::SymDimVector column(x.sym_sizes());
-  column.back() = 1;
   const Tensor by_row =
-      call.shaped("activation_scale", {at::kFloat}, {column, rows_shape(x), {height}, {height, 1}});
+      call.shaped("activation_scale", {at::kFloat},
+                  {replace_last(x, 1, {1}), replace_last(x, 1, {}), {height}, {height, 1}});
   scale_groups(rows, row_groups(call, "group_index", Grouping::kSizes, height), weight_scale);
   if (by_row.defined()) rows.mul_(by_row.flatten().unsqueeze(1));
   if (bias.defined() && !bias_first) rows.add_(bias);
   return x32;
 }
 
-/// What only the 950 lets a call choose. Earlier chips take these defaults, whatever it says.
-struct Options950 {
-  Options950(const Call& call, std::int64_t rank) : dim(rank - 1) {
-    if (!is_chip(Generation::k950)) {
-      const auto report_if = [&](bool differs, const char* name) {
-        if (differs) report_ignored(call, name, "before the Ascend 950");
-      };
-      const auto type = element_type(call.integer_or("dst_type", -1));
-      const std::int64_t wanted_dim = call.integer_or("activate_dim", -1);
-      report_if(!type || type->code != code, "dst_type");
-      report_if(call.integer_or("round_mode", 0) != 0, "round_mode");
-      report_if(wanted_dim != -1 && wanted_dim != dim, "activate_dim");
-      return;
-    }
-    code = code_argument(call, "dst_type", {kInt8, kE4M3, kE5M2, kHiFloat8, kE2M1, kE1M2});
-    if (call.given("activate_dim")) dim = call.axis("activate_dim", rank);
-    const std::int64_t mode = call.given("round_mode") ? call.integer("round_mode", 0, 4) : 0;
-    if (mode == 0 || (mode == 1 && code == kHiFloat8)) return;
-    call.implemented(mode <= 2 && traits(code).bits == 4, "round_mode ", mode, " for ",
-                     element_type(code).name);
-    rounding = mode == 1 ? Rounding::kNearestAway : Rounding::kDown;
-  }
+/// Chips before the 950 give int8, round to even and activate the last dimension, whatever is
+/// asked.
+void report_950_options(const Call& call, std::int64_t rank) {
+  constexpr const char* kWhen = "before the Ascend 950";
+  const auto type = element_type(call.integer_or("dst_type", -1));
+  const std::int64_t dim = call.integer_or("activate_dim", -1);
+  if (!type || type->code != kInt8) report_ignored(call, "dst_type", kWhen);
+  if (call.integer_or("round_mode", 0) != 0) report_ignored(call, "round_mode", kWhen);
+  if (dim != -1 && dim != rank - 1) report_ignored(call, "activate_dim", kWhen);
+}
 
-  Code code = kInt8;
-  Rounding rounding = Rounding::kNearestEven;
-  std::int64_t dim;
-};
+Rounding read_rounding(const Call& call, Code code) {
+  const std::int64_t mode = call.given("round_mode") ? call.integer("round_mode", 0, 4) : 0;
+  if (mode == 0 || (mode == 1 && code == kHiFloat8)) return Rounding::kNearestEven;
+  call.implemented(mode <= 2 && traits(code).bits == 4, "round_mode ", mode, " for ",
+                   element_type(code).name);
+  return mode == 1 ? Rounding::kNearestAway : Rounding::kDown;
+}
 
 Results dequant_swiglu_quant(const Call& call) {
   const Tensor x = call.tensor("x", {at::kInt, at::kHalf, at::kBFloat16}, 2, kMaxRank);
   const bool dynamic = call.mode("quant_mode", {0, 1}) == 1;
   const std::int64_t mode = call.mode("swiglu_mode", {0, 1, 2});
-  const auto [code, rounding, dim] = Options950(call, x.dim());
+  const bool on_950 = is_chip(Generation::k950);
+  if (!on_950) report_950_options(call, x.dim());
+  const Code code =
+      on_950 ? code_argument(call, "dst_type", {kInt8, kE4M3, kE5M2, kHiFloat8, kE2M1, kE1M2})
+             : kInt8;
+  const Rounding rounding = on_950 ? read_rounding(call, code) : Rounding::kNearestEven;
+  const std::int64_t dim =
+      on_950 && call.given("activate_dim") ? call.axis("activate_dim", x.dim()) : x.dim() - 1;
   const c10::SymInt width = halved_shape(call, "x", x, dim).back();
   const c10::SymInt count = group_count(call, {at::kLong});
   if (call.given("group_index")) {
     call.require(dim == x.dim() - 1,
                  "group_index must be None unless activate_dim is the last dimension");
-    call.require(is_chip(Generation::k950) || (width <= 10496 && width % 64 == 0),
+    call.require(on_950 || (width <= 10496 && width % 64 == 0),
                  "with group_index, half the last dimension of x must be a multiple of 64 up to ",
                  "10496, but got shape ", x.sym_sizes());
   }
@@ -196,62 +191,39 @@ Results dequant_swiglu_quant(const Call& call) {
   } else {
     scale_groups(rows, groups, quant_scale, quant_offset, /*divide=*/true);
     codes = encoded(call, y, code, rounding);
-    scale = mark_unwritten(call.empty(rows_shape(y), at::kFloat));
+    scale = mark_unwritten(call.empty(replace_last(y, 1, {}), at::kFloat));
   }
   mark_ungrouped(codes.flatten(0, -2), groups);
   return {codes, scale};
 }
 
-Tensor checked_mx_input(const Call& call) {
-  code_argument(call, "dst_type", {kE4M3, kE5M2, kE2M1, kE1M2});
-  return call.tensor("x", kHalves, 2, kMaxRank - 1);
-}
-
 Results swiglu_mx_quant(const Call& call) {
-  const Tensor x = checked_mx_input(call).to(at::kFloat);
+  const Tensor x = call.tensor("x", kHalves, 2, kMaxRank - 1).to(at::kFloat);
   const Tensor y =
       swiglu_by_mode(call, x, call.axis("activate_dim", x.dim()), call.mode("swiglu_mode", {0, 1}));
-  return invoke("npu_dynamic_mx_quant", {y},
-                {{"axis", call.axis("axis", x.dim())},
-                 {"round_mode", call["round_mode"]},
-                 {"dst_type", call["dst_type"]},
-                 {"scale_alg", call["scale_alg"]},
-                 {"dst_type_max", call["max_dtype_value"]}});
+  return mx_quantize(call, y, call.axis("axis", x.dim()));
 }
 
 /// Codes and scales for blocks along the rows, and then for blocks down each group of rows.
 Results along_both_axes(const Call& call, const Tensor& y) {
-  const auto quantize = [&](const char* name, std::initializer_list<c10::IValue> positional) {
-    return invoke(name, positional,
-                  {{"round_mode", call["round_mode"]},
-                   {"dst_type", call["dst_type"]},
-                   {"scale_alg", call["scale_alg"]},
-                   {"dst_type_max", call["dst_type_max"]}});
-  };
-  if (!call.given("group_index")) return quantize("npu_dynamic_mx_quant_with_dual_axis", {y});
-  group_count(call, {at::kLong});
-  call.tensor("x", {}, 2);
+  const bool grouped = nonempty(call, "group_index", {at::kLong}, 1, 1).defined();
+  if (grouped) call.tensor("x", {}, 2);
   const std::vector<Band> groups = row_groups(call, "group_index", Grouping::kEnds, y.sym_size(0));
-  // Rows of zeros change no scale, so they can join the last group.
-  if (!groups.empty()) y.slice(0, groups.back().first + groups.back().count).zero_();
-  const Tensor ends = call.tensor("group_index").to(at::kInt);
-  if (call.has_values()) ends[-1].fill_(y.size(0));
-  const Results across = quantize("npu_dynamic_mx_quant", {y});
-  const Results down = quantize("npu_grouped_dynamic_mx_quant", {y, ends});
-  for (const c10::IValue& by_row : {across[0], across[1], down[0]}) {
-    mark_ungrouped(by_row.toTensor(), groups);
-  }
-  return {across[0], across[1], down[0], down[1]};
+  Results results = mx_quantize(call, y, y.dim() - 1);
+  results.append(grouped ? mx_quantize_groups(call, y, groups) : mx_quantize(call, y, y.dim() - 2));
+  // All but the last result have a row for each of y's.
+  for (int i = 0; i < 3; ++i) mark_ungrouped(results[i].toTensor(), groups);
+  return results;
 }
 
 Results with_dual_axis(const Call& call) {
-  const Tensor x = checked_mx_input(call);
+  const Tensor x = call.tensor("x", kHalves, 2, kMaxRank - 1);
   halved_shape(call, "x", x, x.dim() - 1);
   return along_both_axes(call, plain_swiglu(x.to(at::kFloat), -1, call.flag("activate_left")));
 }
 
 Results backward_with_dual_axis(const Call& call) {
-  const Tensor x = checked_mx_input(call);
+  const Tensor x = call.tensor("x", kHalves, 2, kMaxRank - 1);
   const Tensor dy =
       call.shaped("y_grad", {x.scalar_type()}, {halved_shape(call, "x", x, x.dim() - 1)});
   const auto gate_first = [&](const Tensor& tensor) {
@@ -278,7 +250,7 @@ const Operators kOperators{
                "int group_list_type=0, ScalarType? dst_type=None) -> (Tensor, Tensor)",
      .run = swiglu_quant,
      .notes = "It multiplies by `smooth_scales`, and packs int4 two to an int8. The dynamic mode "
-              "ignores `offsets`, as a hazard, and returns the **reciprocal** of the usual scale."},
+              "returns the **reciprocal** of the usual scale, and `offsets` is a hazard there."},
     {.schema = "npu_dequant_swiglu_quant(Tensor x, *, Tensor? weight_scale=None, "
                "Tensor? activation_scale=None, Tensor? bias=None, Tensor? quant_scale=None, "
                "Tensor? quant_offset=None, Tensor? group_index=None, bool activate_left=False, "
@@ -286,11 +258,14 @@ const Operators kOperators{
                "int? activate_dim=None, int swiglu_mode=0, float clamp_limit=7.0, "
                "float glu_alpha=1.702, float glu_bias=1.0) -> (Tensor, Tensor)",
      .run = dequant_swiglu_quant,
-     .limits = "weight_scale with a float x; round_mode 3 and 4, and 1 and 2 but for float4",
-     .notes = "An int32 `bias` comes before the scales, and a float one after. The static mode "
-              "divides by `quant_scale`. The dynamic mode multiplies, and ignores `quant_offset`. "
-              "Chips before the 950 ignore `dst_type`, `round_mode` and `activate_dim`. Passing "
-              "what is ignored is a hazard."},
+     .limits = "`weight_scale` with a float `x`; `round_mode` 3 and 4; `round_mode` 1 and 2 for "
+               "codes of 8 bits, except 1 for HiFloat8",
+     .notes =
+         "An int32 `bias` comes before the scales, and a float one after. The static mode divides "
+         "by `quant_scale`, and the dynamic mode multiplies. With `swiglu_mode=1`, the even "
+         "elements are activated, whatever `activate_left` says. These are ignored, and are "
+         "hazards: `quant_offset` in the dynamic mode; `clamp_limit`, `glu_alpha` and `glu_bias` "
+         "with `swiglu_mode=0`; and `dst_type`, `round_mode` and `activate_dim` before the 950."},
     {.schema = "npu_swiglu_mx_quant(Tensor x, *, Tensor? group_index=None, int activate_dim=-1, "
                "bool activate_left=False, int swiglu_mode=0, float clamp_limit=7.0, "
                "float glu_alpha=1.702, float glu_bias=1.0, int group_mode=0, int axis=-1, "

@@ -52,8 +52,7 @@ const std::string kArguments =
 const Operators kOperators{
     {.schema = "npu_batch_gather_matmul" + kArguments,
      .run = batch_gather_matmul,
-     .notes =
-         "It writes `self`, as upstream's does. Unlike upstream's, its schema marks the write."},
+     .notes = "It writes `self`, as upstream's does, though only Foothill's schema says so."},
     {.schema = "npu_batch_gather_matmul_" + kArguments, .run = batch_gather_matmul},
 };
 

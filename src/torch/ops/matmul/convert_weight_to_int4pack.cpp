@@ -83,8 +83,8 @@ const Operators kOperators{
     {.schema = "npu_convert_weight_to_int4pack(Tensor weight, int inner_k_tiles=0) -> Tensor",
      .run = convert_weight_to_int4pack,
      .ignores = "inner_k_tiles",
-     .notes = "An int32 weight that fits neither -8 to 7 nor 0 to 15 is a hazard. A float32 weight "
-              "is packed as E2M1. An NZ weight stays NZ."},
+     .notes = "An int32 `weight` that fits neither -8 to 7 nor 0 to 15 is a hazard. A float32 one "
+              "is packed as E2M1. An NZ one stays NZ."},
 };
 
 }  // namespace

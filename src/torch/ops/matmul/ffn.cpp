@@ -50,9 +50,9 @@ struct FeedForward {
   Tensor layer(char number, const Tensor& in, c10::ScalarType out,
                std::optional<ActivationKind> activation = {}) const {
     const std::string name = std::string("weight") + number;
+    const int rank = routed ? 3 : 2;
     const Tensor weight =
-        call.tensor(name.c_str(), {int8_weights ? at::kChar : dtype}, routed ? 3 : 2);
-    call.check_not_empty(name.c_str(), weight);
+        nonempty(call, name.c_str(), {int8_weights ? at::kChar : dtype}, rank, rank);
     GroupedGemm gemm{.call = call, .names = {name.c_str()}, .x = {in}, .weight = {weight}};
     gemm.activation = activation;
     if (routed) gemm.set_group_list(sizes, GroupListType::kSizes);
@@ -151,9 +151,9 @@ const Operators kOperators{
                "ScalarType? output_dtype=None) -> Tensor",
      .run = ffn,
      .tuned = true,
-     .notes = "That geglu, swiglu and reglu activate the first half of the columns is inferred "
-              "from npu_swiglu. With int8 operands and a float16 result, each hidden step is "
-              "rounded to float16, as in upstream's test."},
+     .notes = "That `geglu`, `swiglu` and `reglu` activate the first half of the columns is "
+              "inferred from `npu_swiglu`. With int8 operands and a float16 result, each hidden "
+              "step is rounded to float16, as in upstream's test."},
 };
 
 }  // namespace

@@ -36,7 +36,9 @@ const Operators kOperators{
                "str fused_op_type='') -> Tensor",
      .run = fused_matmul,
      .chips = Chips::kOnly950,
-     .notes = "The product is rounded before the fused step, as in upstream's tests."},
+     .notes = "`fused_op_type` is `'add'` or `'mul'` with `x3`, `'gelu_erf'`, `'gelu_tanh'`, or "
+              "`'16cast32'` for a float32 result. The product is rounded before that step, as in "
+              "upstream's tests."},
 };
 
 }  // namespace

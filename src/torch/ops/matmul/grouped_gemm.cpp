@@ -21,9 +21,8 @@ Tensors new_outputs(const GroupedGemm& gemm, c10::ScalarType dtype) {
   const Tensor& x = gemm.x[0];
   Tensors outputs;
   const auto add = [&](c10::SymIntArrayRef leading) {
-    c10::SymDimVector shape(leading);
-    shape.push_back(width_of(gemm.weight_of(outputs.size())));
-    outputs.push_back(gemm.call.empty(shape, dtype));
+    const c10::SymInt n = width_of(gemm.weight_of(outputs.size()));
+    outputs.push_back(gemm.call.empty(joined_sizes(leading, {n}), dtype));
   };
   if (gemm.along_k && gemm.joins_outputs) {
     add({*gemm.list_length, x.sym_size(0)});

@@ -86,7 +86,7 @@ struct GroupedGemm {
 
 /// The `limits` of operators that call dequantized_product().
 inline constexpr const char* kTiledWeightLimit =
-    "an NZ weight of 5 dimensions that is no view of one of 3";
+    "an NZ weight of 5 dimensions, unless it is a view of one of 3";
 
 /// A list that holds the tensor, or nothing if it is undefined.
 inline Tensors list_of(const Tensor& tensor) {

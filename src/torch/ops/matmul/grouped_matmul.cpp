@@ -165,10 +165,8 @@ Tensor weight_gradients(const Call& call) {
 /// Upstream's schema hides its write, which a graph could therefore not follow.
 Results add(const Call& call) {
   const Tensor sum = weight_gradients(call).add_(call.tensor("self"));
-  if (call.has_values()) {
-    report_argument(call, "the chip also writes the sum into self",
-                    "Call npu_grouped_matmul_add_, on a clone if self must keep its values.");
-  }
+  report_argument(call, "the chip also writes the sum into self",
+                  "Call npu_grouped_matmul_add_, on a clone if self must keep its values.");
   return {sum};
 }
 
@@ -188,6 +186,9 @@ const std::string kOptions =
 const std::string kAddend =
     "Tensor x, Tensor weight, Tensor group_list, *, bool transpose_x=True, "
     "bool transpose_weight=False, int group_type=2, int? group_list_type=0";
+constexpr const char* kLimits =
+    "`offset` except for A8W4; small floats with several `x` or outputs, with `group_type=2` or "
+    "with `act_type`; groups of `antiquant_scale` whose length is no multiple of 32";
 
 const Operators kOperators{
     {.schema = "npu_grouped_matmul" + kOperands + "Tensor? " + kOptions +
@@ -196,29 +197,28 @@ const Operators kOperators{
                "-> Tensor[]",
      .run = with_tensor,
      .tuned = true,
-     .limits = "offset but for A8W4; small floats with several x or outputs, group_type 2 or "
-               "act_type; antiquant_scale groups that are no multiple of 32 long",
+     .limits = kLimits,
      .ignores = "tuning_config",
      .notes =
-         "Upstream's document wants the groups to cover x. Rows left over are unwritten, and hold "
-         "NaN or the lowest integer. The forms for A8W4 and for small floats are inferred from "
-         "upstream's tests: A8W4 subtracts 8 from x, so a bias of 8 * (weight * scale).sum(K) "
-         "gives the plain product. A float32 scale with a bfloat16 result is inferred from "
-         "npu_quant_matmul. A scale with an int32 result is ignored, as a hazard."},
+         "Rows of `x` after the last group are unwritten. The forms for A8W4 and for small floats "
+         "are inferred from upstream's tests. A8W4 subtracts 8 from `x`, so a `bias` of `8 * "
+         "(weight * scale).sum(K)` gives the plain product. A float32 `scale` with a bfloat16 "
+         "result is inferred from `npu_quant_matmul`. With an int32 result, `scale` is a hazard."},
     {.schema = "npu_grouped_matmul.List" + kOperands + "int[]? " + kOptions +
                "ScalarType? output_dtype=None) -> Tensor[]",
      .run = with_list,
      .tuned = true,
-     .limits = "offset but for A8W4; antiquant_scale groups that are no multiple of 32 long"},
+     .limits = kLimits},
     {.schema = "npu_grouped_matmul_add(Tensor self, " + kAddend + ") -> Tensor",
      .run = add,
      .tuned = true,
      .lacks = "transpose_x, transpose_weight",
-     .notes = "Each call is a hazard: self keeps its values here, but a chip overwrites it."},
+     .notes = "Each call is a hazard: `self` keeps its values here, but a chip overwrites it."},
     {.schema = "npu_grouped_matmul_add_(Tensor(a!) self, " + kAddend + ") -> Tensor(a!)",
      .run = add_in_place,
      .tuned = true,
-     .lacks = "transpose_x, transpose_weight"},
+     .lacks = "transpose_x, transpose_weight",
+     .notes = "`self` is float32, of shape `(E, M, N)` or `(E * M, N)`."},
 };
 
 }  // namespace

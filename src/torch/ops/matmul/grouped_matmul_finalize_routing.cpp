@@ -70,8 +70,9 @@ const Operators kOperators{
      .tuned = true,
      .limits = kTiledWeightLimit,
      .ignores = "tuning_config",
-     .notes = "Rows after the last group are left out. Before the Ascend 950, sizes that "
-              "upstream's document excludes are a hazard."},
+     .notes = "Rows after the last group are left out. Before the 950, a `w` is a hazard unless it "
+              "is int8 with K in multiples of 16 and N in multiples of 32 from 256 on, or int4 "
+              "with K = 2048 and N = 7168."},
 };
 
 }  // namespace

@@ -75,9 +75,8 @@ Results swiglu_quant_v2(const Call& call) {
 }
 
 constexpr const char* kNotes =
-    "Rows after the last group get a scale of NaN. A weight of 5 dimensions holds the chip's "
-    "tiles; an ND one is copied on each call. The product is kept in float32, but is rounded to "
-    "bfloat16 for an MX result.";
+    "Rows after the last group get a scale of NaN. The product is kept in float32, though a chip "
+    "may be less precise. For an MX result, SwiGLU is rounded to bfloat16 first.";
 
 const Operators kOperators{
     {.schema = "npu_grouped_matmul_swiglu_quant(Tensor x, Tensor weight, Tensor group_list, "

@@ -16,21 +16,10 @@ c10::IValue value_or_none(const Call& call, Name name) {
   return call.has(name) ? call[name] : c10::IValue();
 }
 
-c10::ScalarType dtype_or(const Call& call, const char* name, c10::ScalarType usual,
-                         Dtypes allowed) {
-  return checked_dtype(call, name, call.integer_or(name, static_cast<int>(usual)), allowed);
-}
-
 Code float8_code_of_x1(const Call& call) {
   const auto own = static_cast<int>(call.tensor("x1").scalar_type());
   return checked_code(call, "x1", call.integer_or("x1_dtype", own),
                       {Code::kE4M3, Code::kE5M2, Code::kHiFloat8});
-}
-
-Tensor read_matrices(const Call& call, const char* name, Dtypes dtypes) {
-  Tensor tensor = call.tensor(name, dtypes, 2, 6);
-  call.check_not_empty(name, tensor);
-  return tensor;
 }
 
 bool is_transposed(const Tensor& tensor) {

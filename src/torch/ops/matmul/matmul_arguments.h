@@ -13,14 +13,8 @@ void require_given(const Call& call, std::initializer_list<const char*> names, c
 /// An argument to pass on to another operator. None if the schema lacks it.
 c10::IValue value_or_none(const Call& call, Name name);
 
-/// The dtype that an argument names, or else `usual`. It must be `allowed`.
-c10::ScalarType dtype_or(const Call& call, const char* name, c10::ScalarType usual, Dtypes allowed);
-
 /// Which 8-bit floats x1 holds, which x1_dtype may say.
 Code float8_code_of_x1(const Call& call);
-
-/// A tensor of 2 to 6 dimensions that is not empty.
-Tensor read_matrices(const Call& call, const char* name, Dtypes dtypes = {});
 
 /// Whether this is the transposed view of a dense tensor, by upstream's test.
 bool is_transposed(const Tensor& tensor);

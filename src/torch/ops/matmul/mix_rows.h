@@ -2,8 +2,6 @@
 
 #pragma once
 
-#include <vector>
-
 #include "kernels/rowwise/mix_rows.h"
 #include "torch/ops/core/integers.h"
 

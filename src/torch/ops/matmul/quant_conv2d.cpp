@@ -1,7 +1,7 @@
 // An int8 convolution, as the product of its windows and its filters.
 
 #include "torch/ops/core/operator.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/matmul/quant_operand.h"
 
 namespace foothill::npu::quant_conv2d_ops {
 namespace {
@@ -30,9 +30,8 @@ Tensor windows_of(const Call& call, const Tensor& input, const Tensor& weight) {
 
 Results quant_conv2d(const Call& call) {
   call.implemented(!c10::isFloat8Type(call.tensor("input").scalar_type()), "a float8 input");
-  const Tensor input = call.tensor("input", {at::kChar}, 4);
-  const Tensor weight = call.tensor("weight", {at::kChar}, 4);
-  for (const char* name : {"input", "weight"}) call.check_not_empty(name, call.tensor(name));
+  const Tensor input = nonempty(call, "input", {at::kChar}, 4, 4);
+  const Tensor weight = nonempty(call, "weight", {at::kChar}, 4, 4);
   const std::int64_t groups = call.integer("groups", 1, kMaxLastDimension);
   const c10::SymInt channels = weight.sym_size(0);
   call.require(channels % groups == 0 && input.sym_size(1) == weight.sym_size(1) * groups,
@@ -54,7 +53,7 @@ Results quant_conv2d(const Call& call) {
              {{"output_dtype", at::kInt}});
   const Tensor sums = product[0].toTensor().transpose(0, 1).flatten(1);
   const Tensor y =
-      (bias.defined() ? sums.add(bias) : sums).mul(scales_in_words(call, scale)).to(at::kHalf);
+      (bias.defined() ? sums.add(bias) : sums).mul(unpacked_scales(call, scale)).to(at::kHalf);
   return {dense_copy(
       y.unflatten_symint(0, {input.sym_size(0), windows.sym_size(2), windows.sym_size(3)})
           .permute({0, 3, 1, 2}))};
@@ -68,9 +67,9 @@ const Operators kOperators{
      .run = quant_conv2d,
      .lacks = "offset_x, input_dtype, weight_dtype",
      .limits = "float8 operands",
-     .notes =
-         "It computes (conv2d(input, weight) + bias) * scale. The place of bias is inferred from "
-         "npu_quant_matmul. The limit of 255 on strides, pads and dilations is our choice."},
+     .notes = "It computes `(conv2d(input, weight) + bias) * scale`, from int8 to float16, with a "
+              "packed `scale`. The place of `bias` is inferred from `npu_quant_matmul`. The limit "
+              "of 255 on `strides`, `pads` and `dilations` is Foothill's choice."},
 };
 
 }  // namespace

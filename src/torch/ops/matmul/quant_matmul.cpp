@@ -35,13 +35,15 @@ Code read_code(const Call& call, const char* name, const char* dtype, const Tens
   call.check_tensor(name, tensor,
                     {at::kChar, at::kInt, at::kFloat8_e4m3fn, at::kFloat8_e5m2,
                      at::kFloat4_e2m1fn_x2, at::kFloat});
-  const char* remark = carrier == at::kFloat ? ", which holds packed float4," : "";
-  call.require_chip(Chips::kOnly950, c10::str(name, " of ", dtype_name(carrier), remark));
+  if (!is_chip(Generation::k950)) {
+    const char* remark = carrier == at::kFloat ? ", which holds packed float4," : "";
+    call.require_chip(Chips::kOnly950, c10::str(name, " of ", dtype_name(carrier), remark));
+  }
   return carrier == at::kFloat ? kE2M1 : *element_type(carrier).code;
 }
 
 QuantOperand read_operand(const Call& call, const char* name, const char* dtype) {
-  const Tensor tensor = read_matrices(call, name);
+  const Tensor tensor = nonempty(call, name, {}, 2, 6);
   QuantOperand operand{tensor, read_code(call, name, dtype, tensor), is_transposed(tensor)};
   if (is_integer(operand.code)) check_last_dimension(call, name, tensor, operand.transposed);
   return operand;
@@ -102,10 +104,6 @@ bool is_mx_scale(const Call& call, const char* name, const char* dtype, const Te
   return true;
 }
 
-c10::SymInt blocks_in(const c10::SymInt& length, std::int64_t block) {
-  return (length + (block - 1)) / block;
-}
-
 /// The arguments. Each form checks what is its own, and fills `out`.
 struct QuantMatmul {
   const Call& call;
@@ -125,8 +123,7 @@ struct QuantMatmul {
   void per_channel() const {
     check_groups({1, 1, 1}, "for a scale of one dimension");
     call.check_tensor("pertoken_scale", pertoken, {at::kFloat});
-    call.check_tensor("offset", offset, {at::kFloat});
-    call.check_shape("offset", offset, {{n}, {1}});
+    if (offset.defined()) call.shaped("offset", {at::kFloat}, {{n}, {1}});
     if (is_integer(x1.code)) {
       check_integer_dtypes();
       call.check_shape("pertoken_scale", pertoken, {{m}});
@@ -164,7 +161,7 @@ struct QuantMatmul {
     call.check_rank("with a scale for each group, x2", x2.tensor, 2, 2);
     call.check_tensor("with a scale for each group, output_dtype", out, kHalves);
     call.shaped("pertoken_scale", {at::kFloat}, {{m, 1}, {m}});
-    call.check_shape("scale", scale, {{blocks_in(k, depth), n}});
+    call.check_shape("scale", scale, {{count_blocks(k, depth), n}});
     if (a8w4) {
       call.require<c10::NotImplementedError>(
           !bias.defined(), "bias is not implemented for A8W4; offset adds to the sums");
@@ -184,8 +181,7 @@ struct QuantMatmul {
 
     const std::int64_t width = out.size(1);
     const std::vector<float> scales = a8w4 ? quant_param_scales(scale) : floats_of(scale);
-    const std::vector<float> offsets = floats_of(offset);
-    const std::vector<float> row_scales = floats_of(pertoken);
+    const std::vector<float> offsets = floats_of(offset), row_scales = floats_of(pertoken);
     GroupScaling scaling{.depth = depth, .right_scale = {scales.data(), width, 1, {depth, 1}}};
     if (!row_scales.empty()) scaling.row_scale = Grid::per_row(row_scales.data());
     if (a8w4) {
@@ -217,8 +213,8 @@ struct QuantMatmul {
     const GroupSizes block{size_of(groups.m, pertoken.sym_size(-2), m),
                            size_of(groups.n, scale.sym_size(-1), n), kFloatBlock};
     check_groups(block, kWhen);
-    check_block_scale("pertoken_scale", x1, {blocks_in(m, block.m), blocks_in(k, block.k)});
-    check_block_scale("scale", x2, {blocks_in(k, block.k), blocks_in(n, block.n)});
+    check_block_scale("pertoken_scale", x1, {count_blocks(m, block.m), count_blocks(k, block.k)});
+    check_block_scale("scale", x2, {count_blocks(k, block.k), count_blocks(n, block.n)});
     if (!call.has_values()) return;
 
     const bool floats = !is_integer(x1.code);
@@ -251,7 +247,7 @@ struct QuantMatmul {
     require_none(call, {"pertoken_scale"}, "for float8 by float4, unless the scales are MX");
     check_float_result();
     check_groups({1, 1, kMxBlock}, "for float8 by float4");
-    call.shaped("scale", kHalves, {{blocks_in(k, kMxBlock), n}});
+    call.shaped("scale", kHalves, {{count_blocks(k, kMxBlock), n}});
     const Tensor y_scale = call.shaped("y_scale", {at::kLong}, {{1, n}, {n}});
     if (!call.has_values()) return;
     multiply_small_floats({}, {scale, {kMxBlock, 1}, x2.transposed}, DType::kFloat32,
@@ -308,9 +304,7 @@ struct QuantMatmul {
 
   /// The scales of blocks have their operand's batch or none, and then `tail`.
   void check_block_scale(Name name, const QuantOperand& operand, c10::SymIntArrayRef tail) const {
-    c10::SymDimVector batched(operand.tensor.sym_sizes().slice(0, operand.tensor.dim() - 2));
-    batched.append(tail.begin(), tail.end());
-    call.shaped(name, {}, batched.size() == tail.size() ? Shapes{tail} : Shapes{tail, batched});
+    call.shaped(name, {}, {tail, replace_last(operand.tensor, 2, tail)});
   }
 
   /// The chip reads an operand and its scales in one order.
@@ -335,7 +329,7 @@ struct QuantMatmul {
 
   void multiply_small_floats(GridStack left_scales, GridStack right_scales, DType working,
                              const Epilogue& scaling = {}) const {
-    const ScaledStack left(x1, std::move(left_scales)), right(x2, std::move(right_scales));
+    const ScaledStack left{x1, std::move(left_scales)}, right{x2, std::move(right_scales)};
     const c10::IntArrayRef batch = batch_of(out);
     for_each_product(out, out.size(-2), cycles(), [&](auto i, auto target, const Context& where) {
       Epilogue epilogue = scaling;
@@ -394,14 +388,15 @@ const Operators kOperators{
                "int? scale_dtype=None, int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor",
      .run = quant_matmul,
      .tuned = true,
-     .limits = "bias with A8W4; int4 as x1_dtype or x2_dtype",
-     .notes = "Without pertoken_scale a float32 scale loses 13 bits, as upstream, unless integers "
-              "give bfloat16. An int32 output ignores scale. That offset replaces the one in an "
-              "int64 scale is our choice. A8W4 subtracts 8 from x1, as upstream's test does, so "
-              "offset must make up for it; that test adds the groups in float16, and Foothill in "
-              "float32. The form for float8 by float4 without MX scales is inferred, and so is the "
-              "limit on a transposed operand's last dimension. A small float that its block scale "
-              "takes above 2^128 is infinite, and one below 2^-126 may be 0."},
+     .limits = "`bias` with A8W4; int4 as `x1_dtype` or `x2_dtype`",
+     .notes = "Without `pertoken_scale`, a float32 `scale` loses 13 bits, as upstream, unless "
+              "integers give bfloat16. An int32 output ignores `scale`. That `offset` replaces the "
+              "offset in a packed `scale` is Foothill's choice. Integers take the dtypes of "
+              "upstream's table, and those that its tests accept. A8W4 subtracts 8 from `x1`, as "
+              "upstream's test does, and adds the groups in float32, where that test uses float16. "
+              "The form for float8 by float4 without MX scales is inferred, and so is the limit on "
+              "a transposed operand's last dimension. A small float that its block scale takes "
+              "above 2^128 is infinite, and one below 2^-126 may be 0."},
 };
 
 }  // namespace

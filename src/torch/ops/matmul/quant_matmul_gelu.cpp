@@ -15,7 +15,7 @@ Activation read_activation(const Call& call) {
 }
 
 Tensor read_operand(const Call& call, const char* name) {
-  Tensor tensor = read_matrices(call, name);
+  Tensor tensor = nonempty(call, name, {}, 2, 6);
   check_last_dimension(call, name, tensor, is_transposed(tensor));
   if (tensor.scalar_type() != at::kQUInt4x2) return tensor;
   // PyTorch cannot copy these into a layout that the kernels read.
@@ -52,8 +52,7 @@ QuantOperand checked_weight(const Call& call, const QuantOperand& x1, const Tens
 Tensor read_bias(const Call& call, Code code, c10::SymIntArrayRef shape) {
   const c10::SymInt& n = shape.back();
   if (code == Code::kInt4) return call.shaped("bias", {at::kInt}, {{n}});
-  c10::SymInt batch = 1;
-  for (const c10::SymInt& size : shape.slice(0, shape.size() - 2)) batch *= size;
+  const c10::SymInt batch = c10::multiply_integers(shape.slice(0, shape.size() - 2));
   return call.shaped("bias", {at::kInt, at::kFloat, at::kHalf, at::kBFloat16},
                      shape.size() == 2 ? Shapes{{n}} : Shapes{{n}, {batch, 1, n}});
 }
@@ -93,9 +92,10 @@ const Operators kOperators{
                "Tensor? bias=None, str? approximate='gelu_erf') -> Tensor",
      .run = quant_matmul_gelu,
      .tuned = true,
-     .notes = "The scales keep their full precision. The result is bfloat16 if x2_scale or bias "
-              "is, and otherwise float16. A quint4x2 operand is read as signed nibbles from the "
-              "start of its storage, the low half of each byte first. That layout is inferred."},
+     .notes = "The scales keep their full precision, and NaN or infinity in them propagates. The "
+              "result is bfloat16 if `x2_scale` or `bias` is, and otherwise float16. A quint4x2 "
+              "operand is read as signed nibbles from the start of its storage, the low half of "
+              "each byte first (inferred)."},
 };
 
 }  // namespace

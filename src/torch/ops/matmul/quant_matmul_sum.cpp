@@ -53,14 +53,14 @@ const std::string kAddend =
     "Tensor x1, Tensor x2, Tensor x2_scale, *, Tensor? x1_scale=None, int[]? group_sizes=None, "
     "int? x1_dtype=None, int? x2_dtype=None, int? x1_scale_dtype=None, int? x2_scale_dtype=None";
 constexpr const char* kAddNotes =
-    "It takes MX float8, or HiFloat8 with one scale each. x1 is (m, k): upstream's document says "
-    "(k, m), but its examples pass the transposed view.";
+    "It takes MX float8, or HiFloat8 with one scale for each operand. `x1` is `(m, k)`: upstream's "
+    "document says `(k, m)`, but its examples pass the transposed view.";
 
 const Operators kOperators{
     {.schema = "npu_quant_matmul_reduce_sum(Tensor x1, Tensor x2, *, Tensor? x1_scale=None, "
                "Tensor? x2_scale=None) -> Tensor",
      .run = reduce_sum,
-     .notes = "It sums a batch of scaled int8 products. x2 must be in the NZ format."},
+     .notes = "It sums a batch of scaled int8 products. `x2` must be in the NZ format."},
     {.schema = "npu_add_quant_matmul(Tensor self, " + kAddend + ") -> Tensor",
      .run = add,
      .chips = Chips::kOnly950,

@@ -1,20 +1,10 @@
 #include "torch/ops/matmul/quant_operand.h"
 
-#include <algorithm>
-
 #include "support/quant_param.h"
 
 namespace foothill::npu {
 namespace quant_operand {
 namespace {
-
-Tensor stored_bytes(const QuantOperand& operand) {
-  const Tensor stored = operand.transposed ? operand.tensor.mT() : operand.tensor;
-  if (stored.element_size() == 1) return stored.view(at::kChar).contiguous();
-  c10::DimVector shape(stored.sizes());
-  shape.back() *= stored.element_size();
-  return stored.contiguous().flatten().view(at::kChar).view(shape);
-}
 
 std::vector<float> fields(const Tensor& params, float (*of_word)(std::int64_t),
                           float (*of_float)(float)) {
@@ -43,12 +33,25 @@ MatrixStack QuantOperand::stack() const {
   return MatrixStack(tensor, transposed ? Packing::kSecondLastAxis : Packing::kLastAxis);
 }
 
+Tensor QuantOperand::stored_bytes() const {
+  const Tensor stored = transposed ? tensor.mT() : tensor;
+  if (stored.element_size() == 1) return stored.view(at::kChar).contiguous();
+  const Tensor bytes = stored.contiguous().flatten().view(at::kChar);
+  return bytes.view_symint(replace_last(stored, 1, {-1}));
+}
+
 std::vector<float> quant_param_scales(const Tensor& params) {
   return quant_operand::fields(params, quant_param_scale, truncated_scale);
 }
 
 std::vector<float> quant_param_offsets(const Tensor& params) {
   return quant_operand::fields(params, quant_param_offset, rounded_offset);
+}
+
+Tensor unpacked_scales(const Call& call, const Tensor& words) {
+  Tensor scales = call.empty(words.sym_sizes(), at::kFloat);
+  if (call.has_values()) std::ranges::copy(quant_param_scales(words), output_data<float>(scales));
+  return scales;
 }
 
 GridStack::GridStack(const Tensor& scale, BlockShape block, bool transposed)
@@ -70,17 +73,11 @@ Grid GridStack::at(std::int64_t position) const {
   return grid;
 }
 
-ScaledStack::ScaledStack(const QuantOperand& operand, GridStack scales)
-    : bytes_(quant_operand::stored_bytes(operand)),
-      scales_(std::move(scales)),
-      code_(operand.code),
-      transposed_(operand.transposed) {}
-
 ScaledCodes ScaledStack::at(c10::IntArrayRef batch, std::int64_t position) const {
-  const Matrix stored = bytes_.at(batch, position);
-  return {{stored.data, code_, stored.rows, stored.columns * 8 / traits(code_).bits},
-          scales_.at(bytes_.own_position(batch, position)),
-          transposed_};
+  const Matrix stored = bytes.at(batch, position);
+  const std::int64_t columns = stored.columns * 8 / traits(operand.code).bits;
+  const Grid grid = scales.at(bytes.own_position(batch, position));
+  return {{stored.data, operand.code, stored.rows, columns}, grid, operand.transposed};
 }
 
 }  // namespace foothill::npu

@@ -21,6 +21,8 @@ struct QuantOperand {
   std::int64_t codes_per_element() const;
   /// For integer codes.
   MatrixStack stack() const;
+  /// The codes as int8, in the order in which they are stored.
+  Tensor stored_bytes() const;
 };
 
 /// The scales that the chip finds in 64-bit words, or in floats once it has made words of them.
@@ -28,6 +30,8 @@ struct QuantOperand {
 std::vector<float> quant_param_scales(const Tensor& params);
 /// The same for offsets.
 std::vector<float> quant_param_offsets(const Tensor& params);
+/// The scales in 64-bit words as a float32 tensor, also for the Meta kernel.
+Tensor unpacked_scales(const Call& call, const Tensor& words);
 
 /// A view in which a single value is broadcast.
 inline Vector broadcast_view(const std::vector<float>& values) {
@@ -54,18 +58,13 @@ class GridStack {
 };
 
 /// The matrices of an operand of small floats, with grids that cover them as they are stored.
-class ScaledStack {
- public:
-  ScaledStack(const QuantOperand& operand, GridStack scales);
+struct ScaledStack {
+  const QuantOperand& operand;
+  GridStack scales;
+  MatrixStack bytes{operand.stored_bytes()};
 
   /// The matrix at a flat position of `batch`, which the operand's own batch broadcasts to.
   ScaledCodes at(c10::IntArrayRef batch, std::int64_t position) const;
-
- private:
-  MatrixStack bytes_;
-  GridStack scales_;
-  Code code_;
-  bool transposed_;
 };
 
 }  // namespace foothill::npu

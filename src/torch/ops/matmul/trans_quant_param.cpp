@@ -9,10 +9,8 @@ namespace {
 
 Results trans_quant_param(const Call& call) {
   const bool rounds = call.given("round_mode") && call.mode("round_mode", {0, 1}) == 1;
-  const Tensor scale = call.tensor("scale", {at::kFloat}, 1, 2);
-  const Tensor offset = call.tensor("offset", {at::kFloat}, 1, 2);
-  call.check_not_empty("scale", scale);
-  call.check_not_empty("offset", offset);
+  const Tensor scale = nonempty(call, "scale", {at::kFloat}, 1, 2);
+  const Tensor offset = nonempty(call, "offset", {at::kFloat}, 1, 2);
   const c10::SymInt n = scale.sym_size(-1);
   const bool broadcasts = offset.defined() && offset.dim() == 1 && scale.dim() == 1 && n == 1;
   if (offset.defined() && !broadcasts) {
@@ -37,9 +35,9 @@ const Operators kOperators{
     {.schema =
          "npu_trans_quant_param(Tensor scale, Tensor? offset=None, int? round_mode=0) -> Tensor",
      .run = trans_quant_param,
-     .notes = "Bits 13 to 31 of a word hold the top 19 bits of the scale. Bits 37 to 45 hold the "
-              "offset, rounded and clamped to [-256, 255], and bit 46 is set. That round_mode=1 "
-              "rounds ties to even is inferred."},
+     .notes = "Bits 13 to 31 of a word hold the top 19 bits of `scale`. Bits 37 to 45 hold "
+              "`offset`, rounded and clamped to [-256, 255], and bit 46 is set. That "
+              "`round_mode=1` rounds ties to even is inferred."},
 };
 
 }  // namespace

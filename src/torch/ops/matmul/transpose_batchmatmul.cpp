@@ -99,7 +99,7 @@ Results transpose_batchmatmul(const Call& call) {
 Tensor float_scales(const Call& call, const char* name, const c10::SymInt& size) {
   const Tensor scale = call.shaped(name, {at::kFloat, at::kLong}, {{size}});
   if (!scale.defined()) return call.zeros({1}, at::kFloat).add_(1);
-  return scale.is_floating_point() ? scale : scales_in_words(call, scale);
+  return scale.is_floating_point() ? scale : unpacked_scales(call, scale);
 }
 
 Results transpose_quant_batchmatmul(const Call& call) {
@@ -152,7 +152,7 @@ const Operators kOperators{
                "int[]? perm_y=None, int? batch_split_factor=1) -> Tensor",
      .run = transpose_batchmatmul,
      .tuned = true,
-     .notes = "With scale, the int8 result is truncated toward zero. That is inferred from one "
+     .notes = "With `scale`, the int8 result is truncated toward zero. That is inferred from one "
               "test, which upstream skips."},
     {.schema = "npu_transpose_quant_batchmatmul(Tensor x1, Tensor x2, int dtype, *, "
                "Tensor? bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, "
@@ -162,8 +162,8 @@ const Operators kOperators{
      .run = transpose_quant_batchmatmul,
      .chips = Chips::kOnly950,
      .tuned = true,
-     .notes = "It multiplies (m, b, k) by (b, k, n) into (m, b, n). Float32 scales keep their full "
-              "precision."},
+     .notes = "It multiplies `(m, b, k)` by `(b, k, n)` into `(m, b, n)`. Float32 scales keep "
+              "their full precision."},
 };
 
 }  // namespace

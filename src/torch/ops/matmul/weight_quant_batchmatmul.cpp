@@ -11,14 +11,13 @@ namespace {
 using enum Code;
 
 QuantOperand read_weight(const Call& call, const Tensor& x) {
-  const Tensor weight = read_matrices(
+  const Tensor weight = nonempty(
       call, "weight",
-      {at::kChar, at::kInt, at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kByte, at::kFloat});
+      {at::kChar, at::kInt, at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kByte, at::kFloat}, 2, 6);
   const c10::ScalarType carrier = weight.scalar_type();
   const bool packed = carrier == at::kInt || carrier == at::kFloat;
-  const c10::ScalarType held = !packed               ? carrier
-                               : carrier == at::kInt ? at::kQUInt4x2
-                                                     : at::kFloat4_e2m1fn_x2;
+  c10::ScalarType held = carrier;
+  if (packed) held = carrier == at::kInt ? at::kQUInt4x2 : at::kFloat4_e2m1fn_x2;
   const Code code =
       checked_code(call, "weight_dtype", call.integer_or("weight_dtype", static_cast<int>(held)),
                    {kInt8, kInt4, kE4M3, kE5M2, kHiFloat8, kE2M1});
@@ -80,7 +79,7 @@ void multiply(const Tensor& x, const QuantOperand& weight, const Tensor& scale,
   const double cycles = static_cast<double>(k * n) * static_cast<double>(m + 8) / 32;
   if (!is_integer(weight.code)) {
     const BlockShape block{group_size, scale.size(-1) == 1 ? n : 1};
-    const ScaledStack right(weight, {scale.reshape({groups, -1}), block, weight.transposed});
+    const ScaledStack right{weight, {scale.reshape({groups, -1}), block, weight.transposed}};
     return for_each_product(out, m, cycles, [&](auto i, const auto& target, const auto& where) {
       decoding_matmul(left(i), right.at(batch, i), target, epilogue, where);
     });
@@ -110,7 +109,7 @@ std::vector<float> folded_bias(const Tensor& bias, const std::vector<float>& sca
 }
 
 Results weight_quant_batchmatmul(const Call& call) {
-  const Tensor x = read_matrices(call, "x", kHalves);
+  const Tensor x = nonempty(call, "x", kHalves, 2, 6);
   const c10::ScalarType dtype = x.scalar_type();
   const QuantOperand weight = read_weight(call, x);
   check_sizes(call, x, weight);
@@ -136,7 +135,7 @@ Results weight_quant_batchmatmul(const Call& call) {
   if (words) check_scale_in_words(call, x, weight, group == 0 && !requantizes);
   call.check_shape(
       "antiquant_scale", scale,
-      group == 0 ? Shapes{{n}, {1, n}, {1}, {1, 1}} : Shapes{{(k + group - 1) / group, n}});
+      group == 0 ? Shapes{{n}, {1, n}, {1}, {1, 1}} : Shapes{{count_blocks(k, group), n}});
   const Tensor offset =
       call.shaped("antiquant_offset", {words ? at::kInt : dtype}, {scale.sym_sizes()});
   const Tensor quant_offset = call.tensor("quant_offset", {at::kFloat});
@@ -151,7 +150,10 @@ Results weight_quant_batchmatmul(const Call& call) {
   const std::vector<float> scales = quant_param_scales(words ? scale : quant_scale);
   std::vector<float> biases;
   if (requantizes) {
-    const Tensor& holder = quant_scale.is_floating_point() ? quant_offset : quant_scale;
+    // Upstream packs a float quant_offset into the words and passes it too, so only they count.
+    const bool packed = !quant_scale.is_floating_point();
+    if (packed) report_ignored(call, "quant_offset", "beside a 64-bit quant_scale");
+    const Tensor& holder = packed ? quant_scale : quant_offset;
     biases = folded_bias(bias, scales, quant_param_offsets(holder), out.size(-1));
   }
   const Epilogue epilogue{.column_scale = broadcast_view(scales),
@@ -168,11 +170,12 @@ const Operators kOperators{
                "int inner_precise=0, int? weight_dtype=None) -> Tensor",
      .run = weight_quant_batchmatmul,
      .tuned = true,
-     .limits = "small-float weights with an offset, or with a scale that lacks x's dtype",
-     .notes = "Weights are rounded to the dtype of x, as in upstream's tests. For up to four rows, "
-              "integer weights are not rounded, so those results are slightly closer to float64. A "
-              "64-bit quant_scale brings its own offset, which replaces quant_offset. "
-              "inner_precise=1 changes nothing."},
+     .limits = "small-float weights with `antiquant_offset`, or with an `antiquant_scale` that is "
+               "neither MX nor in the dtype of `x`",
+     .notes = "Weights are rounded to the dtype of `x`, as in upstream's tests, except integer "
+              "weights beside at most four rows. `quant_scale` makes the result int8. A packed one "
+              "holds its own offset, so `quant_offset` beside it is a hazard (inferred). "
+              "`inner_precise=1` changes nothing."},
 };
 
 }  // namespace

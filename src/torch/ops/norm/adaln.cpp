@@ -3,8 +3,9 @@
 #include <ATen/ops/native_layer_norm.h>
 
 #include "torch/ops/core/operator.h"
+#include "torch/ops/norm/operands.h"
 
-namespace foothill::npu::adaln_ops {
+namespace foothill::npu::norms::adaln_ops {
 namespace {
 
 /// The result, the means and the reciprocal deviations, computed in float32. With a `scale`, the
@@ -18,19 +19,11 @@ Results normalize(const Call& call, const char* name, c10::SymIntArrayRef shape,
                "the shape of ", name, " must end in ", shape, ", but got ", x.sym_sizes());
   const Tensor weight = call.shaped("weight", {dtype, at::kFloat}, {shape});
   const Tensor bias = call.shaped("bias", {dtype, at::kFloat}, {shape});
-  if (!call.has_values()) {
-    c10::SymDimVector reduced(x.sym_sizes().slice(0, leading));
-    reduced.resize(x.dim(), 1);
-    return {call.empty_like(x), call.empty(reduced, dtype), call.empty(reduced, dtype)};
-  }
-  const auto wide = [](const Tensor& given) {
-    return given.defined() ? given.to(at::kFloat) : given;
-  };
-  const auto [y, mean, rstd] =
-      at::native_layer_norm_symint(wide(x), shape, wide(weight), wide(bias), epsilon);
+  const auto [y, mean, rstd] = at::native_layer_norm_symint(
+      as_float32(x), shape, as_float32(weight), as_float32(bias), epsilon);
   if (scale.defined()) {
     const auto by_token = [&](const Tensor& row) {
-      return row.dim() < x.dim() ? wide(row).unsqueeze(-2) : wide(row);
+      return as_float32(row.dim() < x.dim() ? row.unsqueeze(-2) : row);
     };
     y.mul_(by_token(scale).add(1)).add_(by_token(shift));
   }
@@ -46,14 +39,12 @@ Results layernorm(const Call& call) {
 Results adaln_v2(const Call& call) {
   const Tensor x = call.tensor("x", kFloats, 2, kMaxRank);
   // One row for each sequence, with or without its axis of tokens.
-  c10::SymDimVector row(x.sym_sizes());
-  row[x.dim() - 2] = 1;
-  c10::SymDimVector squeezed = row;
-  squeezed.erase(squeezed.end() - 2);
-  const Tensor scale = call.shaped("scale", {x.scalar_type()}, {squeezed, row});
-  const Tensor shift = call.shaped("shift", {x.scalar_type()}, {squeezed, row});
+  const c10::SymInt width = x.sym_size(-1);
+  const c10::SymDimVector row = replace_last(x, 2, {1, width}), flat = replace_last(x, 2, {width});
+  const Tensor scale = call.shaped("scale", {x.scalar_type()}, {flat, row});
+  const Tensor shift = call.shaped("shift", {x.scalar_type()}, {flat, row});
   const double epsilon = call.given("epsilon") ? call.real("epsilon") : 1e-5;
-  return normalize(call, "x", {row.back()}, epsilon, scale, shift);
+  return normalize(call, "x", {width}, epsilon, scale, shift);
 }
 
 Results adaln(const Call& call) { return {adaln_v2(call).front()}; }
@@ -75,4 +66,4 @@ const Operators kOperators{
 };
 
 }  // namespace
-}  // namespace foothill::npu::adaln_ops
+}  // namespace foothill::npu::norms::adaln_ops

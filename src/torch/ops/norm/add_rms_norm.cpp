@@ -1,6 +1,5 @@
 // RMSNorm of a residual sum, and the cast or quantisation after it, in one pass.
 
-#include <array>
 #include <cstring>
 
 #include "kernels/rowwise/rms_norm.h"
@@ -61,8 +60,7 @@ struct Operands {
 Results add_rms_norm(const Call& call) {
   const Operands in(call, kFloats);
   call.check_not_empty("x1", in.x1);
-  const Tensor y = call.empty_like(in.x1);
-  const Tensor rstd = in.new_rstd(call);
+  const Tensor y = call.empty_like(in.x1), rstd = in.new_rstd(call);
   if (call.has_values()) {
     rms_norm(in.for_kernel(output_data<float>(rstd)), output_data(y), kernel_context());
   }
@@ -85,8 +83,7 @@ Results cast(const Call& call) {
   const Operands in(call, kHalves);
   call.check_not_empty("x1", in.x1);
   const Tensor y32 = call.empty(in.x1.sym_sizes(), at::kFloat);
-  const Tensor y = call.empty_like(in.x1);
-  const Tensor rstd = in.new_rstd(call);
+  const Tensor y = call.empty_like(in.x1), rstd = in.new_rstd(call);
   if (!call.has_values()) return {y32, y, rstd, in.sum};
 
   const KernelTable& table = kernel_table(kernel_context().isa);
@@ -120,19 +117,17 @@ Results static_quant(const Call& call) {
     return call.shaped(name, dtypes, {in.gamma.sym_sizes()});
   };
   const c10::ScalarType own = in.x1.scalar_type();
-  const c10::ScalarType usual_scales = own == at::kHalf ? at::kFloat : own;
+  const c10::ScalarType usual = own == at::kHalf ? at::kFloat : own;
   const c10::ScalarType usual_zeros = own == at::kHalf ? at::kInt : own;
   const Tensor beta = call.like("beta", in.gamma);
-  const Tensor scales1 =
-      on_950 ? like_gamma("scales1", {at::kFloat, own}) : like_gamma("scales1", {usual_scales});
-  const Tensor zeros1 = on_950 ? like_gamma("zero_points1", {at::kInt, at::kFloat, own})
-                               : like_gamma("zero_points1", {usual_zeros});
+  const Tensor scales1 = like_gamma("scales1", on_950 ? Dtypes{at::kFloat, own} : Dtypes{usual});
+  const Tensor zeros1 =
+      like_gamma("zero_points1", on_950 ? Dtypes{at::kInt, at::kFloat, own} : Dtypes{usual_zeros});
   const Tensor scales2 = call.like("scales2", scales1);
   const Tensor zeros2 =
       like_gamma("zero_points2", {zeros1.defined() ? zeros1.scalar_type() : usual_zeros});
   call.require(scales2.defined() || !zeros2.defined(), "zero_points2 needs scales2, but got None");
-  const Tensor y1 = new_codes(call, in.x1, code);
-  const Tensor y2 = new_codes(call, in.x1, code);
+  const Tensor y1 = new_codes(call, in.x1, code), y2 = new_codes(call, in.x1, code);
   if (!call.has_values() || in.x1.numel() == 0) return {y1, y2, in.sum};
 
   const std::array scales{floats_of(scales1), floats_of(scales2)};
@@ -224,8 +219,8 @@ const Operators kOperators{
     {.schema = "npu_add_rms_norm" + kArguments + " -> (Tensor, Tensor, Tensor)",
      .run = add_rms_norm,
      .tuned = true,
-     .notes = "It normalises the rounded sum, as in upstream's tests. So do its `_cast` and `_v2`, "
-              "but not its quantising forms."},
+     .notes = "It normalises the rounded sum, as in upstream's tests, and so do its `_cast` and "
+              "`_v2`. Its quantising forms normalise the unrounded sum."},
     {.schema = "npu_add_rms_norm_v2_functional" + kArguments + " -> (Tensor, Tensor, Tensor)",
      .run = v2_functional,
      .tuned = true},

@@ -9,36 +9,32 @@ namespace foothill::npu::norms::group_norm_ops {
 namespace {
 
 struct Operands {
+  const Tensor input;
+  const c10::ScalarType dtype = input.scalar_type();
+  const c10::SymInt batch = input.sym_size(0), channels = input.sym_size(1);
+  const std::int64_t groups;
+  Tensor weight, bias;
+
   Operands(const Call& call, const char* groups_name, bool allow_float32)
-      : input(checked_input(call, "input", kFloats, 2)),
-        dtype(input.scalar_type()),
-        groups(call.integer(groups_name, 1)) {
-    call.require(input.sym_size(1) % groups == 0, groups_name, " must divide the ",
+      : input(nonempty(call, "input", kFloats, 2)), groups(call.integer(groups_name, 1)) {
+    call.require(channels % groups == 0, groups_name, " must divide the ",
                  "channels of input, but got ", groups, " for shape ", input.sym_sizes());
     const Dtypes dtypes = {dtype, allow_float32 ? at::kFloat : dtype};
-    weight = call.shaped("weight", dtypes, {{input.sym_size(1)}});
-    bias = weight.defined() ? call.like("bias", weight)
-                            : call.shaped("bias", dtypes, {{input.sym_size(1)}});
+    weight = call.shaped("weight", dtypes, {{channels}});
+    bias = weight.defined() ? call.like("bias", weight) : call.shaped("bias", dtypes, {{channels}});
   }
 
   /// The result, the mean and rstd, all in float32.
   std::tuple<Tensor, Tensor, Tensor> normalized(double epsilon) const {
-    const c10::SymInt batch = input.sym_size(0);
-    const c10::SymInt channels = input.sym_size(1);
     return at::native_group_norm_symint(as_float32(input), as_float32(weight), as_float32(bias),
                                         batch, channels, input.sym_numel() / (batch * channels),
                                         groups, epsilon);
   }
 
   void check_differentiable(const Call& call) const {
-    call.require(input.sym_size(1) / groups <= 4000, "a gradient needs at most 4000 ",
+    call.require(channels / groups <= 4000, "a gradient needs at most 4000 ",
                  "channels in a group, but got ", groups, " groups for shape ", input.sym_sizes());
   }
-
-  Tensor input;
-  c10::ScalarType dtype;
-  std::int64_t groups;
-  Tensor weight, bias;
 };
 
 Results silu(const Call& call) {
@@ -66,15 +62,13 @@ Results swish(const Call& call) {
 Results swish_grad(const Call& call) {
   const Operands in(call, "num_groups", /*allow_float32=*/false);
   in.check_differentiable(call);
-  const c10::SymInt batch = in.input.sym_size(0);
-  const auto by_group = [&](const Tensor& x) {
-    return as_float32(x).view_symint({batch, in.groups, -1});
+  const auto rows = [&](const Tensor& x, const c10::SymInt& count) {
+    return as_float32(x).view_symint({in.batch, count, -1});
   };
-  const auto by_channel = [&](const Tensor& x) {
-    return as_float32(x).view_symint({batch, in.input.sym_size(1), -1});
-  };
-  const Tensor mean = by_group(call.shaped("mean", {in.dtype}, {{batch, in.groups}}));
-  const Tensor rstd = by_group(call.shaped("rstd", {in.dtype}, {{batch, in.groups}}));
+  const auto by_group = [&](const Tensor& x) { return rows(x, in.groups); };
+  const auto by_channel = [&](const Tensor& x) { return rows(x, in.channels); };
+  const Tensor mean = by_group(call.shaped("mean", {in.dtype}, {{in.batch, in.groups}}));
+  const Tensor rstd = by_group(call.shaped("rstd", {in.dtype}, {{in.batch, in.groups}}));
   const c10::List<bool> wanted = call["grad_input_mask"].toBoolList();
   call.require(wanted.size() == 3, "grad_input_mask must have 3 items, but got ", wanted.size());
 

@@ -37,7 +37,7 @@ std::tuple<Tensor, Tensor, Tensor> layer_norm_backward(const Call& call, const T
 
 /// The float32 sum of x1 and x2, and the dtype of the results.
 std::pair<Tensor, c10::ScalarType> residual_sum(const Call& call) {
-  const Tensor x1 = checked_input(call, "x1");
+  const Tensor x1 = nonempty(call, "x1", kFloats);
   const Tensor x2 = call.shaped("x2", kFloats, {x1.sym_sizes()});
   return {as_float32(x1).add(as_float32(x2)),
           c10::promoteTypes(x1.scalar_type(), x2.scalar_type())};
@@ -69,13 +69,13 @@ Tensor deep_sum(const Call& call, const Tensor& x) {
 }
 
 Results deep_norm(const Call& call) {
-  const Tensor x = checked_input(call, "x");
+  const Tensor x = nonempty(call, "x", kFloats);
   const auto [y, mean, rstd] = layer_norm(call, deep_sum(call, x));
   return {mean, rstd, y.to(x.scalar_type())};
 }
 
 Results deep_norm_backward(const Call& call) {
-  const Tensor x = checked_input(call, "x");
+  const Tensor x = nonempty(call, "x", kFloats);
   const Tensor sum = deep_sum(call, x);
   const auto [dsum, dgamma, dbeta] = layer_norm_backward(call, call.like("dy", x), sum);
   return {dsum.mul(call.real("alpha")).to(x.scalar_type()), dsum.to(x.scalar_type()), dbeta,

@@ -2,16 +2,9 @@
 
 #pragma once
 
-#include "torch/ops/core/call.h"
+#include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu::norms {
-
-inline Tensor checked_input(const Call& call, Name name, Dtypes dtypes = kFloats,
-                            std::int64_t min_rank = 1, std::int64_t max_rank = kMaxRank) {
-  Tensor x = call.tensor(name, dtypes, min_rank, max_rank);
-  call.check_not_empty(name.text, x);
-  return x;
-}
 
 /// Its shape says which of the last dimensions of `x` are normalised.
 inline Tensor checked_gamma(const Call& call, const Tensor& x, Dtypes dtypes) {

@@ -4,7 +4,6 @@
 
 #include "torch/ops/core/operator.h"
 #include "torch/ops/norm/operands.h"
-#include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu::norms::rms_norm_ops {
 namespace {
@@ -45,7 +44,7 @@ Results backward(const Call& call) {
 }
 
 Results gemma(const Call& call) {
-  const Tensor x = checked_input(call, "self");
+  const Tensor x = nonempty(call, "self", kFloats);
   const Tensor gamma = checked_gamma(call, x, {x.scalar_type()});
   return invoke("npu_rms_norm", {x, as_float32(gamma).add(1), call["epsilon"]});
 }

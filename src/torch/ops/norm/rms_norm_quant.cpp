@@ -35,7 +35,7 @@ Results quantized(const Call& call, const Tensor& x, const c10::SymInt& width, b
 }
 
 Results rms_norm_quant(const Call& call) {
-  const Tensor x = checked_input(call, "x");
+  const Tensor x = nonempty(call, "x", kFloats);
   if (!is_chip(Generation::k950)) {
     call.tensor("x", kHalves);
     call.tensor("scale", {x.scalar_type()});
@@ -45,34 +45,25 @@ Results rms_norm_quant(const Call& call) {
 }
 
 Results rms_norm_quant_v2(const Call& call) {
-  const Tensor x = checked_input(call, "x");
+  const Tensor x = nonempty(call, "x", kFloats);
   return quantized(call, x, x.sym_size(-1), call.flag("div_mode"));
 }
 
-/// The codes, their scales and rstd. `x` was made from `input`.
-Results microscaled(const Call& call, const Tensor& x, const Tensor& input) {
-  code_argument(call, "dst_type", {kE4M3, kE5M2, kE2M1, kE1M2});
-  const auto [y, rstd] = normalized(call, x, input, {input.scalar_type(), at::kFloat});
-  const Results mx = invoke("npu_dynamic_mx_quant", {y},
-                            {{"round_mode", call["round_mode"]},
-                             {"dst_type", call["dst_type"]},
-                             {"scale_alg", call["scale_alg"]}});
+Results rms_norm_dynamic_mx_quant(const Call& call) {
+  const Tensor x = nonempty(call, "x", kHalves, 1, kMaxRank - 1);
+  const auto [y, rstd] = normalized(call, x, x, {x.scalar_type(), at::kFloat});
+  const Results mx = mx_quantize(call, y, y.dim() - 1);
   return {mx[0], mx[1], rstd};
 }
 
-Results rms_norm_dynamic_mx_quant(const Call& call) {
-  const Tensor x = checked_input(call, "x", kHalves, 1, kMaxRank - 1);
-  return microscaled(call, x, x);
-}
-
 Results add_rms_norm_dynamic_mx_quant(const Call& call) {
-  const Tensor x1 = checked_input(call, "x1", kHalves, 1, kMaxRank - 1);
-  const Tensor x2 = call.like("x2", x1);
+  const Tensor x1 = nonempty(call, "x1", kHalves, 1, kMaxRank - 1), x2 = call.like("x2", x1);
   call.require(x1.requires_grad() == x2.requires_grad(),
                "The requires_grad of x1 and x2 must be consistent");
   const Tensor sum = as_float32(x1).add(as_float32(x2));
-  const Results results = microscaled(call, sum, x1);
-  return {results[0], sum.to(x1.scalar_type()), results[1], results[2]};
+  const auto [y, rstd] = normalized(call, sum, x1, {x1.scalar_type(), at::kFloat});
+  const Results mx = mx_quantize(call, y, y.dim() - 1);
+  return {mx[0], sum.to(x1.scalar_type()), mx[1], rstd};
 }
 
 const std::string kMxArguments =

@@ -1,12 +1,9 @@
 // Quantising with a float32 scale for each block of a matrix.
 
-#include <algorithm>
-
 #include "kernels/quantize/scales.h"
 #include "support/parallel.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/composed_quant.h"
-#include "torch/ops/quant/row_groups.h"
 
 namespace foothill::npu::block_quant_ops {
 namespace {
@@ -14,30 +11,31 @@ namespace {
 using enum Code;
 
 struct BlockQuantizer {
+  const Call& call;
+  const Code code;
+  const Tensor x = call.tensor("x");
+  const BlockShape block{call.mode("row_block_size", {1, 128, 256, 512}),
+                         call.mode("col_block_size", {64, 128, 192, 256})};
+  const float largest = checked_largest(call, code);
+  float min_scale = static_cast<float>(call.real("min_scale"));
+  float max_scale = std::numeric_limits<float>::infinity();
+
   BlockQuantizer(const Call& call, std::initializer_list<Code> allowed)
-      : code(code_argument(call, "dst_type", allowed)),
-        x(call.tensor("x")),
-        block{call.mode("row_block_size", {1, 128, 256, 512}),
-              call.mode("col_block_size", {64, 128, 192, 256})},
-        largest(checked_largest(call, code)),
-        min_scale(static_cast<float>(call.real("min_scale"))) {
+      : call(call), code(code_argument(call, "dst_type", allowed)) {
     call.require(x.dim() == 2 || x.dim() == 3, "x must be 2 or 3 dimensional, but got shape ",
                  x.sym_sizes());
     call.check_tensor("x", x, kHalves);
     call.require(min_scale >= 0, "min_scale must be at least 0, but got ", min_scale);
     check_round_mode(call, code);
-    if (block.rows != 1 || block.columns != 128) {
-      call.require_chip(Chips::kOnly950, "a block other than 1 x 128");
-    }
+    const bool usual = block.rows == 1 && block.columns == 128;
+    if (!usual) call.require_chip(Chips::kOnly950, "a block other than 1 x 128");
   }
 
   /// Blocks start anew in each group. The scales of group g start at row `first / block.rows + g`.
-  Results run(const Call& call, const c10::SymInt& scale_rows) const {
-    c10::SymDimVector shape(x.sym_sizes());
-    shape[x.dim() - 2] = scale_rows;
-    shape.back() = (shape.back() + (block.columns - 1)) / block.columns;
+  Results run(const c10::SymInt& scale_rows) const {
+    const c10::SymInt scale_columns = count_blocks(x.sym_size(-1), block.columns);
     const Tensor codes = new_codes(call, x, code);
-    const Tensor scale = call.empty(shape, at::kFloat);
+    const Tensor scale = call.empty(replace_last(x, 2, {scale_rows, scale_columns}), at::kFloat);
     if (!call.has_values()) return {codes, scale};
 
     const std::vector<Band> groups =
@@ -51,8 +49,7 @@ struct BlockQuantizer {
     const std::int64_t width = scale.size(-1);
     const std::int64_t jobs = all.rows / x.size(-2) * std::ssize(groups);
     const auto quantize_group = [&](std::int64_t job, const Context& where) {
-      const std::int64_t matrix = job / std::ssize(groups);
-      const std::int64_t index = job % std::ssize(groups);
+      const std::int64_t matrix = job / std::ssize(groups), index = job % std::ssize(groups);
       const Band group = groups[index];
       float* first = scales + (matrix * scale.size(-2) + group.first / block.rows + index) * width;
       const auto choose = [&](const MeasuredBlocks& blocks) {
@@ -70,18 +67,11 @@ struct BlockQuantizer {
                  quantize_group);
     return {codes, scale};
   }
-
-  Code code;
-  Tensor x;
-  BlockShape block;
-  float largest;
-  float min_scale;
-  float max_scale = std::numeric_limits<float>::infinity();
 };
 
 Results dynamic_block_quant(const Call& call) {
   const BlockQuantizer in(call, {kInt8, kE4M3, kE5M2, kHiFloat8});
-  return in.run(call, (in.x.sym_size(-2) + (in.block.rows - 1)) / in.block.rows);
+  return in.run(count_blocks(in.x.sym_size(-2), in.block.rows));
 }
 
 Results grouped_dynamic_block_quant(const Call& call) {
@@ -89,7 +79,7 @@ Results grouped_dynamic_block_quant(const Call& call) {
   if (in.min_scale > 0) in.max_scale = 1 / std::exchange(in.min_scale, 0.0F);
   call.mode("group_list_type", {0});
   const Tensor ends = call.tensor("group_list", {at::kInt}, 1);
-  return in.run(call, in.x.sym_size(-2) / in.block.rows + ends.sym_size(0));
+  return in.run(in.x.sym_size(-2) / in.block.rows + ends.sym_size(0));
 }
 
 const Operators kOperators{
@@ -98,9 +88,9 @@ const Operators kOperators{
                "float dst_type_max=0.0) -> (Tensor y, Tensor scale)",
      .run = dynamic_block_quant,
      .tuned = true,
-     .limits = "round_mode 'hybrid'",
+     .limits = "`round_mode='hybrid'`",
      .notes = "`min_scale` is the least scale (inferred: the documented formula is for the "
-              "reciprocal). The 950's sizes of block are inferred from the grouped form."},
+              "reciprocal). The 950's block sizes are inferred from the grouped form."},
     {.schema = "npu_grouped_dynamic_block_quant(Tensor x, Tensor group_list, *, "
                "float min_scale=0.0, str round_mode='rint', int dst_type=291, "
                "int row_block_size=1, int col_block_size=128, int group_list_type=0, "
@@ -108,7 +98,7 @@ const Operators kOperators{
      .run = grouped_dynamic_block_quant,
      .chips = Chips::kOnly950,
      .tuned = true,
-     .limits = "round_mode 'hybrid'",
+     .limits = "`round_mode='hybrid'`",
      .notes = "As documented, `1 / min_scale` is the greatest scale. The scales of group `g` start "
               "at row `first_row // row_block_size + g`, with zeros between groups (inferred)."},
 };

@@ -1,9 +1,6 @@
 #include "torch/ops/quant/composed_quant.h"
 
-#include <algorithm>
-
 #include "kernels/quantize/scales.h"
-#include "support/quant_param.h"
 #include "torch/device/memory/format.h"
 
 namespace foothill::npu {
@@ -65,15 +62,6 @@ std::pair<Tensor, Tensor> encoded_by_row(const Call& call, const Tensor& values,
   if (!call.has_values() || values.numel() == 0) return {codes, scale.zero_()};
   encode_by_row_into(codes, scale, values, code, largest, rounding);
   return {codes, scale};
-}
-
-Tensor scales_in_words(const Call& call, const Tensor& words) {
-  Tensor scales = call.empty(words.sym_sizes(), at::kFloat);
-  if (!call.has_values()) return scales;
-  const Tensor dense = words.contiguous();
-  const auto* first = static_cast<const std::int64_t*>(dense.const_data_ptr());
-  std::transform(first, first + dense.numel(), output_data<float>(scales), quant_param_scale);
-  return scales;
 }
 
 }  // namespace foothill::npu

@@ -4,6 +4,7 @@
 
 #include "kernels/quantize/quantize.h"
 #include "torch/ops/quant/quantized_tensor.h"
+#include "torch/ops/quant/row_groups.h"
 
 namespace foothill::npu {
 
@@ -37,7 +38,10 @@ std::pair<Tensor, Tensor> encoded_by_row(const Call& call, const Tensor& values,
                                          float largest = traits(Code::kInt8).largest,
                                          Rounding rounding = Rounding::kNearestEven);
 
-/// The float32 scales in a tensor of 64-bit words.
-Tensor scales_in_words(const Call& call, const Tensor& words);
+/// MX codes and scales, by the call's dst_type, round_mode and scale_alg. They are in mx_quant.cpp.
+Results mx_quantize(const Call& call, const Tensor& x, std::int64_t axis,
+                    std::int64_t block = kMxBlock);
+/// The same down the rows of a matrix, anew in each of the `groups` of the call's group_index.
+Results mx_quantize_groups(const Call& call, const Tensor& x, const std::vector<Band>& groups);
 
 }  // namespace foothill::npu

@@ -110,8 +110,8 @@ const Operators kOperators{
                           .setup = prepare_backward,
                           .twice = true},
      .limits = "casts from int4",
-     .notes = "int32 casts to int4, two in a uint8. That cast saturates, and one to HiFloat8 "
-              "overflows to infinity from 40960 up; both are Foothill's choice."},
+     .notes = "An int32 tensor can be cast to int4, two in a uint8. That cast saturates, and one "
+              "to HiFloat8 overflows to infinity from 40960 up. Both are Foothill's choice."},
     {.schema = "foothill::dtype_cast_backward(Tensor grad, ScalarType dtype) -> Tensor",
      .run = backward,
      .gradient = Autodiff{},

@@ -9,25 +9,19 @@ namespace {
 /// The elements that share a float32 scale of level 0. Level 1 is MX's.
 constexpr std::int64_t kLevel0Block = 512;
 
-c10::SymInt level0_blocks(const c10::SymInt& length) {
-  return (length + (kLevel0Block - 1)) / kLevel0Block;
-}
-
 /// Repeats the scales of level 0 over rows of this length.
 Tensor per_element(const Tensor& scales, const c10::SymInt& length) {
   return scales.repeat_interleave(kLevel0Block, -1).narrow_symint(-1, 0, length);
 }
 
 Results dynamic_dual_level_mx_quant(const Call& call) {
-  const Tensor input = call.tensor("input", kHalves, 1, kMaxRank - 1);
-  call.check_not_empty("input", input);
+  const Tensor input = nonempty(call, "input", kHalves, 1, kMaxRank - 1);
   const std::string_view round_mode = call.word("round_mode", {"rint", "round", "floor"});
   const c10::SymInt length = input.sym_size(-1);
   call.require(length % 2 == 0, "the last dimension of input must be even, but got shape ",
                input.sym_sizes());
-  c10::SymDimVector shape(input.sym_sizes());
-  shape.back() = level0_blocks(length) * kLevel0Block;
-  const Tensor padded = call.zeros(shape, at::kFloat);
+  const c10::SymInt width = count_blocks(length, kLevel0Block) * kLevel0Block;
+  const Tensor padded = call.zeros(replace_last(input, 1, {width}), at::kFloat);
   padded.narrow_symint(-1, 0, length).copy_(input.abs());
   const Tensor level0 =
       padded.unflatten(-1, {-1, kLevel0Block}).amax(-1).div_(traits(Code::kE2M1).largest);
@@ -54,7 +48,7 @@ Results dual_level_quant_matmul(const Call& call) {
   const c10::SymInt n = x2.sym_size(0);
   call.check_shape("x2", x2, {{n, x1.sym_size(1)}});
   check_nz(call, "x2");
-  const c10::SymInt blocks = level0_blocks(x1.sym_size(1) * 2);
+  const c10::SymInt blocks = count_blocks(x1.sym_size(1) * 2, kLevel0Block);
   const Tensor left = call.shaped("x1_level0_scale", {at::kFloat}, {{x1.sym_size(0), blocks}});
   const Tensor right = call.shaped("x2_level0_scale", {at::kFloat}, {{blocks, n}});
   const Tensor bias = call.shaped("bias", {at::kFloat}, {{n}});

@@ -6,7 +6,6 @@
 #include "support/parallel.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/composed_quant.h"
-#include "torch/ops/quant/row_groups.h"
 
 namespace foothill::npu::dynamic_quant_ops {
 namespace {
@@ -26,48 +25,36 @@ Tensor smooth_scales(const Call& call, const Tensor& input, Dtypes dtypes, bool 
 }
 
 /// The input's rows, in bands that each have their own smoothing or their own channel scales.
-class SmoothedBands {
- public:
-  SmoothedBands(const Call& call, const Tensor& input, const Tensor& smooth, bool per_channel)
-      : dense_(input.contiguous()),
-        x_(rows_of(dense_, input.size(-1))),
-        smooth_(smooth),
-        bands_(per_channel ? equal_bands(x_.rows, input.size(-2))
-                           : row_groups(call, "group_index", Grouping::kEnds, x_.rows, true)),
-        smoothing_grid_(per_channel ? Grid::per_row : Grid::per_column) {}
+struct SmoothedBands {
+  const Call& call;
+  const Tensor dense;
+  const Tensor& smooth;
+  const bool per_channel;
+  const Matrix x = rows_of(dense, dense.size(-1));
+  const std::vector<Band> bands =
+      per_channel ? equal_bands(x.rows, dense.size(-2))
+                  : row_groups(call, "group_index", Grouping::kEnds, x.rows, true);
 
-  std::int64_t rows() const { return x_.rows; }
-  std::int64_t count() const { return std::ssize(bands_); }
+  std::int64_t count() const { return std::ssize(bands); }
 
   /// Calls `body(index, band, source, context)` for each band that has rows.
   template <class Body>
   void for_each(const Context& context, const Body& body) const {
-    const double cycles = kQuantizeCycles * static_cast<double>(dense_.numel()) / count();
+    const double cycles = kQuantizeCycles * static_cast<double>(dense.numel()) / count();
     for_each_job(context, count(), cycles, [&](std::int64_t index, const Context& where) {
-      const Band band = bands_[index];
+      const Band band = bands[index];
       if (band.count == 0) return;
-      Source source{x_.block(band.first, 0, band.count, x_.columns)};
-      const std::vector<float> factors = smoothing(index, where);
-      if (smooth_.defined()) source.smoothing = smoothing_grid_(factors.data());
+      Source source{x.block(band.first, 0, band.count, x.columns)};
+      std::vector<float> factors(smooth.defined() ? smooth.size(-1) : 0);
+      if (smooth.defined()) {
+        const Vector row =
+            advanced(vector_of(smooth), smooth.dim() == 2 ? index * smooth.stride(0) : 0);
+        gather(kernel_table(where.isa), row, std::ssize(factors), DType::kFloat32, factors.data());
+        source.smoothing = (per_channel ? Grid::per_row : Grid::per_column)(factors.data());
+      }
       body(index, band, source, where);
     });
   }
-
- private:
-  std::vector<float> smoothing(std::int64_t index, const Context& context) const {
-    if (!smooth_.defined()) return {};
-    const Vector row =
-        advanced(vector_of(smooth_), smooth_.dim() == 2 ? index * smooth_.stride(0) : 0);
-    std::vector<float> factors(smooth_.size(-1));
-    gather(kernel_table(context.isa), row, std::ssize(factors), DType::kFloat32, factors.data());
-    return factors;
-  }
-
-  Tensor dense_;
-  Matrix x_;
-  const Tensor& smooth_;
-  std::vector<Band> bands_;
-  Grid (*smoothing_grid_)(const float*);
 };
 
 /// Turns measurements into factors, and records them.
@@ -115,14 +102,13 @@ void quantize_lines(const SmoothedBands& bands, const ScaleRule& rule, const Mut
                     bool per_token) {
   const auto each = [&](std::int64_t index, Band band, const Source& source, const Context& where) {
     const std::int64_t first = per_token ? band.first : index * y.columns;
-    const BlockQuantization how{
-        .block = per_token ? BlockShape{1, y.columns} : BlockShape{band.count, 1},
-        .choose =
-            [&rule, first](const MeasuredBlocks& blocks) {
-              rule(first + blocks.row + blocks.first_column, blocks.highest, blocks.lowest);
-            },
-        .asymmetric = rule.offsets != nullptr};
-    quantize_blocks(source, how, y.band(band.first, band.count), where);
+    const BlockShape block = per_token ? BlockShape{1, y.columns} : BlockShape{band.count, 1};
+    const auto choose = [&rule, first](const MeasuredBlocks& blocks) {
+      rule(first + blocks.row + blocks.first_column, blocks.highest, blocks.lowest);
+    };
+    quantize_blocks(source,
+                    {.block = block, .choose = choose, .asymmetric = rule.offsets != nullptr},
+                    y.band(band.first, band.count), where);
   };
   bands.for_each(kernel_context(), each);
 }
@@ -136,8 +122,7 @@ Results dynamic_quant(const Call& call, bool asymmetric) {
   const Code code = code_argument(call, "dst_type", {kInt8, kInt4, kE4M3, kE5M2, kHiFloat8});
   const float largest = checked_largest(call, code);
   const std::string_view mode = call.word("quant_mode", {"pertoken", "perchannel", "pertensor"});
-  const bool per_token = mode == "pertoken";
-  const bool per_channel = mode == "perchannel";
+  const bool per_token = mode == "pertoken", per_channel = mode == "perchannel";
   const Dtypes own = {input.scalar_type()};
   const Tensor smooth = smooth_scales(call, input, asymmetric ? own : kHalves, per_channel);
   if (asymmetric && !per_token) {
@@ -154,8 +139,8 @@ Results dynamic_quant(const Call& call, bool asymmetric) {
     scale.zero_();
     if (asymmetric) offset.zero_();
   } else if (call.has_values()) {
-    const SmoothedBands bands(call, input, smooth, per_channel);
-    const MutableCodes codes{output_data(y), code, bands.rows(), input.size(-1)};
+    const SmoothedBands bands{call, input.contiguous(), smooth, per_channel};
+    const MutableCodes codes{output_data(y), code, bands.x.rows, input.size(-1)};
     const ScaleRule rule{is_integer(code) ? traits(code).lowest : -largest, largest,
                          output_data<float>(scale),
                          asymmetric ? output_data<float>(offset) : nullptr};
@@ -176,8 +161,8 @@ const Operators kOperators{
     {.schema = "npu_dynamic_quant" + kArguments + " -> (Tensor, Tensor)",
      .run = [](const Call& call) { return dynamic_quant(call, /*asymmetric=*/false); },
      .tuned = true,
-     .notes = "With `'perchannel'`, `smooth_scales` has a value for each row. For HiFloat8, "
-              "`dst_type_max` takes the place of the format's largest value."},
+     .notes = "With `quant_mode='perchannel'`, `smooth_scales` has a value for each row. For "
+              "HiFloat8, `dst_type_max` takes the place of the format's largest value."},
     {.schema = "npu_dynamic_quant_asymmetric" + kArguments + " -> (Tensor, Tensor, Tensor)",
      .run = [](const Call& call) { return dynamic_quant(call, /*asymmetric=*/true); },
      .tuned = true},

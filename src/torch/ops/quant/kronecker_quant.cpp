@@ -8,10 +8,8 @@ namespace {
 
 Results kronecker_quant(const Call& call) {
   using enum Code;
-  const Tensor x = call.tensor("x", kHalves, 3);
-  call.check_not_empty("x", x);
-  const c10::SymInt m = x.sym_size(1);
-  const c10::SymInt n = x.sym_size(2);
+  const Tensor x = nonempty(call, "x", kHalves, 3, 3);
+  const c10::SymInt m = x.sym_size(1), n = x.sym_size(2);
   const Tensor left = call.shaped("kronecker_p1", {x.scalar_type()}, {{m, m}});
   const Tensor right = call.shaped("kronecker_p2", {x.scalar_type()}, {{n, n}});
   const double clip = call.given("clip_ratio") ? call.real("clip_ratio") : 1;
@@ -35,7 +33,7 @@ const Operators kOperators{
                "float? clip_ratio=None, int? dst_dtype=None, float? dst_type_max=None) "
                "-> (Tensor out, Tensor quant_scale)",
      .run = kronecker_quant,
-     .limits = "dst_type_max other than 0; clip_ratio with float4",
+     .limits = "a `dst_type_max` other than 0; `clip_ratio` with float4",
      .notes =
          "It quantises `t = p1 @ x @ p2`, in the dtype of `x`, to MX or to int4. The int4 scale "
          "`max abs(t) / (7 * clip_ratio)` rests on one reference, in tests that upstream skips."},

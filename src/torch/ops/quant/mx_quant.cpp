@@ -2,16 +2,14 @@
 
 #include <c10/util/accumulate.h>
 
-#include <algorithm>
-
 #include "kernels/quantize/scales.h"
 #include "support/integers.h"
 #include "support/parallel.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/composed_quant.h"
-#include "torch/ops/quant/row_groups.h"
 
-namespace foothill::npu::mx_quant_ops {
+namespace foothill::npu {
+namespace mx_quant_ops {
 namespace {
 
 using enum Code;
@@ -27,9 +25,10 @@ struct MxRule {
     call.require(algorithm == 0 || (algorithm == 1 && !float4) || (algorithm == 2 && code == kE2M1),
                  "scale_alg must be 0, or 1 for float8, or 2 for float4_e2m1fn_x2, but got ",
                  algorithm, " for ", type);
-    const double max = call.given("dst_type_max") ? call.real("dst_type_max") : 0;
-    call.require(max == 0 || (algorithm == 2 && max >= 6 && max <= 12),
-                 "dst_type_max must be 0, or with scale_alg 2 from 6 to 12, but got ", max);
+    const char* max_name = call.spelling({"dst_type_max", "max_dtype_value"});
+    const double max = call.given(max_name) ? call.real(max_name) : 0;
+    call.require(max == 0 || (algorithm == 2 && max >= 6 && max <= 12), max_name,
+                 " must be 0, or with scale_alg 2 from 6 to 12, but got ", max);
     if (algorithm != 0) bound = max == 0 ? traits(code).largest : static_cast<float>(max);
     const std::string_view mode = call.text("round_mode");
     call.require(mode == "rint" || (float4 && (mode == "round" || mode == "floor")),
@@ -102,73 +101,31 @@ void quantize_bands(const Tensor& input, std::int64_t columns, const std::vector
   for_each_job(kernel_context(), std::ssize(bands), cycles, quantize_band);
 }
 
-Results quantize_along(const Call& call, const Tensor& input, std::int64_t axis, std::int64_t block,
-                       const MxRule& rule) {
-  const Tensor codes = new_codes(call, input, rule.code);
-  const Tensor scale = new_scales(call, mx_scale_shape(input.sym_sizes(), axis, block));
-  if (!call.has_values() || input.numel() == 0) return {codes, scale};
-
-  auto* scales = output_data<std::uint8_t>(scale);
-  const std::int64_t length = input.size(axis);
-  const std::int64_t inner = c10::multiply_integers(input.sizes().slice(axis + 1));
-  const std::int64_t step = 2 * scale.size(axis) * inner;
-  if (inner == 1) {
-    quantize_bands(input, length, {{0, input.numel() / length}}, {1, block}, rule, codes,
-                   [=](std::int64_t, std::int64_t row, std::int64_t column, std::uint8_t value) {
-                     scales[row * step + column] = value;
-                   });
-  } else {
-    quantize_bands(
-        input, inner, equal_bands(input.numel() / inner, length), {block, 1}, rule, codes,
-        [=](std::int64_t outer, std::int64_t row, std::int64_t column, std::uint8_t value) {
-          scales[outer * step + paired(row, inner, column)] = value;
-        });
-  }
-  return {codes, scale};
-}
-
 Results dynamic_mx_quant(const Call& call) {
-  const MxRule rule(call);
   const Tensor input = call.tensor("input", kFloats);
   const std::int64_t axis = checked_axis(call, "input", input);
   const std::int64_t block = call.integer("block_size");
   call.require(block > 0 && block <= 1024 && block % kMxBlock == 0,
                "Param (block_size) must be divisible by 32 and no greater than 1024, greater ",
                "than 0, but got ", block);
-  return quantize_along(call, input, axis, block, rule);
+  return mx_quantize(call, input, axis, block);
 }
 
 Results dynamic_mx_quant_with_dual_axis(const Call& call) {
-  const MxRule rule(call);
   const Tensor input = checked_matrices(call);
-  Results results = quantize_along(call, input, input.dim() - 1, kMxBlock, rule);
-  results.append(quantize_along(call, input, input.dim() - 2, kMxBlock, rule));
+  Results results = mx_quantize(call, input, input.dim() - 1);
+  results.append(mx_quantize(call, input, input.dim() - 2));
   return results;
 }
 
 Results grouped_dynamic_mx_quant(const Call& call) {
-  const MxRule rule(call);
   const Tensor x = call.tensor("x", kFloats);
   call.require(x.dim() == 2, "X dimNum should be 2, got ", x.dim());
   const std::int64_t block = call.integer("blocksize");
   call.require(block == kMxBlock, "Parameter blocksize must be 32, got ", block);
-  const Tensor ends = call.tensor("group_index", {at::kInt}, 1);
-  const Tensor codes = new_codes(call, x, rule.code);
-  const c10::SymInt pairs = x.sym_size(0) / (2 * kMxBlock) + ends.sym_size(0);
-  const Tensor scale = new_scales(call, {pairs, x.sym_size(1), 2});
-  const std::vector<Band> groups =
-      row_groups(call, "group_index", Grouping::kEnds, x.sym_size(0), /*all_rows=*/true);
-  if (!call.has_values() || x.numel() == 0) return {codes, scale};
-
-  auto* scales = output_data<std::uint8_t>(scale);
-  const std::int64_t columns = x.size(1);
-  quantize_bands(
-      x, columns, groups, {kMxBlock, 1}, rule, codes,
-      [&](std::int64_t group, std::int64_t row, std::int64_t column, std::uint8_t value) {
-        const std::int64_t first_pair = groups[group].first / (2 * kMxBlock) + group;
-        scales[paired(2 * first_pair + row, columns, column)] = value;
-      });
-  return {codes, scale};
+  call.tensor("group_index", {at::kInt}, 1);
+  return mx_quantize_groups(
+      call, x, row_groups(call, "group_index", Grouping::kEnds, x.sym_size(0), /*all_rows=*/true));
 }
 
 Results dynamic_block_mx_quant(const Call& call) {
@@ -179,14 +136,12 @@ Results dynamic_block_mx_quant(const Call& call) {
   const Tensor of_columns = new_scales(call, mx_scale_shape(input.sym_sizes(), input.dim() - 2));
   if (!call.has_values() || input.numel() == 0) return {codes, of_rows, of_columns};
 
-  const std::int64_t rows = input.size(-2);
-  const std::int64_t columns = input.size(-1);
+  const std::int64_t rows = input.size(-2), columns = input.size(-1);
   const std::int64_t row_step = 2 * of_rows.size(-2);
   const std::int64_t matrix_step = 2 * of_columns.size(-3) * columns;
   auto* row_scales = output_data<std::uint8_t>(of_rows);
   auto* column_scales = output_data<std::uint8_t>(of_columns);
-  const auto record = [=](std::int64_t matrix, std::int64_t row, std::int64_t column,
-                          std::uint8_t value) {
+  const auto record = [=](auto matrix, auto row, auto column, auto value) {
     for (std::int64_t i = row * kMxBlock; i < smaller(rows, (row + 1) * kMxBlock); ++i) {
       row_scales[(matrix * rows + i) * row_step + column] = value;
     }
@@ -209,9 +164,7 @@ Results anti_mx_quant(const Call& call) {
   call.check_tensor(packed ? "When src_type is float4, x dtype"
                            : "For float8, x dtype must be same as src_type: x",
                     x, {element_type(code).carrier});
-  const c10::ScalarType dtype =
-      call.given("dst_type") ? checked_dtype(call, "dst_type", call.integer("dst_type"), kFloats)
-                             : at::kBFloat16;
+  const c10::ScalarType dtype = dtype_or(call, "dst_type", at::kBFloat16, kFloats);
   const std::int64_t axis = checked_axis(call, "x", x);
   c10::SymDimVector shape(x.sym_sizes());
   if (packed) shape.back() *= 2;
@@ -276,4 +229,48 @@ const Operators kOperators{
 };
 
 }  // namespace
-}  // namespace foothill::npu::mx_quant_ops
+}  // namespace mx_quant_ops
+
+Results mx_quantize(const Call& call, const Tensor& x, std::int64_t axis, std::int64_t block) {
+  using namespace mx_quant_ops;
+  const MxRule rule(call);
+  const Tensor codes = new_codes(call, x, rule.code);
+  const Tensor scale = new_scales(call, mx_scale_shape(x.sym_sizes(), axis, block));
+  if (!call.has_values() || x.numel() == 0) return {codes, scale};
+
+  auto* scales = output_data<std::uint8_t>(scale);
+  const std::int64_t length = x.size(axis);
+  const std::int64_t inner = c10::multiply_integers(x.sizes().slice(axis + 1));
+  const std::int64_t step = 2 * scale.size(axis) * inner;
+  if (inner == 1) {
+    quantize_bands(
+        x, length, {{0, x.numel() / length}}, {1, block}, rule, codes,
+        [=](auto, auto row, auto column, auto value) { scales[row * step + column] = value; });
+  } else {
+    quantize_bands(x, inner, equal_bands(x.numel() / inner, length), {block, 1}, rule, codes,
+                   [=](auto outer, auto row, auto column, auto value) {
+                     scales[outer * step + paired(row, inner, column)] = value;
+                   });
+  }
+  return {codes, scale};
+}
+
+Results mx_quantize_groups(const Call& call, const Tensor& x, const std::vector<Band>& groups) {
+  using namespace mx_quant_ops;
+  const MxRule rule(call);
+  const Tensor codes = new_codes(call, x, rule.code);
+  const c10::SymInt pairs = x.sym_size(0) / (2 * kMxBlock) + call.tensor("group_index").sym_size(0);
+  const Tensor scale = new_scales(call, {pairs, x.sym_size(1), 2});
+  if (!call.has_values() || x.numel() == 0) return {codes, scale};
+
+  auto* scales = output_data<std::uint8_t>(scale);
+  const std::int64_t columns = x.size(1);
+  const auto record = [&](auto group, auto row, auto column, auto value) {
+    const std::int64_t first_pair = groups[group].first / (2 * kMxBlock) + group;
+    scales[paired(2 * first_pair + row, columns, column)] = value;
+  };
+  quantize_bands(x, columns, groups, {kMxBlock, 1}, rule, codes, record);
+  return {codes, scale};
+}
+
+}  // namespace foothill::npu

@@ -6,7 +6,6 @@
 #include "torch/device/memory/format.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/composed_quant.h"
-#include "torch/ops/quant/row_groups.h"
 
 namespace foothill::npu::quantize_ops {
 namespace {
@@ -109,8 +108,7 @@ Results npu_quantize(const Call& call) {
   const bool along_columns = per_tensor || inner == 1;
   const Matrix x = rows_of(dense, per_tensor ? self.numel() : along_columns ? length : inner);
   const MutableCodes y{output_data(out), code, x.rows, x.columns};
-  const std::vector<float> scale = floats_of(scales);
-  const std::vector<float> offset = floats_of(zero_points);
+  const std::vector<float> scale = floats_of(scales), offset = floats_of(zero_points);
   const Quantization how{grid_of(scale, along_columns), grid_of(offset, along_columns), divide};
   const std::int64_t height = along_columns ? x.rows : length;
   const auto quantize_band = [&](std::int64_t i, const Context& where) {
@@ -154,8 +152,7 @@ Results anti_quant(const Call& call) {
 
   const Tensor dense = x.contiguous();
   const MutableMatrix y = mutable_rows_of(out, scale.numel() == 1 ? out.numel() : scale.numel());
-  const std::vector<float> scales = floats_of(scale);
-  const std::vector<float> offsets = floats_of(offset);
+  const std::vector<float> scales = floats_of(scale), offsets = floats_of(offset);
   dequantize({dense.const_data_ptr(), code, y.rows, y.columns},
              {grid_of(scales, true), grid_of(offsets, true)}, y, kernel_context());
   return {out};
@@ -163,8 +160,7 @@ Results anti_quant(const Call& call) {
 
 Results group_quant(const Call& call) {
   const Tensor x = call.tensor("x", kFloats, 2);
-  const Tensor ends = call.tensor("group_index", kIndices, 1);
-  call.check_not_empty("group_index", ends);
+  const Tensor ends = nonempty(call, "group_index", kIndices, 1, 1);
   const Tensor scale = call.shaped("scale", kFloats, {{ends.sym_size(0), x.sym_size(1)}});
   const Tensor offset = call.shaped("offset", {scale.scalar_type()}, {{1}});
   const bool qint8 = call.integer_or("dst_dtype", 0) == number(at::kQInt8);
@@ -202,7 +198,8 @@ const Operators kOperators{
      .run = npu_quantize,
      .tuned = true,
      .notes = "It returns plain integer tensors. With `div_mode=False`, `torch.int32` means int4, "
-              "and any `axis` from -1 up means the last; another, but for 1, is a hazard."},
+              "and any `axis` from -1 up means the last. Naming another axis there, except the "
+              "default of 1, is a hazard."},
     {.schema = "npu_anti_quant(Tensor x, Tensor scale, *, Tensor? offset=None, "
                "int? dst_dtype=None, int? src_dtype=None) -> Tensor",
      .run = anti_quant,
@@ -215,7 +212,7 @@ const Operators kOperators{
                "Tensor? group_list=None) -> (Tensor, Tensor)",
      .run = quant_max,
      .chips = Chips::kOnly950,
-     .limits = "round_mode 'hybrid'",
+     .limits = "`round_mode='hybrid'`",
      .notes = "It multiplies by `scale`, as documented, though a reference that upstream's tests "
               "never compare divides. It also returns each group's `max abs(x)`."},
 };

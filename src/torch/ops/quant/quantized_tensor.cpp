@@ -1,50 +1,30 @@
 #include "torch/ops/quant/quantized_tensor.h"
 
-#include <algorithm>
-#include <array>
-
 #include "kernels/table.h"
 #include "torch/ops/core/tier.h"
 
 namespace foothill::npu {
 namespace {
 
-struct AclType {
-  std::int64_t number;
-  ElementType type;
-};
+/// The types that have a Code, by upstream's number for them.
+constexpr std::initializer_list<std::pair<std::int64_t, ElementType>> kCodedTypes{
+    {258, {"int8", at::kChar, Code::kInt8}},
+    {259, {"int32", at::kInt, Code::kInt32}},
+    {260, {"uint8", at::kByte, Code::kUInt8}},
+    {285, {"int4", at::kByte, Code::kInt4}},
+    {290, {"hifloat8", at::kByte, Code::kHiFloat8}},
+    {291, {"float8_e5m2", at::kFloat8_e5m2, Code::kE5M2}},
+    {292, {"float8_e4m3fn", at::kFloat8_e4m3fn, Code::kE4M3}},
+    {293, {"float8_e8m0fnu", at::kFloat8_e8m0fnu, Code::kE8M0}},
+    {296, {"float4_e2m1fn_x2", at::kByte, Code::kE2M1}},
+    {297, {"float4_e1m2fn_x2", at::kByte, Code::kE1M2}}};
 
-constexpr std::array kAclTypes{
-    AclType{256, {"float32", at::kFloat, {}}},
-    AclType{257, {"float16", at::kHalf, {}}},
-    AclType{258, {"int8", at::kChar, Code::kInt8}},
-    AclType{259, {"int32", at::kInt, Code::kInt32}},
-    AclType{260, {"uint8", at::kByte, Code::kUInt8}},
-    AclType{262, {"int16", at::kShort, {}}},
-    AclType{263, {"uint16", at::kUInt16, {}}},
-    AclType{264, {"uint32", at::kUInt32, {}}},
-    AclType{265, {"int64", at::kLong, {}}},
-    AclType{266, {"uint64", at::kUInt64, {}}},
-    AclType{267, {"float64", at::kDouble, {}}},
-    AclType{268, {"bool", at::kBool, {}}},
-    AclType{272, {"complex64", at::kComplexFloat, {}}},
-    AclType{273, {"complex128", at::kComplexDouble, {}}},
-    AclType{283, {"bfloat16", at::kBFloat16, {}}},
-    AclType{285, {"int4", at::kByte, Code::kInt4}},
-    AclType{289, {"complex32", at::kComplexHalf, {}}},
-    AclType{290, {"hifloat8", at::kByte, Code::kHiFloat8}},
-    AclType{291, {"float8_e5m2", at::kFloat8_e5m2, Code::kE5M2}},
-    AclType{292, {"float8_e4m3fn", at::kFloat8_e4m3fn, Code::kE4M3}},
-    AclType{293, {"float8_e8m0fnu", at::kFloat8_e8m0fnu, Code::kE8M0}},
-    AclType{296, {"float4_e2m1fn_x2", at::kByte, Code::kE2M1}},
-    AclType{297, {"float4_e1m2fn_x2", at::kByte, Code::kE1M2}},
-};
-
-template <class Predicate>
-std::optional<ElementType> find_acl_type(Predicate predicate) {
-  const auto found = std::ranges::find_if(kAclTypes, predicate);
-  return found == kAclTypes.end() ? std::nullopt : std::optional(found->type);
-}
+constexpr std::initializer_list<std::pair<std::int64_t, c10::ScalarType>> kPlainTypes{
+    {256, at::kFloat},        {257, at::kHalf},          {262, at::kShort},
+    {263, at::kUInt16},       {264, at::kUInt32},        {265, at::kLong},
+    {266, at::kUInt64},       {267, at::kDouble},        {268, at::kBool},
+    {272, at::kComplexFloat}, {273, at::kComplexDouble}, {283, at::kBFloat16},
+    {289, at::kComplexHalf}};
 
 template <class T>
 [[noreturn]] void refuse_dtype(const Call& call, const char* argument, std::int64_t dtype,
@@ -62,21 +42,29 @@ template <class T>
 }  // namespace
 
 ElementType element_type(Code code) {
-  return *find_acl_type([&](const AclType& row) { return row.type.code == code; });
+  return std::ranges::find(kCodedTypes, code, [](auto& row) { return *row.second.code; })->second;
 }
 
 ElementType element_type(c10::ScalarType dtype) {
   if (dtype == at::kQUInt4x2) return element_type(Code::kInt4);
   if (dtype == at::kFloat4_e2m1fn_x2) return element_type(Code::kE2M1);
-  return find_acl_type([&](const AclType& row) { return row.type.carrier == dtype; })
-      .value_or(ElementType{dtype_name(dtype), dtype, {}});
+  for (const auto& [number, type] : kCodedTypes) {
+    if (type.carrier == dtype) return type;
+  }
+  return {dtype_name(dtype), dtype, {}};
 }
 
 std::optional<ElementType> element_type(std::int64_t dtype) {
   if (dtype >= 0 && dtype < static_cast<std::int64_t>(c10::ScalarType::Undefined)) {
     return element_type(static_cast<c10::ScalarType>(dtype));
   }
-  return find_acl_type([&](const AclType& row) { return row.number == dtype; });
+  for (const auto& [number, type] : kCodedTypes) {
+    if (number == dtype) return type;
+  }
+  for (const auto& [number, plain] : kPlainTypes) {
+    if (number == dtype) return element_type(plain);
+  }
+  return std::nullopt;
 }
 
 Code checked_code(const Call& call, const char* argument, std::int64_t dtype,
@@ -90,12 +78,24 @@ Code checked_code(const Call& call, const char* argument, std::int64_t dtype,
 }
 
 c10::ScalarType checked_dtype(const Call& call, const char* argument, std::int64_t dtype,
-                              std::initializer_list<c10::ScalarType> allowed) {
+                              Dtypes allowed) {
   const auto type = element_type(dtype);
   if (!type || std::ranges::count(allowed, type->carrier) == 0) {
     refuse_dtype(call, argument, dtype, allowed);
   }
   return type->carrier;
+}
+
+c10::ScalarType dtype_or(const Call& call, const char* name, c10::ScalarType usual,
+                         Dtypes allowed) {
+  return checked_dtype(call, name, call.integer_or(name, static_cast<int>(usual)), allowed);
+}
+
+Tensor nonempty(const Call& call, Name name, Dtypes dtypes, std::int64_t min_rank,
+                std::int64_t max_rank) {
+  Tensor tensor = call.tensor(name, dtypes, min_rank, max_rank);
+  call.check_not_empty(name.text, tensor);
+  return tensor;
 }
 
 float checked_largest(const Call& call, Code code) {
@@ -115,9 +115,7 @@ Tensor new_codes(const Call& call, const Tensor& x, Code code) {
                int4 ? "Input shape last dim must be divded by 8 when int4 quantization"
                     : "The last dim input shape must be divisible by 2 for a four-bit type",
                ", but got shape ", x.sym_sizes());
-  c10::SymDimVector shape(x.sym_sizes());
-  shape.back() /= packed;
-  return call.empty(shape, int4 ? at::kInt : at::kByte);
+  return call.empty(replace_last(x, 1, {x.sym_size(-1) / packed}), int4 ? at::kInt : at::kByte);
 }
 
 Tensor to_int8(const Tensor& x) { return x.round().clamp_(-128, 127).nan_to_num_().to(at::kChar); }
@@ -138,7 +136,7 @@ std::vector<float> floats_of(const Tensor& tensor) {
 
 c10::SymDimVector mx_scale_shape(c10::SymIntArrayRef shape, std::int64_t axis, std::int64_t block) {
   c10::SymDimVector pairs(shape);
-  pairs[axis] = (pairs[axis] + (2 * block - 1)) / (2 * block);
+  pairs[axis] = count_blocks(pairs[axis], 2 * block);
   pairs.emplace_back(2);
   return pairs;
 }

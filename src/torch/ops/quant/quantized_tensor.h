@@ -2,10 +2,9 @@
 
 #pragma once
 
-#include <optional>
-
 #include "kernels/quantize/codes.h"
 #include "torch/ops/core/kernel_call.h"
+#include "torch/ops/core/shapes.h"
 
 namespace foothill::npu {
 
@@ -27,7 +26,13 @@ Code checked_code(const Call& call, const char* argument, std::int64_t dtype,
 
 /// The dtype that an argument names, which must be `allowed`.
 c10::ScalarType checked_dtype(const Call& call, const char* argument, std::int64_t dtype,
-                              std::initializer_list<c10::ScalarType> allowed);
+                              Dtypes allowed);
+/// The same for the argument `name`, or `usual` for None.
+c10::ScalarType dtype_or(const Call& call, const char* name, c10::ScalarType usual, Dtypes allowed);
+
+/// As call.tensor(), for a tensor that must have elements.
+Tensor nonempty(const Call& call, Name name, Dtypes dtypes, std::int64_t min_rank = 1,
+                std::int64_t max_rank = kMaxRank);
 
 /// What the largest magnitude is scaled to: the code's largest value, or for HiFloat8 the call's
 /// `dst_type_max` if that is not 0.
@@ -43,6 +48,10 @@ Tensor to_int8(const Tensor& x);
 /// The elements of a tensor of any float or integer code, in their logical order. None for an
 /// undefined tensor.
 std::vector<float> floats_of(const Tensor& tensor);
+
+inline c10::SymInt count_blocks(const c10::SymInt& length, std::int64_t block) {
+  return (length + (block - 1)) / block;
+}
 
 /// The elements that share an MX scale.
 inline constexpr std::int64_t kMxBlock = 32;

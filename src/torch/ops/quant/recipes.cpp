@@ -5,9 +5,6 @@
 
 #include <c10/util/accumulate.h>
 
-#include <algorithm>
-#include <cmath>
-
 #include "kernels/quantize/decoding_matmul.h"
 #include "kernels/quantize/quantize.h"
 #include "kernels/quantize/scales.h"
@@ -44,9 +41,7 @@ c10::ScalarType checked_float(const Call& call, const char* name, c10::ScalarTyp
 
 /// A tensor like `like`, whose last dimension is `last`.
 Tensor new_rows(const Tensor& like, std::int64_t last, c10::ScalarType dtype) {
-  c10::DimVector shape(like.sizes());
-  shape.back() = last;
-  return like.new_empty(shape, dtype);
+  return like.new_empty_symint(replace_last(like, 1, {last}), dtype);
 }
 
 float largest_magnitude(const Matrix& x) {
@@ -131,11 +126,10 @@ Results quantize_by_recipe(const Call& call) {
                            "amax_history and margin belong to fp8_delayed_scaling, but got ",
                            recipe);
   call.require<ValueError>(margin >= 0 && margin <= 16, "margin must be 0 to 16, but got ", margin);
-  if (history.defined()) {
-    call.require<ValueError>(
-        history.scalar_type() == at::kFloat && history.dim() == 1 && history.numel() > 0,
-        "amax_history must be a float32 vector, and not empty, but got ",
-        dtype_name(history.scalar_type()), " ", history.sizes());
+  if (history.defined() &&
+      (history.dtype() != at::kFloat || history.dim() != 1 || history.numel() == 0)) {
+    call.fail<ValueError>("amax_history must be a float32 vector, and not empty, but got ",
+                          dtype_name(history.scalar_type()), " ", history.sizes());
   }
 
   const Code code = nvfp4 || recipe == "mxfp4" ? Code::kE2M1 : Code::kE4M3;

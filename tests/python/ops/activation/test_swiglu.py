@@ -66,7 +66,7 @@ def test_compiled_autograd_tells_calls_with_other_arguments_apart():
 
 
 @refusals(("name", "changes", "message"), [
-    ("npu_swiglu", lambda: {"self": ones(2, 3)}, "even size along dim -1, but got shape [2, 3]"),
+    ("npu_swiglu", lambda: {"self": ones(2, 3)}, "above 0 along dim 1, but got shape [2, 3]"),
     ("npu_swiglu", lambda: {"self": ones(0, 4)}, "self must not be empty"),
     ("npu_swiglu", lambda: {"self": int32(1, 2)}, "float32, float16 or bfloat16"),
     ("npu_swiglu", lambda: {"self": torch.ones(4)}, "Expected NPU tensor"),

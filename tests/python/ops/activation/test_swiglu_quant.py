@@ -47,6 +47,12 @@ def by_row(factors, sizes, rows):
     return torch.cat([repeated, repeated.new_zeros(rows - len(repeated), repeated.size(1))])
 
 
+def test_a_limit_beyond_float32_clips_nothing():
+    x = torch.randn(3, 8) * 20
+    y = call(torch_npu.npu_clipped_swiglu, x, limit=1e39)
+    assert_rounds(y, clipped(x.double()[:, ::2], x.double()[:, 1::2], limit=math.inf))
+
+
 @every_float
 @pytest.mark.parametrize("interleaved", [True, False])
 @pytest.mark.parametrize("dim", [-1, 1])

@@ -35,11 +35,17 @@ def multiply_and_finalize(n):
     )
 
 
+def requantize(dtype):
+    options = {"quant_scale": single(8).to(dtype), "quant_offset": single(8)}
+    return torch_npu.npu_weight_quant_batchmatmul(half(2, 4), int8(4, 8), half(8), **options)
+
+
 @pytest.mark.parametrize(
     ("function", "sound", "hazardous", "message"),
     [
         (lambda n: multiply([single(1, 4)] * n), 0, 1, "ignores scale"),
         (multiply_and_finalize, 256, 224, "from 256 on"),
+        (requantize, torch.float32, torch.int64, "ignores quant_offset"),
     ],
 )
 def test_a_call_that_a_chip_would_get_wrong_is_a_hazard(function, sound, hazardous, message):

@@ -34,6 +34,11 @@ def test_add_layer_norm_of_two_dtypes_and_its_backward():
     assert_all_round(results, (dx + dsum, dx + dsum, dgamma, dbeta))
 
 
+def test_an_alpha_beyond_float32_is_infinite():
+    mean, _, y = call(torch_npu.npu_deep_norm, ones(2, 4), ones(2, 4), ones(4), ones(4), 1e39)
+    assert not mean.isfinite().any() and y.isnan().all()
+
+
 @every_float
 def test_deep_norm(dtype):
     def definition(x, gx, beta, gamma):

@@ -60,6 +60,13 @@ def test_ordinary_casts_copy_and_have_gradients(cast):
     torch.library.opcheck(torch.ops.npu.npu_dtype_cast, (x.detach(), 5))
 
 
+def test_the_private_cast_reads_the_whole_number_of_a_dtype(ascend950):
+    x = torch.randn(2, 6)
+    assert_same(decoded(call(torch.ops.npu._npu_dtype_cast, x, HIF8), HIF8), rounded(x, HIF8))
+    with pytest.raises(RuntimeError, match="must be a type of the chip, but got 517"):
+        torch.ops.npu._npu_dtype_cast(x.npu(), 512 + 5)  # The low byte is float16's number.
+
+
 def test_a_real_input_gets_the_real_part_of_a_complex_gradient():
     x = ones(2).requires_grad_()
     npu_dtype_cast(x, torch.complex64).backward(torch.tensor([2 + 1j, -3j]).npu())
