@@ -7,7 +7,7 @@ namespace foothill::npu {
 namespace {
 
 /// The types that have a Code, by upstream's number for them.
-constexpr std::initializer_list<std::pair<std::int64_t, ElementType>> kCodedTypes{
+constexpr auto kCodedTypes = std::to_array<std::pair<std::int64_t, ElementType>>({
     {258, {"int8", at::kChar, Code::kInt8}},
     {259, {"int32", at::kInt, Code::kInt32}},
     {260, {"uint8", at::kByte, Code::kUInt8}},
@@ -17,14 +17,23 @@ constexpr std::initializer_list<std::pair<std::int64_t, ElementType>> kCodedType
     {292, {"float8_e4m3fn", at::kFloat8_e4m3fn, Code::kE4M3}},
     {293, {"float8_e8m0fnu", at::kFloat8_e8m0fnu, Code::kE8M0}},
     {296, {"float4_e2m1fn_x2", at::kByte, Code::kE2M1}},
-    {297, {"float4_e1m2fn_x2", at::kByte, Code::kE1M2}}};
+    {297, {"float4_e1m2fn_x2", at::kByte, Code::kE1M2}},
+});
 
-constexpr std::initializer_list<std::pair<std::int64_t, c10::ScalarType>> kPlainTypes{
-    {256, at::kFloat},        {257, at::kHalf},          {262, at::kShort},
-    {263, at::kUInt16},       {264, at::kUInt32},        {265, at::kLong},
-    {266, at::kUInt64},       {267, at::kDouble},        {268, at::kBool},
-    {272, at::kComplexFloat}, {273, at::kComplexDouble}, {283, at::kBFloat16},
-    {289, at::kComplexHalf}};
+constexpr auto kPlainTypes =
+    std::to_array<std::pair<std::int64_t, c10::ScalarType>>({{256, at::kFloat},
+                                                             {257, at::kHalf},
+                                                             {262, at::kShort},
+                                                             {263, at::kUInt16},
+                                                             {264, at::kUInt32},
+                                                             {265, at::kLong},
+                                                             {266, at::kUInt64},
+                                                             {267, at::kDouble},
+                                                             {268, at::kBool},
+                                                             {272, at::kComplexFloat},
+                                                             {273, at::kComplexDouble},
+                                                             {283, at::kBFloat16},
+                                                             {289, at::kComplexHalf}});
 
 template <class T>
 [[noreturn]] void refuse_dtype(const Call& call, const char* argument, std::int64_t dtype,
