@@ -281,8 +281,8 @@ const Operators kOperators{
      .tuned = true,
      .on_host = "context_lens",
      .notes = "`quant_type` 1 takes an int8 cache with a scale for each channel, and 3 an int8 "
-              "query too, with a scale for each head. The attention weights stay in float32, "
-              "where upstream's test rounds them to int8."},
+              "query too, with a scale for each head. The attention weights stay in float32, where "
+              "upstream's test rounds them to int8."},
     {.schema = "atb::_npu_paged_attention_splitfuse" + kSplitfuse + kOut,
      .run = splitfuse,
      .tuned = true,

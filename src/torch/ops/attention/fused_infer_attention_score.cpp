@@ -203,8 +203,8 @@ const Operators kOperators{
      .tuned = true,
      .lacks = "padding_mask, deq_scale1, quant_scale1, deq_scale2",
      .limits = "an int8 `query`",
-     .notes = "With one query, two shapes of `atten_mask` are hazards. `(B, Skv)` is read as "
-              "`(Sq, Skv)`, so every sequence gets its first row. `(B, N, 1, Skv)` works here, but "
+     .notes = "With one query, two shapes of `atten_mask` are hazards. `(B, Skv)` is read as `(Sq, "
+              "Skv)`, so every sequence gets its first row. `(B, N, 1, Skv)` works here, but "
               "upstream does not document it."},
     {.schema =
          "npu_incre_flash_attention(Tensor query, Tensor key, Tensor value, *, "

@@ -268,12 +268,11 @@ const Operators kOperators{
      .seeded = true,
      .lacks = "padding_mask",
      .ignores = kHints,
-     .notes =
-         "`pse` is added before scaling, as upstream's source asks of the chip, though one "
-         "of its examples adds it after. A compressed (ALiBi) `pse` is read from its last row, "
-         "which also takes its whole gradient. Sequences dropped by trailing zeros in the lengths "
-         "give 0, which upstream does not promise. On meta and fake tensors, the last result is "
-         "0."},
+     .notes = "`pse` is added before scaling, as upstream's source asks of the chip, though one of "
+              "its examples adds it after. A compressed (ALiBi) `pse` is read from its last row, "
+              "which also takes its whole gradient. Sequences dropped by trailing zeros in the "
+              "lengths give 0, which upstream does not promise. On meta and fake tensors, the last "
+              "result is 0."},
     {.schema = "npu_fusion_attention_v2" + kInputs + "*, " + kMasks + kRopes + "float scale=1., " +
                kOptionsV2 + kLengths + kModeV2 + kSoftmax + kDropoutAndResults,
      .run = forward,
@@ -299,8 +298,8 @@ const Operators kOperators{
      .on_host = "actual_seq_qlen, actual_seq_kvlen",
      .lacks = "padding_mask",
      .ignores = kHints,
-     .notes = "The seed and the offset are always on the npu. Upstream puts them there only "
-              "during a capture."},
+     .notes = "The seed and the offset are always on the npu. Upstream puts them there only during "
+              "a capture."},
     {.schema = "_npu_fusion_attention_v3_infer_output(Tensor query, Tensor key, Tensor value, "
                "int head_num, str input_layout) -> (Tensor, Tensor, Tensor)",
      .run = infer_output},

@@ -98,14 +98,12 @@ const Operators kOperators{
      .tuned = true,
      .name = "mindiesd.la",
      .ignores = "next_tokens, is_highPrecision",
-     .notes =
-         "`pre_tokens` counts the padding keys at the end, 0 to 255. `scale_value` is rounded "
-         "to float16. The first result is unwritten. A chip keeps scores in float16; here they are "
-         "float32, and do not overflow. Passing a mask, `keep_prob` or another `input_layout` has "
-         "no "
-         "effect, and is a hazard. A chip assumes float16, heads of 128 and lengths in multiples "
-         "of 256. "
-         "Any other call gets the true result here, and is a hazard."},
+     .notes = "`pre_tokens` counts the padding keys at the end, 0 to 255. `scale_value` is rounded "
+              "to float16. The first result is unwritten. A chip keeps scores in float16; here "
+              "they are float32, and do not overflow. Passing a mask, `keep_prob` or another "
+              "`input_layout` has no effect, and is a hazard. A chip assumes float16, heads of 128 "
+              "and lengths in multiples of 256. Any other call gets the true result here, and is a "
+              "hazard."},
     {.schema = "mindiesd::la_preprocess(Tensor query, Tensor key, Tensor value, "
                "int align_len=256) -> (Tensor, Tensor, Tensor)",
      .run = preprocess,

@@ -272,7 +272,7 @@ const Operators kOperators{
     {.schema = "npu_mla_prolog" + kV1 + ")",
      .run = mla_prolog,
      .tuned = true,
-     .notes = "Unlike upstream's, its schema marks the caches as written, so compilers keep that."},
+     .notes = "Unlike upstream's, its schema marks the writes, or a compiler would drop them."},
     {.schema = "npu_mla_prolog_v2" + kV1 + ", Tensor)",
      .run = mla_prolog,
      .chips = Chips::kBefore950,
@@ -285,9 +285,9 @@ const Operators kOperators{
      .tuned = true,
      .lacks = kV3Lacks,
      .limits = kV3Limits,
-     .notes =
-         "A result that the call does not produce is an empty tensor. With `cache_mode` 'BSND' "
-         "or 'TND', the caches have a row for each token, and `cache_index` is not read."},
+     .notes = "A result that the call does not produce is an empty tensor. With `cache_mode` "
+              "'BSND' or 'TND', the caches have a row for each token, and `cache_index` is not "
+              "read."},
     {.schema = "npu_mla_prolog_v3_functional" + kWeights + "Tensor kv_cache, Tensor kr_cache, " +
                kV3 + ", Tensor, Tensor)",
      .run = mla_prolog_v3,

@@ -213,15 +213,12 @@ const Operators kOperators{
                           .twice = true},
      .tuned = true,
      .limits = "`rotary_mode='interleave-half'`; a gradient with `rotate`",
-     .notes =
-         "`r1` holds cosines and `r2` sines, and both are rounded to the dtype of `self`. With "
-         "`rotate`, the sines multiply `self @ rotate`. Rows hold up to 894 elements. The 950's "
-         "1024, and "
-         "its `'quarter'`, are inferred. Before the 950, tables that repeat 1000 times or more "
-         "along one "
-         "dimension are a hazard. With `'interleave'` the repeats along all dimensions count "
-         "together, and "
-         "the tables may vary along only one leading dimension."},
+     .notes = "`r1` holds cosines and `r2` sines, and both are rounded to the dtype of `self`. "
+              "With `rotate`, the sines multiply `self @ rotate`. A row has at most 894 elements. "
+              "The 950's limit of 1024 and its mode `'quarter'` are inferred. Before the 950, "
+              "tables that repeat 1000 times or more along a dimension are a hazard. There, "
+              "`'interleave'` counts the repeats of all dimensions together, and lets the tables "
+              "vary along only one leading dimension."},
     {.schema = "foothill::rotary_mul_backward(Tensor grad, Tensor? self, Tensor r1, Tensor r2, "
                "str rotary_mode) -> (Tensor, Tensor, Tensor)",
      .run =
@@ -239,11 +236,10 @@ const Operators kOperators{
                "str layout='BSND', str rotary_mode='half') -> (Tensor(a!), Tensor(b!))",
      .run = apply_rotary_pos_emb,
      .tuned = true,
-     .notes =
-         "Unlike upstream's, its schema marks the writes. A narrower `cos` and `sin` rotate only "
-         "the start of each row. An unknown `layout` means BSND, as upstream, and is a hazard. "
-         "Only the "
-         "950 takes the layouts BNSD and SBND, and tables with a batch of 1 for all sequences."},
+     .notes = "Unlike upstream's, its schema marks the writes. A narrower `cos` and `sin` rotate "
+              "only the start of each row. An unknown `layout` means BSND, as upstream, and is a "
+              "hazard. Only the 950 takes the layouts BNSD and SBND, and tables with a batch of 1 "
+              "for all sequences."},
 };
 
 }  // namespace

@@ -131,10 +131,9 @@ const Operators kOperators{
      .gradient = Backward{"npu_block_sparse_attention_backward", "query, key, value",
                           "d_out=grad, attention_out=result0, softmax_lse=result1"},
      .tuned = true,
-     .notes =
-         "A query that sees no key gives 0. The second result is unwritten unless "
-         "`softmax_lse_flag=1`. A backward pass without that flag is a hazard: its gradient is "
-         "right here, but wrong on a chip."},
+     .notes = "A query that sees no key gives 0. The second result is unwritten unless "
+              "`softmax_lse_flag=1`. A backward pass without that flag is a hazard: its gradient "
+              "is right here, but wrong on a chip."},
     {.schema = "npu_block_sparse_attention_backward(Tensor d_out, Tensor query, Tensor key, "
                "Tensor value, Tensor attention_out, Tensor softmax_lse, Tensor block_sparse_mask, "
                "int[]? block_shape, int[]? actual_seq_lengths, int[]? actual_seq_lengths_kv, "

@@ -119,9 +119,9 @@ const Operators kOperators{
      .run = forward,
      .gradient = Backward{"npu_lightning_indexer_grad", "query, key, weights",
                           "dy=grad1, sparse_indices=result0, layout=layout_query", refuse_pages},
-     .notes =
-         "It lists the best key first, and of equal ones the earlier. The rest of a row is -1 "
-         "(inferred from `npu_sparse_flash_attention`). It has no gradient with a `block_table`."},
+     .notes = "It lists the best key first, and of equal ones the earlier. The rest of a row is -1 "
+              "(inferred from `npu_sparse_flash_attention`). It has no gradient with a "
+              "`block_table`."},
     {.schema = "npu_lightning_indexer_grad(Tensor query, Tensor key, Tensor dy, "
                "Tensor sparse_indices, Tensor weights, " +
                kLengths +
