@@ -20,20 +20,12 @@ constexpr auto kCodedTypes = std::to_array<std::pair<std::int64_t, ElementType>>
     {297, {"float4_e1m2fn_x2", at::kByte, Code::kE1M2}},
 });
 
-constexpr auto kPlainTypes =
-    std::to_array<std::pair<std::int64_t, c10::ScalarType>>({{256, at::kFloat},
-                                                             {257, at::kHalf},
-                                                             {262, at::kShort},
-                                                             {263, at::kUInt16},
-                                                             {264, at::kUInt32},
-                                                             {265, at::kLong},
-                                                             {266, at::kUInt64},
-                                                             {267, at::kDouble},
-                                                             {268, at::kBool},
-                                                             {272, at::kComplexFloat},
-                                                             {273, at::kComplexDouble},
-                                                             {283, at::kBFloat16},
-                                                             {289, at::kComplexHalf}});
+constexpr std::initializer_list<std::pair<std::int64_t, c10::ScalarType>> kPlainTypes{
+    {256, at::kFloat},        {257, at::kHalf},          {262, at::kShort},
+    {263, at::kUInt16},       {264, at::kUInt32},        {265, at::kLong},
+    {266, at::kUInt64},       {267, at::kDouble},        {268, at::kBool},
+    {272, at::kComplexFloat}, {273, at::kComplexDouble}, {283, at::kBFloat16},
+    {289, at::kComplexHalf}};
 
 template <class T>
 [[noreturn]] void refuse_dtype(const Call& call, const char* argument, std::int64_t dtype,
