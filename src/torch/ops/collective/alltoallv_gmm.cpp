@@ -11,19 +11,18 @@ namespace {
 /// A count of tokens for each rank, and within it for each of a rank's experts.
 struct TokenCounts {
   TokenCounts(const Call& call, const char* name, std::int64_t ranks, std::int64_t experts)
-      : table(call.integers(name, 0, /*max=*/52428800)), of_rank(ranks), of_expert(experts) {
+      : table(call.integers(name, 0, /*max=*/52428800)) {
+    call.require(experts <= 32, "a rank may have 32 experts, but got ", experts);
     call.require(std::ssize(table) == ranks * experts, name, " must have an entry for each of ",
                  experts, " experts on ", ranks, " ranks, but has ", table.size());
     call.require(table.size() <= 256, "there may be 256 experts in all, but got ", table.size());
-    for (std::int64_t i = 0; i < std::ssize(table); ++i) {
-      of_rank[i / experts] += table[i];
-      of_expert[i % experts] += table[i];
-      total += table[i];
-    }
+    of_rank = row_sums(table, ranks);
+    of_expert = row_sums(transposed_table(table, ranks), experts);
+    total = ends_of(of_rank).back();
   }
 
   Integers table, of_rank, of_expert;
-  std::int64_t total = 0;
+  std::int64_t total;
 };
 
 Tensor read_weight(const Call& call, const char* name, const char* transposed, const Tensor& x,
@@ -38,7 +37,7 @@ struct ExpertLayer {
   ExpertLayer(const Call& call, const Ranks& ranks)
       : x(call.tensor("gmm_x", kHalves, 2)),
         weight(read_weight(call, "gmm_weight", "trans_gmm_weight", x, 3)),
-        sent(call, "send_counts", ranks.size(), expert_count(call, weight)),
+        sent(call, "send_counts", ranks.size(), weight.sym_size(0).guard_int(__FILE__, __LINE__)),
         received(call, "recv_counts", ranks.size(), std::ssize(sent.of_expert)) {
     read_comm_mode(call);
     call.require(x.sym_size(0) == sent.total, "send_counts must add up to the ", x.sym_size(0),
@@ -53,12 +52,6 @@ struct ExpertLayer {
                  "mm_x and mm_weight must have the same K, but got ", tokens.sym_size(1), " and ",
                  own.sym_size(0));
     shared = tokens.mm(own);
-  }
-
-  static std::int64_t expert_count(const Call& call, const Tensor& weight) {
-    const std::int64_t experts = weight.sym_size(0).guard_int(__FILE__, __LINE__);
-    call.require(experts <= 32, "a rank may have 32 experts, but got ", experts);
-    return experts;
   }
 
   /// `rows` are in the order of their experts.

@@ -135,8 +135,11 @@ struct Layer {
       call.require(k >= 256 && k < kMaxLastDimension, "K must be from 256 to 65534, but got ", k);
     }
     const c10::ScalarType dtype = quantized ? check_scales() : check_floats();
+    if (call.integer_or("output_dtype", static_cast<int>(dtype)) != static_cast<int>(dtype)) {
+      report_ignored(call, "output_dtype", "unless x2_scale is float32");
+    }
     if (bias.defined() && !is_chip(Generation::k950) && call.has_values()) {
-      call.require(!bias.any().item<bool>(), "bias must be all zeros but on an Ascend 950");
+      call.require(!bias.any().item<bool>(), "bias must be all zeros, except on an Ascend 950");
     }
     return dtype;
   }
@@ -307,7 +310,7 @@ const Operators kOperators{
      .tuned = true,
      .lacks = "quant_scale, block_size, amax_output",
      .notes = "Upstream has no document for it. Each rank's rows are scaled by that rank's "
-              "x1_scale, even if that is a single value."},
+              "`x1_scale`, even if that is a single value."},
     {.schema = "npu_mm_reduce_scatter_base" + kLayer + "str reduce_op='sum', " + kFactors +
                kBaseOptions + " -> Tensor",
      .run = mm_reduce_scatter,

@@ -6,8 +6,6 @@
 
 #pragma once
 
-#include <string>
-
 #include "torch/ops/collective/ranks.h"
 #include "torch/ops/moe/expert_rows.h"
 
@@ -22,26 +20,10 @@ inline const std::string kPlacement =
 inline const std::string kSpecialExperts =
     "int zero_expert_num=0, int copy_expert_num=0, int const_expert_num=0";
 
-inline std::int64_t special_experts(const Call& call, const char* argument) {
-  return call.has(argument) ? call.integer(argument, 0, kMaxInt32) : 0;
-}
-
 /// Where the experts are, and how many tokens there may be.
 struct Layout {
   Layout(const Call& call, const Ranks& group, const c10::SymInt& width)
-      : ranks(group.size()),
-        rank(group.own_rank("ep_rank_id")),
-        routed(call.integer("moe_expert_num", 1, 1024)),
-        shared_ranks(call.integer("shared_expert_rank_num", 0, ranks - 1)),
-        shared(call.integer("shared_expert_num", shared_ranks == 0 ? 0 : 1, 4)),
-        first_copy(routed + special_experts(call, "zero_expert_num")),
-        first_constant(first_copy + special_experts(call, "copy_expert_num")),
-        all_experts(first_constant + special_experts(call, "const_expert_num")),
-        ids(call.tensor("expert_ids", {at::kInt}, 2)),
-        tokens(ids.sym_size(0)),
-        top_k(ids.sym_size(1).guard_int(__FILE__, __LINE__)),
-        global_tokens(call.integer("global_bs", 0, 512 * ranks)),
-        path(call.text("comm_alg")) {
+      : call(call), group(group) {
     if (shared_ranks == 0) shared = 0;
     call.mode("expert_shard_type", {0});
     call.implemented(call.integer("tp_world_size", 0) <= 1, "a tp_world_size above 1");
@@ -59,7 +41,7 @@ struct Layout {
         global_tokens % ranks == 0 && global_tokens >= tokens * ranks,
         "global_bs must be 0, or ep_world_size times the largest batch, which is at least ", tokens,
         ", but got ", global_tokens);
-    check_chip_limits(call, width);
+    check_chip_limits(width);
     call.shaped("x_active_mask", {at::kBool}, {{tokens}, ids.sym_sizes()});
   }
 
@@ -79,23 +61,30 @@ struct Layout {
     return global_tokens / ranks * ((ranks + replicas() - 1) / replicas());
   }
 
-  const std::int64_t ranks;
-  const std::int64_t rank;
-  const std::int64_t routed;
-  const std::int64_t shared_ranks;
-  std::int64_t shared;
+  const Call& call;
+  const Ranks& group;
+  const std::int64_t ranks = group.size();
+  const std::int64_t rank = group.own_rank("ep_rank_id");
+  const std::int64_t routed = call.integer("moe_expert_num", 1, 1024);
+  const std::int64_t shared_ranks = call.integer("shared_expert_rank_num", 0, ranks - 1);
+  std::int64_t shared = call.integer("shared_expert_num", shared_ranks == 0 ? 0 : 1, 4);
   /// After the routed experts come those that give zeros, those that copy, and the constant ones.
-  const std::int64_t first_copy;
-  const std::int64_t first_constant;
-  const std::int64_t all_experts;
-  const Tensor ids;
-  const c10::SymInt tokens;
-  const std::int64_t top_k;
-  c10::SymInt global_tokens;
-  const std::string_view path;  ///< The chip's route between ranks, which sets the limits.
+  const std::int64_t first_copy = routed + special_experts("zero_expert_num");
+  const std::int64_t first_constant = first_copy + special_experts("copy_expert_num");
+  const std::int64_t all_experts = first_constant + special_experts("const_expert_num");
+  const Tensor ids = call.tensor("expert_ids", {at::kInt}, 2);
+  const c10::SymInt tokens = ids.sym_size(0);
+  const std::int64_t top_k = ids.sym_size(1).guard_int(__FILE__, __LINE__);
+  c10::SymInt global_tokens = call.integer("global_bs", 0, 512 * ranks);
+  /// The chip's route between ranks, which sets the limits.
+  const std::string_view path = call.text("comm_alg");
 
  private:
-  void check_chip_limits(const Call& call, const c10::SymInt& width) const {
+  std::int64_t special_experts(const char* name) const {
+    return call.has(name) ? call.integer(name, 0, kMaxInt32) : 0;
+  }
+
+  void check_chip_limits(const c10::SymInt& width) const {
     const bool a2 = is_chip(Generation::kA2);
     const bool a3 = is_chip(Generation::kA3);
     if (a2 && !path.empty()) call.word("comm_alg", {"", "fullmesh", "hierarchy"});
@@ -120,13 +109,13 @@ struct Outgoing {
         places(experts.size()),
         sizes(layout.slots()) {
     const std::int64_t k = layout.top_k;
-    const std::vector<bool> active = active_choices(call, layout);
+    const Integers active = active_choices(call, layout);
     for (std::int64_t token = 0; token < layout.ids.size(0); ++token) {
       const auto first = experts.begin() + token * k;
       bool any = false;
       for (std::int64_t i = token * k; i < (token + 1) * k; ++i) {
-        any |= active[i];
-        if (!active[i]) experts[i] = -1;
+        any |= active[i] != 0;
+        if (active[i] == 0) experts[i] = -1;
         if (!is_routed(layout, i)) continue;
         call.require(std::find(first, experts.begin() + i, experts[i]) == experts.begin() + i,
                      "a token's expert_ids must differ, but row ", token, " has ", experts[i],
@@ -153,32 +142,19 @@ struct Outgoing {
   Integers experts;  ///< Of each choice, or -1 if the mask leaves it out.
   Integers places;   ///< How many earlier choices go to the same expert.
   Integers sizes;    ///< Of each slot's rows.
-  Integers starts;
-  Integers of_rank;
-  Integers active_tokens;
+  Integers starts, of_rank, active_tokens;
   Integers shared_slots;  ///< The replica of each shared expert that serves this rank.
 
  private:
-  static std::vector<bool> active_choices(const Call& call, const Layout& layout) {
+  static Integers active_choices(const Call& call, const Layout& layout) {
     const Tensor mask = call.tensor("x_active_mask");
-    std::vector<bool> active(layout.ids.numel(), true);
-    if (!mask.defined()) return active;
-    const Integers flags = integers_of(mask.to(at::kInt));
+    if (!mask.defined()) return Integers(layout.ids.numel(), 1);
+    const Tensor columns = mask.to(at::kInt).reshape({mask.size(0), -1});
+    Integers flags = integers_of(columns.expand_as(layout.ids));
     call.require(mask.dim() == 2 || std::ranges::is_sorted(flags, std::greater()),
                  "in an x_active_mask of one dimension, every true must come before any false");
-    for (std::size_t i = 0; i < active.size(); ++i) {
-      active[i] = flags[mask.dim() == 2 ? i : i / layout.top_k] != 0;
-    }
-    return active;
+    return flags;
   }
 };
-
-/// The sum of each row of a table.
-inline Integers row_sums(const Integers& table, std::int64_t rows) {
-  Integers sums(rows);
-  const std::int64_t count = std::ssize(table);
-  for (std::int64_t i = 0; i < count; ++i) sums[i * rows / count] += table[i];
-  return sums;
-}
 
 }  // namespace foothill::npu::moe_distribute

@@ -40,9 +40,10 @@ RowTerms terms_to_tokens(const Call& call, const Layout& layout, const Outgoing&
   for (std::int64_t i = 0; i < std::ssize(places); ++i) {
     if (!outgoing.is_routed(layout, i)) continue;
     const std::int64_t slot = layout.shared_ranks + outgoing.experts[i];
-    call.require(places[i] >= 0 && places[i] < outgoing.sizes[slot], "", places_argument(call),
-                 " must be from 0 to ", outgoing.sizes[slot] - 1, " at position ", i, ", but got ",
-                 places[i]);
+    if (places[i] < 0 || places[i] >= outgoing.sizes[slot]) {
+      call.fail(places_argument(call), " must be from 0 to ", outgoing.sizes[slot] - 1,
+                " at position ", i, ", but got ", places[i]);
+    }
     terms.push_back({i / layout.top_k, outgoing.starts[slot] + places[i], weights[i]});
   }
   for (const std::int64_t slot : outgoing.shared_slots) {
@@ -111,8 +112,8 @@ Tensor combined(const Call& call, Ranks& ranks) {
   if (travels_as_int8) {
     report_argument(
         call,
-        "with comm_quant_mode 2 a chip rounds the rows to int8 on their way, in a manner that "
-        "upstream does not publish, so its sums are less exact than these",
+        "with comm_quant_mode 2 a chip rounds the rows to int8 on their way, in a manner "
+        "that upstream does not publish, so its sums are less exact than these",
         "Check the accuracy on a chip, or pass 0.");
   }
   const Outgoing outgoing(call, layout);
@@ -141,10 +142,7 @@ Results combine_add_rms_norm(const Call& call) {
   const Tensor gamma = call.shaped("gamma", {at::kBFloat16}, {{width}});
   const Tensor x = combined(call, ranks).unsqueeze(1).add_(residual);
   const Tensor rstd = rms_norm_rstd(x, call.real("norm_eps"));
-  const auto rounded = [&](const Tensor& values) {
-    return call.empty(values.sym_sizes(), at::kBFloat16).copy_(values);
-  };
-  return {rounded(x.mul(rstd).mul_(gamma)), rstd, rounded(x)};
+  return {x.mul(rstd).mul_(gamma).to(at::kBFloat16), rstd, x.to(at::kBFloat16)};
 }
 
 const std::string kInputs =
@@ -160,11 +158,11 @@ const std::string kV1Options =
 const std::string kV2Tensors =
     "Tensor? elastic_info=None, Tensor? ori_x=None, Tensor? const_expert_alpha_1=None, "
     "Tensor? const_expert_alpha_2=None, Tensor? const_expert_v=None, ";
-constexpr const char* kLimits = "tp_world_size above 1";
+constexpr const char* kLimits = "`tp_world_size` above 1";
 constexpr const char* kIgnores = "tp_send_counts, group_tp, tp_rank_id";
 constexpr const char* kNotes =
     "`comm_quant_mode=2` is a hazard: a chip then sends int8, in a manner that upstream does not "
-    "publish. Here the values travel as they are.";
+    "publish. Here the values travel as they are. `expand_scales` changes no result.";
 
 const Operators kOperators{
     {.schema = "npu_moe_distribute_combine" + kInputs + kV1Tensors + kV1Options + ") -> Tensor",

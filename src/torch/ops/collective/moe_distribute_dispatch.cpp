@@ -1,7 +1,5 @@
 // Sends tokens to the ranks that hold their experts, and lets those ranks wait for each other.
 
-#include <numeric>
-
 #include "support/integers.h"
 #include "torch/ops/collective/moe_distribute.h"
 #include "torch/ops/core/operator.h"
@@ -10,16 +8,9 @@
 namespace foothill::npu::moe_distribute::dispatch_ops {
 namespace {
 
-Integers ends_of(Integers sizes) {
-  std::partial_sum(sizes.begin(), sizes.end(), sizes.begin());
-  return sizes;
-}
-
 /// What travels with each row. A tensor that is not sent is undefined.
 struct Payload {
-  Tensor values;
-  Tensor scales;
-  Tensor weights;
+  Tensor values, scales, weights;
 };
 
 /// Checks x and its scales, and gives the dtype in which it travels.
@@ -84,9 +75,7 @@ Integers incoming_sizes(const Call& call, Ranks& ranks, const Layout& layout,
       {"shared_expert_num", layout.shared}};
   Integers own = outgoing.sizes;
   for (const auto& setting : settings) own.push_back(setting.second);
-  const Tensor message = call.empty({std::ssize(own)}, at::kLong);
-  write_integers(own, message);
-  const Integers all = integers_of(ranks.all_gather(message));
+  const Integers all = integers_of(ranks.all_gather(tensor_of(own, layout.ids)));
   Integers sizes;
   for (std::int64_t from = 0; from < layout.ranks; ++from) {
     const auto row = all.begin() + from * std::ssize(own);
@@ -200,7 +189,7 @@ const std::string kInputs =
 const std::string kOptions =
     kPlacement + "int quant_mode=0, int global_bs=0, int expert_token_nums_type=1";
 const std::string kResults = ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)";
-constexpr const char* kLimits = "quant_mode other than 0 or 2; tp_world_size above 1";
+constexpr const char* kLimits = "`quant_mode` other than 0 or 2; `tp_world_size` above 1";
 
 const Operators kOperators{
     {.schema = "npu_moe_distribute_dispatch" + kInputs + kOptions + kResults,
@@ -219,7 +208,7 @@ const Operators kOperators{
      .notes = "Spare rows, and scales that were not asked for, are unwritten. The third and fifth "
               "results are only for passing to combine. A group of a size that a chip does not "
               "take is a hazard, and so is a call that needs more than `HCCL_BUFFSIZE`. `comm_alg` "
-              "only sets the limits."},
+              "changes only which sizes are allowed."},
     {.schema = "_npu_distribute_barrier(Tensor x_ref, str group, int world_size, *, "
                "Tensor? time_out=None, Tensor? elastic_info=None) -> Tensor",
      .run = barrier,

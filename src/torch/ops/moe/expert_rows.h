@@ -17,6 +17,12 @@ Integers sorted_order(const Integers& keys);
 /// `sizes` is a table of `rows` rows. Gives it column by column.
 Integers transposed_table(const Integers& sizes, std::int64_t rows);
 
+/// The sum of each row of such a table.
+Integers row_sums(const Integers& sizes, std::int64_t rows);
+
+/// Where each of several runs of rows ends.
+Integers ends_of(Integers sizes);
+
 /// Tokens lie in runs, whose lengths the table `sizes` of `rows` rows gives. These terms put them
 /// in the order of the transposed table: by expert instead of by rank, or back.
 RowTerms transposing_terms(const Integers& sizes, std::int64_t rows);

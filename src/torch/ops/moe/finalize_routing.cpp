@@ -62,8 +62,9 @@ const Operators kOperators{
                "Tensor? export_for_source_row, int? drop_pad_mode=0, int? k=1) -> Tensor",
      .run = finalize_routing,
      .tuned = true,
-     .notes = "A row of -1 counts as zeros in every mode. `scales` may also be float32. Its "
-              "columns outrank `k`, and a `k` that differs is a hazard."},
+     .notes =
+         "An index of -1 counts as a row of zeros. `scales` may also be float32. If given, its "
+         "number of columns replaces `k`, and a `k` that differs is a hazard."},
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
 // Chooses the experts of each token.
 
-#include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
 
 namespace foothill::npu::gating_top_k_ops {
@@ -34,8 +33,9 @@ Results gating_top_k_softmax(const Call& call) {
   const Tensor y =
       as_result(call, renorm ? weights.softmax(-1, at::kFloat) : weights, x.scalar_type());
   const Tensor experts = as_result(call, chosen, at::kInt);
-  if (finished.defined() && call.has_values())
+  if (finished.defined() && call.has_values()) {
     experts.masked_fill_(finished.unsqueeze(-1), x.size(-1));
+  }
   if (is_v2) {
     const bool keeps_scores = call.flag("output_softmax") && !renorm;
     return {y, experts,
@@ -85,12 +85,10 @@ struct ExpertGroups {
     const Tensor totals = std::get<0>(grouped.topk(summed)).sum(-1);
     const Tensor dropped = totals.new_ones(totals.sizes(), at::kBool);
     dropped.scatter_(1, top_k_indices(totals, kept), 0);
-    return grouped.masked_fill(dropped.unsqueeze(-1), -std::numeric_limits<float>::infinity())
-        .flatten(1);
+    return grouped.masked_fill(dropped.unsqueeze(-1), -INFINITY).flatten(1);
   }
 
-  std::int64_t count;
-  std::int64_t kept;
+  std::int64_t count, kept;
   std::int64_t summed;  ///< A group's score is the sum of this many of its highest.
 };
 
@@ -158,7 +156,7 @@ Results gating_top_k_backward(const Call& call) {
   return {dx.copy_(dscores.mul_(scores).mul_(scores.neg().add_(1)))};
 }
 
-constexpr const char* kLimits = "norm_type other than 0 or 1";
+constexpr const char* kLimits = "`norm_type` other than 0 or 1";
 
 const Operators kOperators{
     {.schema = "npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1) -> "
@@ -170,7 +168,9 @@ const Operators kOperators{
     {.schema = "npu_moe_gating_top_k_softmax_v2(Tensor x, *, int k=1, Tensor? finished=None, "
                "int? renorm=0, bool? output_softmax=False) -> (Tensor, Tensor, Tensor)",
      .run = gating_top_k_softmax,
-     .notes = "`renorm=1` takes the softmax of the chosen logits alone."},
+     .notes =
+         "`renorm=1` takes the softmax of the chosen logits alone. The third result is then empty, "
+         "even with `output_softmax`."},
     {.schema = "npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, "
                "Tensor? input_ids=None, Tensor? tid2eid=None, int k_group=1, int group_count=1, "
                "int group_select_mode=0, int renorm=0, int norm_type=0, bool out_flag=False, "
@@ -181,7 +181,7 @@ const Operators kOperators{
      .lacks = "renorm",
      .limits = kLimits,
      .notes = "`norm_type=1` scores by sigmoids, and normalises the chosen weights. `bias` affects "
-              "only the choice, and `tid2eid[input_ids]` replaces it. Without `out_flag`, the "
+              "only the choice, which `tid2eid[input_ids]` replaces. Without `out_flag`, the "
               "scores are unwritten and the backward pass is a hazard."},
     {.schema = "npu_moe_gating_top_k_backward(Tensor x_norm, Tensor grad_y, Tensor expertIdx, *, "
                "int renorm=0, int norm_type=0, float routed_scaling_factor=1.0, "

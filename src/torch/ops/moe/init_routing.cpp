@@ -1,7 +1,5 @@
 // Sorts tokens by expert for inference: dropped, padded, counted and quantised on the way.
 
-#include <numeric>
-
 #include "torch/ops/core/operator.h"
 #include "torch/ops/moe/expert_rows.h"
 #include "torch/ops/quant/composed_quant.h"
@@ -39,9 +37,7 @@ struct Routing {
   }
 
   Counting counting;
-  std::int64_t experts;
-  std::int64_t first;
-  std::int64_t active;
+  std::int64_t experts, first, active;
   std::optional<std::int64_t> capacity;  ///< Each expert's rows, if they are dropped and padded.
 };
 
@@ -102,20 +98,17 @@ Placement place(const Call& call, const Routing& routing, std::int64_t rows, boo
   return placement;
 }
 
-/// `out` starts as zeros.
-void write_counts(const Integers& sizes, const Routing& routing, std::int64_t* out) {
-  const Counting counting = routing.counting;
-  if (counting == Counting::kSizes || (routing.capacity && counting == Counting::kEnds)) {
-    std::ranges::copy(sizes, out);
-  } else if (counting == Counting::kEnds) {
-    std::partial_sum(sizes.begin(), sizes.end(), out);
-  } else {
-    for (std::int64_t i = 0; i < std::ssize(sizes); ++i) {
-      if (sizes[i] == 0) continue;
-      *out++ = routing.first + i;
-      *out++ = sizes[i];
-    }
+/// The counts of the active experts' rows, in the form that expert_tokens_num_type names.
+Integers counts_of(Integers sizes, const Routing& routing) {
+  if (routing.counting == Counting::kEnds && !routing.capacity) return ends_of(std::move(sizes));
+  if (routing.counting != Counting::kIndexedSizes) return sizes;
+  Integers pairs;
+  pairs.reserve(2 * routing.experts);
+  for (std::int64_t i = 0; i < routing.active; ++i) {
+    if (sizes[i] > 0) pairs.insert(pairs.end(), {routing.first + i, sizes[i]});
   }
+  pairs.resize(2 * routing.experts);
+  return pairs;
 }
 
 void write_expanded(const Call& call, const Tensor& x, const Tensor& scale, const Tensor& offset,
@@ -171,21 +164,20 @@ Results init_routing_v2(const Call& call) {
     report_argument(call, "the chip's result of quantising an int8 x has no meaning",
                     "Pass quant_mode=-1, or a float x.");
   }
-  const Placement placement = place(call, routing, rows.expect_int(), scatter, row_idx);
+  Placement placement = place(call, routing, rows.expect_int(), scatter, row_idx);
   float* scales = output_data<float>(row_scales);
   std::fill_n(scales, row_scales.numel(), 0.0F);
-  std::fill_n(output_data<std::int64_t>(counts), counts.numel(), 0);
-  write_counts(placement.sizes, routing, output_data<std::int64_t>(counts));
-  if (expanded.numel() > 0)
+  write_integers(counts_of(std::move(placement.sizes), routing), counts);
+  if (expanded.numel() > 0) {
     write_expanded(call, x, scale, offset, mode, placement, expanded, row_scales);
+  }
 
   // Padding is zeros, but the rows of experts that live elsewhere are left alone.
   const std::int64_t used = routing.capacity ? rows.expect_int() : std::ssize(placement.tokens);
   if (used < rows) mark_unwritten(expanded.slice(0, used));
   const bool has_scales =
       mode == QuantMode::kDynamic || (mode == QuantMode::kNone && scale.defined());
-  std::fill(scales + (has_scales ? used : 0), scales + row_scales.numel(),
-            std::numeric_limits<float>::quiet_NaN());
+  std::fill(scales + (has_scales ? used : 0), scales + row_scales.numel(), NAN);
   if (!call.flag("expert_tokens_num_flag") && x.size(0) > 0) mark_unwritten(counts);
   return {expanded, row_idx, counts, row_scales};
 }
@@ -246,11 +238,10 @@ Results compute_expert_tokens(const Call& call) {
   // Gating gives a finished token the number of experts as its expert.
   const Integers experts = call.integers(kSorted, 0, count);
   call.require(std::ranges::is_sorted(experts), kSorted, " must not decrease");
-  Integers ends(count);
-  for (std::int64_t i = 0; i < count; ++i) {
-    ends[i] = std::ranges::upper_bound(experts, i) - experts.begin();
-  }
-  write_integers(ends, out);
+  Integers sizes(count + 1);
+  for (const std::int64_t expert : experts) ++sizes[expert];
+  sizes.pop_back();
+  write_integers(ends_of(std::move(sizes)), out);
   return {out};
 }
 
@@ -264,10 +255,10 @@ const Operators kOperators{
                "(Tensor, Tensor, Tensor, Tensor)",
      .run = init_routing_v2,
      .tuned = true,
-     .limits = "quant_mode above 1; an x_dtype other than that of x, or hifloat8",
+     .limits = "`quant_mode` above 1; an `x_dtype` that is neither hifloat8 nor that of `x`",
      .notes =
-         "An expert's tokens keep their order. An expert of -1 or `expert_num` means none, which "
-         "is Foothill's choice. Padding is zeros. Rows and scales after those of the active "
+         "An expert's tokens keep their order. An expert of -1 or `expert_num` means no expert; "
+         "upstream does not say. Padding is zeros. Rows and scales after those of the active "
          "experts are unwritten. So are the counts without `expert_tokens_num_flag`, and scales "
          "that are neither given nor computed. Quantising an int8 `x` is a hazard."},
     {.schema = "npu_moe_init_routing_quant(Tensor x, Tensor expert_idx, *, Tensor? scale=None, "

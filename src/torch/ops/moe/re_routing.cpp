@@ -61,7 +61,7 @@ const Operators kOperators{
                "int? tokens_dtype=None) -> (Tensor, Tensor, Tensor, Tensor)",
      .run = re_routing,
      .tuned = true,
-     .notes = "A count may be 0. Without `per_token_scales`, the scales are unwritten."},
+     .notes = "A count may be 0. Without `per_token_scales`, the second result is unwritten."},
 };
 
 }  // namespace

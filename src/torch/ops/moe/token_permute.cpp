@@ -157,8 +157,7 @@ const Operators kOperators{
                           "grad_permuted_tokens=grad, sorted_indices=result1", setup_permute_grad},
      .tuned = true,
      .lacks = "padded_mode",
-     .notes =
-         "An expert's tokens keep their order. A negative `num_out_tokens` drops that many rows."},
+     .notes = "An expert's tokens keep their order. `num_out_tokens=-n` drops the last n rows."},
     {.schema = "npu_moe_token_permute_grad(Tensor tokens, Tensor grad_permuted_tokens, "
                "Tensor indices, Tensor sorted_indices, bool padded_mode=False) -> Tensor",
      .run = permute_grad,

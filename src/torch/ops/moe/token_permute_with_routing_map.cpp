@@ -6,7 +6,7 @@
 
 #include <c10/core/GradMode.h>
 
-#include "torch/ops/core/integers.h"
+#include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
 
 namespace foothill::npu::routing_map_ops {
@@ -116,9 +116,8 @@ Results permute_grad(const Call& call) {
                       .toTensor();
     if (probs_grad.defined()) positions = set_positions(call, map, top_k, /*by_expert=*/true);
   }
-  return {tokens_grad, probs_grad.defined()
-                           ? scatter_to_table(call, positions, probs_grad, tokens, experts)
-                           : Tensor()};
+  if (!probs_grad.defined()) return {tokens_grad, Tensor()};
+  return {tokens_grad, scatter_to_table(call, positions, probs_grad, tokens, experts)};
 }
 
 /// Checks restore_shape, and gives its number of tokens.
@@ -161,10 +160,9 @@ Results unpermute_in_full(const Call& call) {
   }
   const Tensor factors =
       probs.defined() ? weights : call.empty({rows.sym_size(0)}, at::kFloat).fill_(1);
-  const auto copy = [&] { return indices.clone(at::MemoryFormat::Contiguous); };
-  return {
-      invoke("npu_moe_token_unpermute", {rows, indices, factors.view_symint({tokens, top_k})})[0],
-      copy(), copy(), weights};
+  const Results summed =
+      invoke("npu_moe_token_unpermute", {rows, indices, factors.view_symint({tokens, top_k})});
+  return {summed[0], dense_copy(indices), dense_copy(indices), weights};
 }
 
 Results unpermute_grad(const Call& call) {

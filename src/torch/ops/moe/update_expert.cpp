@@ -30,7 +30,7 @@ Results update_expert(const Call& call) {
   const std::int64_t ranks = by_rank ? call.integer("world_size", 2, 768) : 0;
   const std::int64_t rank = by_rank ? call.integer("local_rank_id", 0, ranks - 1) : 0;
   const Tensor kept = unpruned_choices(call, ids);
-  const Tensor balanced = call.empty(ids.sym_sizes(), ids.scalar_type());
+  const Tensor balanced = call.empty_like(ids);
   if (!call.has_values()) return {balanced, kept};
 
   Integers experts = call.integers("expert_ids", 0, table.size(0) - 1);
@@ -53,7 +53,7 @@ const Operators kOperators{
                "int balance_mode=0) -> (Tensor, Tensor)",
      .run = update_expert,
      .chips = Chips::kFromA3,
-     .notes = "A choice that equals its threshold is kept, as in upstream's test."},
+     .notes = "A choice whose weight equals its threshold is not pruned, as in upstream's test."},
 };
 
 }  // namespace

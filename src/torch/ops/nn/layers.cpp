@@ -40,8 +40,7 @@ Results convolution(const Call& call) {
     Integers values = call.integers(name, min, kMaxSize);
     call.require(std::ssize(values) >= kAxes, name, " must have ", kAxes, " values, but got ",
                  c10::IntArrayRef(values));
-    if (call.has_values() && std::ssize(values) > kAxes &&
-        std::ranges::count(values, values[0]) != std::ssize(values)) {
+    if (std::ssize(values) > kAxes && std::ranges::count(values, values[0]) != std::ssize(values)) {
       report_argument(call, c10::str("the chip reads only the first ", kAxes, " values of ", name),
                       "Pass one value for each spatial dimension.");
     }
@@ -59,18 +58,15 @@ Results convolution(const Call& call) {
   return {made[0].toTensor().contiguous()};
 }
 
-Results silu(const Call& call) {
-  return {at::silu(call.tensor("self", kFloatOrHalf).contiguous())};
+template <Tensor (*kFunction)(const Tensor&)>
+Results activation(const Call& call) {
+  return {kFunction(call.tensor("self", kFloatOrHalf).contiguous())};
 }
 
 Results silu_in_place(const Call& call) {
   Tensor self = call.tensor("self", kFloatOrHalf);
   at::silu_(self);
   return {};
-}
-
-Results mish(const Call& call) {
-  return {at::mish(call.tensor("self", kFloatOrHalf).contiguous())};
 }
 
 /// A class outside the depth has no position, so its whole row is off.
@@ -103,15 +99,19 @@ const Operators kOperators{
      .lacks = "output_sizes"},
     {.schema = "npu_conv2d" + kConvolution, .run = convolution<2>, .gradient = Autodiff{}},
     {.schema = "npu_conv3d" + kConvolution, .run = convolution<3>, .gradient = Autodiff{}},
-    {.schema = "npu_silu(Tensor self) -> Tensor", .run = silu, .gradient = Autodiff{}},
+    {.schema = "npu_silu(Tensor self) -> Tensor",
+     .run = activation<at::silu>,
+     .gradient = Autodiff{}},
     {.schema = "npu_silu_(Tensor(a!) self) -> Tensor(a!)",
      .run = silu_in_place,
      .gradient = Autodiff{}},
-    {.schema = "npu_mish(Tensor self) -> Tensor", .run = mish, .gradient = Autodiff{}},
+    {.schema = "npu_mish(Tensor self) -> Tensor",
+     .run = activation<at::mish>,
+     .gradient = Autodiff{}},
     {.schema = "npu_one_hot(Tensor self, int num_classes=-1, int depth=1, Scalar on_value=1, "
                "Scalar off_value=0) -> Tensor",
      .run = one_hot,
-     .limits = "a new axis other than the last"},
+     .limits = "a `num_classes`, which names the new axis, other than the last"},
 };
 
 }  // namespace

@@ -1,7 +1,5 @@
 // Upstream's own spellings of PyTorch's layer norm, synchronised batch norm and renorm.
 
-#include <ATen/ops/where.h>
-
 #include <cmath>
 
 #include "torch/ops/core/operator.h"
@@ -85,18 +83,18 @@ Results renorm_backward(const Call& call) {
   const Tensor inverse = norm.add(1e-7).reciprocal();
   const Tensor dot = grad.mul(x).sum(axes, /*keepdim=*/true).mul(inverse);
   const Tensor scaled = grad.sub(dnorm.mul(dot)).mul(inverse).mul(maxnorm);
-  return {at::where(norm.gt(maxnorm), scaled, grad).to(self.scalar_type()).contiguous()};
+  return {scaled.where(norm.gt(maxnorm), grad).to(self.scalar_type()).contiguous()};
 }
 
 const Operators kOperators{
     {.schema = "npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None, "
                "Tensor? bias=None, float eps=1e-05) -> Tensor",
      .run = layer_norm},
+    // Upstream ignores eps too.
     {.schema = "batch_norm_reduce(Tensor input, float eps) -> (Tensor, Tensor)",
      .run = batch_norm_reduce,
      .ignores = "eps"},
-    // The schema does not say that the running statistics are written, so compilers must see
-    // inside.
+    // The schema hides that the running statistics are written, so compilers must see inside.
     {.schema = "batch_norm_gather_stats_update(Tensor input, Tensor mean, Tensor invstd, "
                "Tensor? running_mean, Tensor? running_var, float momentum, float eps, "
                "Tensor counts) -> (Tensor, Tensor)",

@@ -70,14 +70,12 @@ void advance_speculatively(const Call& call, Batch& batch, std::int64_t width) {
 }
 
 Results advance_step_flashattn(const Call& call) {
-  const bool speculates = call.given("spec_token");
+  const bool speculates = call.given_together("spec_token", "accepted_num");
   const std::int64_t sequences = call.integer("num_seqs", 1, kMaxInt32);
   const std::int64_t queries = speculates ? call.integer("num_queries", sequences, sequences)
                                           : call.integer("num_queries", 1, sequences - 1);
   const c10::SymInt width =
       speculates ? call.tensor("spec_token", {at::kLong}, 2).sym_size(1) + 1 : 1;
-  call.require(call.given("accepted_num") == speculates,
-               "spec_token and accepted_num must be given together, but got only one");
   call.shaped("spec_token", {}, {{sequences, width - 1}});
   call.shaped("accepted_num", {at::kLong}, {{sequences}});
   call.shaped("sampled_token_ids", {at::kLong}, {{queries, width}});
@@ -106,10 +104,11 @@ const Operators kOperators{
                "Tensor block_tables, int num_seqs, int num_queries, int block_size, *, "
                "Tensor? spec_token=None, Tensor? accepted_num=None) -> ()",
      .run = advance_step_flashattn,
-     .notes = "Without `spec_token`, query `i` takes its block from the table's first row and adds "
-              "`i` times the row's length, and padding is cleared with a stride of the number of "
-              "vector cores. Either is a hazard where it shows. Both differ from vLLM's function, "
-              "and rest on upstream's document and on a test that upstream skips."},
+     .notes =
+         "Without `spec_token` it differs from vLLM's function, by upstream's document and a test "
+         "that upstream skips. Query `i` takes its block from the first row of `block_tables`, "
+         "plus `i` times the row's length. Only every n-th padding row is cleared, for n vector "
+         "cores. Either is a hazard where it changes a slot."},
 };
 
 }  // namespace

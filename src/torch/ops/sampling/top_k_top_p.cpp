@@ -53,8 +53,7 @@ Results top_k_top_p(const Call& call) {
 
 struct Filters {
   std::int64_t k;  ///< 0 for none.
-  float p;
-  float min_p;
+  float p, min_p;
   bool of_logits;
 };
 
@@ -124,8 +123,8 @@ Results top_k_top_p_sample(const Call& call) {
     if (q.defined()) probs = probs.div(q[i].narrow(0, 0, count).abs().add_(epsilon));
     chosen[i].copy_(columns.take(probs.argmax()));
   }
-  if (draws)
-    chosen.copy_(all_columns.gather(1, all_probs.multinomial(1, true, generator)).squeeze(1));
+  if (!draws) return {chosen, filtered};
+  chosen.copy_(all_columns.gather(1, all_probs.multinomial(1, true, generator)).squeeze(1));
   return {chosen, filtered};
 }
 
@@ -140,9 +139,9 @@ const Operators kOperators{
      .run = top_k_top_p_sample,
      .seeded = true,
      .ignores = "top_k_guess",
-     .notes = "'multiNomial' draws from `generator`. The second result is unwritten unless "
-              "`is_need_logits` is set. A `top_k` above `ks_max`, and `q` outside 'qSample', are "
-              "ignored, which is a hazard."},
+     .notes = "`post_sample='multiNomial'` draws from `generator`. The second result is unwritten "
+              "without `is_need_logits`. A `top_k` above `ks_max` keeps all tokens, and only "
+              "`'qSample'` reads `q`: both are hazards."},
 };
 
 }  // namespace

@@ -24,8 +24,9 @@ Results masked_causal_conv1d(const Call& call) {
   const Tensor padded = at::cat(
       {call.zeros({kTaps - 1, x.sym_size(1), x.sym_size(2)}, at::kFloat), x.to(at::kFloat)});
   const SlidingWindows windows{x.sym_size(0)};
-  if (!call.has("grad_output"))
+  if (!call.has("grad_output")) {
     return {masked(windows.sums(padded, weight)).to(dtype).contiguous()};
+  }
 
   const Tensor dx = call.zeros(padded.sym_sizes(), at::kFloat);
   const Tensor dw = call.zeros(weight.sym_sizes(), at::kFloat);
@@ -37,17 +38,7 @@ Results masked_causal_conv1d(const Call& call) {
 /// prefix caching, a sequence has such a row for each of its blocks.
 class StatefulConv {
  public:
-  StatefulConv(const Call& call, const Tensor& x)
-      : call_(call),
-        x_(x.flatten(0, -2)),
-        weight_(call.shaped("weight", {x.scalar_type()}, {{kTaps, x.sym_size(-1)}}).to(at::kFloat)),
-        states_(call.tensor("conv_states", {x.scalar_type()}, 3)),
-        pad_slot_(call.integer("pad_slot_id")),
-        residual_(call.mode("residual_connection", {0, 1}) == 1),
-        pangu_(call.word("conv_mode", {"default", "pangu"}) == "pangu"),
-        by_blocks_(call.given(kFirstBlock) || call.given(kLastBlock) ||
-                   call.given("initial_state_idx")),
-        block_size_(by_blocks_ ? call.integer("block_size", 2, 1 << 20) : 0) {
+  StatefulConv(const Call& call, const Tensor& x) : call_(call), x_(x.flatten(0, -2)) {
     call.check_shape("conv_states", states_,
                      {{states_.sym_size(0), states_.sym_size(1).max(kTaps - 1), x.sym_size(-1)}});
     const Tensor starts = x.dim() == 2 ? call.needed("query_start_loc", kIndices)
@@ -138,10 +129,17 @@ class StatefulConv {
   }
 
   const Call& call_;
-  Tensor x_, weight_, states_;
-  std::int64_t pad_slot_;
-  bool residual_, pangu_, by_blocks_;
-  std::int64_t block_size_, columns_ = 1;
+  Tensor x_;
+  Tensor weight_ =
+      call_.shaped("weight", {x_.scalar_type()}, {{kTaps, x_.sym_size(1)}}).to(at::kFloat);
+  Tensor states_ = call_.tensor("conv_states", {x_.scalar_type()}, 3);
+  std::int64_t pad_slot_ = call_.integer("pad_slot_id");
+  bool residual_ = call_.mode("residual_connection", {0, 1}) == 1;
+  bool pangu_ = call_.word("conv_mode", {"default", "pangu"}) == "pangu";
+  bool by_blocks_ =
+      call_.given(kFirstBlock) || call_.given(kLastBlock) || call_.given("initial_state_idx");
+  std::int64_t block_size_ = by_blocks_ ? call_.integer("block_size", 2, 1 << 20) : 0;
+  std::int64_t columns_ = 1;
   Integers starts_, rows_, accepted_, computed_, first_blocks_, last_blocks_, initial_blocks_;
   /// A state, and the tokens that end it.
   std::vector<std::pair<Tensor, Tensor>> writes_;
@@ -194,8 +192,8 @@ const Operators kOperators{
      .chips = Chips::kOnly950,
      .ignores = "max_query_len",
      .notes =
-         "Rows of no sequence, or of one whose slot is `pad_slot_id`, are unwritten. Upstream's "
-         "document calls `bias`, `activation`, `initial_state_mode` and `run_mode` "
+         "Rows that belong to no sequence, or to one whose slot is `pad_slot_id`, are unwritten. "
+         "Upstream's document calls `bias`, `activation`, `initial_state_mode` and `run_mode` "
          "unsupported, so each is a hazard and has no effect."},
     {.schema = "npu_fused_causal_conv1d_v2(Tensor(a!) x, Tensor weight, Tensor(b!) conv_states, " +
                kOptions + "()",

@@ -20,36 +20,27 @@ struct Tokens {
 };
 
 /// The arguments that both operators share.
-class Operands {
- public:
-  Operands(const Call& call, std::int64_t max_heads, std::int64_t max_width)
-      : query_(call.tensor("query", {at::kBFloat16}, 3)),
-        key_(call.like("key", query_)),
-        value_(call.tensor("value", {at::kBFloat16}, 3)),
-        beta_(call.shaped("beta", {at::kBFloat16}, {{query_.sym_size(0), value_.sym_size(1)}})),
-        g_(call.shaped("g", {at::kFloat}, {{query_.sym_size(0), value_.sym_size(1)}})),
-        scale_(call.real("scale")) {
-    call.check_not_empty("query", query_);
-    call.check_not_empty("value", value_);
-    const c10::SymInt heads = value_.sym_size(1);
-    call.shaped("value", {}, {{query_.sym_size(0), heads, value_.sym_size(2)}});
-    call.require(heads <= max_heads && heads % query_.sym_size(1) == 0, "value must have at most ",
-                 max_heads, " heads, a multiple of the ", query_.sym_size(1), " of query, but got ",
+struct Operands {
+  Operands(const Call& call, std::int64_t max_heads, std::int64_t max_width) : call(call) {
+    call.check_not_empty("query", query);
+    call.check_not_empty("value", value);
+    const c10::SymInt heads = value.sym_size(1);
+    call.shaped("value", {}, {{query.sym_size(0), heads, value.sym_size(2)}});
+    call.require(heads <= max_heads && heads % query.sym_size(1) == 0, "value must have at most ",
+                 max_heads, " heads, a multiple of the ", query.sym_size(1), " of query, but got ",
                  heads);
-    call.require(query_.sym_size(2) <= max_width && value_.sym_size(2) <= max_width,
+    call.require(query.sym_size(2) <= max_width && value.sym_size(2) <= max_width,
                  "the heads of query and value must be at most ", max_width, " wide, but got ",
-                 query_.sym_size(2), " and ", value_.sym_size(2));
-    call.needed("actual_seq_lengths");
-    sequences = call.tensor("actual_seq_lengths", {at::kInt}, 1).sym_size(0);
-    out = mark_unwritten(call.empty_like(value_));
+                 query.sym_size(2), " and ", value.sym_size(2));
+    call.tensor("actual_seq_lengths", {at::kInt}, 1);
   }
 
   c10::SymDimVector state_sizes(const c10::SymInt& count) const {
-    return {count, value_.sym_size(1), value_.sym_size(2), query_.sym_size(2)};
+    return {count, value.sym_size(1), value.sym_size(2), query.sym_size(2)};
   }
 
   Tokens tokens(Span span) const {
-    const std::int64_t heads = value_.size(1);
+    const std::int64_t heads = value.size(1);
     const auto part = [&](const Tensor& tensor) {
       const Tensor rows = tensor.narrow(0, span.first, span.count).transpose(0, 1).to(at::kFloat);
       return rows.repeat_interleave(heads / rows.size(0), 0);
@@ -58,19 +49,22 @@ class Operands {
       return tensor.defined() ? part(tensor.unsqueeze(2))
                               : out.new_full({heads, span.count, 1}, otherwise, at::kFloat);
     };
-    return {part(query_).mul_(scale_), part(key_), part(value_), column(beta_, 1), column(g_, 0)};
+    return {part(query).mul_(scale), part(key), part(value), column(beta, 1), column(g, 0)};
   }
 
   void write(Span span, const Tensor& by_head) const {
     out.narrow(0, span.first, span.count).copy_(by_head.transpose(0, 1));
   }
 
-  c10::SymInt sequences;
-  Tensor out;
-
- private:
-  Tensor query_, key_, value_, beta_, g_;
-  double scale_;
+  const Call& call;
+  Tensor query = call.tensor("query", {at::kBFloat16}, 3);
+  Tensor key = call.like("key", query);
+  Tensor value = call.tensor("value", {at::kBFloat16}, 3);
+  Tensor beta = call.shaped("beta", {at::kBFloat16}, {{query.sym_size(0), value.sym_size(1)}});
+  Tensor g = call.shaped("g", {at::kFloat}, {{query.sym_size(0), value.sym_size(1)}});
+  double scale = call.real("scale");
+  c10::SymInt sequences = call.needed("actual_seq_lengths").sym_numel();
+  Tensor out = mark_unwritten(call.empty_like(value));
 };
 
 /// Moves the state over several tokens at once, and returns their outputs. Each token's correction
@@ -95,8 +89,9 @@ Results chunk_gated_delta_rule(const Call& call) {
   for (const char* name : {"beta", "initial_state"}) call.needed(name);
   const Tensor initial =
       call.shaped("initial_state", {at::kBFloat16, at::kFloat}, {in.state_sizes(in.sequences)});
-  if (initial.scalar_type() == at::kFloat)
+  if (initial.scalar_type() == at::kFloat) {
     call.require_chip(Chips::kOnly950, "a float32 initial_state");
+  }
   const Tensor states = call.empty_like(initial);
   if (!call.has_values()) return {in.out, states};
 
@@ -173,8 +168,7 @@ const Operators kOperators{
                "Tensor(a!) state, " +
                kRecurrent + "Tensor",
      .run = recurrent_gated_delta_rule,
-     .notes =
-         "Rows beyond the last sequence are unwritten. A float32 `state` works, but is a hazard."},
+     .notes = "Rows beyond the last sequence are unwritten. A float32 `state` is a hazard."},
     {.schema = "npu_recurrent_gated_delta_rule_functional(Tensor query, Tensor key, Tensor value, "
                "Tensor state, " +
                kRecurrent + "(Tensor, Tensor)",

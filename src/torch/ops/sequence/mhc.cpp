@@ -11,73 +11,62 @@ namespace foothill::npu::mhc_ops {
 namespace {
 
 /// An argument of shape `(T, n, D)` or `(B, S, n, D)`, and the shapes that follow from it.
-class Streams {
- public:
+struct Streams {
   Streams(const Call& call, const char* name, Dtypes dtypes)
-      : call_(call), x_(call.tensor(name, dtypes, 3, 4)) {
-    tokens = x_.dim() == 3 ? x_.sym_size(0) : x_.sym_size(0) * x_.sym_size(1);
-    n = x_.sym_size(-2);
-    width = x_.sym_size(-1);
-    dtype = x_.scalar_type();
-    values = read(name, dtype, {n, width});
-  }
+      : call(call), name(name), x(call.tensor(name, dtypes, 3, 4)) {}
 
   /// Only npu_mhc_post takes any number of streams, or no elements.
-  void check_sizes(const char* name) const {
-    call_.check_not_empty(name, x_);
-    call_.require(n == 4 || n == 6 || n == 8, "the second last dimension of ", name,
-                  " must be 4, 6 or 8, but got shape ", x_.sym_sizes());
+  void check_sizes() const {
+    call.check_not_empty(name, x);
+    call.require(n == 4 || n == 6 || n == 8, "the second last dimension of ", name,
+                 " must be 4, 6 or 8, but got shape ", x.sym_sizes());
   }
 
   /// An argument with `tail` for each token, as float32 with one dimension of tokens.
-  Tensor read(const char* name, c10::ScalarType type, c10::SymIntArrayRef tail) const {
-    Tensor given = call_.shaped(name, {type}, {replace_last(x_, 2, tail)});
+  Tensor read(const char* argument, c10::ScalarType type, c10::SymIntArrayRef tail) const {
+    Tensor given = call.shaped(argument, {type}, {replace_last(x, 2, tail)});
     if (!given.defined()) return given;
     return given.to(at::kFloat).contiguous().view_symint(joined_sizes({tokens}, tail));
   }
 
   /// The reverse.
   Tensor result(const Tensor& rows, c10::ScalarType type = at::kFloat) const {
-    return rows.to(type).contiguous().view_symint(replace_last(x_, 2, rows.sym_sizes().slice(1)));
+    return rows.to(type).contiguous().view_symint(replace_last(x, 2, rows.sym_sizes().slice(1)));
   }
 
-  c10::SymInt tokens, n, width;
-  c10::ScalarType dtype;
-  Tensor values;  ///< Float32, with one dimension of tokens.
-
- private:
-  const Call& call_;
-  Tensor x_;
+  const Call& call;
+  const char* name;
+  Tensor x;
+  c10::SymInt tokens = x.dim() == 3 ? x.sym_size(0) : x.sym_size(0) * x.sym_size(1);
+  c10::SymInt n = x.sym_size(-2), width = x.sym_size(-1);
+  c10::ScalarType dtype = x.scalar_type();
+  Tensor values = read(name, dtype, {n, width});  ///< Float32, with one dimension of tokens.
 };
 
 /// The parameters that map streams to their mixing weights: pre, post, and perhaps res.
 struct Mixing {
   Mixing(const Call& call, const Streams& x)
       : alpha(call.shaped("alpha", {at::kFloat}, {{3}, {2}})),
-        has_res(alpha.sym_size(0) == 3),
         gamma(call.shaped("gamma", {at::kFloat}, {{x.n, x.width}})) {
-    x.check_sizes("x");
+    x.check_sizes();
     call.require(x.width <= 16384 && x.width % 16 == 0,
                  "the last dimension of x must be a multiple of 16 up to 16384, but got ", x.width);
     sizes = {x.n, x.n};
     if (has_res) sizes.push_back(x.n * x.n);
     count = has_res ? x.n * (x.n + 2) : x.n * 2;
     phi = call.shaped("phi", {at::kFloat}, {{count, x.n * x.width}});
-    Tensors parts;
-    for (std::int64_t i = 0; i < std::ssize(sizes); ++i)
-      parts.push_back(alpha[i].expand_symint(sizes[i]));
+    Tensors parts = alpha.unbind();
+    for (std::size_t i = 0; i < parts.size(); ++i) parts[i] = parts[i].expand_symint(sizes[i]);
     alphas = at::cat(parts);
     weighted = (gamma.defined() ? x.values.mul(gamma) : x.values).flatten(1);
   }
 
   Tensors split(const Tensor& all) const { return all.split_with_sizes_symint(sizes, -1); }
 
-  Tensor alpha;
-  bool has_res;
-  Tensor gamma;
+  Tensor alpha, gamma, phi;
+  bool has_res = alpha.sym_size(0) == 3;
   std::vector<c10::SymInt> sizes;
   c10::SymInt count;
-  Tensor phi;
   Tensor alphas;    ///< One for each row of phi.
   Tensor weighted;  ///< Each token's streams times gamma, in one row.
 };
@@ -199,7 +188,7 @@ constexpr std::int64_t kPaddedRow = 8;
 
 Streams square_matrices(const Call& call, const char* name) {
   Streams x(call, name, {at::kFloat});
-  x.check_sizes(name);
+  x.check_sizes();
   call.require(x.n == x.width, name, " must hold square matrices, but got shape ",
                call.tensor(name).sym_sizes());
   return x;
@@ -271,7 +260,8 @@ const Operators kOperators{
      .run = mhc_pre,
      .gradient = Autodiff{.statistics = {3, 4, 5}},
      .chips = Chips::kOnly950,
-     .notes = "To train it, pass `out_flag=1`. `inner_precise=1` rounds both operands of the "
+     .notes = "Without `out_flag=1`, the backward pass is a hazard. `inner_precise=1` rounds both "
+              "operands of the "
               "product with `phi` to 10 bits of fraction."},
     {.schema = "npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in, "
                "Tensor grad_h_post, Tensor grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre, "
@@ -294,9 +284,9 @@ const Operators kOperators{
      .run = mhc_sinkhorn,
      .gradient = Autodiff{.statistics = {1, 2}},
      .chips = Chips::kOnly950,
-     .notes = "To train it, pass `out_flag=1`. Its two flat results hold one token after another. "
-              "By upstream's test, a chip orders them so for up to 64 tokens, and by its tiling "
-              "beyond."},
+     .notes =
+         "Without `out_flag=1`, the backward pass is a hazard. The two flat results hold one token "
+         "after another. By upstream's test, a chip orders them otherwise beyond 64 tokens."},
     {.schema = "npu_mhc_sinkhorn_backward(Tensor grad_y, Tensor norm, Tensor sum) -> Tensor",
      .run = mhc_sinkhorn_backward,
      .chips = Chips::kOnly950},

@@ -12,17 +12,8 @@ namespace foothill::npu::nsa_compress_ops {
 namespace {
 
 struct Operands {
-  explicit Operands(const Call& call)
-      : size(call.integer("compress_block_size", 1, 1 << 20)),
-        stride(call.integer("compress_stride", 1, size)),
-        input(call.tensor("input", kHalves, call.has("cache") ? 4 : 3)),
-        dtype(input.scalar_type()),
-        weight(call.shaped("weight", {dtype}, {{size, input.sym_size(-2)}})
-                   .to(at::kFloat)
-                   .unsqueeze(2)) {}
-
   /// The tokens and the windows of each packed sequence that holds a window.
-  std::vector<std::pair<attention::Span, SlidingWindows>> sequences(const Call& call) const {
+  std::vector<std::pair<attention::Span, SlidingWindows>> sequences() const {
     std::vector<std::pair<attention::Span, SlidingWindows>> found;
     for (const auto span : attention::packed_spans(call, "actual_seq_len", input.sym_size(0))) {
       if (span.count >= size) found.push_back({span, {(span.count - size) / stride + 1, stride}});
@@ -30,25 +21,28 @@ struct Operands {
     return found;
   }
 
-  std::int64_t size, stride;
-  Tensor input;
-  c10::ScalarType dtype;
-  Tensor weight;  ///< Float32.
+  const Call& call;
+  std::int64_t size = call.integer("compress_block_size", 1, 1 << 20);
+  std::int64_t stride = call.integer("compress_stride", 1, size);
+  Tensor input = call.tensor("input", kHalves, call.has("cache") ? 4 : 3);
+  c10::ScalarType dtype = input.scalar_type();
+  Tensor weight =
+      call.shaped("weight", {dtype}, {{size, input.sym_size(-2)}}).to(at::kFloat).unsqueeze(2);
 };
 
 Results forward(const Call& call) {
-  const Operands in(call);
+  const Operands in{call};
   const Tensor x = in.input.to(at::kFloat);
   Tensors parts{x.slice(0, 0, 0)};
-  for (const auto& [span, windows] : in.sequences(call)) {
+  for (const auto& [span, windows] : in.sequences()) {
     parts.push_back(windows.sums(x.narrow(0, span.first, span.count), in.weight));
   }
   return {at::cat(parts).to(in.dtype).contiguous()};
 }
 
 Results backward(const Call& call) {
-  const Operands in(call);
-  const auto sequences = in.sequences(call);
+  const Operands in{call};
+  const auto sequences = in.sequences();
   c10::SymInt count = 0;
   for (const auto& [span, windows] : sequences) count += windows.count;
   const Tensor x = in.input.to(at::kFloat);
@@ -66,7 +60,7 @@ Results backward(const Call& call) {
 
 /// Compresses the last tokens of each paged sequence, if a window ends with them.
 Results infer(const Call& call) {
-  const Operands in(call);
+  const Operands in{call};
   const Tensor& pages = in.input;
   const c10::SymIntArrayRef row = pages.sym_sizes().slice(2);
   call.check_shape("input", pages,

@@ -1,12 +1,13 @@
-// Copies of a part of a tensor.
+// Copies of a part of a tensor: a slice, or the rows of an embedding table.
 
 #include <algorithm>
 #include <bitset>
 
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/core/shapes.h"
 
-namespace foothill::npu::slice_ops {
+namespace foothill::npu::indexing_ops {
 namespace {
 
 /// For positions, so that two can be added.
@@ -86,13 +87,38 @@ Results strided_slice(const Call& call) {
   return {dense_copy(part)};
 }
 
+Results gather_sparse_index(const Call& call) {
+  const Tensor input = call.tensor("input", {}, 1, kMaxRank);
+  call.tensor("index", {}, 0, std::min(kMaxRank - 1, kMaxRank + 1 - input.dim()));
+  const Tensor index = call.indices("index", 0, input.sym_size(0) - 1);
+  const c10::SymDimVector sizes = joined_sizes(index.sym_sizes(), input.sym_sizes().slice(1));
+  return {input.index_select(0, index.flatten()).reshape_symint(sizes)};
+}
+
+Results gather_sparse_index_backward(const Call& call) {
+  const Integers given = call.integers("self_sizes", 0, kMaxInt32);
+  call.require(!given.empty(), "self_sizes must have a dimension, but got none");
+  const c10::SymIntArrayRef sizes = c10::fromIntArrayRefSlow(given);
+  const Tensor index = call.indices("index", 0, sizes[0] - 1);
+  const Tensor dy = call.shaped("grad", kFloats, {joined_sizes(index.sym_sizes(), sizes.slice(1))});
+  const Tensor rows =
+      dy.to(at::kFloat).reshape_symint(joined_sizes({index.sym_numel()}, sizes.slice(1)));
+  return {call.zeros(sizes, at::kFloat).index_add_(0, index.flatten(), rows).to(dy.scalar_type())};
+}
+
 const Operators kOperators{
     {.schema = "npu_slice(Tensor self, int[] offsets, int[] size) -> Tensor", .run = slice},
     {.schema = "npu_indexing(Tensor self, int[] begin, int[] end, int[] strides, int begin_mask=0, "
                "int end_mask=0, int ellipsis_mask=0, int new_axis_mask=0, int shrink_axis_mask=0) "
                "-> Tensor",
      .run = strided_slice},
+    {.schema = "npu_gather_sparse_index(Tensor input, Tensor index) -> Tensor",
+     .run = gather_sparse_index,
+     .gradient = Autodiff{}},
+    {.schema = "npu_gather_sparse_index_backward(Tensor grad, SymInt[] self_sizes, Tensor index) "
+               "-> Tensor",
+     .run = gather_sparse_index_backward},
 };
 
 }  // namespace
-}  // namespace foothill::npu::slice_ops
+}  // namespace foothill::npu::indexing_ops

@@ -1,5 +1,7 @@
 // Copies of a tensor in another shape: transposed, reshaped, broadcast or padded.
 
+#include <ATen/ops/constant_pad_nd.h>
+
 #include <algorithm>
 
 #include "torch/ops/core/kernel_call.h"
@@ -46,20 +48,14 @@ Results pad(const Call& call) {
   call.require(std::ssize(paddings) <= 2 * input.dim(), "paddings must have at most ",
                2 * input.dim(), " values, but got ", paddings.size());
   paddings.resize(2 * input.dim());
-  c10::SymDimVector shape;
-  for (std::int64_t axis = 0; axis < input.dim(); ++axis) {
-    shape.push_back(input.sym_size(axis) + paddings[2 * axis] + paddings[2 * axis + 1]);
-  }
-  const Tensor padded = call.zeros(shape, input.scalar_type());
-  Tensor inside = padded;
-  for (std::int64_t axis = 0; axis < input.dim(); ++axis) {
-    inside = inside.narrow_symint(axis, paddings[2 * axis], input.sym_size(axis));
-  }
-  inside.copy_(input);
-  return {padded};
+  // PyTorch's pairs start from the last dimension.
+  std::ranges::reverse(paddings);
+  for (std::size_t i = 0; i < paddings.size(); i += 2) std::swap(paddings[i], paddings[i + 1]);
+  return {at::constant_pad_nd(input, paddings).contiguous()};
 }
 
 const Operators kOperators{
+    // require_contiguous only spares upstream a copy.
     {.schema = "npu_transpose(Tensor self, int[] perm, bool require_contiguous=True) -> Tensor",
      .run = transpose,
      .ignores = "require_contiguous"},

@@ -14,7 +14,7 @@ using Scatter = void (*)(const Call& call, const Tensor& target);
 
 template <Scatter kScatter>
 Results into_copy(const Call& call) {
-  const Tensor out = call.tensor("self").clone(at::MemoryFormat::Contiguous);
+  const Tensor out = dense_copy(call.tensor("self"));
   kScatter(call, out);
   return {out};
 }
@@ -49,8 +49,7 @@ void scatter_nd(const Call& call, const Tensor& target) {
 
 /// Copies `update` into `target`, from position `start` along `axis`.
 struct Placement {
-  Tensor target;
-  Tensor update;
+  Tensor target, update;
   std::int64_t start;
 };
 
@@ -98,12 +97,12 @@ void scatter_along(const Call& call, const Tensor& target, const Tensor& updates
   place(call, placements, axis - 1);
 }
 
-void scatter_plain(const Call& call, const Tensor& target) {
+void scatter_update(const Call& call, const Tensor& target) {
   call.tensor("self", {at::kFloat, at::kHalf, at::kBFloat16, at::kInt, at::kChar}, 2, kMaxRank);
   scatter_along(call, target, call.tensor("updates", {target.scalar_type()}));
 }
 
-void scatter_quantised(const Call& call, const Tensor& target) {
+void quant_scatter(const Call& call, const Tensor& target) {
   call.tensor("self", {at::kChar}, 3, kMaxRank);
   call.tensor("indices", {at::kInt});
   call.word("reduce", {"update"});
@@ -157,7 +156,7 @@ void scatter_list(const Call& call, const Tensors& targets) {
 
 Results scatter_list_into_copies(const Call& call) {
   Tensors copies = call.tensors("self");
-  for (Tensor& copy : copies) copy = copy.clone(at::MemoryFormat::Contiguous);
+  for (Tensor& copy : copies) copy = dense_copy(copy);
   scatter_list(call, copies);
   return {copies};
 }
@@ -175,7 +174,7 @@ const std::string kQuant =
     "str? round_mode='rint') -> Tensor";
 const std::string kList =
     " self, Tensor indices, Tensor updates, Tensor? mask=None, str reduce='update', int axis=-2)";
-constexpr const char* kListLimits = "2-D indices, and an axis that is not negative";
+constexpr const char* kListLimits = "2-D `indices`; an `axis` that is not negative";
 
 const Operators kOperators{
     {.schema = "npu_scatter_nd_update(Tensor" + kNd,
@@ -183,16 +182,16 @@ const Operators kOperators{
      .notes = "Which of two updates to one position wins is unspecified."},
     {.schema = "npu_scatter_nd_update_(Tensor(a!)" + kNd + "(a!)", .run = in_place<scatter_nd>},
     {.schema = "scatter_update(Tensor" + kAlongAxis,
-     .run = into_copy<scatter_plain>,
+     .run = into_copy<scatter_update>,
      .notes = "An index is where an update starts along `axis`. It is inferred that a row of 2-D "
-              "indices is a batch entry and that start."},
-    {.schema = "scatter_update_(Tensor(a!)" + kAlongAxis + "(a!)", .run = in_place<scatter_plain>},
+              "`indices` holds a batch entry and that start."},
+    {.schema = "scatter_update_(Tensor(a!)" + kAlongAxis + "(a!)", .run = in_place<scatter_update>},
     {.schema = "npu_quant_scatter(Tensor" + kQuant,
-     .run = into_copy<scatter_quantised>,
+     .run = into_copy<quant_scatter>,
      .lacks = "dst_type, round_mode",
-     .notes = "Its indices are those of `scatter_update`."},
+     .notes = "`indices` means what it does in `scatter_update`."},
     {.schema = "npu_quant_scatter_(Tensor(a!)" + kQuant + "(a!)",
-     .run = in_place<scatter_quantised>,
+     .run = in_place<quant_scatter>,
      .lacks = "dst_type, round_mode"},
     {.schema = "npu_scatter_list(Tensor[]" + kList + " -> Tensor[]",
      .run = scatter_list_into_copies,

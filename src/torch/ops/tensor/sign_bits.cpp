@@ -2,6 +2,7 @@
 
 #include "torch/ops/core/bits.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu::sign_bits_ops {
 namespace {
@@ -19,10 +20,7 @@ Results sign_bits_unpack(const Call& call) {
   const c10::SymInt count = bytes.sym_numel() * 8;
   const std::int64_t rows = call.integer("size", 1);
   call.require(count % rows == 0, "size must divide the ", count, " bits, but got ", rows);
-  const auto dtype =
-      static_cast<c10::ScalarType>(call.integer("dtype", 0, c10::NumScalarTypes - 1));
-  call.require(dtype == at::kFloat || dtype == at::kHalf,
-               "dtype must be float32 or float16, but got ", dtype_name(dtype));
+  const auto dtype = checked_dtype(call, "dtype", call.integer("dtype"), {at::kFloat, at::kHalf});
   return {unpack_bits(bytes, count).view_symint({rows, count / rows}).to(dtype).mul(2).sub(1)};
 }
 

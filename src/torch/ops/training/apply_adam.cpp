@@ -8,33 +8,25 @@ namespace foothill::npu::apply_adam_ops {
 namespace {
 
 /// One step of an Adam, on float32 values. Those that came as float32 are updated where they are.
-class AdamStep {
- public:
-  AdamStep(const Call& call, Dtypes dtypes)
-      : grad(call.tensor("grad", dtypes)),
-        call_(call),
-        out_(call.tensors("out", {grad.scalar_type()})) {
-    call.require(out_.size() == 3, "out must be (var, m, v), but got ", out_.size(), " tensors");
+struct AdamStep {
+  AdamStep(const Call& call, Dtypes dtypes) : call(call), grad(call.tensor("grad", dtypes)) {
+    call.require(out.size() == 3, "out must be (var, m, v), but got ", out.size(), " tensors");
     for (int i = 0; i < 3; ++i) {
-      call.check_shape(std::array{"var", "m", "v"}[i], out_[i], {grad.sym_sizes()});
-      check_writable(call.op(), "each of out", out_[i]);
+      call.check_shape(std::array{"var", "m", "v"}[i], out[i], {grad.sym_sizes()});
+      check_writable(call.op(), "each of out", out[i]);
       for (int j = 0; j < i; ++j) {
-        call.require(!overlap(out_[j], out_[i]), "var, m and v must not share memory, but out[", j,
+        call.require(!overlap(out[j], out[i]), "var, m and v must not share memory, but out[", j,
                      "] and out[", i, "] do");
       }
     }
-    var = out_[0].to(at::kFloat);
-    m = out_[1].to(at::kFloat);
-    v = out_[2].to(at::kFloat);
-    lr = number("lr");
-    beta1 = number("beta1");
-    beta2 = number("beta2");
-    epsilon = number("epsilon");
+    var = out[0].to(at::kFloat);
+    m = out[1].to(at::kFloat);
+    v = out[2].to(at::kFloat);
   }
 
   /// Upstream hands each number to the chip in the dtype of the parameter.
   double number(const char* name) const {
-    const double exact = call_.real(name);
+    const double exact = call.real(name);
     const c10::ScalarType dtype = grad.scalar_type();
     const auto single = static_cast<float>(exact);
     if (dtype == at::kFloat) return single;
@@ -43,7 +35,7 @@ class AdamStep {
     // A power that has decayed to nothing does no harm.
     const bool vanishes = value == 0 && !std::string_view(name).ends_with("_power");
     if (value != exact && (vanishes || value == 1)) {
-      report_argument(call_.op(),
+      report_argument(call.op(),
                       c10::str("the chip rounds ", name, " to ", dtype_name(dtype), ", in which ",
                                exact, " is ", value),
                       "Keep the parameters and their moments in float32.");
@@ -58,16 +50,16 @@ class AdamStep {
 
   Results finish() const {
     if (grad.scalar_type() == at::kFloat) return {var, m, v};
-    return {out_[0].copy_(var), out_[1].copy_(m), out_[2].copy_(v)};
+    return {out[0].copy_(var), out[1].copy_(m), out[2].copy_(v)};
   }
 
-  Tensor grad, var, m, v;
-  double lr, beta1, beta2, epsilon;
-
- private:
-  at::NoGradGuard untracked_;
-  const Call& call_;
-  Tensors out_;
+  const at::NoGradGuard untracked;
+  const Call& call;
+  const Tensor grad;
+  const Tensors out = call.tensors("out", {grad.scalar_type()});
+  const double lr = number("lr"), epsilon = number("epsilon");
+  const double beta1 = number("beta1"), beta2 = number("beta2");
+  Tensor var, m, v;
 };
 
 Results apply_adam_w(const Call& call) {
@@ -130,10 +122,11 @@ const Operators kOperators{
                kOut,
      .run = apply_adam_w,
      .decomposed = true,
-     .notes = "It takes the step of `torch.optim.AdamW`, from the powers of the step before. Each "
-              "number is first rounded to the parameter's dtype, and one that becomes 0 or 1 is a "
-              "hazard. With `amsgrad`, `max_grad_norm` is the maximum of `v`, which a chip never "
-              "updates; without, it is ignored. Both are hazards."},
+     .notes =
+         "It takes the step of `torch.optim.AdamW`, and the powers count the earlier steps. Each "
+         "number is first rounded to the parameter's dtype, and one that becomes 0 or 1 is a "
+         "hazard. With `amsgrad`, `max_grad_norm` is the maximum of `v`, which a chip never "
+         "updates; without, it is ignored. Both are hazards."},
     {.schema = "npu_apply_adam.out(Scalar beta1_power, Scalar beta2_power, Scalar lr, "
                "Scalar beta1, Scalar beta2, Scalar epsilon, Tensor grad, bool? use_locking, "
                "bool? use_nesterov" +

@@ -39,11 +39,8 @@ struct Labels {
   Tensor scores;
   std::string_view reduction;
   double smoothing;
-  Tensor target;   ///< A column.
-  Tensor ignored;  ///< A column.
-  Tensor of_target;
-  Tensor of_classes;
-  Tensor total_weight;
+  Tensor target, ignored;  ///< Columns.
+  Tensor of_target, of_classes, total_weight;
 };
 
 void check_differentiable(const Call& call, const Labels& labels) {
@@ -60,10 +57,9 @@ Results cross_entropy_loss(const Call& call) {
   const c10::ScalarType dtype = labels.scores.scalar_type();
   const Tensor log_prob = labels.scores.to(at::kFloat).contiguous().log_softmax(1);
   if (log_prob.requires_grad()) check_differentiable(call, labels);
-  Tensor log_likelihood = log_prob.gather(1, labels.target).mul(labels.of_target);
-  if (labels.smoothing > 0)
-    log_likelihood = log_likelihood.add(log_prob.mul(labels.of_classes).sum(1, true));
-  Tensor loss = log_likelihood.neg().masked_fill(labels.ignored, 0).flatten();
+  Tensor loss = log_prob.gather(1, labels.target).mul(labels.of_target);
+  if (labels.smoothing > 0) loss = loss.add(log_prob.mul(labels.of_classes).sum(1, true));
+  loss = loss.neg().masked_fill(labels.ignored, 0).flatten();
   if (labels.reduction != "none") loss = loss.sum(0, true);
   if (labels.reduction == "mean") loss = loss.div(labels.total_weight);
   return {loss.to(dtype), log_prob.detach().to(dtype), call.empty({0}, dtype),
@@ -119,12 +115,11 @@ const Operators kOperators{
                kOptions + ") -> Tensor",
      .run = cross_entropy_loss_backward,
      .lacks = "lse_square_scale_for_zloss",
-     .limits = "grad_zloss and lse_for_zloss that are not empty"},
+     .limits = "a `grad_zloss` or `lse_for_zloss` that is not empty"},
     {.schema = "npu_softmax_cross_entropy_with_logits(Tensor self, Tensor labels) -> Tensor",
      .run = cross_entropy_with_logits,
      .gradient = Autodiff{},
-     .notes =
-         "It is inferred that the gradient is softmax less labels, whatever the labels sum to."},
+     .notes = "The gradient is inferred to be `softmax(self) - labels`, whatever the labels' sum."},
 };
 
 }  // namespace

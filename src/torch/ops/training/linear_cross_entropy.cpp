@@ -1,7 +1,5 @@
 // A language model's last layer and its cross entropy, with the vocabulary cut among ranks.
 
-#include <ATen/ops/maximum.h>
-
 #include "torch/ops/core/bits.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/row_groups.h"
@@ -10,13 +8,12 @@ namespace foothill::npu::linear_cross_entropy_ops {
 namespace {
 
 /// A tile's float32 logits take 1 MiB.
-constexpr std::int64_t kTileTokens = 512;
-constexpr std::int64_t kTileWords = 512;
+constexpr std::int64_t kTileSide = 512;
 
-/// Cuts `count` rows into bands, of which the last may be shorter.
-std::vector<Band> tiles_of(std::int64_t count, std::int64_t height) {
-  std::vector<Band> bands = equal_bands(count, height);
-  if (!bands.empty()) bands.back().count = count - bands.back().first;
+/// Cuts the rows of a matrix into bands, of which the last may be shorter.
+std::vector<Band> tiles_of(const Tensor& matrix) {
+  std::vector<Band> bands = equal_bands(matrix.size(0), kTileSide);
+  if (!bands.empty()) bands.back().count = matrix.size(0) - bands.back().first;
   return bands;
 }
 
@@ -34,8 +31,7 @@ struct Linear {
     return rows_in(input, tokens).mm(rows_in(weight, words).t());
   }
 
-  Tensor input;
-  Tensor weight;
+  Tensor input, weight;
 };
 
 /// Where the tokens' targets lie in a tile.
@@ -65,27 +61,23 @@ Results online_max_sum(const Call& call) {
   const Tensor kept = call.flag("return_logits")
                           ? call.empty({count, in.weight.sym_size(0)}, in.input.scalar_type())
                           : Tensor();
-  Results results{max,
-                  sum,
-                  predicted,
-                  pack_bits(target_mask, /*filler=*/true),
-                  masked_target.to(target.scalar_type()),
-                  kept};
+  const Tensor bits = pack_bits(target_mask, /*filler=*/true);
+  Results results{max, sum, predicted, bits, masked_target.to(target.scalar_type()), kept};
   if (!call.has_values()) return results;
 
   call.check_range("target - vocab_start_index", integers_of(masked_target), 0,
                    in.weight.size(0) - 1);
   // Finite, so that a tile of -inf adds nothing and makes no NaN.
   max.fill_(std::numeric_limits<float>::lowest());
-  for (const Band words : tiles_of(in.weight.size(0), kTileWords)) {
-    for (const Band tokens : tiles_of(in.input.size(0), kTileTokens)) {
+  for (const Band words : tiles_of(in.weight)) {
+    for (const Band tokens : tiles_of(in.input)) {
       const Tensor logits = in.logits(tokens, words).to(at::kFloat);
       if (kept.defined()) rows_in(kept, tokens).narrow(1, words.first, words.count).copy_(logits);
       const TileTargets targets(masked_target, tokens, words);
       rows_in(predicted, tokens)
           .add_(logits.gather(1, targets.columns).masked_fill_(targets.outside, 0).squeeze(1));
       const Tensor old_max = rows_in(max, tokens);
-      const Tensor new_max = at::maximum(old_max, logits.amax(1));
+      const Tensor new_max = old_max.maximum(logits.amax(1));
       rows_in(sum, tokens)
           .mul_(old_max.sub(new_max).exp_())
           .add_(logits.sub_(new_max.unsqueeze(1)).exp_().sum(1));
@@ -96,20 +88,11 @@ Results online_max_sum(const Call& call) {
   return results;
 }
 
-/// The statistics of the softmax over the whole vocabulary, as columns.
-struct Softmax {
-  Softmax(const Call& call, const c10::SymInt& tokens) {
-    const auto column = [&](const char* name) {
-      call.needed(name);
-      return call.shaped(name, {at::kFloat}, {{tokens}}).unsqueeze(1);
-    };
-    max = column("logits_max");
-    sum = column("sum_exp_logits");
-  }
-
-  Tensor max;
-  Tensor sum;
-};
+/// A statistic of the softmax over the whole vocabulary, as a column.
+Tensor statistic(const Call& call, const char* name, const c10::SymInt& tokens) {
+  call.needed(name);
+  return call.shaped(name, {at::kFloat}, {{tokens}}).unsqueeze(1);
+}
 
 Tensor float_copy(const Tensor& tensor) {
   return tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
@@ -117,20 +100,19 @@ Tensor float_copy(const Tensor& tensor) {
 
 Results loss_with_max_sum(const Call& call) {
   const Tensor max = call.tensor("logits_max", {at::kFloat}, 1);
-  const Tensor sum = call.shaped("sum_exp_logits", {at::kFloat}, {max.sym_sizes()});
-  const Tensor predicted = call.shaped("predicted_logits", {at::kFloat}, {max.sym_sizes()});
+  const Tensor sum = call.like("sum_exp_logits", max);
+  const Tensor predicted = call.like("predicted_logits", max);
   const Tensor logits = call.tensor("vocab_parallel_logits", kFloats, 2);
   const Tensor loss = sum.log().sub(predicted);
   if (!logits.defined()) return {loss, Tensor()};
-  const Softmax softmax(call, logits.sym_size(0));
-  return {loss, float_copy(logits).sub_(softmax.max).exp_().div_(softmax.sum)};
+  const Tensor shifted = float_copy(logits).sub_(statistic(call, "logits_max", logits.sym_size(0)));
+  return {loss, shifted.exp_().div_(sum.unsqueeze(1))};
 }
 
 Results loss_with_max_sum_backward(const Call& call) {
   const Linear in(call);
   const c10::SymInt count = in.input.sym_size(0);
   const c10::SymInt vocabulary = in.weight.sym_size(0);
-  const c10::ScalarType dtype = in.input.scalar_type();
   call.require(vocabulary >= 128, "weight must have at least 128 rows, but got ", vocabulary);
   const Tensor grad = call.shaped("grad", {at::kFloat}, {{count}}).unsqueeze(1);
   const Tensor mask = call.tensor("target_mask", {at::kByte}, 1);
@@ -139,37 +121,33 @@ Results loss_with_max_sum_backward(const Call& call) {
   call.shaped("masked_target", kIndices, {{count}});
   const Tensor target = call.indices("masked_target", 0, vocabulary - 1);
   const Tensor kept = call.shaped("softmax", {at::kFloat}, {{count, vocabulary}});
-  std::optional<Softmax> softmax;
-  if (!kept.defined()) softmax.emplace(call, count);
-  const Tensor of_weight = call.empty(in.weight.sym_sizes(), dtype);
-  if (!call.has_values()) return {call.empty(in.input.sym_sizes(), dtype), of_weight};
+  const Tensor max = kept.defined() ? Tensor() : statistic(call, "logits_max", count);
+  const Tensor sum = kept.defined() ? Tensor() : statistic(call, "sum_exp_logits", count);
+  const Tensor of_weight = call.empty_like(in.weight);
+  if (!call.has_values()) return {call.empty_like(in.input), of_weight};
 
   const auto probabilities = [&](Band tokens, Band words) {
-    if (!softmax) return float_copy(rows_in(kept, tokens).narrow(1, words.first, words.count));
-    return in.logits(tokens, words)
-        .to(at::kFloat)
-        .sub_(rows_in(softmax->max, tokens))
-        .exp_()
-        .div_(rows_in(softmax->sum, tokens));
+    if (kept.defined())
+      return float_copy(rows_in(kept, tokens).narrow(1, words.first, words.count));
+    const Tensor logits = in.logits(tokens, words).to(at::kFloat);
+    return logits.sub_(rows_in(max, tokens)).exp_().div_(rows_in(sum, tokens));
   };
   const Tensor at_target = unpack_bits(mask, count).to(at::kFloat).sub(1).unsqueeze(1);
   const Tensor of_input = call.zeros(in.input.sym_sizes(), at::kFloat);
-  for (const Band words : tiles_of(in.weight.size(0), kTileWords)) {
+  for (const Band words : tiles_of(in.weight)) {
     const Tensor weight = rows_in(in.weight, words).to(at::kFloat);
     const Tensor sums = call.zeros(weight.sym_sizes(), at::kFloat);
-    for (const Band tokens : tiles_of(in.input.size(0), kTileTokens)) {
+    for (const Band tokens : tiles_of(in.input)) {
       const TileTargets targets(target, tokens, words);
-      const Tensor of_logits =
-          probabilities(tokens, words)
-              .scatter_add_(1, targets.columns,
-                            rows_in(at_target, tokens).masked_fill(targets.outside, 0))
-              .mul_(rows_in(grad, tokens));
+      const Tensor minus_one_hot = rows_in(at_target, tokens).masked_fill(targets.outside, 0);
+      const Tensor of_logits = probabilities(tokens, words);
+      of_logits.scatter_add_(1, targets.columns, minus_one_hot).mul_(rows_in(grad, tokens));
       rows_in(of_input, tokens).add_(of_logits.mm(weight));
       sums.add_(of_logits.t().mm(rows_in(in.input, tokens).to(at::kFloat)));
     }
     rows_in(of_weight, words).copy_(sums);
   }
-  return {of_input.to(dtype), of_weight};
+  return {of_input.to(in.input.scalar_type()), of_weight};
 }
 
 const Operators kOperators{

@@ -4,7 +4,6 @@
 
 #include <cmath>
 
-#include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/vision/boxes.h"
 
@@ -102,7 +101,8 @@ const Operators kOperators{
     {.schema = "npu_yolo_boxes_encode(Tensor self, Tensor gt_bboxes, Tensor stride, "
                "bool performance_mode=False) -> Tensor",
      .run = encode_yolo_boxes,
-     .ignores = "performance_mode"},
+     .ignores = "performance_mode",
+     .notes = "`performance_mode` only allows a chip to be less accurate."},
     {.schema = "npu_anchor_response_flags(Tensor self, int[2] featmap_size, int[2] stride, "
                "int num_base_anchors) -> Tensor",
      .run = anchor_flags},

@@ -13,8 +13,7 @@ inline constexpr std::int64_t kMaxSide = 1 << 14;
 
 /// In float32. The last dimension of each member is x and y.
 struct Boxes {
-  Tensor low;
-  Tensor high;
+  Tensor low, high;
 
   static Boxes from_corners(const Tensor& rows) {
     const Tensor wide = rows.to(at::kFloat);

@@ -1,14 +1,17 @@
-// The overlap of upright boxes, and the losses that penalise it.
+// The overlap of upright and of rotated boxes, and the losses that penalise it.
 
+#include <complex>
 #include <numbers>
 
 #include "torch/ops/core/autograd.h"
-#include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/quant/quantized_tensor.h"
 #include "torch/ops/vision/boxes.h"
 
 namespace foothill::npu::iou_ops {
 namespace {
+
+constexpr double kPi = std::numbers::pi;
 
 Tensor area_of(const Tensor& size) { return size.select(-1, 0).mul(size.select(-1, 1)); }
 
@@ -75,7 +78,7 @@ Results penalised_iou(const Call& call) {
     const auto angle = [&](const Tensor& size) {
       return size.select(-1, 0).div(size.select(-1, 1).add(kEpsilon)).atan();
     };
-    const Tensor gap = angle(b.size()).sub(angle(a.size())).mul(2 / std::numbers::pi).square();
+    const Tensor gap = angle(b.size()).sub(angle(a.size())).mul(2 / kPi).square();
     // The weight is a constant to the gradient.
     result = result.sub(gap.mul(gap.div(overlap.neg().add(1).add(gap).add(kEpsilon)).detach()));
     if (result.requires_grad()) result = invoke("foothill::ciou_result", {result})[0].toTensor();
@@ -97,14 +100,84 @@ void refuse_on_950(const Call& /*call*/, const Results& /*results*/, BackwardCal
   if (is_chip(Generation::k950)) backward.refuse("there is no derivative on the Ascend 950");
 }
 
+using Point = std::complex<double>;
+
+/// A rectangle that is rotated about its centre.
+struct Rectangle {
+  /// From x, y, width, height and angle.
+  static Rectangle of(const float* row) { return {{row[0], row[1]}, row[2], row[3], row[4]}; }
+  double area() const { return width * height; }
+
+  Point centre;
+  double width, height, degrees;
+};
+
+/// Cuts `a` by each side of `b` in turn, in the frame where `b` is upright about the origin.
+double intersection_area(const Rectangle& a, const Rectangle& b) {
+  const double reach = (std::hypot(a.width, a.height) + std::hypot(b.width, b.height)) / 2;
+  const bool may_meet = a.area() > 0 && b.area() > 0 && std::abs(a.centre - b.centre) < reach;
+  if (!may_meet) return 0;
+  const auto rotation = [](double degrees) { return std::exp(Point(0, degrees * kPi / 180)); };
+  const Point centre = (a.centre - b.centre) * rotation(-b.degrees);
+  const double x = a.width / 2, y = a.height / 2;
+  std::vector<Point> polygon{{-x, -y}, {x, -y}, {x, y}, {-x, y}};
+  for (Point& corner : polygon) corner = centre + corner * rotation(a.degrees - b.degrees);
+  for (int side = 0; side < 4; ++side) {
+    const double edge = std::abs(side % 2 == 0 ? b.width : b.height) / 2;
+    std::vector<Point> inside;
+    // Kept points are rotated by a quarter, which brings the next side to the right.
+    for (std::size_t i = 0; i < polygon.size(); ++i) {
+      const Point from = polygon[i], to = polygon[(i + 1) % polygon.size()], step = to - from;
+      if (from.real() <= edge) inside.emplace_back(-from.imag(), from.real());
+      if ((from.real() <= edge) == (to.real() <= edge)) continue;
+      inside.emplace_back(-from.imag() - step.imag() * (edge - from.real()) / step.real(), edge);
+    }
+    polygon = std::move(inside);
+  }
+  double twice = 0;
+  for (std::size_t i = 0; i < polygon.size(); ++i) {
+    twice += std::imag(std::conj(polygon[i]) * polygon[(i + 1) % polygon.size()]);
+  }
+  return std::abs(twice) / 2;
+}
+
+double rotated_iou(const Rectangle& a, const Rectangle& b) {
+  const double shared = intersection_area(a, b);
+  return shared > 0 ? shared / (a.area() + b.area() - shared) : 0;
+}
+
+template <double (*kMeasure)(const Rectangle&, const Rectangle&)>
+Results rotated_pairs(const Call& call) {
+  const Tensor self = call.tensor("self", kCoordinates, 3);
+  const Tensor queries = call.tensor("query_boxes", kCoordinates, 3);
+  call.shaped("self", {}, {{self.sym_size(0), self.sym_size(1), 5}});
+  call.shaped("query_boxes", {}, {{self.sym_size(0), queries.sym_size(1), 5}});
+  const Tensor result =
+      call.empty({self.sym_size(0), self.sym_size(1), queries.sym_size(1)}, at::kFloat);
+  if (call.has_values()) {
+    const std::vector<float> a = floats_of(self);
+    const std::vector<float> b = floats_of(queries);
+    auto* next = output_data<float>(result);
+    for (std::int64_t i = 0; i < self.size(0) * self.size(1); ++i) {
+      const std::int64_t first = i / self.size(1) * queries.size(1);
+      for (std::int64_t j = first; j < first + queries.size(1); ++j) {
+        *next++ = static_cast<float>(kMeasure(Rectangle::of(&a[5 * i]), Rectangle::of(&b[5 * j])));
+      }
+    }
+  }
+  return {result.to(self.scalar_type())};
+}
+
+constexpr const char* kRotatedNotes = "Boxes are `[batch, n, 5]`, with angles in degrees.";
+
 const Operators kOperators{
     {.schema = "npu_iou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor",
      .run = iou,
-     .notes = "Each side is 0.01 longer in the areas, and on the Ascend 950 in the intersection "
-              "too. Other chips round the boxes and the result to float16."},
+     .notes = "0.01 is added to the sides of each box, and on the Ascend 950 to those of the "
+              "intersection. Other chips round the boxes and the result to float16."},
     {.schema = "npu_ptiou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor",
      .run = iou,
-     .notes = "It is `npu_iou`."},
+     .notes = "It is the same as `npu_iou`."},
     {.schema = "npu_giou(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=False, "
                "int mode=0) -> Tensor",
      .run = penalised_iou<Penalty::kEmptyHull>,
@@ -129,6 +202,15 @@ const Operators kOperators{
      .run = [](const Call& call) { return Results{call.tensor("self").clone()}; },
      .gradient = Backward{"aten::clone", "self", "self=grad", refuse_on_950},
      .name = "npu_ciou"},
+    {.schema = "npu_rotated_iou(Tensor self, Tensor query_boxes, bool trans=False, int mode=0, "
+               "bool is_cross=True, float v_threshold=0.0, float e_threshold=0.0) -> Tensor",
+     .run = rotated_pairs<rotated_iou>,
+     .lacks = "trans, mode, is_cross, v_threshold, e_threshold",
+     .notes = kRotatedNotes},
+    {.schema = "npu_rotated_overlaps(Tensor self, Tensor query_boxes, bool trans=False) -> Tensor",
+     .run = rotated_pairs<intersection_area>,
+     .lacks = "trans",
+     .notes = kRotatedNotes},
 };
 
 }  // namespace

@@ -33,8 +33,7 @@ Integers ranked(std::span<const float> scores, double threshold) {
   return order;
 }
 
-/// Up to `max_count` candidates, leaving out each whose IoU with one already kept is over
-/// `threshold`.
+/// Up to `max_count` candidates, without those whose IoU with a kept one is over `threshold`.
 Integers suppress(std::span<const float> corners, const Integers& candidates,
                   std::int64_t max_count, double threshold) {
   Integers kept;
@@ -71,13 +70,13 @@ Results nms(const Call& call) {
 Results nms_with_mask(const Call& call) {
   const c10::SymInt count = call.tensor("input", kCoordinates, 2).sym_size(0);
   const Tensor rows = call.shaped("input", {}, {{count, 5}, {count, 8}}).narrow(1, 0, 5);
+  const double max_iou = call.real("iou_threshold");
   const Tensor order = call.arange(count);
   const Tensor mask = call.zeros({count}, at::kByte);
   if (call.has_values()) {
-    const std::vector<float> corners = floats_of(rows.narrow(1, 0, 4));
-    for (const auto i : suppress(corners, integers_of(order), -1, call.real("iou_threshold"))) {
-      output_data<std::uint8_t>(mask)[i] = 1;
-    }
+    const Integers kept =
+        suppress(floats_of(rows.narrow(1, 0, 4)), integers_of(order), -1, max_iou);
+    for (const std::int64_t i : kept) output_data<std::uint8_t>(mask)[i] = 1;
   }
   return {dense_copy(rows), order.to(at::kInt), mask};
 }
@@ -118,8 +117,8 @@ Results batch_nms(const Call& call) {
 }
 
 constexpr const char* kNotes =
-    "It is inferred that a box goes if its IoU with a kept one is over the threshold, and that "
-    "results are padded with 0.";
+    "It is inferred that a box is dropped if its IoU with a kept one is over `iou_threshold`, "
+    "and that results are padded with 0.";
 
 const Operators kOperators{
     // Upstream's result has max_output_size elements whatever pad_to_max_output_size says.
@@ -131,7 +130,8 @@ const Operators kOperators{
      .notes = kNotes},
     {.schema = "npu_nms_with_mask(Tensor input, Scalar iou_threshold) -> (Tensor, Tensor, Tensor)",
      .run = nms_with_mask,
-     .notes = "It is inferred that boxes come best first, and go as in `npu_nms_v4`."},
+     .notes =
+         "It is inferred to take sorted boxes, best first, and to drop them as `npu_nms_v4` does."},
     {.schema = "npu_batch_nms(Tensor self, Tensor scores, float score_threshold, "
                "float iou_threshold, int max_size_per_class, int max_total_size, "
                "bool change_coordinate_frame=False, bool transpose_box=False) -> "

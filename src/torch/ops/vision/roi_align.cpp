@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "torch/device/memory/output_data.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/quantized_tensor.h"
 #include "torch/ops/vision/boxes.h"
@@ -19,20 +18,13 @@ struct Sampling {
 class Regions {
  public:
   Regions(const Call& call, c10::SymIntArrayRef image_shape)
-      : call_(call),
-        image_shape_(image_shape),
-        rois_(call.tensor("rois", kCoordinates, 2)),
-        bins_{call.integer("pooled_width", 1, kMaxSide),
-              call.integer("pooled_height", 1, kMaxSide)},
-        scale_(call.real("spatial_scale")),
-        samples_(call.integer("sample_num", 0, kMaxSide)),
-        end_mode_(call.given("roi_end_mode") ? call.integer("roi_end_mode", 0, 3) : 1) {
+      : call_(call), image_shape_(image_shape) {
     call.shaped("rois", {}, {{rois_.sym_size(0), 5}});
     call.implemented(end_mode_ != 2, "roi_end_mode 2");
   }
 
   c10::SymDimVector pooled_shape() const {
-    return {rois_.sym_size(0), image_shape_[1], bins_[1], bins_[0]};
+    return {rois_.sym_size(0), image_shape_[1], height_, width_};
   }
 
   /// Calls `visit(region, window, rows, columns)`, where the window is a view of `images`.
@@ -44,8 +36,8 @@ class Regions {
       const float* roi = &values[5 * i];
       call_.require(roi[0] >= 0 && roi[0] < images.size(0), "rois must name an image from 0 to ",
                     images.size(0) - 1, ", but got ", roi[0], " in row ", i);
-      const Sampling x = sampling(roi[1], roi[3], bins_[0], images.size(3));
-      const Sampling y = sampling(roi[2], roi[4], bins_[1], images.size(2));
+      const Sampling x = sampling(roi[1], roi[3], width_, images.size(3));
+      const Sampling y = sampling(roi[2], roi[4], height_, images.size(2));
       const Tensor window = images[static_cast<std::int64_t>(roi[0])]
                                 .narrow(1, y.first, y.weights.size(1))
                                 .narrow(2, x.first, x.weights.size(1));
@@ -85,11 +77,12 @@ class Regions {
 
   const Call& call_;
   c10::SymIntArrayRef image_shape_;
-  Tensor rois_;
-  std::array<std::int64_t, 2> bins_;  // Along x and y.
-  double scale_;
-  std::int64_t samples_;
-  std::int64_t end_mode_;
+  Tensor rois_ = call_.tensor("rois", kCoordinates, 2);
+  std::int64_t width_ = call_.integer("pooled_width", 1, kMaxSide);
+  std::int64_t height_ = call_.integer("pooled_height", 1, kMaxSide);
+  double scale_ = call_.real("spatial_scale");
+  std::int64_t samples_ = call_.integer("sample_num", 0, kMaxSide);
+  std::int64_t end_mode_ = call_.given("roi_end_mode") ? call_.integer("roi_end_mode", 0, 3) : 1;
 };
 
 Results roi_align(const Call& call) {
@@ -121,14 +114,14 @@ const Operators kOperators{
     {.schema = "npu_roi_align(Tensor self, Tensor rois, float spatial_scale, int pooled_height, "
                "int pooled_width, int sample_num, int roi_end_mode) -> Tensor",
      .run = roi_align,
-     .limits = "roi_end_mode 2",
+     .limits = "`roi_end_mode=2`",
      .notes = "`roi_end_mode` 0 and 3 are torchvision's `aligned=False` and `aligned=True`. Mode 1 "
               "adds 1 to the far corner."},
     {.schema = "npu_roi_alignbk(Tensor self, Tensor rois, int[] xdiff_shape, int pooled_width, "
                "int pooled_height, float spatial_scale, int sample_num, int? roi_end_mode=None) -> "
                "Tensor",
      .run = roi_align_backward,
-     .limits = "roi_end_mode 2"},
+     .limits = "`roi_end_mode=2`"},
 };
 
 }  // namespace
