@@ -34,15 +34,11 @@ Tensor read_weight(const Call& call, const char* name, const char* transposed, c
 
 /// The checked arguments of both orders.
 struct ExpertLayer {
-  ExpertLayer(const Call& call, const Ranks& ranks)
-      : x(call.tensor("gmm_x", kHalves, 2)),
-        weight(read_weight(call, "gmm_weight", "trans_gmm_weight", x, 3)),
-        sent(call, "send_counts", ranks.size(), weight.sym_size(0).guard_int(__FILE__, __LINE__)),
-        received(call, "recv_counts", ranks.size(), std::ssize(sent.of_expert)) {
+  ExpertLayer(const Call& call, const Ranks& ranks) : call(call), ranks(ranks) {
     read_comm_mode(call);
     call.require(x.sym_size(0) == sent.total, "send_counts must add up to the ", x.sym_size(0),
                  " rows of gmm_x, but got ", sent.total);
-    gemm(call, x, sent).check_operands();
+    gemm(x, sent).check_operands();
     if (is_chip(Generation::kA3)) ranks.chip_takes({8, 16, 32, 64, 128});
     if (!call.given("mm_x") && !call.given("mm_weight")) return;
     require_given(call, {"mm_x", "mm_weight"}, "for a shared expert");
@@ -55,14 +51,19 @@ struct ExpertLayer {
   }
 
   /// `rows` are in the order of their experts.
-  GroupedGemm gemm(const Call& call, const Tensor& rows, const TokenCounts& counts) const {
+  GroupedGemm gemm(const Tensor& rows, const TokenCounts& counts) const {
     GroupedGemm product{.call = call, .names = {"gmm_weight"}, .x = {rows}, .weight = {weight}};
     product.set_group_list(counts.of_expert, GroupListType::kSizes);
     return product;
   }
 
-  const Tensor x, weight;
-  const TokenCounts sent, received;
+  const Call& call;
+  const Ranks& ranks;
+  const Tensor x = call.tensor("gmm_x", kHalves, 2);
+  const Tensor weight = read_weight(call, "gmm_weight", "trans_gmm_weight", x, 3);
+  const std::int64_t experts = weight.sym_size(0).guard_int(__FILE__, __LINE__);
+  const TokenCounts sent{call, "send_counts", ranks.size(), experts};
+  const TokenCounts received{call, "recv_counts", ranks.size(), experts};
   Tensor shared;  ///< The shared expert's result, if there is one.
 };
 
@@ -72,10 +73,10 @@ Results alltoallv_gmm(const Call& call) {
   const TokenCounts& counts = layer.received;
   const Tensor arrived =
       ranks.all_to_all(layer.x, layer.sent.of_rank, counts.of_rank, counts.total);
-  const RowTerms terms =
-      call.has_values() ? transposing_terms(counts.table, ranks.size()) : RowTerms();
+  RowTerms terms;
+  if (call.has_values()) terms = transposing_terms(counts.table, ranks.size());
   const Tensor rows = mix_rows(call, arrived, terms, counts.total);
-  return {layer.gemm(call, rows, counts).multiply(rows.scalar_type())[0], layer.shared,
+  return {layer.gemm(rows, counts).multiply(rows.scalar_type())[0], layer.shared,
           call.flag("permute_out_flag") ? rows : Tensor()};
 }
 
@@ -84,8 +85,8 @@ Results gmm_alltoallv(const Call& call) {
   const ExpertLayer layer(call, ranks);
   const TokenCounts& counts = layer.sent;
   const RowTerms terms =
-      transposing_terms(transposed_table(counts.table, ranks.size()), std::ssize(counts.of_expert));
-  const Tensor products = layer.gemm(call, layer.x, counts).multiply(layer.x.scalar_type())[0];
+      transposing_terms(transposed_table(counts.table, ranks.size()), layer.experts);
+  const Tensor products = layer.gemm(layer.x, counts).multiply(layer.x.scalar_type())[0];
   const Tensor rows = mix_rows(call, products, terms, counts.total);
   return {ranks.all_to_all(rows, counts.of_rank, layer.received.of_rank, layer.received.total),
           layer.shared};

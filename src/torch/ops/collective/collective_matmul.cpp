@@ -40,9 +40,7 @@ Tensor scaled_product(const Call& call, const Tensor& x1, const Tensor& x2, Scal
                       c10::ScalarType dtype) {
   Tensor& right = scales.right;
   if (right.scalar_type() == at::kUInt64) right = right.view(at::kLong);
-  if (right.dim() == 2 && right.sym_size(0) == 1 && right.sym_size(1) == x2.sym_size(1)) {
-    right = right.squeeze(0);
-  }
+  if (right.sym_sizes().equals({1, x2.sym_size(1)})) right = right.squeeze(0);
   if (right.dim() == 1 && scales.left.defined()) scales.left = scales.left.flatten();
   return invoke("npu_quant_matmul", {x1, x2, right},
                 {{"pertoken_scale", scales.left},
@@ -216,11 +214,6 @@ void check_divides(const Call& call, const Ranks& ranks, const char* what,
                ", but got ", size);
 }
 
-/// The parts that the ranks sent, as a dimension of their own.
-Tensor by_rank(const Ranks& ranks, const Tensor& rows) {
-  return rows.view_symint({ranks.size(), rows.sym_size(0) / ranks.size(), rows.sym_size(1)});
-}
-
 Results mm_reduce_scatter(const Call& call) {
   Ranks ranks(call, "hcom", "world_size");
   const Layer layer{call};
@@ -229,7 +222,7 @@ Results mm_reduce_scatter(const Call& call) {
   if (!call.has("y_dtype")) check_layer_group(call, ranks);
   ranks.plan(1, dtype);
   const Tensor own = layer.product(layer.quantized ? dtype : at::kFloat);
-  const Tensor shares = by_rank(ranks, ranks.all_to_all(own));
+  const Tensor shares = ranks.all_to_all(own).unflatten(0, {ranks.size(), -1});
   return with_unasked_amax(call, {shares.sum(0, /*keepdim=*/false, at::kFloat).to(dtype)});
 }
 
@@ -255,7 +248,8 @@ Results all_to_all_matmul(const Call& call) {
   check_divides(call, ranks, "the rows of x1", x1.sym_size(0));
   check_depth(call, x1.sym_size(1) * ranks.size(), x2.sym_size(0));
   ranks.chip_takes({2, 4, 8, 16});
-  const Tensor rows = by_rank(ranks, ranks.all_to_all(x1)).transpose(0, 1).contiguous().flatten(1);
+  const Tensor parts = ranks.all_to_all(x1).unflatten(0, {ranks.size(), -1});
+  const Tensor rows = parts.transpose(0, 1).contiguous().flatten(1);
   return {float_product(call, rows, x2, bias, x1.scalar_type()),
           call.flag("all2all_out_flag") ? rows : Tensor()};
 }
@@ -266,10 +260,8 @@ Results matmul_all_to_all(const Call& call) {
   const Tensor x1 = call.tensor("x1"), x2 = call.tensor("x2");
   check_divides(call, ranks, "the columns of x2", x2.sym_size(1));
   ranks.chip_takes({2, 4, 8, 16});
-  const Tensor parts =
-      float_product(call, x1, x2, bias, x1.scalar_type())
-          .view_symint({x1.sym_size(0), ranks.size(), x2.sym_size(1) / ranks.size()});
-  return {ranks.all_to_all(parts.transpose(0, 1).flatten(0, 1))};
+  const Tensor product = float_product(call, x1, x2, bias, x1.scalar_type());
+  return {ranks.all_to_all(product.unflatten(1, {ranks.size(), -1}).transpose(0, 1).flatten(0, 1))};
 }
 
 const std::string kLayer = "(Tensor self, Tensor x2, str hcom, int world_size, *, ";

@@ -89,8 +89,7 @@ Tensor Ranks::all_to_all(const Tensor& parts, const Integers& sent, const Intege
 }
 
 void Ranks::exchange(const Tensors& outputs, const Tensors& inputs) {
-  communicate(inputs[0],
-              [&](const std::string& remark) { turns_.group->exchange(remark, outputs, inputs); });
+  communicate(inputs[0], [&](auto& remark) { turns_.group->exchange(remark, outputs, inputs); });
 }
 
 void Ranks::communicate(const Tensor& rows,

@@ -16,8 +16,7 @@ std::string_view read_comm_mode(const Call& call);
 /// While the call is traced there is no group, and the collectives give only shapes.
 class Ranks {
  public:
-  /// `group` is the argument that names the group. `size`, if any, is the one that repeats its
-  /// size.
+  /// `group` is the argument that names the group, and `size` any that repeats its size.
   Ranks(const Call& call, const char* group, const char* size = nullptr);
 
   std::int64_t size() const { return size_; }

@@ -1,10 +1,10 @@
-// Sorts tokens by expert for inference: dropped, padded, counted and quantised on the way.
+// Routing for inference: sorts tokens by expert, and sums the experts' rows back into their tokens.
 
 #include "torch/ops/core/operator.h"
 #include "torch/ops/moe/expert_rows.h"
 #include "torch/ops/quant/composed_quant.h"
 
-namespace foothill::npu::init_routing_ops {
+namespace foothill::npu::routing_ops {
 namespace {
 
 enum class Counting : std::uint8_t { kEnds, kSizes, kIndexedSizes };
@@ -131,6 +131,7 @@ void write_expanded(const Call& call, const Tensor& x, const Tensor& scale, cons
   }
 }
 
+/// Tokens are dropped, padded, counted and quantised on the way.
 Results init_routing_v2(const Call& call) {
   const std::int64_t quant_mode = call.integer("quant_mode");
   call.implemented(quant_mode >= -1 && quant_mode <= 1, "quant_mode ", quant_mode);
@@ -245,6 +246,103 @@ Results compute_expert_tokens(const Call& call) {
   return {out};
 }
 
+Tensor checked_tokens(const Call& call) {
+  Tensor tokens = call.tensor("tokens", {}, 2);
+  if (call.given("tokens_dtype")) {
+    checked_code(call, "tokens_dtype", call.integer("tokens_dtype"),
+                 {Code::kHiFloat8, Code::kE2M1, Code::kE1M2});
+    return call.tensor("tokens", {at::kByte, at::kChar, at::kFloat4_e2m1fn_x2}).view(at::kByte);
+  }
+  if (c10::isFloat8Type(tokens.scalar_type())) {
+    call.require_chip(Chips::kOnly950, dtype_name(tokens.scalar_type()));
+    return tokens;
+  }
+  return call.tensor("tokens", {at::kHalf, at::kBFloat16, at::kChar});
+}
+
+/// Sorts the tokens that came from other ranks by expert instead of by rank.
+Results re_routing(const Call& call) {
+  constexpr const char* kCounts = "expert_token_num_per_rank";
+  const Tensor tokens = checked_tokens(call);
+  const c10::SymInt rows = tokens.sym_size(0);
+  const Tensor counts = call.tensor(kCounts, kIndices, 2);
+  call.check_not_empty(kCounts, counts);
+  const Tensor scales =
+      call.tensor("per_token_scales", {at::kFloat, at::kByte, at::kFloat8_e8m0fnu}, 1, 3);
+  if (scales.defined() && scales.sym_size(0) != rows) {
+    call.fail("per_token_scales must have a row for each of the ", rows, " tokens, but got shape ",
+              scales.sym_sizes());
+  }
+  call.mode("expert_token_num_type", {1});
+  const bool scatters = call.mode("idx_type", {0, 1}) == 1;
+  if (scatters) call.require_chip(Chips::kOnly950, "idx_type 1");
+  const Tensor index = call.empty({rows}, at::kInt);
+  RowTerms terms;
+  if (call.has_values()) {
+    const Integers sizes = call.integers(kCounts, 0, tokens.size(0));
+    const std::int64_t total = ends_of(sizes).back();
+    call.require(rows == total, kCounts, " must add up to the ", rows, " tokens, but got ", total);
+    terms = transposing_terms(sizes, counts.size(0));
+    auto* positions = output_data<std::int32_t>(index);
+    for (const RowTerm& term : terms) {
+      positions[scatters ? term.from : term.to] = scatters ? term.to : term.from;
+    }
+  }
+  return {mix_rows(call, tokens, terms, rows),
+          scales.defined() ? mix_rows(call, scales, terms, rows)
+                           : mark_unwritten(call.empty({rows}, at::kFloat)),
+          index, counts.sum(0, /*keepdim=*/false, counts.scalar_type())};
+}
+
+Results finalize_routing(const Call& call) {
+  constexpr const char* kIndex = "expanded_src_to_dst_row";
+  constexpr const char* kExperts = "export_for_source_row";
+  const std::int64_t mode = call.given("drop_pad_mode") ? call.integer("drop_pad_mode", 0, 3) : 0;
+  const Tensor rows =
+      call.tensor("expanded_permuted_rows", kFloats, mode % 2 == 1 ? 3 : 2).flatten(0, -2);
+  const c10::ScalarType dtype = rows.scalar_type();
+  const c10::SymInt choices = call.tensor(kIndex, {at::kInt}, 1).sym_size(0);
+  const Tensor scales = call.tensor("scales", {dtype, at::kFloat}, 2);
+  const std::int64_t given_k = call.given("k") ? call.integer("k", 1) : 1;
+  const c10::SymInt k = scales.defined() ? scales.sym_size(1) : given_k;
+  if (given_k != 1 && k != given_k) report_ignored(call, "k", "for the columns of scales");
+  const c10::SymInt tokens = scales.defined() ? scales.sym_size(0) : choices / k;
+  call.shaped(kIndex, {}, {{tokens * k}});
+  const c10::SymInt width = rows.sym_size(1);
+  const Tensor skip1 = call.shaped("skip1", {dtype}, {{tokens, width}});
+  const Tensor skip2 = call.shaped("skip2", {dtype}, {{tokens, width}});
+  const Tensor bias = call.tensor("bias", {dtype}, 2);
+  call.shaped(kExperts, {at::kInt}, {{tokens, k}});
+  if (skip2.defined()) call.needed("skip1");
+  if (bias.defined()) {
+    call.shaped("bias", {}, {{bias.sym_size(0), width}});
+    call.needed(kExperts);
+  }
+  if (!call.has_values()) return {call.empty({tokens, width}, dtype)};
+
+  const Integers sources = call.integers(kIndex, -1, rows.size(0) - 1);
+  const Integers experts =
+      bias.defined() ? call.integers(kExperts, 0, bias.size(0) - 1) : Integers();
+  const std::vector<float> weights = floats_of(scales);
+  const std::int64_t top_k = k.expect_int();
+  const std::int64_t height = tokens.expect_int();
+  RowTerms terms, bias_terms;
+  for (std::int64_t i = 0; i < std::ssize(sources); ++i) {
+    const std::int64_t token = i / top_k;
+    const std::int64_t source = sources[mode >= 2 ? i : i % top_k * height + token];
+    const float weight = scales.defined() ? weights[i] : 1;
+    if (source >= 0) terms.push_back({token, source, weight});
+    if (bias.defined()) bias_terms.push_back({token, experts[i], weight});
+  }
+  if (!skip1.defined() && !bias.defined()) return {mix_rows(call, rows, terms, tokens)};
+  const Tensor sums = mix_rows(call, rows.to(at::kFloat), terms, tokens);
+  if (bias.defined()) sums.add_(mix_rows(call, bias.to(at::kFloat), bias_terms, tokens));
+  for (const Tensor& skip : {skip1, skip2}) {
+    if (skip.defined()) sums.add_(skip);
+  }
+  return {sums.to(dtype)};
+}
+
 const Operators kOperators{
     // active_num is a SymInt where upstream has int, so that one graph serves every batch.
     {.schema = "npu_moe_init_routing_v2(Tensor x, Tensor expert_idx, *, Tensor? scale=None, "
@@ -276,7 +374,21 @@ const Operators kOperators{
     {.schema = "npu_moe_compute_expert_tokens(Tensor sorted_expert_for_source_row, "
                "int num_expert) -> Tensor",
      .run = compute_expert_tokens},
+    {.schema = "npu_moe_re_routing(Tensor tokens, Tensor expert_token_num_per_rank, *, "
+               "Tensor? per_token_scales=None, int expert_token_num_type=1, int idx_type=0, "
+               "int? tokens_dtype=None) -> (Tensor, Tensor, Tensor, Tensor)",
+     .run = re_routing,
+     .tuned = true,
+     .notes = "A count may be 0. Without `per_token_scales`, the second result is unwritten."},
+    {.schema = "npu_moe_finalize_routing(Tensor expanded_permuted_rows, Tensor? skip1, "
+               "Tensor? skip2, Tensor? bias, Tensor? scales, Tensor expanded_src_to_dst_row, "
+               "Tensor? export_for_source_row, int? drop_pad_mode=0, int? k=1) -> Tensor",
+     .run = finalize_routing,
+     .tuned = true,
+     .notes =
+         "An index of -1 counts as a row of zeros. `scales` may also be float32. If given, its "
+         "number of columns replaces `k`, and a `k` that differs is a hazard."},
 };
 
 }  // namespace
-}  // namespace foothill::npu::init_routing_ops
+}  // namespace foothill::npu::routing_ops

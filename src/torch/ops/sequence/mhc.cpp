@@ -98,13 +98,10 @@ Results mhc_pre(const Call& call) {
   const Tensors parts = mixing.split(logits);
   const Tensor pre = parts[0].sigmoid().add(call.real("hc_eps"));
   const auto extra = [&](const Tensor& t) { return all_outputs ? x.result(t) : Tensor(); };
-  return {x.result(pre.unsqueeze(1).bmm(x.values).squeeze(1), x.dtype),
-          x.result(parts[1].sigmoid().mul(2)),
-          mixing.has_res ? x.result(parts[2].unflatten_symint(1, {x.n, x.n}).clone())
-                         : mark_unwritten(call.empty({1}, at::kFloat)),
-          extra(inv_rms),
-          extra(mix),
-          extra(pre)};
+  const Tensor input = x.result(pre.unsqueeze(1).bmm(x.values).squeeze(1), x.dtype);
+  const Tensor res = mixing.has_res ? x.result(parts[2].unflatten_symint(1, {x.n, x.n}).clone())
+                                    : mark_unwritten(call.empty({1}, at::kFloat));
+  return {input, x.result(parts[1].sigmoid().mul(2)), res, extra(inv_rms), extra(mix), extra(pre)};
 }
 
 Results mhc_pre_backward(const Call& call) {

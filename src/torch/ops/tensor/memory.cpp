@@ -11,7 +11,6 @@ Results copy_memory(const Call& call) {
   return {};
 }
 
-/// A hint for the chip's cache, which changes no value.
 Results prefetch(const Call& call) {
   const Tensor self = call.tensor("self");
   call.tensor("dependency");
@@ -28,7 +27,8 @@ const Operators kOperators{
      .run = copy_memory,
      .ignores = "non_blocking"},
     {.schema = "npu_prefetch(Tensor self, Tensor? dependency, int max_size, int offset=0) -> ()",
-     .run = prefetch},
+     .run = prefetch,
+     .notes = "It is a hint for the chip's cache, so here it only checks its arguments."},
 };
 
 }  // namespace

@@ -10,9 +10,6 @@
 namespace foothill::npu::reshape_ops {
 namespace {
 
-/// For arguments that make a result larger.
-constexpr std::int64_t kMaxSize = 1 << 30;
-
 Tensor permuted(const Call& call, const Tensor& tensor) {
   const Integers order = call.integers("perm", -tensor.dim(), tensor.dim() - 1);
   std::vector<bool> seen(tensor.dim());
@@ -38,13 +35,13 @@ Results confusion_transpose(const Call& call) {
 }
 
 Results broadcast(const Call& call) {
-  return {dense_copy(call.tensor("self").expand(call.integers("size", 0, kMaxSize)))};
+  return {dense_copy(call.tensor("self").expand(call.integers("size", 0, kMaxInt32)))};
 }
 
 /// Paddings are pairs that start from the first dimension, and those left out are 0.
 Results pad(const Call& call) {
   const Tensor input = call.tensor("input");
-  Integers paddings = call.integers("paddings", 0, kMaxSize);
+  Integers paddings = call.integers("paddings", 0, kMaxInt32);
   call.require(std::ssize(paddings) <= 2 * input.dim(), "paddings must have at most ",
                2 * input.dim(), " values, but got ", paddings.size());
   paddings.resize(2 * input.dim());

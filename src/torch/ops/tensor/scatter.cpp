@@ -128,7 +128,10 @@ void quant_scatter(const Call& call, const Tensor& target) {
 }
 
 /// Item i of the list takes update i, unless the mask is 0 there.
-void scatter_list(const Call& call, const Tensors& targets) {
+template <bool kInPlace>
+Results scatter_list(const Call& call) {
+  Tensors targets = call.tensors("self");
+  if (!kInPlace) std::ranges::transform(targets, targets.begin(), dense_copy);
   call.require(!targets.empty(), "self must hold a tensor, but is empty");
   const Tensor& first = targets.front();
   for (const Tensor& target : targets) {
@@ -144,26 +147,14 @@ void scatter_list(const Call& call, const Tensors& targets) {
   const Tensor mask = call.shaped("mask", {at::kByte}, {{count}});
   const Tensor updates = call.tensor("updates", {first.scalar_type()});
   check_updates(call, count, first.sym_sizes(), axis);
-  if (!call.has_values()) return;
-  const Integers starts = call.integers("indices");
+  const Integers starts = call.has_values() ? call.integers("indices") : Integers();
   std::vector<Placement> placements;
-  for (std::int64_t i = 0; i < count; ++i) {
+  for (std::int64_t i = 0; i < std::ssize(starts); ++i) {
     if (mask.defined() && !mask[i].is_nonzero()) continue;
     placements.push_back({targets[i], updates[i], starts[i]});
   }
   place(call, placements, axis);
-}
-
-Results scatter_list_into_copies(const Call& call) {
-  Tensors copies = call.tensors("self");
-  for (Tensor& copy : copies) copy = dense_copy(copy);
-  scatter_list(call, copies);
-  return {copies};
-}
-
-Results scatter_list_in_place(const Call& call) {
-  scatter_list(call, call.tensors("self"));
-  return {};
+  return kInPlace ? Results() : Results{targets};
 }
 
 const std::string kNd = " self, Tensor indices, Tensor updates) -> Tensor";
@@ -194,11 +185,11 @@ const Operators kOperators{
      .run = in_place<quant_scatter>,
      .lacks = "dst_type, round_mode"},
     {.schema = "npu_scatter_list(Tensor[]" + kList + " -> Tensor[]",
-     .run = scatter_list_into_copies,
+     .run = scatter_list<false>,
      .limits = kListLimits,
      .notes = "It is inferred that a 0 in `mask` leaves that tensor as it is."},
     {.schema = "npu_scatter_list_(Tensor(a!)[]" + kList + " -> ()",
-     .run = scatter_list_in_place,
+     .run = scatter_list<true>,
      .limits = kListLimits},
 };
 

@@ -26,11 +26,9 @@ struct Labels {
     target = call.indices("target", 0, classes - 1).unsqueeze(1);
     ignored = target.eq(ignore_index);
 
-    const Tensor given = call.shaped("weight", {at::kFloat}, {{classes}});
-    const Tensor weight =
-        given.defined() ? given.detach() : call.zeros({classes}, at::kFloat).add(1);
-    const Tensor counted =
-        weight.index_select(0, target.flatten()).unsqueeze(1).masked_fill(ignored, 0);
+    Tensor weight = call.shaped("weight", {at::kFloat}, {{classes}});
+    weight = weight.defined() ? weight.detach() : call.zeros({classes}, at::kFloat).add(1);
+    const Tensor counted = weight.unsqueeze(1).gather(0, target).masked_fill(ignored, 0);
     of_target = counted.mul(1 - smoothing);
     of_classes = weight.mul(smoothing).div(classes);
     total_weight = counted.sum();
