@@ -152,6 +152,7 @@ def test_refusals_of_values(chip, name, changes, message):
     ("chip", "name", "changes", "message"),
     [
         (A2, GATHER, dict, "size is 1, and a chip takes only [2, 4, 8]"),
+        (A2, GATHER, lambda: {"output_dtype": BF16}, "the chip ignores output_dtype"),
         (A3, EXPERTS, dict, "takes only [8, 16, 32, 64, 128]"),
         (A2, COMBINE, lambda: {"comm_quant_mode": 2}, "a chip rounds the rows to int8"),
     ],

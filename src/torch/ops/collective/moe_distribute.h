@@ -89,8 +89,8 @@ struct Layout {
     const bool a3 = is_chip(Generation::kA3);
     if (a2 && !path.empty()) call.word("comm_alg", {"", "fullmesh", "hierarchy"});
     if (a3 && !path.empty()) call.word("comm_alg", {"", "fullmesh_v1", "fullmesh_v2", "hierarchy"});
-    const bool large =
-        a2 ? path == "hierarchy" : !a3 || (path != "hierarchy" && path != "fullmesh_v2");
+    const bool hierarchy = path == "hierarchy";
+    const bool large = a2 ? hierarchy : !a3 || (!hierarchy && path != "fullmesh_v2");
     const std::int64_t max_tokens = large ? 512 : 256;
     call.require(tokens >= 1 && tokens <= max_tokens, "a rank must have from 1 to ", max_tokens,
                  " tokens, but got ", tokens);

@@ -87,8 +87,8 @@ void add_local_experts(const Call& call, const Layout& layout, const Outgoing& o
   if (!copies.empty()) sums.add_(mix_rows(call, wide("ori_x"), copies, tokens));
   if (!constants.empty()) {
     sums.addcmul_(mix_rows(call, wide("const_expert_alpha_1"), constants, tokens), wide("ori_x"));
-    sums.add_(mix_rows(call, wide("const_expert_alpha_2").mul(wide("const_expert_v")), constants,
-                       tokens));
+    const Tensor offsets = wide("const_expert_alpha_2").mul(wide("const_expert_v"));
+    sums.add_(mix_rows(call, offsets, constants, tokens));
   }
   if (!call.given("shared_expert_x")) return;
   for (const std::int64_t token : outgoing.active_tokens) active.push_back({token, token});

@@ -57,9 +57,8 @@ Payload outgoing_payload(const Call& call, const Layout& layout, const Outgoing&
     if (scales.defined()) payload.scales = mix_rows(call, scales, tokens, rows);
     return payload;
   }
-  const Tensor values = scales.defined()
-                            ? mix_rows(call, scales, smoothing, rows).mul_(payload.values)
-                            : payload.values;
+  Tensor values = payload.values;
+  if (scales.defined()) values = mix_rows(call, scales, smoothing, rows).mul_(values);
   std::tie(payload.values, payload.scales) = encoded_by_row(call, values);
   return payload;
 }
@@ -79,8 +78,7 @@ Integers incoming_sizes(const Call& call, Ranks& ranks, const Layout& layout,
   Integers sizes;
   for (std::int64_t from = 0; from < layout.ranks; ++from) {
     const auto row = all.begin() + from * std::ssize(own);
-    auto theirs = row + layout.slots();
-    for (const auto& [name, value] : settings) {
+    for (auto theirs = row + layout.slots(); const auto& [name, value] : settings) {
       call.require(*theirs == value, name, " must be the same on all ranks, but got ", value,
                    " here and ", *theirs, " on rank ", from);
       ++theirs;
@@ -95,10 +93,8 @@ Integers incoming_sizes(const Call& call, Ranks& ranks, const Layout& layout,
 void check_group(const Call& call, const Ranks& ranks, const Layout& layout, const Tensor& x) {
   const bool a2 = is_chip(Generation::kA2);
   if (is_chip(Generation::k950)) return;
-  if (!call.has("comm_alg")) {
-    return a2 ? ranks.chip_takes({16, 32, 64})
-              : ranks.chip_takes({8, 16, 32, 64, 128, 144, 256, 288});
-  }
+  if (!call.has("comm_alg") && a2) return ranks.chip_takes({16, 32, 64});
+  if (!call.has("comm_alg")) return ranks.chip_takes({8, 16, 32, 64, 128, 144, 256, 288});
   constexpr std::int64_t kMegabyte = 1 << 20;
   const std::int64_t batch = layout.global_tokens.expect_int() / layout.ranks;
   const std::int64_t local = layout.slots_on(layout.ranks - 1);

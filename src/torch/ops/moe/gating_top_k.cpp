@@ -36,11 +36,9 @@ Results gating_top_k_softmax(const Call& call) {
   if (finished.defined() && call.has_values()) {
     experts.masked_fill_(finished.unsqueeze(-1), x.size(-1));
   }
-  if (is_v2) {
-    const bool keeps_scores = call.flag("output_softmax") && !renorm;
-    return {y, experts,
-            keeps_scores ? as_result(call, scores, at::kFloat) : call.empty({0}, at::kFloat)};
-  }
+  const bool keeps_scores = call.flag("output_softmax") && !renorm;
+  if (keeps_scores) return {y, experts, as_result(call, scores, at::kFloat)};
+  if (is_v2) return {y, experts, call.empty({0}, at::kFloat)};
   const Tensor row_idx = call.empty_like(experts);
   if (call.has_values() && row_idx.numel() > 0) {
     row_idx.view({-1, k}).copy_(call.arange(row_idx.numel()).view({k, -1}).t());

@@ -176,8 +176,7 @@ Results init_routing_v2(const Call& call) {
   // Padding is zeros, but the rows of experts that live elsewhere are left alone.
   const std::int64_t used = routing.capacity ? rows.expect_int() : std::ssize(placement.tokens);
   if (used < rows) mark_unwritten(expanded.slice(0, used));
-  const bool has_scales =
-      mode == QuantMode::kDynamic || (mode == QuantMode::kNone && scale.defined());
+  const bool has_scales = mode == QuantMode::kNone ? scale.defined() : mode == QuantMode::kDynamic;
   std::fill(scales + (has_scales ? used : 0), scales + row_scales.numel(), NAN);
   if (!call.flag("expert_tokens_num_flag") && x.size(0) > 0) mark_unwritten(counts);
   return {expanded, row_idx, counts, row_scales};

@@ -84,9 +84,8 @@ Results unpermute(const Call& call) {
   const Tensor permuted = call.tensor("permuted_tokens", kFloats, 2);
   const Tensor probs = call.tensor("probs", kFloats, 2);
   const Tensor indices = checked_sorted_indices(call, probs);
-  const Tensor out =
-      call.empty({(probs.defined() ? probs : indices).sym_size(0), permuted.sym_size(1)},
-                 permuted.scalar_type());
+  const c10::SymInt tokens = (probs.defined() ? probs : indices).sym_size(0);
+  const Tensor out = call.empty({tokens, permuted.sym_size(1)}, permuted.scalar_type());
   if (!call.has_values()) return {out};
   const Integers shape = call.integers("restore_shape");
   if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<>()) !=

@@ -111,9 +111,9 @@ Results permute_grad(const Call& call) {
     positions = padded_positions(call, token_of_row, tokens, experts);
   } else {
     const c10::SymInt top_k = rows_per_group(call, rows, tokens);
-    tokens_grad = invoke("npu_moe_token_permute_grad_v2",
-                         {grad, indices, tokens, grad.scalar_type(), top_k})[0]
-                      .toTensor();
+    const Results summed =
+        invoke("npu_moe_token_permute_grad_v2", {grad, indices, tokens, grad.scalar_type(), top_k});
+    tokens_grad = summed[0].toTensor();
     if (probs_grad.defined()) positions = set_positions(call, map, top_k, /*by_expert=*/true);
   }
   if (!probs_grad.defined()) return {tokens_grad, Tensor()};

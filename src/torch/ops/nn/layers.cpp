@@ -3,7 +3,6 @@
 #include <ATen/ops/mish.h>
 #include <ATen/ops/silu.h>
 
-#include <algorithm>
 #include <cmath>
 
 #include "torch/ops/core/operator.h"

@@ -1,7 +1,5 @@
 // Random numbers that upstream draws outside PyTorch's own operators.
 
-#include <ATen/core/Generator.h>
-
 #include <cmath>
 
 #include "torch/ops/core/operator.h"

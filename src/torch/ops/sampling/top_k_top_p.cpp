@@ -1,7 +1,5 @@
 // Top-k, top-p and min-p filtering of logits, and sampling from what is left.
 
-#include <ATen/core/Generator.h>
-
 #include "support/integers.h"
 #include "torch/ops/core/operator.h"
 

@@ -140,8 +140,7 @@ Results recurrent_gated_delta_rule(const Call& call) {
   }
   for (std::size_t i = 0; i < sequences.size(); ++i) {
     const auto [first, count] = sequences[i];
-    const Tensor state = states[places[first + accepted[i] - 1]].to(
-        at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+    const Tensor state = states[places[first + accepted[i] - 1]].to(at::kFloat).clone();
     for (std::int64_t token = first; token < first + count; ++token) {
       const auto [q, k, v, beta, g] = in.tokens({token, 1});
       state.mul_((gk.defined() ? g.add(gk[token].unsqueeze(1)) : g).exp());

@@ -1,6 +1,5 @@
 // Copies of a part of a tensor: a slice, or the rows of an embedding table.
 
-#include <algorithm>
 #include <bitset>
 
 #include "torch/ops/core/kernel_call.h"

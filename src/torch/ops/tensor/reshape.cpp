@@ -2,8 +2,6 @@
 
 #include <ATen/ops/constant_pad_nd.h>
 
-#include <algorithm>
-
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
 

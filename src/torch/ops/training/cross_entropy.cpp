@@ -9,9 +9,7 @@ namespace {
 /// The loss of a row is `-(of_target * log_prob[target] + sum(of_classes * log_prob))`.
 struct Labels {
   Labels(const Call& call, const char* scores_name)
-      : scores(call.tensor(scores_name, kFloats, 2)),
-        reduction(call.word("reduction", {"mean", "sum", "none"})),
-        smoothing(call.real("label_smoothing")) {
+      : call(call), scores(call.tensor(scores_name, kFloats, 2)) {
     const c10::SymInt rows = scores.sym_size(0);
     const c10::SymInt classes = scores.sym_size(1);
     call.check_not_empty(scores_name, scores);
@@ -19,7 +17,6 @@ struct Labels {
                  scores.sym_sizes());
     call.require(smoothing >= 0 && smoothing < 1,
                  "label_smoothing must be at least 0 and below 1, but got ", smoothing);
-    const std::int64_t ignore_index = call.integer("ignore_index");
     call.require(classes > ignore_index, "ignore_index must be below the ", classes,
                  " classes, but got ", ignore_index);
     call.shaped("target", {at::kLong}, {{rows}});
@@ -34,27 +31,27 @@ struct Labels {
     total_weight = counted.sum();
   }
 
+  void check_differentiable() const {
+    call.require(smoothing == 0, "a gradient needs a label_smoothing of 0, but got ", smoothing);
+    call.require(reduction != "mean" || (!call.given("weight") && ignore_index < 0),
+                 "with reduction 'mean', a gradient needs the default weight and ignore_index");
+  }
+
+  const Call& call;
   Tensor scores;
-  std::string_view reduction;
-  double smoothing;
+  std::string_view reduction = call.word("reduction", {"mean", "sum", "none"});
+  double smoothing = call.real("label_smoothing");
+  std::int64_t ignore_index = call.integer("ignore_index");
   Tensor target, ignored;  ///< Columns.
   Tensor of_target, of_classes, total_weight;
 };
-
-void check_differentiable(const Call& call, const Labels& labels) {
-  call.require(labels.smoothing == 0, "a gradient needs a label_smoothing of 0, but got ",
-               labels.smoothing);
-  call.require(
-      labels.reduction != "mean" || (!call.given("weight") && call.integer("ignore_index") < 0),
-      "with reduction 'mean', a gradient needs the default weight and ignore_index");
-}
 
 Results cross_entropy_loss(const Call& call) {
   check_no_gradient(call, "weight", call.tensor("weight"));
   const Labels labels(call, "input");
   const c10::ScalarType dtype = labels.scores.scalar_type();
   const Tensor log_prob = labels.scores.to(at::kFloat).contiguous().log_softmax(1);
-  if (log_prob.requires_grad()) check_differentiable(call, labels);
+  if (log_prob.requires_grad()) labels.check_differentiable();
   Tensor loss = log_prob.gather(1, labels.target).mul(labels.of_target);
   if (labels.smoothing > 0) loss = loss.add(log_prob.mul(labels.of_classes).sum(1, true));
   loss = loss.neg().masked_fill(labels.ignored, 0).flatten();
@@ -66,7 +63,7 @@ Results cross_entropy_loss(const Call& call) {
 
 Results cross_entropy_loss_backward(const Call& call) {
   const Labels labels(call, "log_prob");
-  check_differentiable(call, labels);
+  labels.check_differentiable();
   for (const char* name : {"grad_zloss", "lse_for_zloss"}) {
     call.implemented(!call.given(name) || call.tensor(name).sym_numel() == 0, name);
   }

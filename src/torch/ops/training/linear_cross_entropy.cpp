@@ -1,6 +1,7 @@
 // A language model's last layer and its cross entropy, with the vocabulary cut among ranks.
 
 #include "torch/ops/core/bits.h"
+#include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/row_groups.h"
 
@@ -94,10 +95,6 @@ Tensor statistic(const Call& call, const char* name, const c10::SymInt& tokens) 
   return call.shaped(name, {at::kFloat}, {{tokens}}).unsqueeze(1);
 }
 
-Tensor float_copy(const Tensor& tensor) {
-  return tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
-}
-
 Results loss_with_max_sum(const Call& call) {
   const Tensor max = call.tensor("logits_max", {at::kFloat}, 1);
   const Tensor sum = call.like("sum_exp_logits", max);
@@ -105,7 +102,7 @@ Results loss_with_max_sum(const Call& call) {
   const Tensor logits = call.tensor("vocab_parallel_logits", kFloats, 2);
   const Tensor loss = sum.log().sub(predicted);
   if (!logits.defined()) return {loss, Tensor()};
-  const Tensor shifted = float_copy(logits).sub_(statistic(call, "logits_max", logits.sym_size(0)));
+  const Tensor shifted = logits.contiguous().sub(statistic(call, "logits_max", logits.sym_size(0)));
   return {loss, shifted.exp_().div_(sum.unsqueeze(1))};
 }
 
@@ -128,7 +125,7 @@ Results loss_with_max_sum_backward(const Call& call) {
 
   const auto probabilities = [&](Band tokens, Band words) {
     if (kept.defined())
-      return float_copy(rows_in(kept, tokens).narrow(1, words.first, words.count));
+      return dense_copy(rows_in(kept.narrow(1, words.first, words.count), tokens));
     const Tensor logits = in.logits(tokens, words).to(at::kFloat);
     return logits.sub_(rows_in(max, tokens)).exp_().div_(rows_in(sum, tokens));
   };

@@ -168,6 +168,8 @@ Results rotated_pairs(const Call& call) {
   return {result.to(self.scalar_type())};
 }
 
+const std::string kPairs =
+    "(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=False, int mode=0) -> Tensor";
 constexpr const char* kRotatedNotes = "Boxes are `[batch, n, 5]`, with angles in degrees.";
 
 const Operators kOperators{
@@ -178,14 +180,12 @@ const Operators kOperators{
     {.schema = "npu_ptiou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor",
      .run = iou,
      .notes = "It is the same as `npu_iou`."},
-    {.schema = "npu_giou(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=False, "
-               "int mode=0) -> Tensor",
+    {.schema = "npu_giou" + kPairs,
      .run = penalised_iou<Penalty::kEmptyHull>,
      .gradient = Autodiff{},
      .notes = "Boxes are `[4, n]` and the result is `[n, 1]`, as in upstream's tests and not its "
               "document."},
-    {.schema = "npu_diou(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=False, "
-               "int mode=0) -> Tensor",
+    {.schema = "npu_diou" + kPairs,
      .run = penalised_iou<Penalty::kDistance>,
      .gradient = Autodiff{},
      .lacks = "mode",
