@@ -41,11 +41,12 @@ function(compile_in_units target optimisation)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_include_directories(${target} PRIVATE src)
   target_link_libraries(${target} PRIVATE foothill torch_wheel)
-  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:${optimisation}>)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:${optimisation} -fno-plt>)
 endfunction()
 
-# Every call on an npu passes through the device.
-file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/torch/device/*.cpp)
+# Every call on an npu passes through the device, or through these files of the operators' framework.
+file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/torch/device/*.cpp
+  src/torch/ops/core/call.cpp src/torch/ops/core/definition.cpp src/torch/ops/core/registration.cpp)
 add_library(foothill_device OBJECT ${device_sources})
 compile_in_units(foothill_device -O2)
 

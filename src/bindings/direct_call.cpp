@@ -141,6 +141,11 @@ class DirectCall {
       return PyObject_Call(general_.ptr(), args, kwargs);
     }
     {
+      // A tensor that loses its last owner in C++ takes the GIL, so these let go once it is held.
+      c10::SmallVector<at::Tensor, 8> arguments;
+      for (const c10::IValue& value : stack) {
+        if (value.isTensor()) arguments.push_back(value.toTensor());
+      }
       const py::gil_scoped_release others_may_run;
       op_.callBoxed(stack);
     }
@@ -191,7 +196,11 @@ class DirectCall {
 
 PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
   HANDLE_TH_ERRORS
-  return py::cast<const DirectCall&>(self)(args, kwargs);
+  // py::cast would look the type up by its name.
+  auto* const instance = reinterpret_cast<py::detail::instance*>(self);
+  const auto* direct = instance->get_value_and_holder().value_ptr<DirectCall>();
+  TORCH_CHECK_TYPE(direct != nullptr, "DirectCall is not initialised");
+  return (*direct)(args, kwargs);
   END_HANDLE_TH_ERRORS
 }
 

@@ -25,12 +25,12 @@ void transpose_tile(const Element* in, std::int64_t in_stride, Element* out,
       std::memcpy(tile[j].data(), in + j * in_stride, row_count * sizeof(Element));
     }
     for (std::int64_t i = 0; i < row_count; ++i) {
-#pragma GCC unroll 32
       for (std::int64_t j = 0; j < column_count; ++j) out[i * out_stride + j] = tile[j][i];
     }
   };
   constexpr std::integral_constant<std::int64_t, kTile> kWhole;
-  rows == kTile&& columns == kTile ? copy(kWhole, kWhole) : copy(rows, columns);
+  if (rows == kTile && columns == kTile) return copy(kWhole, kWhole);
+  copy(rows, columns);
 }
 
 /// `in` has a stride of 1 in its last dimension but one, and `out` in its last.

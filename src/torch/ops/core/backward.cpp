@@ -3,9 +3,9 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include <algorithm>
+#include <mutex>
 #include <optional>
 
-#include "torch/device/runtime/ivalues.h"
 #include "torch/ops/core/autograd.h"
 #include "torch/ops/core/backward_node.h"
 #include "torch/ops/core/no_derivative.h"
@@ -14,36 +14,32 @@ namespace foothill::npu {
 namespace backward_call {
 namespace {
 
-class Prepared final : public BackwardCall {
- public:
-  explicit Prepared(const char* name) : op(find_operator(name)) {
-    for (const c10::Argument& argument : op.schema().arguments()) {
-      arguments.push_back(argument.default_value().value_or(c10::IValue()));
-    }
-  }
+int position_in(const c10::OperatorHandle& op, std::string_view argument) {
+  const std::optional<int> found = op.schema().argumentIndexWithName(argument);
+  TORCH_INTERNAL_ASSERT(found, op.schema().name(), " has no argument ", argument);
+  return *found;
+}
 
-  int position(const char* argument) const {
-    const std::optional<int> found = op.schema().argumentIndexWithName(argument);
-    TORCH_INTERNAL_ASSERT(found, op.schema().name(), " has no argument ", argument);
-    return *found;
-  }
+struct Prepared final : BackwardCall {
+  Prepared(const c10::OperatorHandle& backward, Stack defaults)
+      : op(backward), arguments(std::move(defaults)) {}
+
   void set(Name argument, c10::IValue value) override {
-    arguments[position(argument.text)] = std::move(value);
+    arguments[position_in(op, argument.text)] = std::move(value);
   }
   void refuse(std::string why) override { reason = std::move(why); }
 
-  c10::OperatorHandle op;
+  const c10::OperatorHandle& op;
   Stack arguments;
   std::string reason;
 };
 
 /// 0 for "grad" and 1 for "grad1", if `prefix` is "grad".
-std::optional<int> numbered(std::string_view word, std::string_view prefix) {
-  if (!word.starts_with(prefix)) return std::nullopt;
-  word.remove_prefix(prefix.size());
-  if (word.empty()) return 0;
-  return word.size() == 1 && std::isdigit(word[0]) != 0 ? std::optional(word[0] - '0')
-                                                        : std::nullopt;
+std::optional<int> numbered(const std::string& word, const std::string& prefix) {
+  if (word == prefix) return 0;
+  const bool ends_in_digit = word.back() >= '0' && word.back() <= '9';
+  return ends_in_digit && word == prefix + word.back() ? std::optional(word.back() - '0')
+                                                       : std::nullopt;
 }
 
 Tensor tensor_in(const c10::IValue& value) {
@@ -53,88 +49,107 @@ Tensor tensor_in(const c10::IValue& value) {
 }  // namespace
 }  // namespace backward_call
 
-BackwardRecorder::BackwardRecorder(const Signature& forward, const Backward& backward)
-    : forward_(forward),
-      backward_(backward),
-      inputs_(forward.positions(backward.inputs)),
-      non_differentiable_(forward.positions(backward.non_differentiable)) {
-  for (const std::string& binding : split_names(backward.bind)) {
-    const std::size_t sign = binding.find('=');
-    bindings_.emplace_back(binding.substr(0, sign), binding.substr(sign + 1));
+/// A Backward, with positions in place of its names.
+class BackwardRecorder::Plan {
+ public:
+  Plan(const Signature& signature, const Backward& declared)
+      : forward(signature),
+        backward(declared),
+        inputs(forward.positions(backward.inputs)),
+        allowed(forward.positions(backward.non_differentiable)) {
+    allowed.insert(allowed.end(), inputs.begin(), inputs.end());
   }
-}
+
+  /// At the first use, since the backward operator may be defined after the forward one.
+  const Plan& resolved() {
+    std::call_once(once_, [this] { resolve(); });
+    return *this;
+  }
+
+  const Signature& forward;
+  const Backward& backward;
+  std::vector<int> inputs;
+  std::vector<int> allowed;  ///< The arguments that may require a gradient.
+  std::optional<c10::OperatorHandle> op;
+  Stack defaults;
+  /// Each is a position among the backward operator's arguments, and that of its source.
+  std::vector<std::pair<int, int>> from_arguments, from_results;
+  std::pair<int, int> gradient;
+
+ private:
+  void resolve() {
+    using namespace backward_call;
+    op = find_operator(backward.op);
+    for (const c10::Argument& argument : op->schema().arguments()) {
+      const int shared = forward.find(argument.name().c_str());
+      if (shared >= 0) from_arguments.emplace_back(defaults.size(), shared);
+      defaults.push_back(argument.default_value().value_or(c10::IValue()));
+    }
+    for (const std::string& binding : split_names(backward.bind)) {
+      const int to = position_in(*op, binding.substr(0, binding.find('=')));
+      const std::string source = binding.substr(binding.find('=') + 1);
+      std::erase_if(from_arguments, [&](const auto& shared) { return shared.first == to; });
+      if (const auto of = numbered(source, "grad")) {
+        gradient = {to, *of};
+      } else if (const auto result = numbered(source, "result")) {
+        from_results.emplace_back(to, *result);
+      } else {
+        from_arguments.emplace_back(to, forward.positions(source).front());
+      }
+    }
+  }
+
+  std::once_flag once_;
+};
+
+BackwardRecorder::BackwardRecorder(const Signature& forward, const Backward& backward)
+    : plan_(std::make_shared<Plan>(forward, backward)) {}
 
 void BackwardRecorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                                   Stack& stack) const {
   using namespace backward_call;
+  const Plan& plan = plan_->resolved();
   const std::vector<c10::Argument>& declared = op.schema().arguments();
-  const Stack arguments = torch::jit::last(stack, declared.size()).vec();
-  const Call call(forward_, arguments);
+  const Results arguments(stack.end() - std::ssize(declared), stack.end());
+  const Call call(plan.forward, arguments);
   for (int i = 0; i < std::ssize(arguments); ++i) {
-    if (std::ranges::count(inputs_, i) + std::ranges::count(non_differentiable_, i) > 0) continue;
-    for_each_tensor(arguments[i], [&](const Tensor& tensor) {
-      check_no_gradient(call, declared[i].name().c_str(), tensor);
+    if (std::ranges::count(plan.allowed, i) > 0) continue;
+    for_each_tensor(arguments[i], [&](const Tensor& x) {
+      check_no_gradient(call, declared[i].name().c_str(), x);
     });
   }
   {
     const at::AutoDispatchBelowADInplaceOrView below;
     op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
   }
-  Tensors inputs;
-  for (const int position : inputs_) inputs.push_back(tensor_in(arguments[position]));
+  const Results results(stack.end() - std::ssize(op.schema().returns()), stack.end());
+  const Tensor& output = results[plan.gradient.second].toTensor();
+  c10::SmallVector<Tensor, 5> inputs;
+  for (const int position : plan.inputs) {
+    inputs.push_back(tensor_in(arguments[position]));
+    // A cast may return its input, which has its history already.
+    if (inputs.back().is_same(output)) return;
+  }
   if (std::ranges::none_of(inputs, &Tensor::requires_grad)) return;
 
-  const auto returned = torch::jit::last(stack, op.schema().returns().size());
-  const Results results(returned.begin(), returned.end());
-  Prepared prepared(backward_.op);
-  for (const c10::Argument& argument : prepared.op.schema().arguments()) {
-    const Name name = argument.name().c_str();
-    if (const int found = forward_.find(name); found >= 0) prepared.set(name, arguments[found]);
-  }
-  Tensor output;
-  int gradient_position = 0;
-  for (const auto& [name, origin] : bindings_) {
-    if (const auto of = numbered(origin, "grad")) {
-      output = results[*of].toTensor();
-      gradient_position = prepared.position(name.c_str());
-      prepared.set(name.c_str(), {});
-    } else if (const auto result = numbered(origin, "result")) {
-      prepared.set(name.c_str(), results[*result]);
-    } else {
-      prepared.set(name.c_str(), arguments[forward_.positions(origin).front()]);
-    }
-  }
-  // A cast may return its input, which has its history already.
-  if (std::ranges::any_of(inputs, [&](const Tensor& x) { return x.is_same(output); })) return;
-  if (backward_.setup != nullptr) backward_.setup(call, results, prepared);
+  Prepared prepared(*plan.op, plan.defaults);
+  for (const auto& [to, from] : plan.from_arguments) prepared.arguments[to] = arguments[from];
+  for (const auto& [to, from] : plan.from_results) prepared.arguments[to] = results[from];
+  if (plan.backward.setup != nullptr) plan.backward.setup(call, results, prepared);
   if (!prepared.reason.empty()) {
-    return refuse_gradient(c10::str(call.op(), ": ", prepared.reason), {output}, inputs);
+    return refuse_gradient(c10::str(call.op(), ": ", prepared.reason), {output},
+                           {inputs.begin(), inputs.end()});
   }
-
-  // Autograd keeps the tensors, and the function the rest.
-  Tensors saved;
-  for (c10::IValue& value : prepared.arguments) {
-    if (saved.emplace_back(tensor_in(value)).defined()) value = c10::IValue();
-  }
-  std::vector<bool> is_input;
-  for (const Tensor& input : inputs) is_input.push_back(input.defined());
-  const auto gradients = [op = prepared.op, others = prepared.arguments, gradient_position,
-                          is_input](const Tensors& of_outputs, const Tensors& tensors) {
-    Stack stack = others;
-    for (std::size_t i = 0; i < stack.size(); ++i) {
-      if (tensors[i].defined()) stack[i] = tensors[i];
-    }
-    stack[gradient_position] = of_outputs.front();
-    op.callBoxed(stack);
-    Tensors of_inputs(is_input.size());
-    for (std::size_t i = 0; i < std::min(stack.size(), is_input.size()); ++i) {
-      if (is_input[i]) of_inputs[i] = tensor_in(stack[i]);
-    }
+  const auto gradients = [&plan](const Tensors& of_outputs, Stack saved) {
+    saved[plan.gradient.first] = of_outputs[0];
+    plan.op->callBoxed(saved);
+    saved.resize(plan.inputs.size());
+    Tensors of_inputs;
+    std::ranges::transform(saved, std::back_inserter(of_inputs), tensor_in);
     return of_inputs;
   };
-  Stack captured = prepared.arguments;
-  for (const Tensor& input : inputs) captured.emplace_back(input.defined());
-  attach_backward(call.op(), {output}, inputs, saved, {gradients, captured, backward_.twice});
+  attach_backward(call.op(), output, inputs, std::move(prepared.arguments), gradients,
+                  plan.backward.twice);
 }
 
 }  // namespace foothill::npu

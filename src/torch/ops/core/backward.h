@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "torch/ops/core/definition.h"
 
 namespace foothill::npu {
@@ -13,12 +15,8 @@ class BackwardRecorder {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) const;
 
  private:
-  const Signature& forward_;
-  const Backward& backward_;
-  std::vector<int> inputs_;
-  std::vector<int> non_differentiable_;
-  /// For each of `bind`: the backward operator's argument, and where it comes from.
-  std::vector<std::pair<std::string, std::string>> bindings_;
+  class Plan;
+  std::shared_ptr<Plan> plan_;
 };
 
 }  // namespace foothill::npu

@@ -21,19 +21,38 @@ namespace compiled = torch::dynamo::autograd;
 
 bool any_defined(const Tensors& tensors) { return std::ranges::any_of(tensors, &Tensor::defined); }
 
+/// Holds the place of a tensor that autograd keeps.
+const Tensor& placeholder() {
+  static const auto* const tensor = new Tensor(at::detail::make_tensor<c10::TensorImpl>(
+      c10::DispatchKeySet(c10::DispatchKey::Meta), caffe2::TypeMeta::Make<float>(), at::kMeta));
+  return *tensor;
+}
+
+Stack with_tensors(Stack values, const Tensors& tensors) {
+  auto next = tensors.begin();
+  for (c10::IValue& value : values)
+    value = map_tensors(value, [&](const Tensor&) { return *next++; });
+  return values;
+}
+
 class Node : public torch::autograd::Node {
  public:
-  Node(const char* op, BackwardFunction backward)
+  Node(const char* op, BackwardFunction backward, bool twice)
       : op_(op),
         called_(CompositeScope::current() != nullptr ? CompositeScope::current() : op),
-        backward_(std::move(backward)) {}
+        backward_(std::move(backward)),
+        twice_(twice) {}
 
   /// Call it once the outputs have this node as their history.
-  void save(const Tensors& tensors, const Tensors& outputs) {
-    saved_.reserve(tensors.size());
-    for (const Tensor& tensor : tensors) {
-      const auto is_it = [&](const Tensor& output) { return output.is_same(tensor); };
-      saved_.emplace_back(tensor, std::ranges::any_of(outputs, is_it));
+  void save(Stack values, c10::ArrayRef<Tensor> outputs) {
+    values_ = std::move(values);
+    saved_.reserve(values_.size());
+    for (c10::IValue& value : values_) {
+      value = map_tensors(value, [&](const Tensor& tensor) {
+        const auto is_it = [&](const Tensor& output) { return output.is_same(tensor); };
+        saved_.emplace_back(tensor, std::ranges::any_of(outputs, is_it));
+        return placeholder();
+      });
     }
   }
 
@@ -54,17 +73,20 @@ class Node : public torch::autograd::Node {
   }
 
   void compiled_args(compiled::CompiledNodeArgs& key) const override {
-    TORCH_CHECK_NOT_IMPLEMENTED(backward_.captured, op_, ": compiled autograd is not implemented");
-    key.collect(c10::str(op_, " ", c10::Join(" ", *backward_.captured)));
+    key.collect(std::string(op_));
+    for (const c10::IValue& value : values_) {
+      key.collect(c10::str(map_tensors(value, [](const Tensor&) { return Tensor(); })));
+    }
     key.collect(saved_, /*is_output=*/true);
   }
 
   Tensors apply_with_saved(const Tensors& gradients, compiled::SwapSavedVariables& swap) override {
     using Packer = compiled::IValuePacker<Tensors>;
     using Metadata = std::vector<std::optional<torch::autograd::InputMetadata>>;
-    const auto run = [backward = backward_.apply, count = num_outputs()](
+    const auto run = [backward = backward_, values = values_, count = num_outputs()](
                          const Tensors& given, const std::vector<c10::IValue>& saved) {
-      return any_defined(given) ? backward(given, Packer::unpack(saved[0])) : Tensors(count);
+      if (!any_defined(given)) return Tensors(count);
+      return backward(given, with_tensors(values, Packer::unpack(saved[0])));
     };
     swap.before(saved_);
     const auto& compiler = compiled::getPyCompilerInterface();
@@ -90,8 +112,8 @@ class Node : public torch::autograd::Node {
   Tensors apply(Tensors&& gradients) override {
     if (!any_defined(gradients)) return Tensors(num_outputs());
     const std::scoped_lock lock(mutex_);
-    Tensors results = backward_.apply(gradients, unpacked());
-    if (backward_.is_differentiable || !at::GradMode::is_enabled()) return results;
+    Tensors results = backward_(gradients, with_tensors(values_, unpacked()));
+    if (twice_ || !at::GradMode::is_enabled()) return results;
     for (Tensor& result : results) {
       // Not detach(), which would also hide it from the outer transforms of torch.func.
       if (result.defined()) result = result.clone();
@@ -105,22 +127,24 @@ class Node : public torch::autograd::Node {
   const char* op_;
   const char* called_;  ///< The operator that the program called, of which `op_` may be a part.
   BackwardFunction backward_;
+  bool twice_;
+  Stack values_;
   std::vector<torch::autograd::SavedVariable> saved_;
 };
 
 }  // namespace
 }  // namespace backward_node
 
-void attach_backward(const char* op, const Tensors& outputs, const Tensors& inputs,
-                     const Tensors& saved, BackwardFunction backward) {
-  const auto node = c10::make_intrusive<backward_node::Node>(op, std::move(backward));
+void attach_backward(const char* op, c10::ArrayRef<Tensor> outputs, c10::ArrayRef<Tensor> inputs,
+                     Stack saved, BackwardFunction backward, bool twice) {
+  const auto node = c10::make_intrusive<backward_node::Node>(op, std::move(backward), twice);
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
   for (const Tensor& output : outputs) {
     const bool is_float =
         output.defined() && torch::autograd::isDifferentiableType(output.scalar_type());
     torch::autograd::set_history(is_float ? output : Tensor(), node);
   }
-  node->save(saved, outputs);
+  node->save(std::move(saved), outputs);
 }
 
 }  // namespace foothill::npu

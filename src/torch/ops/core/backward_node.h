@@ -2,27 +2,21 @@
 
 #pragma once
 
+#include <ATen/core/stack.h>
+
 #include <functional>
-#include <optional>
 
 #include "torch/ops/core/call.h"
 
 namespace foothill::npu {
 
-struct BackwardFunction {
-  /// Gives a gradient, or an undefined tensor, for each input, from those of the outputs, of which
-  /// at least one is defined. It must capture no tensor.
-  std::function<Tensors(const Tensors& gradients, const Tensors& saved)> apply;
-  /// All that it captures. Compiled autograd reuses a graph when that is the same, and refuses the
-  /// node without it.
-  std::optional<std::vector<c10::IValue>> captured = std::nullopt;
-  /// Autograd can follow it. Otherwise a second derivative raises.
-  bool is_differentiable = false;
-};
+/// Gives a gradient, or an undefined tensor, for each input, from those of the outputs, of which at
+/// least one is defined. Compiled autograd takes it to depend on `saved` and the operator alone.
+using BackwardFunction = std::function<Tensors(const Tensors& gradients, torch::jit::Stack saved)>;
 
 /// Records that `op`, a name that lasts, computed `outputs` from `inputs`. Any tensor may be
-/// undefined, and an output that holds integers gets no gradient.
-void attach_backward(const char* op, const Tensors& outputs, const Tensors& inputs,
-                     const Tensors& saved, BackwardFunction backward);
+/// undefined. Unless autograd can follow `backward` in turn, a second derivative raises.
+void attach_backward(const char* op, c10::ArrayRef<Tensor> outputs, c10::ArrayRef<Tensor> inputs,
+                     torch::jit::Stack saved, BackwardFunction backward, bool twice = false);
 
 }  // namespace foothill::npu

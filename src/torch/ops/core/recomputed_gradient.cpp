@@ -44,24 +44,6 @@ Tensors differentiate(const Stack& results, const std::vector<std::int64_t>& pos
                                /*create_graph=*/false, /*allow_unused=*/true);
 }
 
-/// Holds the place of a tensor among arguments.
-Tensor placeholder() {
-  return at::detail::make_tensor<c10::TensorImpl>(c10::DispatchKeySet(c10::DispatchKey::Meta),
-                                                  caffe2::TypeMeta::Make<float>(), at::kMeta);
-}
-
-/// `arguments` with each of its tensors replaced, in order.
-template <class Replace>
-Stack with_tensors(c10::ArrayRef<c10::IValue> arguments, const Replace& replace) {
-  Stack replaced;
-  std::size_t next = 0;
-  for (const c10::IValue& argument : arguments) {
-    replaced.push_back(
-        map_tensors(argument, [&](const Tensor& tensor) { return replace(next++, tensor); }));
-  }
-  return replaced;
-}
-
 }  // namespace
 }  // namespace recomputed_gradient
 
@@ -84,11 +66,15 @@ void recompute_gradients(const Definition& forward, const c10::FunctionSchema& s
   const c10::List<bool> wanted = given[2].toBoolList();
   const AutogradInKernel autograd;
   Tensors inputs;
-  Stack results = with_tensors(c10::ArrayRef(given).slice(3), [&](std::size_t i, Tensor x) {
-    if (!x.is_meta()) x = x.is_inference() ? x.clone() : x.detach();
-    if (wanted.get(i)) inputs.push_back(x.is_meta() ? x : x.requires_grad_());
-    return x;
-  });
+  Stack results(given.begin() + 3, given.end());
+  std::size_t next = 0;
+  for (c10::IValue& argument : results) {
+    argument = map_tensors(argument, [&](Tensor x) {
+      if (!x.is_meta()) x = x.is_inference() ? x.clone() : x.detach();
+      if (wanted.get(next++)) inputs.push_back(x.is_meta() ? x : x.requires_grad_());
+      return x;
+    });
+  }
   Tensors gradients(inputs.size());
   const bool has_values = !inputs.empty() && !inputs.front().is_meta();
   if (has_values) {
@@ -109,20 +95,17 @@ void recompute_gradients(const Definition& forward, const c10::FunctionSchema& s
 void call_with_recomputed_gradient(const char* op, const c10::OperatorHandle& forward,
                                    const c10::OperatorHandle& backward,
                                    const std::vector<int>& statistics, torch::jit::Stack& stack) {
-  using namespace recomputed_gradient;
   Tensors inputs;
-  Tensors saved;
   c10::List<bool> wanted;
-  // Autograd keeps the tensors, and this the rest.
-  const Stack arguments = with_tensors(torch::jit::last(stack, forward.schema().arguments().size()),
-                                       [&](std::size_t /*position*/, const Tensor& tensor) {
-                                         wanted.push_back(tensor.requires_grad());
-                                         if (tensor.requires_grad()) inputs.push_back(tensor);
-                                         // A copy, since the program may overwrite an input that
-                                         // the parts would not have saved.
-                                         saved.push_back(tensor.detach().clone());
-                                         return placeholder();
-                                       });
+  Stack saved{c10::IValue(), c10::IValue(), wanted};
+  for (const c10::IValue& argument : torch::jit::last(stack, forward.schema().arguments().size())) {
+    saved.push_back(map_tensors(argument, [&](const Tensor& tensor) {
+      wanted.push_back(tensor.requires_grad());
+      if (tensor.requires_grad()) inputs.push_back(tensor);
+      // A copy, since the program may overwrite an input that the parts would not have saved.
+      return tensor.detach().clone();
+    }));
+  }
   {
     const at::AutoDispatchBelowADInplaceOrView below;
     forward.callBoxed(stack);
@@ -132,8 +115,7 @@ void call_with_recomputed_gradient(const char* op, const c10::OperatorHandle& fo
     const bool is_statistic = std::ranges::count(statistics, std::ssize(outputs)) > 0;
     outputs.push_back(result.isTensor() && !is_statistic ? result.toTensor() : Tensor());
   }
-  const auto gradients = [backward, wanted, arguments](const Tensors& of_outputs,
-                                                       const Tensors& tensors) {
+  const auto gradients = [backward](const Tensors& of_outputs, Stack call) {
     std::vector<std::int64_t> positions;
     Tensors given;
     for (std::int64_t i = 0; i < std::ssize(of_outputs); ++i) {
@@ -141,12 +123,12 @@ void call_with_recomputed_gradient(const char* op, const c10::OperatorHandle& fo
       positions.push_back(i);
       given.push_back(of_outputs[i]);
     }
-    Stack call = with_tensors(arguments, [&](std::size_t i, const auto&) { return tensors[i]; });
-    call.insert(call.begin(), {positions, given, wanted});
+    call[0] = positions;
+    call[1] = given;
     backward.callBoxed(call);
     return call.back().toTensorVector();
   };
-  attach_backward(op, outputs, inputs, saved, {gradients});
+  attach_backward(op, outputs, inputs, std::move(saved), gradients);
 }
 
 }  // namespace foothill::npu

@@ -179,11 +179,17 @@ void define(FunctionSchema schema, const Operator& declared, const char* source,
   define_primitive(add(inner));
   const OperatorHandle writer = *c10::Dispatcher::singleton().findOp(inner.operator_name());
   define_composite(schema, declared, [writer, sources](Stack& stack) {
-    const Stack arguments = torch::jit::pop(stack, writer.schema().arguments().size());
-    Stack made = arguments;
-    writer.callBoxed(made);
-    auto next = made.begin();
-    for (const int source : sources) stack.push_back(source < 0 ? *next++ : arguments[source]);
+    const std::size_t first = stack.size() - writer.schema().arguments().size();
+    Results results;
+    for (const int source : sources)
+      results.push_back(source < 0 ? c10::IValue() : stack[first + source]);
+    writer.callBoxed(stack);
+    std::size_t next = first;
+    for (std::size_t i = 0; i < sources.size(); ++i) {
+      if (sources[i] < 0) results[i] = std::move(stack[next++]);
+    }
+    stack.resize(first);
+    std::ranges::move(results, std::back_inserter(stack));
   });
 }
 
