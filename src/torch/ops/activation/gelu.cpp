@@ -4,7 +4,7 @@
 
 #include "kernels/rowwise/activation.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::gelu_ops {
 namespace {

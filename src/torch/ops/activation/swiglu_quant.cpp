@@ -2,7 +2,7 @@
 
 #include "torch/ops/activation/glu.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::glu::swiglu_quant_ops {
 namespace {

@@ -3,7 +3,7 @@
 #include "support/integers.h"
 #include "torch/ops/collective/moe_distribute.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::moe_distribute::dispatch_ops {
 namespace {

@@ -4,7 +4,7 @@
 #include "torch/ops/kv_cache/mla_cache.h"
 #include "torch/ops/matmul/float32_matmul.h"
 #include "torch/ops/norm/float32_rms_norm.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 #include "torch/ops/rope/rotary_embedding.h"
 
 namespace foothill::npu::mla_prolog_ops {

@@ -3,7 +3,7 @@
 #include "kernels/rowwise/activation.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/grouped_gemm.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::grouped_matmul_swiglu_quant_ops {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/matmul_arguments.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::quant_matmul_sum_ops {
 namespace {

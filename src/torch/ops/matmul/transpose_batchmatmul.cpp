@@ -2,7 +2,7 @@
 
 #include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/quant_operand.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::transpose_batchmatmul_ops {
 namespace {

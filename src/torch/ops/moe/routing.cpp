@@ -2,7 +2,7 @@
 
 #include "torch/ops/core/operator.h"
 #include "torch/ops/moe/expert_rows.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::routing_ops {
 namespace {

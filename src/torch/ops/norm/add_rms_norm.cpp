@@ -6,7 +6,7 @@
 #include "kernels/table.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/norm/operands.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::norms::add_rms_norm_ops {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "torch/ops/core/operator.h"
 #include "torch/ops/norm/operands.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::norms::rms_norm_quant_ops {
 namespace {

@@ -3,7 +3,7 @@
 #include "kernels/quantize/scales.h"
 #include "support/parallel.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::block_quant_ops {
 namespace {

@@ -3,7 +3,7 @@
 #include <ATen/ops/real.h>
 
 #include "torch/ops/core/operator.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::dtype_cast_ops {
 namespace {

@@ -1,7 +1,7 @@
 // MXFP4 with two levels of scales, and the product of two such tensors.
 
 #include "torch/ops/core/operator.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::dual_level_ops {
 namespace {

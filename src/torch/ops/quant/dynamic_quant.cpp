@@ -5,7 +5,7 @@
 #include "kernels/views.h"
 #include "support/parallel.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::dynamic_quant_ops {
 namespace {

@@ -1,7 +1,7 @@
 // FlatQuant: each matrix is multiplied by a Kronecker product, and quantised to four bits.
 
 #include "torch/ops/core/operator.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::kronecker_quant_ops {
 namespace {

@@ -6,7 +6,7 @@
 #include "support/integers.h"
 #include "support/parallel.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu {
 namespace mx_quant_ops {

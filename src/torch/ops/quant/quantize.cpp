@@ -5,7 +5,7 @@
 #include "support/parallel.h"
 #include "torch/device/memory/format.h"
 #include "torch/ops/core/operator.h"
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::quantize_ops {
 namespace {

@@ -1,4 +1,4 @@
-#include "torch/ops/quant/composed_quant.h"
+#include "torch/ops/quant/encode.h"
 
 #include "kernels/quantize/scales.h"
 #include "torch/device/memory/format.h"
