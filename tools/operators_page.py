@@ -76,7 +76,9 @@ def distinct(items: Iterable[str]) -> list[str]:
 
 def row(name: str, forms: list[_C.OperatorInfo]) -> str:
     lacked = ", ".join(distinct(f"`{word}`" for form in forms for word in form.lacks))
-    lacks = "; ".join(distinct([lacked, *(form.limits for form in forms)]))
+    lacks = "; ".join(
+        distinct([lacked, *(part for form in forms for part in form.limits.split("; "))])
+    )
     ignores = ", ".join(distinct(f"`{word}`" for form in forms for word in form.ignores))
     notes = [lacks and f"*Lacks* {lacks}.", ignores and f"*Ignores* {ignores}."]
     cells = [

@@ -10,7 +10,6 @@
 #include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/storage.h"
 #include "torch/device/memory/temporaries.h"
-#include "torch/device/runtime/ivalues.h"
 #include "torch/distributed/communicator.h"
 
 namespace foothill::npu {

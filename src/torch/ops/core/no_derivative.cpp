@@ -6,7 +6,6 @@
 
 #include <algorithm>
 
-#include "torch/device/runtime/ivalues.h"
 #include "torch/ops/core/autograd.h"
 
 namespace foothill::npu {

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "torch/ops/core/argument_hazards.h"
-#include "torch/ops/core/call.h"
 
 namespace foothill::npu {
 

@@ -8,7 +8,6 @@
 #include <algorithm>
 
 #include "torch/device/hazards/hazards.h"
-#include "torch/device/runtime/ivalues.h"
 #include "torch/ops/core/backward_node.h"
 
 namespace foothill::npu {

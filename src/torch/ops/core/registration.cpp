@@ -10,7 +10,6 @@
 
 #include "torch/device/graph/capture.h"
 #include "torch/device/runtime/backlog.h"
-#include "torch/device/runtime/ivalues.h"
 #include "torch/ops/core/autograd.h"
 #include "torch/ops/core/backward.h"
 #include "torch/ops/core/definition.h"
