@@ -103,6 +103,12 @@ def test_pytorch_and_python_stay_in_their_layers():
     assert strays == []
 
 
+def test_no_two_test_modules_share_a_name():
+    # Their folders are no packages, so the second would not be imported.
+    names = [path.name for path in (ROOT / "tests/python").rglob("test_*.py")]
+    assert sorted({name for name in names if names.count(name) > 1}) == []
+
+
 def is_logic(node):
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         return len(node.body) > bool(ast.get_docstring(node))

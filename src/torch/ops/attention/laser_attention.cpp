@@ -55,7 +55,7 @@ Results attend(const Call& call) {
   const Tensor lse = call.empty(query.sym_sizes().slice(0, 3), at::kFloat);
   if (!call.has_values()) return {lse, out};
   report_hazards(call, query, key);
-  const c10::Half scale = static_cast<float>(call.real("scale_value"));
+  const c10::Half scale = call.single("scale_value");
   Problem problem(queries, keys, query.scalar_type(), scale);
   for (std::int64_t i = 0; i < query.size(0); ++i) {
     problem.add_item({0, query.size(2)}, {0, key.size(2) - padding});

@@ -27,7 +27,7 @@ struct Extents {
 };
 
 /// Checks a tensor's rank, and that it has `heads` heads.
-Extents extents_of(const Call& call, const char* argument, const Tensor& tensor,
+Extents extents_of(const Call& call, const char* name, const Tensor& tensor,
                    std::string_view layout, std::int64_t heads);
 
 c10::SymDimVector sizes_of(const Extents& extents, std::string_view layout);

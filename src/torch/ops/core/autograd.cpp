@@ -1,6 +1,7 @@
 #include "torch/ops/core/autograd.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "torch/device/hazards/hazards.h"
@@ -32,7 +33,7 @@ bool wants_gradient(const char* op, const Tensor& input) {
   if (!input.defined() || input.unsafeGetTensorImpl()->autograd_meta() == nullptr) return false;
   TORCH_CHECK_NOT_IMPLEMENTED(!input._fw_grad(/*level=*/0).defined(), op,
                               ": forward-mode differentiation is not implemented");
-  return input.requires_grad() && at::GradMode::is_enabled();
+  return input.requires_grad() && c10::GradMode::is_enabled();
 }
 
 void check_no_gradient(const Call& call, const char* argument, const Tensor& input) {

@@ -99,6 +99,8 @@ class Call {
   std::int64_t axis(Name name, std::int64_t rank) const;
   /// A float or a Scalar.
   double real(Name name) const;
+  /// The same as a chip takes it: rounded to float32, and so perhaps infinite.
+  float single(Name name) const { return static_cast<float>(real(name)); }
   /// False unless given().
   bool flag(Name name) const;
   /// Empty unless given().
@@ -153,7 +155,7 @@ class Call {
   struct Printable {
     template <class T>
     explicit Printable(const T& part)
-        : value(&part),
+        : value(static_cast<const void*>(&part)),
           print([](std::ostream& to, const void* of) { to << *static_cast<const T*>(of); }) {}
     template <std::size_t kSize>
     explicit Printable(const char (&text)[kSize]) : value(text), print(nullptr) {}

@@ -67,7 +67,7 @@ bool any_wants_gradient(const Signature& signature, const Stack& stack) {
 
 /// The kernel for autograd, which calls `recording` only if some argument wants a gradient.
 template <class Body>
-void implement_autograd(const Definition& definition, Body recording) {
+void implement_autograd(const Definition& definition, const Body& recording) {
   const Signature& signature = definition.signature;
   implement(signature.schema(), DispatchKey::Autograd,
             [&signature, recording](const OperatorHandle& op, DispatchKeySet keys, Stack& stack) {
@@ -126,7 +126,7 @@ void define_primitive(const Definition& definition) {
 
 /// An operator that graphs see through.
 template <class Body>
-void define_composite(const FunctionSchema& schema, const Operator& declared, Body body) {
+void define_composite(const FunctionSchema& schema, const Operator& declared, const Body& body) {
   declare(schema, declared.seeded);
   implement(schema, DispatchKey::CompositeImplicitAutograd,
             [body](const OperatorHandle&, DispatchKeySet, Stack& stack) { body(stack); });

@@ -128,7 +128,7 @@ Results batch_norm_gather_stats_update(const Call& call) {
   const Tensor squares = call.shaped("invstd", kFloats, {sums.sym_sizes()});
   const Tensor running_mean = call.shaped("running_mean", kFloats, {{channels}});
   const Tensor running_var = call.shaped("running_var", kFloats, {{channels}});
-  const double momentum = call.real("momentum");
+  const float momentum = call.single("momentum");
 
   const Tensor total = counts.to(at::kLong).sum();
   const Tensor mean = sums.to(at::kFloat).sum(0).div(total);

@@ -65,7 +65,7 @@ Results add_layer_norm_backward(const Call& call) {
 }
 
 Tensor deep_sum(const Call& call, const Tensor& x) {
-  return as_float32(call.like("gx", x)).add(as_float32(x), static_cast<float>(call.real("alpha")));
+  return as_float32(call.like("gx", x)).add(as_float32(x), call.single("alpha"));
 }
 
 Results deep_norm(const Call& call) {

@@ -17,7 +17,7 @@ struct BlockQuantizer {
   const BlockShape block{call.mode("row_block_size", {1, 128, 256, 512}),
                          call.mode("col_block_size", {64, 128, 192, 256})};
   const float largest = checked_largest(call, code);
-  float min_scale = static_cast<float>(call.real("min_scale"));
+  float min_scale = call.single("min_scale");
   float max_scale = std::numeric_limits<float>::infinity();
 
   BlockQuantizer(const Call& call, std::initializer_list<Code> allowed)

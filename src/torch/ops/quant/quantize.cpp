@@ -41,7 +41,8 @@ std::pair<Tensor, Tensor> checked_factors(const Call& call, const Tensor& self, 
   }
   const Tensor scales = call.tensor("scales", kFloats);
   // The FP8 recipes pass float32 scales with any input, and upstream's NZ test passes float16.
-  if (!nz && !(scales.scalar_type() == at::kFloat && current_chip().has_small_floats())) {
+  const bool may_be_wider = scales.scalar_type() == at::kFloat && current_chip().has_small_floats();
+  if (!nz && !may_be_wider) {
     call.check_tensor("scales, like self,", scales, {self.scalar_type()});
   }
   return {scales, call.tensor("zero_points", {scales.scalar_type()})};

@@ -193,7 +193,7 @@ class QuantizedRows {
 Results dequantize_parts(const Call& call) {
   const c10::ScalarType dtype = checked_float(call, "dtype", call["dtype"].toScalarType());
   QuantizedRows rows(call, "codes", "block_scales", "columns");
-  rows.multiply_scales(static_cast<float>(call.real("scale")));
+  rows.multiply_scales(call.single("scale"));
   const ScaledCodes in = rows.view();
   const Tensor out = new_rows(call["codes"].toTensor(), in.codes.columns, dtype);
   dequantize(in.codes, {in.scale}, mutable_rows_of(out, in.codes.columns), kernel_context());
@@ -211,8 +211,8 @@ Results multiply_parts(const Call& call) {
   call.require<ValueError>(left.columns() == right.rows(), "a product needs the same k, but got ",
                            left.columns(), " and ", right.rows());
   const Tensor out = call.empty({left.rows(), right.columns()}, dtype);
-  const auto a_scale = static_cast<float>(call.real("a_scale"));
-  const auto b_scale = static_cast<float>(call.real("b_scale"));
+  const auto a_scale = call.single("a_scale");
+  const auto b_scale = call.single("b_scale");
   decoding_matmul(
       left, right, DType::kBFloat16, mutable_rows_of(out, right.columns()),
       {.column_scale = {&b_scale, DType::kFloat32, 0}, .row_scale = {&a_scale, DType::kFloat32, 0}},

@@ -1,5 +1,7 @@
 // The steps of Adam. Upstream also has forms without `out`, which only raise.
 
+#include <c10/core/GradMode.h>
+
 #include <cmath>
 
 #include "torch/ops/core/operator.h"
@@ -53,7 +55,7 @@ struct AdamStep {
     return {out[0].copy_(var), out[1].copy_(m), out[2].copy_(v)};
   }
 
-  const at::NoGradGuard untracked;
+  const c10::NoGradGuard untracked;
   const Call& call;
   const Tensor grad;
   const Tensors out = call.tensors("out", {grad.scalar_type()});

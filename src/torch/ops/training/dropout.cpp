@@ -83,8 +83,7 @@ Results dropout_with_add_softmax(const Call& call) {
   report_in_backward(call, added,
                      "the chip gives x1 the result's gradient, as if there were no softmax",
                      "Detach x1, or use softmax and dropout.");
-  const Tensor softmax =
-      added.add(self, call["alpha"].toScalar()).softmax(call.mode("dim", {-1, 3}));
+  const Tensor softmax = added.add(self, call.single("alpha")).softmax(call.mode("dim", {-1, 3}));
   const Tensor kept = draw({self.sym_numel()}, self.device(), p);
   return {kept.to(at::kByte), softmax.detach().to(self.scalar_type()),
           drop(softmax, kept, p).to(self.scalar_type())};
