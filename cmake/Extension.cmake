@@ -8,10 +8,15 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
+# The headers lie beside the libraries' real folder. In a conda environment that is not the package's.
+file(REAL_PATH ${torch_root}/lib/libc10.so c10_library)
+cmake_path(GET c10_library PARENT_PATH torch_libraries)
+cmake_path(REPLACE_FILENAME torch_libraries include OUTPUT_VARIABLE torch_headers)
+
 # PyTorch's own CMake package looks for CUDA and sets global flags; these two libraries suffice.
 add_library(torch_wheel INTERFACE)
 target_include_directories(torch_wheel SYSTEM INTERFACE
-  ${torch_root}/include ${torch_root}/include/torch/csrc/api/include)
+  ${torch_headers} ${torch_headers}/torch/csrc/api/include)
 target_link_libraries(torch_wheel INTERFACE
   ${torch_root}/lib/libtorch_cpu.so ${torch_root}/lib/libc10.so)
 # at::parallel_for is a template, and serial unless its caller is compiled with OpenMP.

@@ -184,6 +184,7 @@ class ProcessGroupHCCL(Backend):
 HCCL_MEGABYTES: int
 
 def report_pending_failures() -> None: ...
+def mute_cout(muted: bool, /) -> None: ...
 
 # The kernel language's machine. Enumerations travel as their names.
 

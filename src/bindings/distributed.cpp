@@ -2,6 +2,8 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include <iostream>
+
 #include "torch/distributed/hccl.h"
 
 namespace foothill::npu {
@@ -30,6 +32,8 @@ void bind_distributed(pybind11::module_& module) {
           py::arg("rankid"), py::arg("init_comm") = true);
   module.attr("HCCL_MEGABYTES") = kHcclMegabytes;
   module.def("report_pending_failures", [] { report_pending_failures(); });
+  module.def("mute_cout",
+             [](bool muted) { std::cout.clear(muted ? std::ios::failbit : std::ios::goodbit); });
 }
 
 }  // namespace foothill::npu

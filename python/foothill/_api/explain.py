@@ -16,13 +16,13 @@ def explain(function: Callable[..., Any], *inputs: Any, config: Any = None) -> N
     `config` is a `torchair.CompilerConfig`.
     """
     _startup.require("foothill.explain")
-    from foothill._torch import dynamo
+    from foothill._torch import dynamo, release
     from foothill._torchair import backend, compiler
 
     npu_backend = backend.torchair.get_npu_backend(compiler_config=config)
     uncompiled = dynamo.uncompiled(function)
     with compiler.collect_findings() as graphs:
-        dynamo.compile_apart(uncompiled, npu_backend, dynamic=False)(*inputs)
+        release.compile_apart(uncompiled, npu_backend, dynamic=False)(*inputs)
 
     findings = [finding for graph in graphs for finding in graph]
     missed = sum(finding.obstacle is not None for finding in findings)

@@ -1,6 +1,6 @@
 """Every patch of PyTorch, and every use of a name that is private or differs between its releases.
 
-Supporting another release means changing this folder alone. tests/python/pytorch/ fails where a
+What differs between the supported releases is in release.py. tests/python/pytorch/ fails where a
 release has moved. Every `import torch` loads most of these modules, so only aot_autograd, dynamo,
 inductor and symbolic_shapes may import the compiler or SymPy as they load.
 """

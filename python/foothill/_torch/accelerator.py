@@ -15,7 +15,3 @@ get_memory_info = torch.accelerator.get_memory_info
 memory_stats = torch.accelerator.memory_stats
 reset_accumulated_memory_stats = torch.accelerator.reset_accumulated_memory_stats
 reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
-
-
-def native_handle(stream: torch.Stream) -> int:
-    return stream.native_handle  # type: ignore[attr-defined]

@@ -5,14 +5,11 @@ from typing import Any
 
 import torch
 from torch._dynamo import device_interface, trace_rules
-from torch._dynamo.variables import (
-    TorchInGraphFunctionVariable,
-    UserDefinedClassVariable,
-    ctx_manager,
-)
+from torch._dynamo.variables import TorchInGraphFunctionVariable, UserDefinedClassVariable
 from torch._dynamo.variables import torch as torch_variables
 from torch._prims import rng_prims
 
+from foothill._torch import release
 from foothill._torch.dispatcher import DispatchKey, patch_kernels
 from foothill._torch.patching import Function
 
@@ -48,25 +45,6 @@ class _Interface(device_interface.DeviceInterface):
     memory_allocated = staticmethod(npu.memory_allocated)
 
 
-class _DeviceContext(ctx_manager.AcceleratorDeviceIndexVariable):
-    _get_device_index_fn = staticmethod(npu._get_device_index)
-
-    def module_name(self) -> str:
-        return "torch.npu"
-
-    def fn_name(self) -> str:
-        return "device"
-
-    def python_type(self) -> type:
-        return npu.device
-
-
-def compile_apart(function: Function, backend: Any, **options: Any) -> Function:
-    """Dynamo compiles one function only a few times. This does not count towards that limit."""
-    options["isolate_recompiles"] = True
-    return torch.compile(function, backend=backend, **options)
-
-
 def uncompiled(function: Function) -> Function:
     """The module within a compiled one. Anything else is returned as it is."""
     return getattr(function, "_orig_mod", function)
@@ -77,14 +55,12 @@ def introduce_device() -> None:
     """Teaches Dynamo `torch.npu` as it knows `torch.cuda`, so that its calls break no graph."""
     for name in ("npu", *(f"npu:{index}" for index in range(npu.device_count()))):
         device_interface.register_interface_for_device(name, _Interface)
-    # After transfer_to_npu, Dynamo has taken this class for CUDA's.
-    ctx_manager._device_context_manager_map.pop(npu.device, None)
-    ctx_manager.register_device_context_manager(npu.device, _DeviceContext)
+    release.trace_contexts(npu)
     UserDefinedClassVariable._in_graph_classes().update({npu.Event, npu.Stream})
     _introduce_functions()
     # A fake tensor has no format to read or to change, so these end a graph and run eagerly.
     for packet in (torch.ops.npu.get_npu_format, torch.ops.npu.npu_format_cast_):
-        for operator in (packet, *packet.op_overloads()):
+        for operator in (packet, *(getattr(packet, name) for name in packet.overloads())):
             torch._dynamo.disallow_in_graph(operator)
     keys = [DispatchKey.BackendSelect]
     patch_kernels(rng_prims.run_and_save_rng_state, keys, _run_and_save_rng_state)
@@ -97,13 +73,10 @@ def _introduce_functions() -> None:
 
     handlers = TorchInGraphFunctionVariable._get_handlers
     handlers.cache_clear()
-    like_accelerator = {
-        npu.current_stream: torch.accelerator.current_stream,
-        npu.synchronize: torch.accelerator.synchronize,
-    }
-    handlers().update({own: handlers()[known] for own, known in like_accelerator.items()})
+    handlers()[npu.current_stream] = handlers()[torch.accelerator.current_stream]
+    handlers()[npu.synchronize] = release.synchronize_handler(handlers())
 
-    traced = (*_CONSTANT, *like_accelerator, npu.stream)
+    traced = (*_CONSTANT, npu.current_stream, npu.synchronize, npu.stream)
     trace_rules.torch_name_rule_map.append(
         {f"{f.__module__}.{f.__name__}": TorchInGraphFunctionVariable for f in traced}
     )

@@ -11,12 +11,12 @@ from torch.distributed import c10d_logger
 from torch.distributed import distributed_c10d as c10d
 
 from foothill import _C
+from foothill._torch import release
 from foothill._torch.patching import Function, patch
 from foothill._torch.pytree import tree_leaves
 
 _COLLECTIVES = (
     "all_gather",
-    "all_gather_single",
     "all_reduce",
     "all_to_all",
     "all_to_all_single",
@@ -25,8 +25,8 @@ _COLLECTIVES = (
     "gather",
     "reduce",
     "reduce_scatter",
-    "reduce_scatter_single",
     "scatter",
+    *release.TENSOR_COLLECTIVES,
 )
 # They pickle first, and then make those calls.
 _OBJECT_CALLS = (

@@ -10,13 +10,15 @@ from torch._guards import detect_fake_mode
 from torch.fx import Node
 from torch.fx.node import has_side_effect
 
+from foothill._torch import release
+
 _STREAM_WAITS = {
-    "streams.record_stream",
-    "streams.synchronize_device",
-    "streams.synchronize_event",
-    "streams.synchronize_stream",
-    "streams.wait_event",
-    "streams.wait_stream",
+    "record_stream",
+    "synchronize_device",
+    "synchronize_event",
+    "synchronize_stream",
+    "wait_event",
+    "wait_stream",
 }
 
 
@@ -34,18 +36,13 @@ def is_erased(node: Node) -> bool:
     return node._erased
 
 
-def stream_index(node: Node) -> int:
-    """Dynamo numbers the streams of `torch.npu.stream`, and the current one is 0."""
-    return node.meta.get("custom", {}).get("stream") or 0
-
-
 def is_stream_call(node: Node) -> bool:
     """Whether it is one of the operators by which Dynamo traces streams and events."""
-    return str(node.target).startswith("streams.")
+    return release.stream_operator(node) is not None
 
 
 def is_stream_wait(node: Node) -> bool:
-    return str(node.target).removesuffix(".default") in _STREAM_WAITS
+    return release.stream_operator(node) in _STREAM_WAITS
 
 
 @contextlib.contextmanager

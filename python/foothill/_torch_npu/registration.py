@@ -2,7 +2,15 @@
 
 from foothill import _C
 from foothill._support import aliases
-from foothill._torch import autograd, device, dispatcher, fake_tensor, serialization, threads
+from foothill._torch import (
+    autograd,
+    device,
+    dispatcher,
+    fake_tensor,
+    release,
+    serialization,
+    threads,
+)
 from foothill._torch_npu import npu
 from foothill._torch_npu.distributed import hccl
 
@@ -15,5 +23,6 @@ def register() -> None:
     dispatcher.install()
     serialization.install()
     fake_tensor.install()
+    release.install()
     hccl.register()
     threads.fit_to_quota()

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import GraphModule
 
-from foothill._torch import aot_autograd, dynamo
+from foothill._torch import aot_autograd, dynamo, release
 from foothill._torchair import gears
 from foothill._torchair.compiler import compile_graph
 from foothill._torchair.configs.compiler_config import (
@@ -162,7 +162,7 @@ class Frontend:
             decompositions={**given.get("decompositions", {}), **(custom_decompositions or {})},
             forward_only=True,
         )
-        return dynamo.compile_apart(func, compiler, fullgraph=True, dynamic=dynamic)
+        return release.compile_apart(func, compiler, fullgraph=True, dynamic=dynamic)
 
 
 torchair = Frontend(CompilerConfig)

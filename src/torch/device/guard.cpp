@@ -13,6 +13,7 @@
 #include "torch/device/runtime/capture_mode.h"
 #include "torch/device/runtime/runtime.h"
 #include "torch/device/runtime/streams.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace {
@@ -58,8 +59,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     synchronize_stream(stream);
     return true;
   }
-  bool isStreamCapturing(const c10::Stream& /*stream*/) const override { return is_capturing(); }
-  void* getStreamNativeHandle(c10::Stream stream) const override {
+  bool isStreamCapturing(const c10::Stream& /*stream*/) const FOOTHILL_OVERRIDE_SINCE_2_12 {
+    return is_capturing();
+  }
+  void* getStreamNativeHandle(c10::Stream stream) const FOOTHILL_OVERRIDE_SINCE_2_11 {
     return reinterpret_cast<void*>(stream.hash());  // NOLINT(performance-no-int-to-ptr)
   }
   void synchronizeStream(const c10::Stream& stream) const override {

@@ -15,6 +15,7 @@
 #include "torch/device/runtime/streams.h"
 #include "torch/distributed/communicator.h"
 #include "torch/distributed/work.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace {
@@ -95,7 +96,7 @@ Reduction checked_reduction(const char* call, const ReduceOp& op, const at::Tens
   if (op.op_ != ReduceOp::PREMUL_SUM) return {op.op_};
   TORCH_CHECK(tensor.is_floating_point(), "hccl ", call,
               ": PreMulSum Data type must be half, float, bfloat16 or double, but got ", dtype);
-  const auto* given = static_cast<const c10d::PreMulSumSupplement*>(op.supplement_.get());
+  const auto* given = static_cast<const PreMulSumSupplement*>(op.supplement_.get());
   TORCH_CHECK(given != nullptr, "hccl ", call, ": PREMUL_SUM needs a factor");
   const at::Tensor& factor = given->tensor_factor;
   return {op.op_,

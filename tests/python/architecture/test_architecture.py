@@ -14,6 +14,7 @@ LAYERS = [
     "kernels/",
     "chip/",
     "aicore/",
+    "torch/torch_version.h",
     "torch/device/runtime/",
     "torch/device/memory/",
     "torch/device/hazards/",
@@ -107,6 +108,18 @@ def test_no_two_test_modules_share_a_name():
     # Their folders are no packages, so the second would not be imported.
     names = [path.name for path in (ROOT / "tests/python").rglob("test_*.py")]
     assert sorted({name for name in names if names.count(name) > 1}) == []
+
+
+def sources_that_match(pattern, folder, *suffixes):
+    sources = (path for path in (ROOT / folder).rglob("*") if path.suffix in suffixes)
+    return [path.name for path in sources if re.search(pattern, path.read_text())]
+
+
+def test_one_header_and_one_module_ask_for_pytorchs_release():
+    in_cpp = r"TORCH_(ABI_)?VERSION|FOOTHILL_TORCH_SINCE|torch/(headeronly/)?version\.h"
+    assert sources_that_match(in_cpp, "src", ".h", ".cpp") == ["torch_version.h"]
+    in_python = r"\bRELEASE\b|__version__\s*[<>]"
+    assert sources_that_match(in_python, "python", ".py") == ["release.py"]
 
 
 def is_logic(node):

@@ -7,6 +7,7 @@ import pkgutil
 import pytest
 import torch
 import torch_npu
+from releases import needs
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -25,6 +26,7 @@ from foothill._torch import (
     inductor,
     private_use,
     profiler,
+    release,
 )
 from foothill._torch.flop_counter import CountingMode
 
@@ -57,7 +59,7 @@ def test_the_device():
     stream = torch.Stream(0, 1, accelerator.DEVICE_TYPE)
     assert stream.device == torch.device("npu:1")
     other = torch.npu.Stream(0)
-    assert accelerator.native_handle(other) != accelerator.native_handle(stream)
+    assert release.native_handle(other) != release.native_handle(stream)
     with torch.npu.stream(other):
         assert accelerator.get_stream(0).stream_id == other.stream_id
     kept = torch.empty(1000, device="npu:0")
@@ -102,12 +104,32 @@ def test_tensors_without_memory():
 
 def test_the_operators_and_files_that_we_name_exist():
     assert [name for name in fake_results._RULES if not hasattr(aten, name)] == []
-    waits = [name.removeprefix("streams.") for name in fx._STREAM_WAITS]
-    assert [name for name in waits if not hasattr(torch.ops.streams, name)] == []
     assert all(os.path.isfile(frames.TORCH_FOLDER + name) for name in frames.REPLACED_FILES)
     assert torch.fx.symbolic_trace(lambda x: x).forward.__code__.co_filename.startswith(
         frames.FX_FILE
     )
+
+
+@needs("2.12", "an operator for each wait of a stream")
+def test_the_waits_that_we_name_exist():
+    assert [name for name in fx._STREAM_WAITS if not hasattr(torch.ops.streams, name)] == []
+
+
+def test_every_kind_of_wait_is_found_in_dynamos_graph():
+    nodes, stream, event = [], torch.npu.Stream(), torch.npu.Event()
+
+    @torch.compile(backend=lambda graph, _: nodes.extend(graph.graph.nodes) or graph)
+    def function(x):
+        x.record_stream(stream)
+        stream.wait_stream(torch.npu.current_stream())
+        stream.wait_event(event)
+        stream.synchronize()
+        event.synchronize()
+        torch.npu.synchronize()
+        return x.cos()
+
+    function(torch.ones(1).npu())
+    assert {release.stream_operator(node) for node in nodes} - {None} == fx._STREAM_WAITS
 
 
 def test_the_stack_of_a_traced_call():
@@ -139,7 +161,7 @@ def test_functions_compiled_apart_do_not_share_a_limit():
         return x + 1
 
     for size in range(torch._dynamo.config.recompile_limit + 2):
-        compiled = dynamo.compile_apart(function, "eager", dynamic=False, fullgraph=True)
+        compiled = release.compile_apart(function, "eager", dynamic=False, fullgraph=True)
         assert compiled(torch.zeros(size + 1)).sum() == size + 1
     layer = torch.nn.ReLU()
     assert dynamo.uncompiled(torch.compile(layer, backend="eager")) is layer
@@ -163,7 +185,7 @@ def test_streams_in_dynamos_graph():
         return x.cos()
 
     function(torch.ones(1).npu())
-    streams = {node.target: fx.stream_index(node) for node in nodes}
+    streams = {node.target: release.stream_index(node) for node in nodes}
     assert fx.example_value(next(node for node in nodes if node.target == "sin")).shape == (1,)
     assert streams["sin"] and not streams["cos"]
     assert [fx.is_stream_call(node) for node in nodes if fx.is_stream_wait(node)] == [True]
@@ -218,7 +240,7 @@ def test_aot_autograd_and_the_copies_of_a_custom_operator(by_base):
 def test_a_pattern_is_not_decomposed():
     patterns, x = inductor.PatternMatcherPass(), torch.ones(2)
     silu = torch.nn.functional.silu
-    inductor.register_replacement(
+    release.register_replacement(
         lambda x: silu(x), lambda x: x.neg(), [x], inductor.fwd_only, patterns
     )
     traced = make_fx(lambda x: silu(x), tracing_mode="fake")(x)

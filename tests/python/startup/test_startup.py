@@ -1,5 +1,6 @@
 import importlib.metadata
 import importlib.util
+import re
 import sys
 import types
 
@@ -151,3 +152,8 @@ def test_on_says_why_it_cannot_be_obeyed(monkeypatch, capsys):
     monkeypatch.setenv("FOOTHILL", "on")
     assert _startup._reason_to_stay_dormant() == "another torch_npu is imported"
     assert capsys.readouterr().err == "Foothill is dormant: another torch_npu is imported\n"
+
+
+def test_only_pytorchs_openmp_runtime_is_loaded(run_python):
+    maps = run_python("import torch_npu; print(open('/proc/self/maps').read())").stdout
+    assert len({path for path in maps.split() if re.search(r"/lib[gi]?omp5?\b", path)}) == 1

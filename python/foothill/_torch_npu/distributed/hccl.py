@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from foothill import _C
-from foothill._torch import distributed, failed_collectives
+from foothill._torch import distributed, failed_collectives, release
 
 ProcessGroupHCCL = _C.ProcessGroupHCCL
 
@@ -62,7 +62,7 @@ def register() -> None:
 def _create(group: Any, options: object) -> Any:
     megabytes = _buffer_megabytes(_checked_config(options))
     timeout = getattr(options, "op_timeout", None) or group.timeout
-    gloo = dist.ProcessGroupGloo(group.store, group.group_rank, group.group_size, timeout)
+    gloo = release.make_gloo(group.store, group.group_rank, group.group_size, timeout)
     # Launchers on one host stand for several hosts, and each rank may be shown other devices.
     place = socket.gethostname(), *map(os.getenv, ("GROUP_RANK", "ASCEND_RT_VISIBLE_DEVICES"))
     return ProcessGroupHCCL(gloo, 1 + zlib.crc32(ascii(place).encode()), megabytes)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from foothill import _C
-from foothill._torch import accelerator
+from foothill._torch import accelerator, release
 from foothill._torch_npu.npu.utils import Device, _get_device_index
 
 __all__ = [
@@ -39,7 +39,7 @@ class Stream(torch.Stream):
     @property
     def npu_stream(self) -> int:
         """A number that is this stream's alone. It points to nothing."""
-        return accelerator.native_handle(self)
+        return release.native_handle(self)
 
     def record_event(self, event: torch.Event | None = None) -> torch.Event:
         event = Event() if event is None else event

@@ -17,6 +17,7 @@ import torch
 
 from foothill._pickles.upstream_paths import defined_in
 from foothill._support import files
+from foothill._torch import release
 
 _RESULTS = "ASCEND_PROFILER_OUTPUT"
 _TRACE = "trace_view.json"
@@ -107,7 +108,7 @@ def _write_operators(path: Path, events: Iterable[Any]) -> None:
             ]
         )
         for event in events:
-            if not event.is_python_function and event.name != "[memory]":
+            if not release.is_python_call(event) and event.name != "[memory]":
                 shapes = ";".join(",".join(map(str, shape)) for shape in event.input_shapes or ())
                 times = (round(event.self_cpu_time_total, 3), round(event.cpu_time_total, 3))
                 table.writerow([event.name, shapes, ";\n".join(event.stack or ()), *times])

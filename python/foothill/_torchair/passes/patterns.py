@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from foothill._torch import inductor
+from foothill._torch import release
 from foothill._torch.inductor import Match, PatternExpr, PatternMatcherPass, fwd_only
 from foothill._torchair.logger import logger
 
@@ -37,7 +37,7 @@ class PatternPassManager:
 
         With a `search_fn_pattern`, `search_fn` only names the arguments.
         """
-        inductor.register_replacement(
+        release.register_replacement(
             search_fn,
             replace_fn,
             list(example_inputs),

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from foothill import _C
-from foothill._torch import fx
+from foothill._torch import fx, release
 from foothill._torchair.scope import SCOPE_ENTER, SCOPE_EXIT, WAIT_TENSOR
 
 _STREAM = "_user_stream_label"
@@ -30,7 +30,7 @@ def label_scopes(graph: Graph) -> None:
 
 
 def _torch_stream(node: Node) -> str | None:
-    index = fx.stream_index(node)
+    index = release.stream_index(node)
     return f"stream {index}" if index else None
 
 
@@ -54,7 +54,7 @@ def remove_markers(graph: Graph) -> None:
 
 
 def uses_streams(module: GraphModule) -> bool:
-    return any(fx.is_stream_call(node) or fx.stream_index(node) for node in module.graph.nodes)
+    return any(fx.is_stream_call(node) or release.stream_index(node) for node in module.graph.nodes)
 
 
 def in_order(compiled: Callable[..., Any]) -> Callable[..., Any]:

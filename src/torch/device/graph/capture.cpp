@@ -19,6 +19,7 @@
 #include "torch/device/runtime/generator.h"
 #include "torch/device/runtime/ivalues.h"
 #include "torch/device/runtime/streams.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace {
@@ -180,6 +181,7 @@ void capture_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
     intercept_operators(false);
     return op.redispatchBoxed(below, stack);
   }
+  if (dispatch_to_python(op, below, stack)) return;
   if (is_composite(op)) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
   }

@@ -1,13 +1,11 @@
 #include "torch/device/graph/graph.h"
 
-#include <ATen/core/GraphImplInterface.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <atomic>
-#include <fstream>
 #include <mutex>
 #include <sstream>
 #include <utility>
@@ -19,6 +17,7 @@
 #include "torch/device/runtime/ivalues.h"
 #include "torch/device/runtime/runtime.h"
 #include "torch/device/runtime/streams.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 
@@ -247,34 +246,6 @@ void Graph::require_ready(const char* method) const {
               " without a preceding successful capture.");
 }
 
-namespace {
+FOOTHILL_REGISTER_ACCELERATOR_GRAPH(Graph)
 
-/// The same graph, as torch.accelerator.Graph.
-class AcceleratorGraph final : public at::GraphImplInterface {
- public:
-  explicit AcceleratorGraph(const at::GraphImplArgs& /*arguments*/) {}
-
-  void capture_begin(c10::MempoolId_t pool, at::GraphCaptureMode /*mode*/) override {
-    graph_.capture_begin(pool, /*awaits_lengths=*/false);
-  }
-  void capture_end() override { graph_.capture_end(); }
-  void instantiate() override {}  // A graph can be replayed as soon as it is captured.
-  void replay() override { graph_.replay(); }
-  void reset() override { graph_.reset(); }
-  c10::MempoolId_t pool() const override { return graph_.pool(); }
-  void enable_debug_mode() override {}  // A graph can always be dumped.
-  void debug_dump(const std::string& path) override {
-    const std::string text = graph_.describe();
-    TORCH_CHECK((std::ofstream(path) << text << std::flush), "debug_dump: cannot write ", path);
-  }
-
- private:
-  Graph graph_;
-};
-
-using at::GraphImplRegistry;
-using at::RegistererGraphImplRegistry;
-REGISTER_GRAPH_IMPL(NPU, AcceleratorGraph)
-
-}  // namespace
 }  // namespace foothill::npu

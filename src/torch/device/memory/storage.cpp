@@ -17,12 +17,13 @@
 #include "torch/device/memory/packed_copy.h"
 #include "torch/device/memory/write_log.h"
 #include "torch/device/runtime/runtime.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace {
 
-/// PyTorch calls a storage's materializer once, when the storage next hands out a mutable pointer.
-/// Our own code takes none from an npu storage, so whoever does may write at any later time.
+/// Our own code takes no mutable pointer from an npu storage, so whoever does may write at any
+/// later time. A storage keeps packed copies only while it is watched for that.
 class NpuStorage final : public c10::StorageImpl {
  public:
   template <class... Arguments>
@@ -45,7 +46,7 @@ class NpuStorage final : public c10::StorageImpl {
     const std::scoped_lock lock(mutex_);
     // From here on, whoever ends a write waits for the lock, and drops what is built meanwhile.
     has_copies_ = true;
-    if (!has_materializer() || aliases_ >= kWriter) {
+    if (!is_watched(*this) || aliases_ >= kWriter) {
       drop_copies();
       return nullptr;
     }
@@ -75,8 +76,7 @@ class NpuStorage final : public c10::StorageImpl {
 
   /// For new bytes, to which nobody has a pointer yet.
   void watch() {
-    if (has_materializer()) return;
-    set_materializer([](StorageImpl* storage) { from(storage)->drop_copies(); });
+    watch_mutable_pointer(*this, [](StorageImpl* storage) { from(storage)->drop_copies(); });
   }
 
   /// Makes `alias` a CPU storage over our bytes. Without a packed copy to lose, it is simply taken
@@ -88,7 +88,7 @@ class NpuStorage final : public c10::StorageImpl {
     alias.set_data_ptr_noswap({data_ptr().get(), this,
                                watched ? release_alias<kReader> : release_alias<kWriter>,
                                c10::kCPU});
-    if (watched && !alias.has_materializer()) alias.set_materializer(begin_writing);
+    if (watched) watch_mutable_pointer(alias, begin_writing);
   }
 
   void keep_aliased_bytes() {

@@ -10,6 +10,7 @@ namespace foothill::npu {
 
 /// PyTorch keeps this key for a fake mode in C++ and registers nothing for it. It lies below
 /// autograd, autocast and tensor subclasses and above every backend, which is where kernels launch.
+/// Where it lies above tensor subclasses, dispatch_to_python gives them their turn first.
 inline constexpr c10::DispatchKey kCaptureKey = c10::DispatchKey::Fake;
 
 /// All that has had its turn with a call before it is recorded.

@@ -12,6 +12,7 @@
 
 #include "torch/device/hazards/hazards.h"
 #include "torch/ops/core/no_derivative.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace backward_node {
@@ -137,7 +138,7 @@ class Node : public torch::autograd::Node {
 
 void attach_backward(const char* op, c10::ArrayRef<Tensor> outputs, c10::ArrayRef<Tensor> inputs,
                      Stack saved, BackwardFunction backward, bool twice) {
-  const auto node = c10::make_intrusive<backward_node::Node>(op, std::move(backward), twice);
+  const auto node = make_autograd_node<backward_node::Node>(op, std::move(backward), twice);
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
   for (const Tensor& output : outputs) {
     const bool is_float =

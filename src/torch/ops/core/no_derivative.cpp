@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "torch/ops/core/autograd.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace no_derivative {
@@ -112,7 +113,7 @@ void refuse_gradient(const std::string& message, const Tensors& outputs, const T
   if (node != nullptr) std::ranges::copy(node->next_edges(), std::back_inserter(edges));
   // A node for each, since autograd wants a view to be its node's first output.
   const auto refusal_for = [&](const Tensor& tensor) {
-    const auto refusal = c10::make_intrusive<no_derivative::Refusal>(message);
+    const auto refusal = make_autograd_node<no_derivative::Refusal>(message);
     refusal->set_next_edges(torch::autograd::edge_list(edges));
     return torch::autograd::Edge(refusal, refusal->add_input_metadata(tensor));
   };

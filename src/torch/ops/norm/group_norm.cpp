@@ -79,8 +79,8 @@ Results swish_grad(const Call& call) {
   const Tensor slope = scaled.mul_(sigmoid.neg().add_(1)).add_(1).mul_(sigmoid);
   const Tensor dy = slope.mul_(by_channel(call.like("grad", in.input)));
   const Tensor dx = normalize_backward(by_group(dy.mul(weight)), by_group(normalized), rstd);
-  const Tensor dweight = dy.mul(normalized).sum({0, 2}).to(in.dtype);
-  const Tensor dbias = dy.sum({0, 2}).to(in.dtype);
+  const Tensor dweight = dy.mul(normalized).sum(at::IntArrayRef{0, 2}).to(in.dtype);
+  const Tensor dbias = dy.sum(at::IntArrayRef{0, 2}).to(in.dtype);
   return {dx.view_as(in.input).to(in.dtype), wanted.get(1) ? dweight : mark_unwritten(dweight),
           wanted.get(2) ? dbias : mark_unwritten(dbias)};
 }

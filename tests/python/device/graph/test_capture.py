@@ -8,6 +8,8 @@ import torch.nn.functional as F
 import torch_npu
 from capturing import captured
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import foothill
@@ -160,6 +162,35 @@ def test_a_replay_runs_no_python(custom, backend):
     x.fill_(4)
     graph.replay()
     assert (y.tolist(), len(calls)) == ([16 + 5 * 2] * 4, 2)
+
+
+def test_what_a_dispatch_mode_calls_is_captured():
+    seen = []
+
+    class Negating(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return -func(*args, **(kwargs or {}))
+
+    def step():
+        with Negating():
+            return x * 2
+
+    x = torch.zeros(2).npu()
+    graph, y = captured(step)
+    x.fill_(3)
+    graph.replay()
+    assert (y.tolist(), seen) == ([-6, -6], [torch.ops.aten.mul.Tensor])
+
+
+def test_the_parts_of_a_tensor_subclass_are_captured():
+    a, b = torch.zeros(2).npu(), torch.zeros(2).npu()
+    pair = TwoTensor(a, b)
+    graph, y = captured(lambda: pair * 2)
+    a.fill_(3)
+    b.fill_(4)
+    graph.replay()
+    assert (y.a.tolist(), y.b.tolist()) == ([6, 6], [8, 8])
 
 
 def test_a_custom_op_with_a_gradient():

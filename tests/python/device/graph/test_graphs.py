@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from capturing import captured
+from releases import needs
 from torch import nn
 from torch.testing import assert_close
 
@@ -180,6 +181,7 @@ def test_update_changes_sequence_lengths():
         graph.reset()
 
 
+@needs("2.12", "torch.accelerator.Graph")
 def test_the_accelerator_graph(tmp_path):
     x, graph = torch.zeros(2, device="npu"), torch.accelerator.Graph()
     with torch.Stream() as stream, graph:

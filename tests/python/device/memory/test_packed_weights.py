@@ -5,6 +5,7 @@ import ctypes
 import pytest
 import torch
 import torch_npu
+from releases import PACKED_COPIES, needs
 
 from foothill import _C
 
@@ -68,9 +69,9 @@ def test_a_write_through_an_older_pointer(layer, writer_of, packed_before):
     ],
 )
 def test_a_weight_is_packed_again_after_an_operator_writes_it(layer, write):
-    assert (layer.total(), _C.count_packed_copies(layer.weight)) == (64, 1)
+    assert (layer.total(), _C.count_packed_copies(layer.weight)) == (64, PACKED_COPIES)
     write(layer.weight)
-    assert (layer.total(), _C.count_packed_copies(layer.weight)) == (128, 1)
+    assert (layer.total(), _C.count_packed_copies(layer.weight)) == (128, PACKED_COPIES)
 
 
 @pytest.mark.parametrize("packed_before", [False, True])
@@ -96,6 +97,7 @@ def test_a_cpu_kernel_that_keeps_its_argument(layer, packed_before):
     assert torch.npu.memory_allocated() == before - reused.nbytes
 
 
+@needs("2.13", "a storage that tells when its address is taken")
 def test_reading_keeps_the_packed_copy(layer):
     layer.total()
     layer.weight.cpu(), layer.weight.sum(), layer.weight.clone(), repr(layer.weight)
@@ -107,4 +109,4 @@ def test_the_result_of_a_kernel_can_be_packed():
     layer = Layer(torch.int8)
     layer.weight = codes
     assert _C.call_frozen([codes], layer.total, ()) == 64 * 127
-    assert _C.count_packed_copies(codes) == 1
+    assert _C.count_packed_copies(codes) == PACKED_COPIES

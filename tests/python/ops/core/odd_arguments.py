@@ -15,6 +15,7 @@ import warnings
 
 import torch
 from refusals import on_meta
+from releases import META_CHECKS_CONVOLUTIONS
 from samples import find
 from test_every_operator import OPERATORS, SAMPLES
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -111,6 +112,8 @@ def check_refusal(operator, positional, keywords, message):
     arguments = dict(zip(names, positional, strict=False)) | keywords
     words = set(re.findall(r"\w+", message))
     if NEEDS_MEMORY.search(message) or any(holds_integers(arguments.get(w)) for w in words):
+        return
+    if not META_CHECKS_CONVOLUTIONS and "Kernel size can't be greater" in message:
         return
     try:
         operator(

@@ -1,0 +1,218 @@
+"""Everything that differs between the releases of PyTorch. Newer releases are the model.
+
+Where a name is new, this looks for the name. Every `import torch` loads this module, so the
+compiler is imported only by the functions that need it.
+"""
+
+import functools
+import inspect
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from foothill import _C
+from foothill._torch.patching import Function, patch
+
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+
+# The collectives of whole tensors, under the names by which PyTorch logs their failures.
+TENSOR_COLLECTIVES = (
+    ("all_gather_single", "reduce_scatter_single")
+    if hasattr(torch.distributed, "all_gather_single")
+    else ("all_gather_into_tensor", "reduce_scatter_tensor")
+)
+
+
+def install() -> None:
+    if RELEASE < (2, 12):
+        name = "aten::_scaled_dot_product_fused_attention_overrideable_backward"
+        torch.library.impl(name, "Meta", _attention_gradients)
+
+
+def _attention_gradients(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Any, *_: Any, **__: Any
+) -> tuple[Tensor | None, ...]:
+    """Without a Meta kernel, the backward of scaled_dot_product_attention cannot be traced."""
+    return tuple(None if x is None else torch.empty_like(x) for x in (query, key, value, bias))
+
+
+def native_handle(stream: torch.Stream) -> int:
+    if RELEASE >= (2, 11):
+        return stream.native_handle  # type: ignore[attr-defined]
+    # c10::Stream::hash, which is what the device's guard would answer.
+    return stream.device_type << 56 | stream.device_index << 48 | stream.stream_id
+
+
+def is_python_call(event: Any) -> bool:
+    """Of a profiler's event. A release that does not mark Python's calls does not list them."""
+    return getattr(event, "is_python_function", False)
+
+
+def make_gloo(*args: Any) -> Any:
+    """Before 2.12, Gloo prints a line on each rank as it connects, which hccl must not."""
+    if RELEASE >= (2, 12):
+        return torch.distributed.ProcessGroupGloo(*args)
+    _C.mute_cout(True)
+    try:
+        return torch.distributed.ProcessGroupGloo(*args)
+    finally:
+        _C.mute_cout(False)
+
+
+def register_replacement(
+    search_fn: Function,
+    replace_fn: Function,
+    example_inputs: list[Any],
+    trace_fn: Function,
+    *args: Any,
+    **options: Any,
+) -> None:
+    """Our graphs are not decomposed as Inductor's are, so neither are the patterns."""
+    from torch._inductor import pattern_matcher
+
+    if "get_decomp_fn" in inspect.signature(pattern_matcher.register_replacement).parameters:
+        options["get_decomp_fn"] = dict
+    elif "get_decomp_fn" in inspect.signature(trace_fn).parameters:
+        trace_fn = functools.partial(trace_fn, get_decomp_fn=dict)
+    pattern_matcher.register_replacement(
+        search_fn, replace_fn, example_inputs, trace_fn, *args, **options
+    )
+
+
+def compile_apart(function: Function, backend: Any, **options: Any) -> Function:
+    """Dynamo compiles one function only a few times. This does not count towards that limit."""
+    if RELEASE >= (2, 13):
+        options["isolate_recompiles"] = True
+        return torch.compile(function, backend=backend, **options)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Dynamo counts for each code object.
+    call.__code__ = call.__code__.replace()
+    compiled = torch.compile(call, backend=backend, **options)
+    if not options.get("fullgraph"):
+        # After a graph break it compiles the function's own code, which cannot be set apart.
+        config: Any = torch._dynamo.config
+        compiled = config.patch(recompile_limit=config.accumulated_recompile_limit)(compiled)
+    return functools.wraps(function, updated=())(compiled)
+
+
+def stream_index(node: Node) -> int:
+    """Dynamo numbers the streams of `torch.npu.stream`. Here the current one is 0."""
+    index = node.meta.get("custom", {}).get("stream")
+    if index is None:
+        return 0
+    return index if RELEASE >= (2, 12) else index + 1
+
+
+def stream_operator(node: Node) -> str | None:
+    """What the node does with a stream or an event, as `torch.ops.streams` names it."""
+    if RELEASE < (2, 12) and node.op == "call_method":
+        if node.target == "record_stream":
+            return "record_stream"
+        owner = node.args[0]
+        value = owner.meta.get("example_value") if isinstance(owner, Node) else None
+        if not isinstance(value, torch.Stream | torch.Event):
+            return None
+        kind = "stream" if isinstance(value, torch.Stream) else "event"
+        return f"synchronize_{kind}" if node.target == "synchronize" else str(node.target)
+    namespace, _, name = str(node.target).removesuffix(".default").partition(".")
+    return name if namespace == "streams" else None
+
+
+def synchronize_handler(handlers: dict[Function, Function]) -> Function:
+    """How Dynamo traces `torch.npu.synchronize`, given how it traces PyTorch's functions."""
+    if torch.accelerator.synchronize in handlers:
+        return handlers[torch.accelerator.synchronize]
+    from torch._dynamo.variables import ConstantVariable
+
+    @torch.library.custom_op("streams::synchronize_device", mutates_args=())
+    def synchronize_device(index: int | None) -> None:
+        torch.accelerator.synchronize(index)
+
+    synchronize_device.register_fake(lambda index: None)
+    operator = torch.fx.node.has_side_effect(torch.ops.streams.synchronize_device.default)
+
+    def trace(self: Any, tx: Any, device: Any = None) -> Any:
+        given = None if device is None else device.as_python_constant()
+        index = given if isinstance(given, int | None) else torch.device(given).index
+        tx.output.create_proxy("call_function", operator, (index,), {})
+        return ConstantVariable.create(None)
+
+    return trace
+
+
+def trace_contexts(npu: types.ModuleType) -> None:
+    """Makes Dynamo trace `with torch.npu.device(...)` and `with torch.npu.amp.autocast(...)`."""
+    from torch._dynamo.variables import ctx_manager
+
+    if RELEASE < (2, 12):
+        _patch_in_autocast(npu.amp.autocast)
+    if not hasattr(ctx_manager, "register_device_context_manager"):
+        return _patch_in_device_context(npu)
+
+    class DeviceContext(_NpuContext, ctx_manager.AcceleratorDeviceIndexVariable):
+        _get_device_index_fn = staticmethod(npu._get_device_index)
+
+    # After transfer_to_npu, Dynamo has taken this class for CUDA's.
+    ctx_manager._device_context_manager_map.pop(npu.device, None)
+    ctx_manager.register_device_context_manager(npu.device, DeviceContext)
+
+
+class _NpuContext:
+    """How Dynamo enters the context again after a graph break."""
+
+    def module_name(self) -> str:
+        return "torch.npu"
+
+    def fn_name(self) -> str:
+        return "device"
+
+    def python_type(self) -> type:
+        return torch.get_device_module("npu").device
+
+
+def _patch_in_device_context(npu: types.ModuleType) -> None:
+    from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable, ctx_manager
+
+    exchange = torch._C._accelerator_exchangeDevice
+
+    class DeviceContext(_NpuContext, ctx_manager.ContextWrappingVariable):
+        def enter(self, tx: Any) -> Any:
+            (index,) = self.target_values
+            before = exchange(index)
+            self.set_cleanup_hook(tx, lambda: exchange(before))
+            self.entry = tx.output.create_node("call_function", exchange, (index,), {})
+            return ConstantVariable.create(None)
+
+        def exit(self, tx: Any, *args: Any) -> Any:
+            self.cleanup_assert()
+            tx.output.create_node("call_function", exchange, (self.entry,), {})
+            return ConstantVariable.create(False)
+
+    def make_device(original: Function, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """Dynamo knows only CUDA's device context, and has no table of others."""
+        if self.value is npu.device and len(args) == 1 and args[0].is_python_constant():
+            return DeviceContext([npu._get_device_index(args[0].as_python_constant())])
+        return original(self, tx, args, kwargs)
+
+    patch(UserDefinedClassVariable, "call_function", make_device)
+
+
+def _patch_in_autocast(autocast: type) -> None:
+    from torch._dynamo.variables import UserDefinedClassVariable, ctx_manager
+
+    def make_autocast(original: Function, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """Dynamo knows PyTorch's own autocast classes, and cannot trace into a subclass."""
+        if self.value is not autocast:
+            return original(self, tx, args, kwargs)
+        options = inspect.signature(autocast).bind(*args, **kwargs)
+        options.apply_defaults()
+        base: Any = torch.amp.autocast
+        return ctx_manager.AutocastModeVariable.create(base, ["npu"], dict(options.arguments))
+
+    patch(UserDefinedClassVariable, "call_function", make_autocast)

@@ -1,0 +1,15 @@
+"""What the tests may expect of this release of PyTorch."""
+
+import pytest
+import torch
+
+# How many packed copies of one weight a storage keeps. It needs a materializer to keep any.
+PACKED_COPIES = int(torch.__version__ >= "2.13")
+# Whether PyTorch's Meta kernel refuses a kernel that is larger than the input along any one axis.
+META_CHECKS_CONVOLUTIONS = torch.__version__ >= "2.13"
+
+
+def needs(release, feature):
+    return pytest.mark.skipif(
+        torch.__version__ < release, reason=f"needs PyTorch {release}, for {feature}"
+    )
