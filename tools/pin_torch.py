@@ -4,7 +4,8 @@ import importlib.metadata
 from collections.abc import Mapping
 from typing import Any
 
-LEAST = (2, 13)
+# tools/test_torch.sh tests a release. Add one here to try it.
+SUPPORTED = ("2.10", "2.13", "2.14")
 
 
 def torch_release() -> str:
@@ -15,10 +16,10 @@ def torch_release() -> str:
         raise SystemExit(
             "Foothill builds against PyTorch: install torch first, or drop --no-build-isolation"
         ) from None
-    if tuple(map(int, release.split(".")[:2])) < LEAST:
+    if ".".join(release.split(".")[:2]) not in SUPPORTED:
         raise SystemExit(
-            f"Foothill needs PyTorch {LEAST[0]}.{LEAST[1]} or later, but this environment has "
-            f"{release}. Upgrade it, or build in a new virtual environment"
+            f"Foothill needs PyTorch {', '.join(SUPPORTED[:-1])} or {SUPPORTED[-1]}, but this "
+            f"environment has {release}. Install one of those, or build in a new environment"
         )
     return release
 
