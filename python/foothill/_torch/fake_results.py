@@ -3,6 +3,7 @@
 These rules are for fake tensors. src/chip/operator_results.cpp has those for real ones.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ _Rule = Callable[..., Any]
 _HALVES = (torch.float16, torch.bfloat16)
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 _RULES: dict[str, _Rule] = {}
+# The storages of results that are row-major as on a chip, where the CPU's would be permuted.
+_REORDERED: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def has_rule(func: OpOverload) -> bool:
@@ -28,11 +31,27 @@ def has_rule(func: OpOverload) -> bool:
 def predict(func: OpOverload, call: _Rule, args: Any, kwargs: Any) -> Any:
     """The results on an npu. `call` gives those that PyTorch predicts for any arguments."""
     name = call.__name__ = name_of(func)
+    if func is torch.ops.aten.view.default and _is_permuted_result(args[0]):
+        return _view_in_restored_order(*args)
     if func.namespace != "aten" or any(each.alias_info for each in schema_of(func).returns):
         return call(*args, **kwargs)
     rule = _of_integers if _C.gives_float32_for_integers(name) else _RULES.get(name)
     results = rule(call, *args, **kwargs) if rule else call(*args, **kwargs)
     return tree_map_only(Tensor, _row_major, results) if has_row_major_results(name) else results
+
+
+def _is_permuted_result(x: Tensor) -> bool:
+    """Whether it permutes the whole of a result to which the CPU would give other strides."""
+    if x.layout != torch.strided or x.untyped_storage() not in _REORDERED:
+        return False
+    is_whole = is_known(x.numel() * x.element_size() == x.untyped_storage().nbytes())
+    return is_whole and not is_contiguous_or_false(x)
+
+
+def _view_in_restored_order(x: Tensor, size: Any) -> Tensor:
+    """The device restores the CPU's order for a view that needs it, and reports a hazard."""
+    copy = x.reshape(size)
+    return x.as_strided(copy.shape, copy.stride())
 
 
 def _rule(*names: str) -> Callable[[_Rule], _Rule]:
@@ -160,7 +179,9 @@ def is_known(condition: Any) -> bool:
 def _row_major(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided or is_contiguous_or_false(tensor):
         return tensor
-    return tensor.new_empty(tensor.shape)
+    result = tensor.new_empty(tensor.shape)
+    _REORDERED.add(result.untyped_storage())
+    return result
 
 
 def name_of(func: OpOverload) -> str:

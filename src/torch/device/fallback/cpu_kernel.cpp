@@ -90,15 +90,18 @@ at::Tensor new_pointwise_result(const c10::OperatorHandle& op, const torch::jit:
   return probe.front().toTensor().new_empty(shape);
 }
 
-void make_row_major(const c10::OperatorHandle& op, torch::jit::Stack& results) {
+bool make_row_major(const c10::OperatorHandle& op, torch::jit::Stack& results) {
+  bool reordered = false;
   for (std::size_t i = 0; i < results.size(); ++i) {
     if (!results[i].isTensor()) continue;
     const at::Tensor& made = results[i].toTensor();
     if (made.defined() && made.layout() == c10::kStrided && !made.is_contiguous() &&
         op.schema().returns()[i].alias_info() == nullptr && is_row_major(op)) {
       results[i] = row_major_copy(made);
+      reordered = true;
     }
   }
+  return reordered;
 }
 
 void integers_to_float32(const c10::FunctionSchema& schema, torch::jit::Stack& arguments) {
@@ -119,14 +122,15 @@ bool is_row_major(const c10::OperatorHandle& op) {
   return has_row_major_results(aten_name(op.operator_name()));
 }
 
-void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+bool call_on_host(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   if (c10::get_default_dtype_as_scalartype() != at::kFloat) integers_to_float32(op.schema(), stack);
   if (const c10::OperatorHandle* out = gains_by_one_pass(stack) ? find_out_form(op) : nullptr) {
     stack.emplace_back(new_pointwise_result(op, stack));
-    return out->redispatchBoxed(kHostKeys, &stack);
+    out->redispatchBoxed(kHostKeys, &stack);
+    return true;
   }
   op.redispatchBoxed(kHostKeys, &stack);
-  make_row_major(op, stack);
+  return make_row_major(op, stack);
 }
 
 }  // namespace foothill::npu

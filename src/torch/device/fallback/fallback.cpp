@@ -13,6 +13,7 @@
 #include "torch/device/fallback/host_aliases.h"
 #include "torch/device/fallback/widening.h"
 #include "torch/device/hazards/operator_checks.h"
+#include "torch/device/memory/storage.h"
 #include "torch/device/runtime/generator.h"
 #include "torch/device/runtime/ivalues.h"
 #include "torch/device/runtime/runtime.h"
@@ -92,8 +93,9 @@ c10::Device call_with_aliases(const c10::OperatorHandle& op, DispatchKey kernel,
   for (std::size_t i = 0; i < count; ++i) {
     host.push_back(host_argument(schema.arguments()[i], arguments[i], device, aliases));
   }
+  bool reordered = false;
   if (kernel == DispatchKey::CPU) {
-    call_on_host(op, host);
+    reordered = call_on_host(op, host);
   } else {
     op.redispatchBoxed(c10::DispatchKeySet(kernel), &host);
   }
@@ -108,6 +110,7 @@ c10::Device call_with_aliases(const c10::OperatorHandle& op, DispatchKey kernel,
     stack->push_back(map_tensors(result, [&](const at::Tensor& made) {
       return stays_on_cpu ? made : aliases.to_device(made);
     }));
+    if (reordered) for_each_tensor(stack->back(), mark_reordered);
   }
   return device;
 }

@@ -109,6 +109,7 @@ class NpuStorage final : public c10::StorageImpl {
   }
 
   Format format = Format::kNd;
+  bool reordered = false;
   WriteLog writes;
 
  private:
@@ -270,6 +271,15 @@ std::shared_ptr<const void> untyped_packed_copy(
 std::size_t count_packed_copies(const at::Tensor& tensor) {
   NpuStorage* storage = NpuStorage::from(tensor);
   return storage != nullptr ? storage->count_copies() : 0;
+}
+
+void mark_reordered(const at::Tensor& result) {
+  if (NpuStorage* storage = NpuStorage::from(result)) storage->reordered = true;
+}
+
+bool is_reordered(const at::Tensor& tensor) {
+  const NpuStorage* storage = NpuStorage::from(tensor);
+  return storage != nullptr && storage->reordered;
 }
 
 Format format_of(const at::Tensor& tensor) {

@@ -29,6 +29,10 @@ void prepare_to_resize(const c10::Storage& storage);
 
 void drop_packed_copies(const c10::Storage& storage);
 
+/// Notes that a new result is row-major as on a chip, where the CPU's would be permuted.
+void mark_reordered(const at::Tensor& result);
+bool is_reordered(const at::Tensor& tensor);
+
 /// Null for a storage that no npu allocated.
 WriteLog* write_log(const c10::Storage& storage);
 

@@ -1,5 +1,7 @@
 // The ATen operators that view a storage, or change a tensor's shape or storage in place.
 
+#include <ATen/InferSize.h>
+#include <ATen/TensorUtils.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/resize_native.h>
@@ -9,16 +11,68 @@
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/strides.h>
 #include <torch/library.h>
 
+#include <algorithm>
+
 #include "torch/device/fallback/tensor_metadata.h"
+#include "torch/device/hazards/hazards.h"
 #include "torch/device/memory/empty.h"
 #include "torch/device/memory/storage.h"
+#include "torch/device/runtime/capture_mode.h"
 
 namespace foothill::npu::native_views {
 namespace {
 
 using std::optional;
+
+/// The strides that `base` has once `self`, a permutation of it, is made row-major in place.
+/// Nothing if it is no such permutation.
+optional<c10::DimVector> permuted_strides(const at::Tensor& base, const at::Tensor& self) {
+  if (!base.is_contiguous() || !self.is_non_overlapping_and_dense() ||
+      base.numel() != self.numel()) {
+    return std::nullopt;
+  }
+  const c10::DimVector row_major = c10::contiguous_strides(self.sizes());
+  c10::DimVector strides(base.strides());
+  for (std::int64_t i = 0; i < base.dim(); ++i) {
+    if (base.size(i) == 1) continue;
+    std::int64_t j = 0;
+    while (j < self.dim() && (self.size(j) != base.size(i) || self.stride(j) != base.stride(i)))
+      ++j;
+    if (j == self.dim()) return std::nullopt;
+    strides[i] = row_major[j];
+  }
+  return strides;
+}
+
+/// A view of a permuted result may work on the CPU and be refused on a chip, whose result is
+/// row-major. That is a hazard, and to go on, the result takes the CPU's order after all. This is
+/// sound only while `self` and its base are all that know the strides.
+void restore_order_for_view(const at::Tensor& self, c10::IntArrayRef size) {
+  if (!is_reordered(self) || !self.is_view() || self.storage().use_count() != 2 || is_capturing() ||
+      at::detail::computeStride(self.sizes(), self.strides(),
+                                at::infer_size_dv(size, self.numel()))) {
+    return;
+  }
+  const at::Tensor base(self._base());
+  const auto strides = permuted_strides(base, self);
+  if (!strides || base.requires_grad() || self.requires_grad()) return;
+  report({"argument", "view",
+          c10::str("the chip's result was row-major, so a view of shape ", size,
+                   " is refused for the strides ", self.strides()),
+          "Use reshape."});
+  const at::Tensor values = self.contiguous();
+  base.unsafeGetTensorImpl()->set_sizes_and_strides(base.sizes().vec(), *strides);
+  self.unsafeGetTensorImpl()->set_sizes_and_strides(values.sizes(), values.strides());
+  self.copy_(values);
+}
+
+at::Tensor view(const at::Tensor& self, c10::IntArrayRef size) {
+  if (!self.is_contiguous()) restore_order_for_view(self, size);
+  return at::native::view(self, size);
+}
 
 /// PyTorch changes the shape before it grows the storage. If memory then runs out, the tensor must
 /// not be left larger than its bytes.
@@ -71,7 +125,7 @@ void record_stream(at::Tensor& /*self*/, c10::Stream /*stream*/) {}
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
-  m.impl("view", TORCH_FN(at::native::view));
+  m.impl("view", TORCH_FN(view));
   m.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
   m.impl("unfold", TORCH_FN(at::native::unfold));
   m.impl("view_as_real", TORCH_FN(at::native::view_as_real));

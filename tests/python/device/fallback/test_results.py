@@ -184,6 +184,49 @@ def test_what_pytorch_allocates_keeps_its_strides(function):
     assert predicted(function, torch.randn(4, 6).npu().t()).stride() == (1, 6)
 
 
+@every_way
+@pytest.mark.parametrize("shape", [(2, 3, 4), (17, 19, 65)], ids=["small", "large"])
+def test_a_view_that_needs_the_cpus_strides_is_a_hazard(backend, shape):
+    def function(x):
+        return (x.transpose(0, 1) * 2).transpose(0, 1).view(-1, shape[-1]) + 1
+
+    x = torch.randn(shape)
+    if backend != "npu":  # Which makes each view a reshape.
+        with pytest.raises(HazardError, match="view: the chip's result was row-major"):
+            run_by(backend, function)(x.npu())
+    with allow_hazards("argument"):
+        assert_close(run_by(backend, function)(x.npu()).cpu(), function(x))
+
+
+@every_way
+def test_a_write_through_such_a_view_reaches_the_result(backend):
+    def function(x):
+        result = x.t() * 2
+        result.t().view(-1)[1:3].add_(5)
+        return result + 1
+
+    x = torch.randn(4, 6)
+    with allow_hazards("argument"):
+        assert_close(run_by(backend, function)(x.npu()).cpu(), function(x))
+
+
+def test_such_a_view_is_an_alias_or_raises():
+    x = torch.randn(4, 6)
+    result = x.npu().t() * 2
+    with allow_hazards("argument"):
+        other = result[1]
+        with pytest.raises(RuntimeError, match="view size is not compatible"):
+            result.t().view(-1)
+        del other
+        result.t().view(-1)[1] = 7
+        expected = x.t() * 2
+        expected[1, 0] = 7
+        assert_close(result.cpu(), expected)
+        for refused in (x.npu() * 2, x.npu().requires_grad_().t() * 2):
+            with pytest.raises(RuntimeError, match="view size is not compatible"):
+                refused.t().view(-1)
+
+
 def test_dropout_and_nonzero_are_row_major():
     x = torch.ones(4, 6).npu().t()
     assert predicted(F.dropout, x).is_contiguous()
