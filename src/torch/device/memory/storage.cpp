@@ -76,7 +76,10 @@ class NpuStorage final : public c10::StorageImpl {
 
   /// For new bytes, to which nobody has a pointer yet.
   void watch() {
-    watch_mutable_pointer(*this, [](StorageImpl* storage) { from(storage)->drop_copies(); });
+    watch_mutable_pointer(*this, [](StorageImpl* storage) {
+      from(storage)->drop_copies();
+      from(storage)->reordered = false;  // Whoever has the address relies on this order.
+    });
   }
 
   /// Makes `alias` a CPU storage over our bytes. Without a packed copy to lose, it is simply taken

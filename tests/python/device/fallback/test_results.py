@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from releases import needs
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -225,6 +226,16 @@ def test_such_a_view_is_an_alias_or_raises():
         for refused in (x.npu() * 2, x.npu().requires_grad_().t() * 2):
             with pytest.raises(RuntimeError, match="view size is not compatible"):
                 refused.t().view(-1)
+
+
+@needs("2.13", "a storage that tells when its address is taken")
+def test_such_a_view_raises_once_the_address_has_left():
+    x = torch.randn(4, 6)
+    result = x.npu().t() * 2
+    alias = torch.from_dlpack(result)
+    with allow_hazards("argument"), pytest.raises(RuntimeError, match="view size is not"):
+        result.t().view(-1)
+    assert_close(alias.cpu(), x.t() * 2)
 
 
 def test_dropout_and_nonzero_are_row_major():
