@@ -58,11 +58,12 @@ clean:
 	rm -rf build dist
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
-	  "Foothill needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit( \
+	  "Foothill needs Python 3.10 or later. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml | $(BIN)/pip
 	@echo "Installing the $* tools into .venv."
-	$(BIN)/pip install 'pip>=23.1' $$($(BIN)/python tools/requirements.py $*)
+	$(BIN)/pip install --quiet 'pip>=23.1' 'tomli; python_version < "3.11"'
+	$(BIN)/pip install $$($(BIN)/python tools/requirements.py $*)
 	@touch $@

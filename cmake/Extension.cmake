@@ -1,6 +1,6 @@
 # foothill._C: the npu device, the operators and their bindings, in one Python extension.
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(OpenMP REQUIRED)
 
 execute_process(

@@ -1,11 +1,16 @@
 """Tells the build backend that a build requires the PyTorch release it is compiled against."""
 
 import importlib.metadata
+import re
 from collections.abc import Mapping
 from typing import Any
 
-# tools/test_torch.sh tests a release. Add one here to try it.
-SUPPORTED = ("2.10", "2.13", "2.14")
+# The oldest release and the newest series. tools/test_torch.sh tests one: widen this to try it.
+SUPPORTED = ("2.7.1", "2.14")
+
+
+def _numbers(release: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", release)[:3]]
 
 
 def torch_release() -> str:
@@ -16,10 +21,11 @@ def torch_release() -> str:
         raise SystemExit(
             "Foothill builds against PyTorch: install torch first, or drop --no-build-isolation"
         ) from None
-    if ".".join(release.split(".")[:2]) not in SUPPORTED:
+    oldest, newest = SUPPORTED
+    if _numbers(release) < _numbers(oldest) or _numbers(release)[:2] > _numbers(newest):
         raise SystemExit(
-            f"Foothill needs PyTorch {', '.join(SUPPORTED[:-1])} or {SUPPORTED[-1]}, but this "
-            f"environment has {release}. Install one of those, or build in a new environment"
+            f"Foothill needs PyTorch {oldest} to {newest}, but this environment has {release}. "
+            "Install one of those, or build in a new environment"
         )
     return release
 

@@ -1,8 +1,12 @@
 """Prints a dependency group of pyproject.toml, which pip reads itself only from 25.1 on."""
 
 import sys
-import tomllib
 from pathlib import Path
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
 groups = project["dependency-groups"]

@@ -1,25 +1,45 @@
 #!/bin/sh
 # Tests the checkout on one release of PyTorch: test_torch.sh FOLDER RELEASE [PYTEST_ARGUMENT ...]
 #
-# Makes a conda environment with conda-forge's CPU build of RELEASE, such as 2.10, builds Foothill
-# in it, and runs the Python tests. FOLDER keeps the environment and the build for the next run.
-# It needs micromamba.
+# Makes an environment with RELEASE, such as 2.10 or 2.7.1, builds Foothill in it, and runs the
+# Python tests. PyTorch is conda-forge's CPU build, or pip's where conda-forge has none. Python is
+# PYTHON_VERSION: by default 3.10 for PyTorch 2.7, and 3.11 for the others. FOLDER keeps the
+# environment and the build for the next run. It needs micromamba, and uses ccache if there is one.
 set -eu
-[ $# -ge 2 ] || { sed -n '2,6s/^# \{0,1\}//p' "$0" >&2; exit 2; }
+[ $# -ge 2 ] || { sed -n '2,7s/^# \{0,1\}//p' "$0" >&2; exit 2; }
 command -v micromamba >/dev/null || { echo "$0 needs micromamba on PATH" >&2; exit 2; }
 release=$2
+series=$(echo "$release" | cut -d . -f 1,2)
 mkdir -p "$1"
-work=$(cd "$1" && pwd)/torch-$release
+work=$(cd "$1" && pwd)/torch-$series
 shift 2
 cd "$(dirname "$0")/.."
 
-[ -x "$work/env/bin/python" ] ||
+create() {
   micromamba create --yes --quiet --prefix "$work/env" --override-channels --channel conda-forge \
-    python=3.11 pip numpy "pytorch=$release.*=cpu*"
-export PATH="$work/env/bin:$PATH"
+    "python=$python" pip numpy "$@"
+}
 
+if [ "$series" = 2.7 ]; then python=${PYTHON_VERSION:-3.10}; else python=${PYTHON_VERSION:-3.11}; fi
+if [ ! -x "$work/env/bin/python" ]; then
+  conda_torch="pytorch=$release.*=cpu*"
+  if create --dry-run "$conda_torch" >/dev/null 2>&1; then create "$conda_torch"; else create; fi
+fi
+export PATH="$work/env/bin:$PATH"
+case $(python --version). in
+  "Python $python".*) ;;
+  *) echo "$work/env has $(python --version), not $python. Remove $work" >&2; exit 2 ;;
+esac
+
+pip install --quiet "torch==$release.*" 'tomli; python_version < "3.11"'
 # Without the build's own pin, which would replace the environment's PyTorch.
 for group in build test; do python tools/requirements.py $group; done | grep -v '^torch==' |
   pip install --quiet --requirement /dev/stdin
+
+if command -v ccache >/dev/null; then
+  # The kernels are the same for every release.
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR="$work"
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+fi
 pip install --verbose --no-build-isolation --editable . -Cbuild-dir="$work/build"
 pytest -q -rsfE "$@"

@@ -199,7 +199,8 @@ class Grid:
             self._pass_on()
         except BaseException as error:
             if not isinstance(error, checks.HazardError):
-                error.add_note(f"In block {index} of kernel {self._kernel}.")
+                notes = vars(error).setdefault("__notes__", [])  # Python 3.10 has no add_note.
+                notes.append(f"In block {index} of kernel {self._kernel}.")
             self._fail(error)
         finally:
             _thread.block = None

@@ -42,7 +42,7 @@ def _names_read(instructions: list[dis.Instruction]) -> frozenset[str]:
         match instructions[i + 1 : i + 4]:
             case [step, operation, store] if (
                 step.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
-                and operation.opname == "BINARY_OP"
+                and operation.opname.startswith(("BINARY_OP", "BINARY_ADD", "INPLACE_"))
                 and (store.opname, store.argval) == ("STORE_FAST", load.argval)
             ):
                 continue
@@ -58,7 +58,7 @@ def _loops(code: types.CodeType) -> dict[int, _Loop]:
     jumps = [
         (jump.offset, jump.argval)
         for jump in instructions
-        if jump.opcode in dis.hasjrel and jump.argval <= jump.offset
+        if jump.opcode in dis.hasjrel + dis.hasjabs and jump.argval <= jump.offset
     ]
     loops = {}
     for source, head in jumps:
@@ -125,7 +125,7 @@ class _Snapshot:
     def _parts_of_function(self, function: types.FunctionType) -> list[Any]:
         code = function.__code__
         if code.co_filename.startswith(self._front_end):
-            return [code.co_qualname]
+            return [id(code)]
         # Cells are equal to a new one while they are empty.
         cells = [c.cell_contents for c in function.__closure__ or () if c != types.CellType()]
         used = map(function.__globals__.get, sorted(_global_names(code)))

@@ -1,6 +1,8 @@
 """Addresses in global memory, and tensors there and on the chip."""
 
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from foothill._asc.arguments import instance, integer, integers, scalar
 from foothill._asc.blocks import core

@@ -18,6 +18,8 @@ from foothill._support.terminal import counted, printable, size
 
 _MARK = "foothill doctor found: "
 _PROBE = f"""
+import sys
+sys.path[:] = filter(None, sys.path)  # Without the current folder.
 import json, torch
 from foothill import _startup
 _startup.autoload()
@@ -80,7 +82,7 @@ def _rows() -> Iterator[_Row]:
 
 def _probe() -> dict[str, Any]:
     """What a program finds after `import torch`, or else the error."""
-    command = [sys.executable, "-P", "-c", _PROBE]
+    command = [sys.executable, "-c", _PROBE]
     try:
         result = subprocess.run(
             command, capture_output=True, errors="backslashreplace", timeout=_PROBE_SECONDS

@@ -48,7 +48,7 @@ def _withdraw_failed_call(original: Function, func_name: str, /, *args: Any, **k
 
     Listening there costs good calls nothing, and leaves its functions as its compiler knows them.
     """
-    if _missed_the_backend(func_name, sys.exception()):
+    if _missed_the_backend(func_name, sys.exc_info()[1]):
         _withdraw(func_name, args, kwargs)
     return original(func_name, *args, **kwargs)
 

@@ -1,10 +1,11 @@
 """The layers of `torch_npu.contrib`."""
 
 from collections import Counter
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from foothill._hazards import attribution
 from foothill._pickles.upstream_paths import defined_in

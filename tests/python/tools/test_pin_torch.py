@@ -11,10 +11,12 @@ TOOL = Path(__file__).parents[3] / "tools" / "pin_torch.py"
 @pytest.mark.parametrize(
     ("installed", "status", "said"),
     [
-        ("2.9.1+cpu", 1, "needs PyTorch 2.10, 2.13 or 2.14, but this environment has 2.9.1"),
+        ("2.7.0+cpu", 1, "needs PyTorch 2.7.1 to 2.14, but this environment has 2.7.0"),
         ("2.1.0", 1, "has 2.1.0"),
-        ("2.11.0", 1, "has 2.11.0"),
+        ("2.15.0", 1, "has 2.15.0"),
         ("3.0.0a0+git1", 1, "has 3.0.0a0"),
+        ("2.7.1", 0, "2.7.1\n"),
+        ("2.14.1", 0, "2.14.1\n"),
         ("2.10.0", 0, "2.10.0\n"),
         ("2.13.0+cpu", 0, "2.13.0\n"),
         ("2.14.0a0+git1", 0, "2.14.0a0\n"),

@@ -2,9 +2,10 @@
 
 import contextlib
 import time
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from foothill import _C
 from foothill._torch import accelerator, release

@@ -19,8 +19,11 @@ def activity_from_zero(number: int) -> Any:
     return (Activity.CPU, Activity.NPU)[number]
 
 
-class _Constant(enum.StrEnum):
+class _Constant(str, enum.Enum):
     """Upstream's are plain strings, and so is a pickle of one of these."""
+
+    def __str__(self) -> str:
+        return self.value
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return str, (self.value,)

@@ -5,7 +5,9 @@ import copy
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 Check = Callable[[str, Any], None]
 
