@@ -4,6 +4,7 @@
 
 #include "foothill/isa.h"
 #include "kernels/attention/row_kernels.h"
+#include "kernels/elementwise/strip_steps.h"
 #include "kernels/gemm/microkernel.h"
 #include "kernels/quantize/steps.h"
 #include "kernels/rowwise/element_steps.h"
@@ -23,6 +24,7 @@ struct KernelTable {
   QuantizeTable quantize;
   NormTable norm;
   ElementTable element;
+  StripTable strip;
 };
 
 /// Throws if this machine cannot run the tier.
