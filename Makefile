@@ -13,7 +13,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without --verbose, pip hides the compiler's progress.
 INSTALL := $(BIN)/pip install --verbose --no-build-isolation --editable . -Cbuild-dir=$(BUILD)
 
-.PHONY: build build-tests demo test test-package test-sanitized test-emulated lint format clean
+.PHONY: build build-tests demo test test-package test-sanitized test-emulated
+.PHONY: test-old-torch lint lint-workflows format clean
 .NOTPARALLEL:
 
 build: .venv/has-build
@@ -41,6 +42,17 @@ test-sanitized: .venv/has-build
 
 test-emulated: build-tests
 	tools/test_emulated.sh $(BUILD)
+
+# PyTorch 2.10, which vllm-ascend and LLaMA-Factory pin.
+test-old-torch:
+	tools/test_torch.sh build 2.10 tests/python/device tests/python/pytorch --numprocesses auto --maxprocesses 4
+
+build/actionlint/bin/actionlint:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/build/actionlint" \
+	  --override-channels --channel conda-forge actionlint shellcheck
+
+lint-workflows: build/actionlint/bin/actionlint
+	$< -shellcheck build/actionlint/bin/shellcheck
 
 lint: build-tests .venv/has-lint .venv/has-test
 	$(BIN)/ruff format --check .

@@ -1,7 +1,6 @@
 # foothill._C: the npu device, the operators and their bindings, in one Python extension.
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(OpenMP REQUIRED)
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c
@@ -19,8 +18,9 @@ target_include_directories(torch_wheel SYSTEM INTERFACE
   ${torch_headers} ${torch_headers}/torch/csrc/api/include)
 target_link_libraries(torch_wheel INTERFACE
   ${torch_root}/lib/libtorch_cpu.so ${torch_root}/lib/libc10.so)
-# at::parallel_for is a template, and serial unless its caller is compiled with OpenMP.
-target_link_libraries(torch_wheel INTERFACE OpenMP::OpenMP_CXX)
+# at::parallel_for is a template, and serial unless its caller is compiled with OpenMP. The runtime
+# is not linked, and comes with libtorch_cpu: some wheels rename theirs, so ours would be a second.
+target_compile_options(torch_wheel INTERFACE -fopenmp)
 # The headers that declare every operator at once cost seconds a file: these macros forbid them.
 target_compile_definitions(torch_wheel INTERFACE
   AT_PER_OPERATOR_HEADERS TORCH_ASSERT_ONLY_METHOD_OPERATORS)

@@ -3,12 +3,15 @@
 #
 #   wheel, sdist, git   An isolated build, into a new environment. All three by default.
 #   torch==X.Y.Z        --no-build-isolation, beside that PyTorch.
+#   FILE.whl            A wheel from build_wheel.py, into a new environment.
 #
-# Each route runs `foothill demo`, uninstalls, and looks for what is left. FOLDER keeps the
-# environments, one for each route. With ccache, the first three routes share one compilation.
+# Each route runs `foothill demo` with no compiler on PATH, counts the OpenMP runtimes, uninstalls,
+# and looks for what is left. FOLDER keeps the environments, one for each route. With ccache, the
+# first three routes share one compilation.
 set -eu
-[ $# -gt 0 ] || { sed -n '2,8s/^# \{0,1\}//p' "$0" >&2; exit 2; }
+[ $# -gt 0 ] || { sed -n '2,10s/^# \{0,1\}//p' "$0" >&2; exit 2; }
 checkout=$(cd "$(dirname "$0")/.." && pwd)
+start=$PWD
 mkdir -p "$1"
 cd "$1"
 shift
@@ -36,18 +39,19 @@ package() {
 
 for route; do
   echo "== $route"
-  environment=$work/$(echo "$route" | tr -d =)
+  environment=$work/$(basename "$route" .whl | tr -d =)
   install() { "$environment/bin/pip" install --quiet --no-compile "$@"; }
-  new_clone
   case $route in
-    wheel | sdist | git) "$python" -m venv --clear "$environment" ;;
+    wheel | sdist | git | *.whl) "$python" -m venv --clear "$environment" ;;
     torch==*) "$python" -m venv "$environment" ;; # Kept, because a CUDA build is several GB.
-    *) echo "A route must be wheel, sdist, git or torch==X.Y.Z, but got $route" >&2; exit 2 ;;
+    *) echo "A route must be wheel, sdist, git, torch==X.Y.Z or a .whl, but got $route" >&2; exit 2 ;;
   esac
   case $route in
-    wheel | sdist) package "--$route"; install dist/* ;;
-    git) install "git+file://$work/source" ;;
+    wheel | sdist) new_clone; package "--$route"; install dist/* ;;
+    git) new_clone; install "git+file://$work/source" ;;
+    *.whl) (cd "$start" && install "$route") ;;
     *)
+      new_clone
       install "$route" "scikit-build-core>=1.2" cmake ninja
       PATH=$environment/bin:$PATH install --no-build-isolation ./source
       ;;
@@ -55,7 +59,11 @@ for route; do
   rm -rf source home
   mkdir home
 
-  (cd home && HOME=$PWD "$environment/bin/foothill" demo)
+  (cd home && HOME=$PWD PATH=$environment/bin foothill demo)
+  runtimes=$("$environment/bin/python" -c 'import torch_npu; print(open("/proc/self/maps").read())' |
+    grep -oE '/[^ ]*/lib[gi]?omp[^/]*$' | sort -u)
+  [ "$(echo "$runtimes" | wc -w)" = 1 ] ||
+    { printf 'Expected one OpenMP runtime, but got:\n%s\n' "$runtimes" >&2; exit 1; }
   case $route in
     torch==*) "$environment/bin/pip" list --format=freeze | grep -i "^$route" ;;
   esac

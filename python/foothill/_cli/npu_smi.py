@@ -89,7 +89,7 @@ def _overview(cards: Sequence[_Card]) -> Iterator[str]:
         return f"| {first:26}| {second!s:14}| {rest:51}|"
 
     thin, thick = rule("-", 27, 15, 52), rule("=", 27, 15, 52)
-    version = importlib.metadata.version("foothill")
+    version = importlib.metadata.version("foothill").partition("+")[0]  # The column is narrow.
     yield rule("-", 96)
     yield f"| {f'npu-smi {version:17}Version: {version:19}{_EMULATED}':95}|"
     yield thin
