@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from foothill import _C
-from foothill._cli.bench import cases
-from foothill._cli.bench.measure import _is_right
+from foothill._cli.bench import cases, models
 from foothill._cli.main import main
 
 
@@ -37,11 +36,20 @@ def test_bench_refuses_bad_arguments_at_once(arguments, capsys):
     assert not printed.out and printed.err.count("\n") == 1
 
 
-@pytest.mark.parametrize("name", cases.CASES)
+def test_bench_says_that_models_need_transformers(monkeypatch, capsys):
+    monkeypatch.setattr(models, "are_available", lambda: False)
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "model"])
+    assert "pip install transformers" in capsys.readouterr().err
+
+
+# Inductor would take a minute to build its peer.
+@pytest.mark.parametrize("name", [name for name in cases.CASES if "compiled" not in name])
 def test_each_case_computes_what_it_expects_at_a_small_size(name):
     kind, sizes = name.rsplit(maxsplit=1)
     first, *others = map(int, sizes.split("x"))
-    small = [min(first, 8), *(min(size, 256) for size in others)]
+    most_first, most = (1, 64) if name in cases.MODELS else (8, 256)
+    small = [min(first, most_first), *(min(size, most) for size in others)]
     case = cases.build(f"{kind} {'x'.join(map(str, small))}")
-    assert _is_right(case.ours, case.expected.detach().float())
-    assert not _is_right(case.ours, torch.zeros_like(case.expected).float() + 1)
+    assert case.is_right(case.ours)
+    assert not case.is_right(lambda: torch.ones_like(case.expected))

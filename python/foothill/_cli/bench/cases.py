@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import torch_npu
 
-from foothill._cli.bench import int8_peers
+from foothill._cli.bench import int8_peers, models
 from foothill._cli.bench.measure import Call, Case
 from foothill._torch import cpu_kernels
 
@@ -72,26 +72,70 @@ def _weight_only(form: str, m: int, k: int, n: int) -> Case:
     return Case(ours, {"PyTorch": peer}, expected, m * k * n, FP32, weight.nbytes + scale.nbytes)
 
 
-def _linear(form: str, m: int, k: int, n: int) -> Case:
-    host = [torch.randn(shape).to(DTYPES[form]) for shape in [(m, k), (n, k), (n,)]]
-    ours = partial(F.linear, *(tensor.to("npu") for tensor in host))
-    expected = F.linear(*(tensor.float() for tensor in host))
-    size = (m * k + k * n + m * n) * host[0].itemsize
+def _float_peers(bind: Callable[..., Call], *inputs: torch.Tensor) -> dict[str, Call]:
+    """Also in float32, which is what people run on a CPU without fast 16-bit kernels."""
+    peers = {"PyTorch fp32": bind(*(tensor.float() for tensor in inputs))}
+    if inputs[0].dtype != FP32:
+        peers["PyTorch"] = bind(*inputs)
+    return peers
+
+
+def _float_case(
+    function: Callable[..., torch.Tensor],
+    form: str,
+    shapes: list[tuple[int, ...]],
+    multiply_adds: int,
+    ours: Callable[..., torch.Tensor] | None = None,
+) -> Case:
+    host = [torch.randn(shape).to(DTYPES[form]) for shape in shapes]
+    peers = _float_peers(partial(partial, function), *host)
+    expected = peers["PyTorch fp32"]()
     return Case(
-        ours, {"PyTorch": partial(F.linear, *host)}, expected, m * k * n, DTYPES[form], size
+        partial(ours or function, *(tensor.to("npu") for tensor in host)),
+        peers,
+        expected,
+        multiply_adds,
+        DTYPES[form],
+        sum(tensor.numel() for tensor in [*host, expected]) * host[0].itemsize,
     )
+
+
+def _linear(form: str, m: int, k: int, n: int) -> Case:
+    return _float_case(F.linear, form, [(m, k), (n, k), (n,)], m * k * n)
 
 
 def _transpose_batchmatmul(form: str, batch: int, m: int, k: int, n: int) -> Case:
-    a, b = torch.randn(batch, m, k).to(DTYPES[form]), torch.randn(batch, k, n).to(DTYPES[form])
-    return Case(
-        partial(torch_npu.npu_transpose_batchmatmul, a.to("npu"), b.to("npu")),
-        {"PyTorch": lambda: torch.bmm(a, b).transpose(0, 1).contiguous()},
-        torch.bmm(a.float(), b.float()).transpose(0, 1),
+    return _float_case(
+        lambda a, b: torch.bmm(a, b).transpose(0, 1).contiguous(),
+        form,
+        [(batch, m, k), (batch, k, n)],
         batch * m * k * n,
-        a.dtype,
-        a.nbytes + b.nbytes + batch * m * n * a.itemsize,
+        torch_npu.npu_transpose_batchmatmul,
     )
+
+
+def _convolution(form: str, batch: int, channels: int, side: int, taps: int) -> Case:
+    shapes = [(batch, channels, side, side), (channels, channels, taps, taps)]
+    multiply_adds = batch * (side * channels * taps) ** 2
+    return _float_case(partial(F.conv2d, padding=taps // 2), form, [*shapes], multiply_adds)
+
+
+def _gating(form: str, tokens: int, experts: int) -> Case:
+    return _float_case(
+        lambda x: x.softmax(-1).topk(8)[0],
+        form,
+        [(tokens, experts)],
+        0,
+        lambda x: torch_npu.npu_moe_gating_top_k_softmax(x, None, 8)[0],
+    )
+
+
+def _language_model(name: str, work: str, form: str, layers: int, width: int, tokens: int) -> Case:
+    return models.language_case(name, work, DTYPES[form], layers, width, tokens)
+
+
+def _resnet(work: str, form: str, batch: int, side: int) -> Case:
+    return models.resnet_case(work, DTYPES[form], batch, side)
 
 
 def _attention(mode: str, form: str, heads: int, queries: int, keys: int, width: int) -> Case:
@@ -106,17 +150,18 @@ def _attention(mode: str, form: str, heads: int, queries: int, keys: int, width:
     def fused(*inputs: torch.Tensor) -> torch.Tensor:
         return torch_npu.npu_fusion_attention(*inputs, heads, "BNSD", scale=width**-0.5, **mask)[0]
 
-    def bind(attend: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> Call:
+    def bind(attend: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> Call:
         if not train:
             return partial(attend, *inputs)
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         return lambda: torch.autograd.grad(attend(*leaves), leaves, inputs[0])[0]
 
     sdpa = partial(F.scaled_dot_product_attention, is_causal=causal, enable_gqa=True)
+    peers = _float_peers(partial(bind, sdpa), *host)
     return Case(
-        bind(fused, [tensor.to("npu") for tensor in host]),
-        {"PyTorch": bind(sdpa, host)},
-        bind(sdpa, [tensor.float() for tensor in host])(),
+        bind(fused, *(tensor.to("npu") for tensor in host)),
+        peers,
+        peers["PyTorch fp32"](),
         heads * queries * keys * width * (1 if causal else 2) * (3.5 if train else 1),
         host[0].dtype,
         2 * host[0].nbytes + 2 * host[1].nbytes,
@@ -137,17 +182,24 @@ _KERNELS: list[tuple[str, Callable[..., Case], list[str]]] = [
             "nz 16x4096x11008",
             "nd 512x1024x4096",
             "int4 512x1024x4096",
+            "int4 8x2048x2048",
             "int4 1x4096x11008",
         ],
     ),
     ("quant_matmul", partial(_quant_matmul, False), ["nz 512x1024x4096", "nz 1x4096x11008"]),
-    ("weight_quant_batchmatmul", _weight_only, ["int8 1x4096x11008", "int4 1x4096x11008"]),
+    (
+        "weight_quant_batchmatmul",
+        _weight_only,
+        ["int8 1x4096x11008", "int8 8x4096x11008", "int4 1x4096x11008", "int4 8x4096x11008"],
+    ),
     ("linear", _linear, ["fp32 512x768x3072", "bf16 512x768x3072", "bf16 1x4096x11008"]),
     (
         "transpose_batchmatmul",
         _transpose_batchmatmul,
         ["fp32 16x512x128x512", "bf16 128x32x512x128"],
     ),
+    ("conv2d", _convolution, ["fp16 4x128x28x3", "fp32 4x128x28x3", "fp16 4x256x28x1"]),
+    ("moe_gating_top_k_softmax", _gating, ["bf16 2048x256"]),
     (
         "attention",
         partial(_attention, "full"),
@@ -160,9 +212,22 @@ _KERNELS: list[tuple[str, Callable[..., Case], list[str]]] = [
         partial(_attention, "train"),
         ["fp32 8x1024x1024x128", "bf16 2x1024x1024x128"],
     ),
+    (
+        "model llama",
+        partial(_language_model, "llama", "forward"),
+        ["bf16 8x576x256", "bf16 8x576x1"],
+    ),
+    ("model llama train", partial(_language_model, "llama", "train"), ["bf16 8x576x256"]),
+    ("model llama compiled", partial(_language_model, "llama", "compiled"), ["bf16 8x576x256"]),
+    ("model moe", partial(_language_model, "moe", "forward"), ["bf16 2x576x256"]),
+    ("model bert", partial(_language_model, "bert", "forward"), ["fp32 3x768x256"]),
+    ("model bert train", partial(_language_model, "bert", "train"), ["fp16 3x768x256"]),
+    ("model resnet", partial(_resnet, "forward"), ["fp16 2x224"]),
+    ("model resnet train", partial(_resnet, "train"), ["bf16 2x224"]),
 ]
 
 CASES = [f"{kernel} {row}" for kernel, _, rows in _KERNELS for row in rows]
+MODELS = [name for name in CASES if name.startswith("model ")]
 
 
 def build(name: str) -> Case:

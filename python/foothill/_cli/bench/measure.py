@@ -12,9 +12,6 @@ from foothill._cli.bench import timing
 
 Call = Callable[[], torch.Tensor]
 
-# Enough for bfloat16 and for rounding to int8. The tests are far stricter.
-_MOST_ERROR = 2e-2
-
 
 @dataclass
 class Case:
@@ -24,6 +21,13 @@ class Case:
     multiply_adds: float
     dtype: torch.dtype  # Of the operands of the multiply-adds.
     size: int  # Bytes that must be read and written.
+    # Enough for bfloat16 and for rounding to int8. The tests are far stricter.
+    most_error: float = 2e-2
+
+    def is_right(self, call: Call) -> bool:
+        expected = self.expected.detach().float()
+        difference = call().detach().cpu().float().reshape(expected.shape) - expected
+        return bool(difference.norm() < self.most_error * expected.norm())
 
 
 @dataclass
@@ -36,11 +40,6 @@ class Result:
     speedup: float
     bound: str
     share_of_ceiling: float
-
-
-def _is_right(call: Call, expected: torch.Tensor) -> bool:
-    difference = call().detach().cpu().float().reshape(expected.shape) - expected
-    return bool(difference.norm() < _MOST_ERROR * expected.norm())
 
 
 def contenders(peers: dict[str, Call]) -> dict[str, Call]:
@@ -70,13 +69,12 @@ def measure(name: str, case: Case, rounds: int) -> Result:
     # One reading can fall in a slow spell of a shared machine.
     least = {bound: min(time, before[bound]) for bound, time in _least_seconds(case).items()}
     bound = max(least, key=least.__getitem__)
-    expected = case.expected.detach().float()
     return Result(
         name=name,
         seconds=seconds,
-        is_right=_is_right(case.ours, expected),
+        is_right=case.is_right(case.ours),
         peer=peer,
-        peer_is_right=_is_right(peers[peer], expected),
+        peer_is_right=case.is_right(peers[peer]),
         speedup=timing.speedup(times[""], times[peer]),
         bound=bound,
         share_of_ceiling=least[bound] / seconds,
