@@ -22,7 +22,7 @@ def main() -> None:
                 digest.update(path.read_bytes())
     # pip's and conda's builds of one release are made with different compilers and pybind11.
     torch = importlib.metadata.distribution("torch")
-    digest.update(torch.locate_file("torch/lib/libc10.so").read_bytes())
+    digest.update(Path(str(torch.locate_file("torch/lib/libc10.so"))).read_bytes())
     system = "".join(platform.libc_ver())
     python = sysconfig.get_config_var("SOABI")
     print(f"foothill-torch{release}-{python}-{system}-{digest.hexdigest()[:16]}")
