@@ -4,6 +4,7 @@
 
 #include "foothill/isa.h"
 #include "kernels/attention/row_kernels.h"
+#include "kernels/convolution/steps.h"
 #include "kernels/elementwise/strip_steps.h"
 #include "kernels/gemm/microkernel.h"
 #include "kernels/quantize/steps.h"
@@ -21,6 +22,7 @@ struct KernelTable {
   void (*convert)(const void* in, DType from, void* out, DType to, std::int64_t count);
   GemmTable gemm;
   AttentionTable attention;
+  ConvolutionTable convolution;
   QuantizeTable quantize;
   NormTable norm;
   ElementTable element;

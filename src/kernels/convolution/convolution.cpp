@@ -1,0 +1,105 @@
+#include "kernels/convolution/convolution.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/convolution/direct.h"
+#include "kernels/convolution/winograd.h"
+#include "kernels/views.h"
+#include "support/parallel.h"
+
+namespace foothill {
+namespace convolution {
+namespace {
+
+bool is_pointwise(const ConvolutionAxis& axis) {
+  return axis.taps == 1 && axis.stride == 1 && axis.padding == 0 && axis.input == axis.output;
+}
+
+/// The same convolution with the longest rows: pointwise axes are joined, or dropped if of size 1.
+Convolution simplified(const Convolution& given) {
+  Convolution shape = given;
+  shape.axes = {};
+  int kept = 3;
+  for (int i = 2; i >= 0; --i) {
+    const ConvolutionAxis& axis = given.axes[i];
+    if (is_pointwise(axis) && axis.input == 1) continue;
+    if (is_pointwise(axis) && kept < 3 && is_pointwise(shape.axes[kept])) {
+      shape.axes[kept].output = shape.axes[kept].input *= axis.input;
+    } else {
+      shape.axes[--kept] = axis;
+    }
+  }
+  return shape;
+}
+
+Elements inputs(const Convolution& shape, const void* data) {
+  return {data, shape.dtype,
+          shape.batch * shape.groups * shape.input_channels * shape.input_pixels()};
+}
+
+Elements outputs(const Convolution& shape, const void* data) {
+  return {data, shape.dtype,
+          shape.batch * shape.groups * shape.output_channels * shape.output_pixels()};
+}
+
+void run_pass(const Pass& pass, const void* weight, const Vector& bias, void* target) {
+  const std::int64_t channels = pass.shape.groups * pass.target_channels();
+  std::vector<float> dense_bias(channels + kSpareFloats);
+  if (bias) gather(pass.table, bias, channels, DType::kFloat32, dense_bias.data());
+  const Operands operands{
+      {weight, pass.shape.dtype, pass.shape.weights()}, dense_bias.data(), target};
+  const std::int64_t side = choose_tile_side(pass);
+  if (side == 0 || !convolve_tiles(pass, Tiling(pass, side), operands))
+    convolve_directly(pass, operands);
+}
+
+}  // namespace
+}  // namespace convolution
+
+void convolve(const Convolution& shape, const void* input, const void* weight, const Vector& bias,
+              void* output, const Context& context) {
+  convolution::run_pass({convolution::simplified(shape), false, convolution::inputs(shape, input),
+                         kernel_table(context.isa), context},
+                        weight, bias, output);
+}
+
+void convolve_transposed(const Convolution& shape, const void* output, const void* weight,
+                         const Vector& bias, void* input, const Context& context) {
+  convolution::run_pass({convolution::simplified(shape), true, convolution::outputs(shape, output),
+                         kernel_table(context.isa), context},
+                        weight, bias, input);
+}
+
+void convolution_weight_gradient(const Convolution& shape, const void* input, const void* output,
+                                 void* weight, const Context& context) {
+  using namespace convolution;
+  const Convolution simple = simplified(shape);
+  const Pass pass{simple, false, inputs(shape, input), kernel_table(context.isa), context};
+  const Elements target = outputs(shape, output);
+  const std::int64_t side = choose_tile_side(pass);
+  if (side == 0 || !fit_tiles(pass, Tiling(pass, side), target, weight))
+    fit_directly(pass, target, weight);
+}
+
+void sum_channels(const Matrix& planes, std::int64_t channels, void* sums, const Context& context) {
+  constexpr std::int64_t kPiece = 4096;
+  const KernelTable& table = kernel_table(context.isa);
+  std::vector<float> wide(channels);
+  const auto cycles = static_cast<double>(planes.rows / channels * (planes.columns / 8 + 16));
+  for_each_range(context, channels, cycles, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t channel = begin; channel < end; ++channel) {
+      double total = 0;
+      for (std::int64_t row = channel; row < planes.rows; row += channels) {
+        for (std::int64_t first = 0; first < planes.columns; first += kPiece) {
+          total += table.convolution.window.sum(planes.dtype, planes.at(row, first),
+                                                std::min(kPiece, planes.columns - first));
+        }
+      }
+      wide[channel] = static_cast<float>(total);
+    }
+  });
+  table.convert(wide.data(), DType::kFloat32, sums, planes.dtype, channels);
+}
+
+}  // namespace foothill

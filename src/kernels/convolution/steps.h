@@ -1,0 +1,127 @@
+// The vectorised steps of convolutions: all that surrounds the GEMM's microkernel.
+
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "foothill/matrix.h"
+
+namespace foothill {
+
+/// A whole tensor. Steps read past the ends of its rows, but not past its own end, from where on
+/// they find zeros.
+struct Elements {
+  const void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  std::int64_t size = 0;
+};
+
+/// Elements to copy. `count` counts those that are written.
+struct Run {
+  std::int64_t from = 0;
+  std::int64_t to = 0;
+  std::int64_t count = 0;
+};
+
+/// The same runs, in each of several channels.
+struct ChannelRuns {
+  std::span<const Run> runs;
+  std::int64_t channels = 1;
+  std::int64_t from_stride = 0;
+  std::int64_t to_stride = 0;
+};
+
+/// Steps work in whole vectors, so their float32 buffers need this many elements to spare.
+inline constexpr std::int64_t kSpareFloats = 128;
+
+inline constexpr std::int64_t kMaxStencilRows = 4;
+
+/// A product with too few rows to repay packing. Element (step, i) of its right operand is
+/// `staged[offsets[step] + i]`, and element (row, step) of its left one is
+/// `weights[row * weight_stride + indices[step]]`.
+struct Stencil {
+  const float* staged;
+  const std::int64_t* offsets;
+  const std::int64_t* indices;
+  std::int64_t steps;
+  float* weights;
+  std::int64_t weight_stride;
+  float* sums;
+  std::int64_t sums_stride;
+  std::int64_t rows;
+  std::int64_t columns;
+};
+
+struct WindowSteps {
+  std::int64_t lanes;
+  /// Widens every `step`th element from `start + from` on. Zeros follow a run, to a whole vector.
+  void (*stage)(const Elements& source, std::int64_t start, std::int64_t step,
+                const ChannelRuns& what, float* out);
+  /// Copies a vector from `staged + offsets[row] + from` to `out + row * stride + to`, in order.
+  void (*gather)(const float* staged, std::span<const std::int64_t> offsets,
+                 std::span<const Run> vectors, float* out, std::int64_t stride);
+  /// Adds each channel's bias, and rounds. Element i of a run is element `i / phases` of phase
+  /// `i % phases`.
+  void (*emit)(const float* sums, std::int64_t phases, std::int64_t phase_stride,
+               const ChannelRuns& what, const float* bias, DType dtype, void* out);
+  /// Writes or adds to the sums.
+  void (*apply_stencil)(const Stencil& stencil, bool accumulate);
+  /// Adds to the weights their gradient, given that of the sums in the columns where `used` is
+  /// not 0.
+  void (*fit_stencil)(const Stencil& stencil, const float* used);
+  float (*sum)(DType dtype, const void* x, std::int64_t count);
+};
+
+/// Winograd's transforms work on lines, which hold one value for each of this many channels.
+inline constexpr std::int64_t kLineChannels = 16;
+/// Of the results of a TileRun.
+inline constexpr std::int64_t kMaxRunColumns = 32;
+
+/// Neighbouring tiles in one row of tiles, in a line of channels.
+struct TileRun {
+  std::int64_t side;  ///< A tile has `side` x `side` results, and 2 more points each way.
+  std::int64_t tiles = 0;
+  std::int64_t row = 0;  ///< Of the first tile's corner, which may lie in the padding.
+  std::int64_t column = 0;
+  std::int64_t height;  ///< Of a plane.
+  std::int64_t width;
+  const std::int64_t* planes;  ///< Where each channel's starts: the tensor's size if it has none.
+};
+
+/// The line of point p of item i is at `data + offsets[i] + p * stride`.
+struct Points {
+  float* data;
+  const std::int64_t* offsets;
+  std::int64_t stride;
+};
+
+/// Filters of 3 x 3 weights. That of item i in lane j starts at `starts[i] + lanes[j]`.
+struct Filters {
+  std::int64_t side;
+  std::span<const std::int64_t> starts;
+  const std::int64_t* lanes;
+  bool flipped;
+  std::int64_t ahead;  ///< From a filter to one that is worth fetching.
+};
+
+struct WinogradSteps {
+  void (*transform_input)(const Elements& source, const TileRun& run, const Points& out);
+  void (*transform_filters)(const Elements& weights, const Filters& filters, const Points& out);
+  /// Writes the first `channels` of the line. Returns whether every result is finite.
+  bool (*finish_output)(const Points& sums, const TileRun& run, std::int64_t channels,
+                        const float* bias, DType dtype, void* out);
+  /// The transposes of the last two, for the gradient of the weight. A filter's nine results
+  /// follow those of the lane and the item before.
+  void (*transform_output)(const Elements& source, const TileRun& run, const Points& out);
+  bool (*finish_filters)(const Points& sums, std::int64_t side, std::int64_t count, float* out);
+  /// The largest magnitude in each column.
+  void (*find_peaks)(const Matrix& channels, float* out);
+};
+
+struct ConvolutionTable {
+  WindowSteps window;
+  WinogradSteps winograd;
+};
+
+}  // namespace foothill
