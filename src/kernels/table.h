@@ -6,8 +6,10 @@
 #include "kernels/attention/row_kernels.h"
 #include "kernels/convolution/steps.h"
 #include "kernels/elementwise/strip_steps.h"
+#include "kernels/elementwise/tile_steps.h"
 #include "kernels/gemm/microkernel.h"
 #include "kernels/quantize/steps.h"
+#include "kernels/reduction/fold_steps.h"
 #include "kernels/rowwise/element_steps.h"
 #include "kernels/rowwise/norm_steps.h"
 
@@ -24,6 +26,8 @@ struct KernelTable {
   AttentionTable attention;
   ConvolutionTable convolution;
   QuantizeTable quantize;
+  TileTable tile;
+  FoldTable fold;
   NormTable norm;
   ElementTable element;
   StripTable strip;
