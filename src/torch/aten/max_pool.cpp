@@ -5,15 +5,18 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "chip/chip.h"
 #include "chip/options.h"
 #include "support/integers.h"
+#include "support/parallel.h"
 #include "torch/device/fallback/fallback.h"
 #include "torch/device/hazards/operator_checks.h"
 #include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/empty.h"
 #include "torch/device/memory/output_data.h"
+#include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu::aten_pooling {
 namespace {
@@ -33,10 +36,13 @@ Tensor mask_of(const Tensor& indices, std::int64_t window) {
   const std::int64_t used = window == 1 ? 0 : outputs;
   const auto* from = indices.const_data_ptr<std::int64_t>();
   auto* to = static_cast<std::int32_t*>(output_data(mask));
-  for (std::int64_t plane = 0; plane < indices.numel() / outputs; ++plane) {
-    std::int32_t* start = to + plane * words;
-    std::fill(std::copy_n(from + plane * outputs, used, start), start + words, 0);
-  }
+  const auto cycles = static_cast<double>(words);
+  for_each_range(kernel_context(), indices.numel() / outputs, cycles, [=](auto begin, auto end) {
+    for (std::int64_t plane = begin; plane < end; ++plane) {
+      std::int32_t* rest = std::copy_n(from + plane * outputs, used, to + plane * words);
+      std::memset(rest, 0, (words - used) * sizeof *rest);
+    }
+  });
   note_write(mask.storage());
   return mask;
 }

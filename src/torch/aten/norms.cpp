@@ -4,8 +4,10 @@
 
 #include <span>
 
+#include "torch/device/fallback/direct.h"
 #include "torch/device/fallback/fallback.h"
 #include "torch/device/fallback/widening.h"
+#include "torch/device/hazards/operator_checks.h"
 #include "torch/device/runtime/ivalues.h"
 
 namespace foothill::npu::aten_norms {
@@ -49,6 +51,7 @@ void batch_norm_inference(const c10::OperatorHandle& op, Stack* stack) {
   const Stack running(&arguments[3], &arguments[5]);
   run_on_host(op, stack);
   const auto results = results_of(op, stack);
+  if (results[1].toTensor().numel() != 0) return;
   results[1] = running[0].toTensor().to(dtype, /*non_blocking=*/false, /*copy=*/true);
   results[2] = running[1].toTensor().add(eps).rsqrt_().to(dtype);
 }
@@ -98,24 +101,36 @@ void group_norm_backward(const c10::OperatorHandle& op, Stack* stack) {
   run_on_host(op, stack);
 }
 
+/// A direct kernel needs none of the casts that kKernel makes for the CPU's.
+template <auto kKernel>
+void direct_or(const c10::OperatorHandle& op, Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  if (is_narrow(arguments.front())) {
+    check_call(op, arguments);
+    if (run_direct(op, stack)) return;
+  }
+  kKernel(op, stack);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   using torch::CppFunction;
-  m.impl("native_layer_norm", CppFunction::makeFromBoxedFunction<&layer_norm>());
+  m.impl("native_layer_norm", CppFunction::makeFromBoxedFunction<&direct_or<layer_norm>>());
   for (const char* name :
        {"native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit.no_stats"}) {
-    m.impl(name, CppFunction::makeFromBoxedFunction<&batch_norm>());
+    m.impl(name, CppFunction::makeFromBoxedFunction<&direct_or<batch_norm>>());
   }
   for (const char* name : {"native_batch_norm.out", "_native_batch_norm_legit.out",
                            "_native_batch_norm_legit.no_stats_out"}) {
     m.impl(name, CppFunction::makeFromBoxedFunction<&run_into_out>());
   }
   for (const char* name : {"native_batch_norm_backward", "native_layer_norm_backward"}) {
-    m.impl(name, CppFunction::makeFromBoxedFunction<&backward>());
+    m.impl(name, CppFunction::makeFromBoxedFunction<&direct_or<backward>>());
   }
-  m.impl("native_group_norm", CppFunction::makeFromBoxedFunction<&group_norm>());
-  m.impl("native_group_norm_backward", CppFunction::makeFromBoxedFunction<&group_norm_backward>());
+  m.impl("native_group_norm", CppFunction::makeFromBoxedFunction<&direct_or<group_norm>>());
+  m.impl("native_group_norm_backward",
+         CppFunction::makeFromBoxedFunction<&direct_or<group_norm_backward>>());
 }
 
 }  // namespace foothill::npu::aten_norms

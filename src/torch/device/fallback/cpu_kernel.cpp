@@ -12,7 +12,7 @@
 #include <unordered_map>
 
 #include "chip/operator_results.h"
-#include "torch/device/fallback/row_major.h"
+#include "torch/device/memory/strided_arrays.h"
 #include "torch/device/runtime/ivalues.h"
 
 namespace foothill::npu {
@@ -97,7 +97,8 @@ bool make_row_major(const c10::OperatorHandle& op, torch::jit::Stack& results) {
     const at::Tensor& made = results[i].toTensor();
     if (made.defined() && made.layout() == c10::kStrided && !made.is_contiguous() &&
         op.schema().returns()[i].alias_info() == nullptr && is_row_major(op)) {
-      results[i] = row_major_copy(made);
+      const at::Tensor dense = made.new_empty(made.sizes());
+      results[i] = copy_elements(dense, made) ? dense : dense.copy_(made);
       reordered = true;
     }
   }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "torch/device/fallback/cpu_kernel.h"
+#include "torch/device/fallback/direct.h"
 #include "torch/device/fallback/host_aliases.h"
 #include "torch/device/fallback/widening.h"
 #include "torch/device/hazards/operator_checks.h"
@@ -127,6 +128,7 @@ void fallback_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     device = call_with_aliases(op, kKernel, arguments);
   };
   try {
+    if (kKey == DispatchKey::PrivateUse1 && run_direct(op, stack)) return;
     call(stack);
   } catch (const c10::Error& refusal) {
     if (!retry_widened(op.schema(), refusal, stack, call)) throw;

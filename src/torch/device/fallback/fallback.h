@@ -17,7 +17,8 @@ inline std::span<c10::IValue> results_of(const c10::OperatorHandle& op, torch::j
 }
 
 /// A boxed npu kernel for any operator that has a CPU kernel, which gets host aliases of the
-/// arguments. Tensors may be nested in lists to any depth, and must be on one device.
+/// arguments. Tensors may be nested in lists to any depth, and must be on one device. A kernel of
+/// direct.h has the first turn.
 ///
 ///     m.impl("allreduce_", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);

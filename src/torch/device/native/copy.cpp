@@ -11,6 +11,8 @@
 #include "torch/device/memory/empty.h"
 #include "torch/device/memory/memory_format.h"
 #include "torch/device/memory/storage.h"
+#include "torch/device/memory/strided_arrays.h"
+#include "torch/device/runtime/backlog.h"
 #include "torch/device/runtime/streams.h"
 
 namespace foothill::npu::native_copy {
@@ -36,9 +38,12 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
     check_order("aten::copy_", self);
   }
   const c10::Device device = self.is_privateuseone() ? self.device() : source.device();
-  HostAliases aliases(device);
-  at::Tensor host = aliases.to_host(self);
-  at::native::copy_(host, aliases.to_host(source), non_blocking);
+  begin_work(device.index());
+  if (!copy_elements(self, source)) {
+    HostAliases aliases(device);
+    at::Tensor host = aliases.to_host(self);
+    at::native::copy_(host, aliases.to_host(source), non_blocking);
+  }
   drop_packed_copies(self.storage());
   note_write(self);
   if (is_transfer && !non_blocking) synchronize_stream(current_stream(device));

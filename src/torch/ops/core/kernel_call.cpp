@@ -1,26 +1,11 @@
 #include "torch/ops/core/kernel_call.h"
 
-#include <ATen/Parallel.h>
-
+#include "torch/device/runtime/threads.h"
 #include "torch/ops/core/tier.h"
 
 namespace foothill::npu {
-namespace kernel_call {
-namespace {
 
-void run_on_torch_threads(int count, const std::function<void(int)>& body) {
-  at::parallel_for(0, count, 1, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) body(static_cast<int>(i));
-  });
-}
-
-}  // namespace
-}  // namespace kernel_call
-
-Context kernel_context() {
-  return {current_isa(), at::in_parallel_region() ? 1 : at::get_num_threads(),
-          kernel_call::run_on_torch_threads};
-}
+Context kernel_context() { return on_torch_threads(current_isa()); }
 
 DType kernel_dtype(c10::ScalarType dtype) {
   switch (dtype) {

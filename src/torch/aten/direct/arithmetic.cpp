@@ -1,0 +1,100 @@
+// The pointwise operators that take only a few instructions, and so wait for memory or the call.
+
+#include <limits>
+
+#include "torch/aten/direct/pointwise.h"
+#include "torch/aten/direct/tabulated.h"
+
+namespace foothill::npu::direct::arithmetic {
+namespace {
+
+using enum Formula;
+
+constexpr double kUnbounded = std::numeric_limits<double>::infinity();
+
+constexpr Source factor(std::size_t argument) { return {Source::Kind::kFactor, argument}; }
+constexpr Source mask(std::size_t argument) { return {Source::Kind::kMask, argument}; }
+constexpr Source minus(std::size_t argument) { return {Source::Kind::kNegated, argument}; }
+constexpr Source value_or(std::size_t argument, double otherwise) {
+  return {Source::Kind::kValue, argument, otherwise};
+}
+
+template <class... Sources>
+DirectKernel as(Formula formula, Sources... sources) {
+  return [=](const DirectCall& call) { return pointwise(call, formula, {sources...}); };
+}
+
+/// For an operator that does not promote its first two arguments.
+DirectKernel of_one_dtype(DirectKernel kernel) {
+  return [kernel = std::move(kernel)](const DirectCall& call) {
+    return call.tensor(0).dtype() == call.tensor(1).dtype() ? kernel(call) : DirectResults{};
+  };
+}
+
+DirectResults clamp(const DirectCall& call) {
+  if (call[1].isNone() && call[2].isNone()) return {};
+  return pointwise(call, kClamp, {value(0), value_or(1, -kUnbounded), value_or(2, kUnbounded)});
+}
+
+DirectResults power(const DirectCall& call) {
+  if (!call[1].isDouble() && !call[1].isInt()) return {};
+  const double exponent = call[1].toScalar().toDouble();
+  if (exponent == 1) return pointwise(call, kMultiply, {value(0), number(1)});
+  if (exponent == 2) return pointwise(call, kMultiply, {value(0), value(0)});
+  if (exponent == 3) return pointwise(call, kProduct, {value(0), value(0), value(0)});
+  if (exponent == 0.5) return pointwise(call, kSqrt, {value(0)});
+  if (exponent == -0.5) return pointwise(call, kRsqrt, {value(0)});
+  if (exponent == -1) return pointwise(call, kDivide, {number(1), value(0)});
+  return tabulated(call);
+}
+
+/// From its result, the slope is known only if it is not negative.
+DirectResults leaky_relu_backward(const DirectCall& call) {
+  if (call[3].toBool() && !(call[2].isDouble() && call[2].toDouble() >= 0)) return {};
+  return pointwise(call, kLeaky, {value(1), value(0), value(2)});
+}
+
+const DirectKernels kKernels{
+    {"add.Tensor add_.Tensor add.Scalar", as(kAdd, value(0), value(1), value(2))},
+    {"sub.Tensor sub_.Tensor sub.Scalar", as(kAdd, value(0), value(1), minus(2))},
+    {"rsub.Tensor rsub.Scalar", as(kAdd, value(1), value(0), minus(2))},
+    {"mul.Tensor mul_.Tensor mul.Scalar", as(kMultiply, factor(0), factor(1))},
+    {"div.Tensor div_.Tensor div.Scalar", as(kDivide, value(0), value(1))},
+    {"neg neg_", as(kMultiply, value(0), number(-1))},
+    {"reciprocal reciprocal_", as(kDivide, number(1), value(0))},
+    {"abs", as(kAbs, value(0))},
+    {"sqrt sqrt_", as(kSqrt, value(0))},
+    {"rsqrt rsqrt_", as(kRsqrt, value(0))},
+    {"pow.Tensor_Scalar pow_.Scalar", power},
+    {"addcmul addcmul_", as(kAddProduct, value(0), value(1), value(2), value(3))},
+    {"addcdiv addcdiv_", as(kAddQuotient, value(0), value(1), value(2), value(3))},
+    {"lerp.Scalar lerp_.Scalar", of_one_dtype(as(kLerp, value(0), value(1), value(2)))},
+
+    {"maximum", as(kMaximum, value(0), value(1))},
+    {"minimum", as(kMinimum, value(0), value(1))},
+    {"clamp clamp_ hardtanh hardtanh_", clamp},
+    {"clamp_min clamp_min_", as(kClamp, value(0), value(1), number(kUnbounded))},
+    {"clamp_max clamp_max_", as(kClamp, value(0), number(-kUnbounded), value(1))},
+    {"where.self", as(kSelect, mask(0), value(1), value(2))},
+    {"masked_fill_.Scalar", as(kSelect, mask(1), value(2), value(0))},
+
+    {"lt.Tensor lt.Scalar", as(kLess, value(0), value(1))},
+    {"gt.Tensor gt.Scalar", as(kLess, value(1), value(0))},
+    {"le.Tensor le.Scalar", as(kLessEqual, value(0), value(1))},
+    {"ge.Tensor ge.Scalar", as(kLessEqual, value(1), value(0))},
+    {"eq.Tensor eq.Scalar", as(kEqual, value(0), value(1))},
+    {"ne.Tensor ne.Scalar", as(kNotEqual, value(0), value(1))},
+    {"isnan", as(kNotEqual, value(0), value(0))},
+
+    {"relu relu_", as(kClamp, value(0), number(0), number(kUnbounded))},
+    {"threshold_backward", as(kThreshold, value(1), value(2), value(0))},
+    {"leaky_relu leaky_relu_", as(kLeaky, value(0), value(0), value(1))},
+    {"leaky_relu_backward", leaky_relu_backward},
+    {"_prelu_kernel", of_one_dtype(as(kLeaky, value(0), value(0), value(1)))},
+    {"sigmoid_backward", as(kSigmoidGradient, value(0), value(1))},
+    {"tanh_backward", as(kTanhGradient, value(0), value(1))},
+    {"native_dropout_backward", as(kProduct, value(0), mask(1), value(2))},
+};
+
+}  // namespace
+}  // namespace foothill::npu::direct::arithmetic

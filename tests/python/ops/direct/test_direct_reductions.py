@@ -1,0 +1,139 @@
+"""Reductions, norms and the operators that work plane by plane, against float64."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from float64_checks import assert_rounds, check_with_gradients, every_float
+
+every_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+
+
+@every_float
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [
+        ((5, 67), 1),
+        ((3, 40001), 1),
+        ((301, 1031), 0),
+        ((3, 5, 1, 7, 9), (0, 3, 4)),
+        ((3, 5, 7, 11), (0, 2)),
+        ((9, 131), ()),
+    ],
+)
+def test_folds(tier, dtype, shape, dim):
+    x = (torch.randn(shape) + 0.5).to(dtype)
+    for fold in torch.sum, torch.mean, torch.amax, torch.amin, torch.linalg.vector_norm:
+        for keepdim in False, True:
+            result = fold(x.npu(), dim=dim, keepdim=keepdim)
+            assert result.dtype == dtype
+            assert_rounds(result, fold(x.double(), dim=dim, keepdim=keepdim), atol=2e-5)
+    assert_rounds(x.npu().mT.sum(dim, dtype=torch.float32), x.double().mT.sum(dim), atol=2e-5)
+
+
+@every_float
+@pytest.mark.parametrize("dim", [0, 1])
+def test_products_and_extremes(tier, dtype, dim):
+    x = (1 + torch.randn(37, 75) / 8).to(dtype)
+    assert_rounds(x.npu().prod(dim), x.double().prod(dim))
+    x[3, 74] = x[36, 5] = x[36, 70] = math.nan
+    x[7], x[:, 9] = -math.inf, -math.inf
+    x[11, 20] = x[11, 60] = x[30, 20] = 9
+    for fold in torch.amax, torch.amin:
+        assert_rounds(fold(x.npu(), dim), fold(x.double(), dim))
+    for find in torch.argmax, torch.argmin:
+        assert torch.equal(find(x.npu(), dim).cpu(), find(x.double(), dim))
+        assert find(x.npu()).item() == find(x.double()).item()
+
+
+@every_half
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_losses(tier, dtype, reduction):
+    x, y = torch.randn(2, 7, 45).to(dtype)
+    check_with_gradients(*[partial(F.mse_loss, reduction=reduction)] * 2, x, y)
+    smooth = partial(F.smooth_l1_loss, reduction=reduction, beta=0.5)
+    assert_rounds(smooth(x.npu(), y.npu()), smooth(x.double(), y.double()))
+
+
+@every_float
+@pytest.mark.parametrize("shape", [(3, 7), (2, 75, 131), (2, 4201)])
+def test_layer_norm(tier, dtype, shape):
+    def norm(x, weight, bias):
+        return F.layer_norm(x, shape[-1:], weight, bias)
+
+    inputs = torch.randn(shape) + 2, torch.randn(shape[-1]), torch.randn(shape[-1])
+    check_with_gradients(norm, norm, *(x.to(dtype) for x in inputs), atol=2e-5)
+
+
+@every_float
+def test_a_constant_row_becomes_zero(tier, dtype):
+    x = torch.full((2, 4099), 1000.1).to(dtype).npu()
+    assert not F.layer_norm(x, (4099,)).any()
+
+
+@every_float
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm(tier, dtype, training):
+    start = (torch.rand(2, 5) + 0.5).to(dtype)
+    running = {"npu": start.npu(), "cpu": start.double()}
+
+    def norm(x, weight, bias):
+        return F.batch_norm(x, *running[x.device.type], weight, bias, training, 0.25)
+
+    inputs = torch.randn(3, 5, 7, 9) + 2, torch.randn(5), torch.randn(5)
+    check_with_gradients(norm, norm, *(x.to(dtype) for x in inputs), atol=2e-5)
+    assert_rounds(running["npu"], running["cpu"])
+
+
+@every_float
+def test_group_norm(tier, dtype):
+    shapes = (3, 6, 7, 9), (6,), (6,), (3, 6, 7, 9)
+    x, weight, bias, dy = (torch.randn(shape).to(dtype).npu() for shape in shapes)
+    sizes = 3, 6, 63, 2
+    y, mean, rstd = torch.native_group_norm(x, weight, bias, *sizes, 1e-5)
+    wide = [t.cpu().double() for t in (x, weight, bias)]
+    for ours, exact in zip((y, mean, rstd), torch.native_group_norm(*wide, *sizes, 1e-5)):
+        assert_rounds(ours, exact)
+    # A chip's gradients come from the rounded statistics.
+    backward, saved = torch.ops.aten.native_group_norm_backward, (dy, x, mean, rstd, weight)
+    expected = backward(*(t.cpu().double() for t in saved), *sizes, [True] * 3)
+    for ours, exact in zip(backward(*saved, *sizes, [True] * 3), expected, strict=True):
+        assert ours.dtype == dtype
+        assert_rounds(ours, exact, atol=2e-5)
+
+
+PLANEWISE = {
+    "max_pool2d": partial(F.max_pool2d, kernel_size=3, stride=2, padding=1),
+    "avg_pool2d": partial(F.avg_pool2d, kernel_size=3, stride=2, padding=1, ceil_mode=True),
+    "adaptive_avg_pool2d": partial(F.adaptive_avg_pool2d, output_size=(5, 7)),
+    "nearest": partial(F.interpolate, scale_factor=1.5),
+    "bilinear": partial(F.interpolate, scale_factor=2, mode="bilinear"),
+    "max_pool3d": lambda x: F.max_pool3d(x.unflatten(2, (3, 7)), 2),
+    "avg_pool3d": lambda x: F.avg_pool3d(x.unflatten(2, (3, 7)), 2),
+    "nearest 3d": lambda x: F.interpolate(x.unflatten(2, (3, 7)), scale_factor=2),
+}
+
+
+@every_half
+@pytest.mark.parametrize("name", PLANEWISE)
+@pytest.mark.parametrize("shape", [(3, 29, 21, 23), (1, 3, 21, 601)])
+def test_planewise(tier, dtype, name, shape):
+    check_with_gradients(PLANEWISE[name], PLANEWISE[name], torch.randn(shape).to(dtype))
+
+
+def test_results_do_not_depend_on_the_threads():
+    x = torch.randn(300, 1100).npu().requires_grad_()
+    weight = torch.randn(1100).npu().requires_grad_()
+
+    def results(threads):
+        torch.set_num_threads(threads)
+        y = F.layer_norm(x, (1100,), weight)
+        return x.sum(), x.sum(0), y, *torch.autograd.grad(y, (x, weight), x)
+
+    before = torch.get_num_threads()
+    try:
+        assert all(map(torch.equal, results(1), results(3)))
+    finally:
+        torch.set_num_threads(before)
