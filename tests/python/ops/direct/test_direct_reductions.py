@@ -94,7 +94,8 @@ def test_group_norm(tier, dtype):
     sizes = 3, 6, 63, 2
     y, mean, rstd = torch.native_group_norm(x, weight, bias, *sizes, 1e-5)
     wide = [t.cpu().double() for t in (x, weight, bias)]
-    for ours, exact in zip((y, mean, rstd), torch.native_group_norm(*wide, *sizes, 1e-5)):
+    expected = torch.native_group_norm(*wide, *sizes, 1e-5)
+    for ours, exact in zip((y, mean, rstd), expected, strict=True):
         assert_rounds(ours, exact)
     # A chip's gradients come from the rounded statistics.
     backward, saved = torch.ops.aten.native_group_norm_backward, (dy, x, mean, rstd, weight)
