@@ -12,13 +12,17 @@ namespace foothill {
 enum class Activation : std::uint8_t { kNone, kGeluErf, kGeluTanh };
 
 /// What happens to a sum on its way to the output, in float32:
-/// `activation((sum + integer_bias) * column_scale * row_scale + bias)`. Every part is optional.
+/// `activation((sum + integer_bias) * column_scale * row_scale + bias + addend * addend_scale)`.
+/// Every part is optional.
 struct Epilogue {
   Vector integer_bias = {};  ///< int32, for each column. Only for integer operands.
   Vector column_scale = {};
   Vector row_scale = {};
   Vector bias = {};  ///< For each column.
   Activation activation = Activation::kNone;
+  /// Of the output's shape and float type, with unit column stride. It may be the output itself.
+  Matrix addend = {};
+  float addend_scale = 1;
 };
 
 /// The deepest integer product whose sums always fit 32 bits.

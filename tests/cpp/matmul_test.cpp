@@ -216,6 +216,70 @@ TEST_P(Matmul, EpilogueFollowsItsFormula) {
   }
 }
 
+TEST_P(Matmul, FloatsInEveryOrderAtRaggedSizes) {
+  // Few columns, two tiles together, and left operands of several blocks.
+  for (const Shape& shape : {Shape{1, 700, 1},
+                             {45, 33, 1},
+                             {70, 600, 4},
+                             {41, 530, 7},
+                             {14, 49, 81},
+                             {397, 21, 50},
+                             {16500, 32, 2}}) {
+    for (const DType dtype : {kFloat16, kBFloat16, kFloat32}) {
+      for (const int orders : {0, 1, 2, 3}) {
+        const auto operand = [&](std::int64_t rows, std::int64_t columns, int bit) {
+          return Buffer(dtype, rows, columns, (orders & bit) == 0 ? kRowMajor : kColumnMajor)
+              .fill(random, -1, 1);
+        };
+        const Buffer left = operand(shape.m, shape.k, 1);
+        const Buffer right = operand(shape.k, shape.n, 2);
+        const Buffer out(kFloat32, shape.m, shape.n);
+        matmul(left.view(), right.view(), out.view(), {}, context());
+        EXPECT_TRUE(near(out, product(left, right), 0, 8e-6 * std::sqrt(shape.k)))
+            << shape << " " << name(dtype) << " " << orders;
+      }
+    }
+  }
+}
+
+TEST_P(Matmul, ALeftOperandMayBeTooDeepToKeep) {
+  const Shape shape{101, 11000, 65};
+  const Buffer left = random_operand(random, kBFloat16, shape.m, shape.k);
+  const Buffer right = random_operand(random, kBFloat16, shape.k, shape.n);
+  const Buffer out(kFloat32, shape.m, shape.n);
+  matmul(left.view(), right.view(), out.view(), {}, context(1));
+  EXPECT_TRUE(near(out, product(left, right), 0, 2e-6 * std::sqrt(shape.k)));
+}
+
+TEST_P(Matmul, AnAddendMayBeARowOrTheOutputItself) {
+  const float alpha = -0.25F;
+  for (const Shape& shape :
+       {Shape{2, 70, 37}, {19, 0, 33}, {70, 600, 45}, {400, 40, 130}, {90, 64, 3}}) {
+    for (const auto& [dtype, relative] :
+         {std::pair{kFloat32, 1e-6}, {kFloat16, 5.2e-4}, {kBFloat16, 4e-3}}) {
+      const Buffer left = random_operand(random, dtype, shape.m, shape.k);
+      const Buffer right = random_operand(random, dtype, shape.k, shape.n);
+      const auto sums = product(left, right);
+      for (const bool in_place : {false, true}) {
+        const Buffer out = Buffer(dtype, shape.m, shape.n, kRowMajor, 1).fill(random, -2, 2);
+        const Buffer row = Buffer(dtype, 1, shape.n).fill(random, -2, 2);
+        std::vector<double> expected(sums.size());
+        for (std::int64_t i = 0; i < std::ssize(expected); ++i) {
+          const double term =
+              in_place ? out.get(i / shape.n, i % shape.n) : row.get(0, i % shape.n);
+          expected[i] = alpha * sums[i] + 3 * term;
+        }
+        const Matrix addend =
+            in_place ? out.view() : Matrix{row.data(), dtype, shape.m, shape.n, 0};
+        matmul(left.view(), right.view(), out.view(),
+               {.column_scale = {&alpha, kFloat32, 0}, .addend = addend, .addend_scale = 3},
+               context());
+        EXPECT_TRUE(near(out, expected, relative, 1e-4)) << shape << " " << name(dtype);
+      }
+    }
+  }
+}
+
 TEST_P(Matmul, GeluHoldsOverItsWholeRange) {
   std::vector<double> inputs{0, 1e-30, 1e4, -1e4, 3e38, -3e38, INFINITY, -INFINITY, NAN};
   for (int i = -2048; i < 2048; ++i) inputs.push_back(i / 256.0);
@@ -275,7 +339,7 @@ TEST_P(Matmul, ScaledWeightsFollowTheirFormula) {
 
 TEST_P(Matmul, ThreadsChangeNoBit) {
   for (const Shape& shape :
-       {Shape{3, 700, 900}, {150, 600, 300}, {700, 300, 30}, {531, 1100, 600}}) {
+       {Shape{3, 700, 900}, {150, 600, 300}, {700, 300, 30}, {900, 600, 3}, {531, 1100, 600}}) {
     const Buffer left = random_operand(random, kBFloat16, shape.m, shape.k);
     const Buffer right = random_operand(random, kBFloat16, shape.k, shape.n);
     const Buffer alone(kFloat32, shape.m, shape.n);
@@ -317,6 +381,12 @@ TEST(MatmulChecks, NameWhatCame) {
             "matmul: left must have a stride of 1, but got 6 and 2");
   EXPECT_EQ(error_of([&] { matmul(a.view(), b.view(), out.view(), {.bias = b.vector()}); }),
             "matmul: bias must have a float type, but got int8");
+  EXPECT_EQ(error_of([&] { matmul(a.view(), b.view(), out.view(), {.addend = b.view()}); }),
+            "matmul: addend and out must share a float type, but got int8 and float32");
+  EXPECT_EQ(error_of([&] {
+              matmul(a.view(), b.view(), out.view(), {.addend = out.view().block(0, 0, 1, 4)});
+            }),
+            "matmul: addend must be 2 x 4, but got 1 x 4");
   EXPECT_EQ(error_of([&] { matmul(a.view(), b.view(), out.view(), {}, {.threads = 2}); }),
             "Context: 2 threads need a parallel_for, but got none");
 }

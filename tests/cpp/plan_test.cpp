@@ -105,10 +105,13 @@ void for_each_plan(const Check& check) {
 double busy_share(const Planned& planned) {
   const auto& [m, n, l2_bytes, threads, kernel, plan] = planned;
   std::vector<std::int64_t> loads(plan.threads);
-  for (std::int64_t column = 0; column < n; column += plan.columns) {
+  for (std::int64_t block = 0; block < ceil_div(n, plan.columns); ++block) {
+    const std::int64_t width =
+        first_column(kernel, plan, n, block + 1) - first_column(kernel, plan, n, block);
+    EXPECT_GT(width, 0);
+    EXPECT_LE(width, plan.columns);
     for (std::int64_t row = 0; row < m; row += plan.rows) {
-      *std::ranges::min_element(loads) +=
-          std::min(plan.rows, m - row) * std::min(plan.columns, n - column);
+      *std::ranges::min_element(loads) += std::min(plan.rows, m - row) * width;
     }
   }
   return static_cast<double>(m * n) / static_cast<double>(std::ranges::max(loads) * threads);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/gemm/few_columns.h"
 #include "kernels/gemm/nest.h"
 #include "kernels/gemm/output.h"
 #include "kernels/gemm/series.h"
@@ -58,6 +59,25 @@ void check_epilogue(const Epilogue& epilogue, DType left, DType out) {
   require(!is_float(left), "matmul: integer_bias needs integer operands, but got ", name(left));
 }
 
+void check_addend(const Matrix& addend, const Matrix& out) {
+  if (addend.data == nullptr) return;
+  require(is_float(out.dtype) && addend.dtype == out.dtype,
+          "matmul: addend and out must share a float type, but got ", name(addend.dtype), " and ",
+          name(out.dtype));
+  require(addend.rows == out.rows && addend.columns == out.columns, "matmul: addend must be ",
+          out.rows, " x ", out.columns, ", but got ", addend.rows, " x ", addend.columns);
+  require(addend.column_stride == 1, "matmul: addend must have a column stride of 1, but got ",
+          addend.column_stride);
+}
+
+/// A single column of floats is read as one, and not as many short rows.
+Matrix along_the_depth(Matrix right) {
+  if (is_float(right.dtype) && right.columns == 1 && right.row_stride == 1) {
+    right.column_stride = right.rows;
+  }
+  return right;
+}
+
 /// With no depth, every sum is 0.
 void finish_zeros(Output output) {
   const std::int64_t size =
@@ -74,18 +94,20 @@ void multiply(const Matrix& left_view, const Matrix& right, Panels packed_right,
   const Matrix left = checked_view("matmul", "left", left_view);
   check_operands(left, right, checked_view("matmul", "out", out));
   check_epilogue(epilogue, left.dtype, out.dtype);
+  check_addend(epilogue.addend, out);
   const KernelTable& table = kernel_table(context.isa);
   if (out.rows == 0 || out.columns == 0) return;
 
   const PreparedOutput output(table, !is_float(left.dtype), out, epilogue);
   if (left.columns == 0) return finish_zeros(output.get());
-  run_product(table.gemm.family(left.dtype, right.dtype),
-              {.left = left,
-               .right = right,
-               .packed_right = packed_right,
-               .output = output.get(),
-               .next_right = next_right},
-              context);
+  const GemmFamily& family = table.gemm.family(left.dtype, right.dtype);
+  const Product product{.left = left,
+                        .right = along_the_depth(right),
+                        .packed_right = packed_right,
+                        .output = output.get(),
+                        .next_right = next_right};
+  if (has_few_columns(family, product)) return run_transposed(table.gemm, product, context);
+  run_product(family, product, context);
 }
 
 }  // namespace

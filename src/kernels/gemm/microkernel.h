@@ -60,6 +60,8 @@ struct Output {
   const float* row_scale = nullptr;
   const float* bias = nullptr;
   Activation activation = Activation::kNone;
+  Matrix addend = {};  ///< Of the type of `matrix`, and it starts at the same element.
+  float addend_scale = 1;
 };
 
 /// Factors for the partial sums of each column, one for each run of `size` steps along the depth.

@@ -64,15 +64,19 @@ class Worker {
         sums_stride_(plan.columns * kWordBytes | kLineBytes),
         sums_(sums_stride_ * (plan.keeps_sums ? plan.rows : kernel.rows)),
         right_(plan.copies_right ? right_bytes(kernel, plan.depth, plan.columns) : 0),
-        decoded_(product.decode_right ? bytes(product.left.dtype, plan.depth * plan.columns) : 0) {}
+        decoded_(product.decode_right ? bytes(product.left.dtype, plan.depth * plan.columns) : 0),
+        left_(plan.streams_left ? left_bytes(kernel, plan.rows, plan.depth) : 0) {}
 
-  /// Computes `rows` rows of the output from `row` on, which are those of `left` from `left_row`.
+  /// Computes block `index` of the columns, in `rows` rows of the output from `row` on. Unless the
+  /// left operand is streamed, those are the rows of `left` from `left_row`.
   void run(const PackedLeft& left, std::int64_t left_row, std::int64_t row, std::int64_t rows,
-           std::int64_t column) const {
+           std::int64_t index) const {
     const Matrix& right = product_.right;
-    const std::int64_t columns = std::min(plan_.columns, right.columns - column);
+    const std::int64_t column = start_of(index);
+    const std::int64_t columns = start_of(index + 1) - column;
     Output output = product_.output;
     output.matrix.data = output.matrix.at(row, 0);
+    if (output.addend.data != nullptr) output.addend.data = output.addend.at(row, 0);
     output.row_excess = left.excess(left_row);
     if (output.row_scale != nullptr) output.row_scale += row;
 
@@ -80,9 +84,10 @@ class Worker {
     block.sums = {sums_.data(), sums_stride_, rows, columns, 0, column};
     for (std::int64_t step = 0; step < right.rows; step += plan_.depth) {
       block.depth = std::min(plan_.depth, right.rows - step);
-      block.left = left.panels(left_row, step);
+      block.left = plan_.streams_left ? pack_left(product_.left.block(row, step, rows, block.depth))
+                                      : left.panels(left_row, step);
       find_right(step, block);
-      if (plan_.fetches_right) block.next_right = right_after(step, column);
+      if (plan_.fetches_right) block.next_right = right_after(step, index);
       block.accumulate = step > 0;
       block.output = step + block.depth == right.rows ? &output : nullptr;
       kernel_.multiply(block);
@@ -90,6 +95,16 @@ class Worker {
   }
 
  private:
+  std::int64_t start_of(std::int64_t index) const {
+    return first_column(kernel_, plan_, product_.right.columns, index);
+  }
+
+  Panels pack_left(const Matrix& block) const {
+    const Panels copy{left_.data(), left_stride(kernel_, block.columns)};
+    kernel_.pack_left(block, copy, nullptr);
+    return copy;
+  }
+
   Panels packed_from(std::int64_t step, std::int64_t column) const {
     const Panels& packed = product_.packed_right;
     const std::int64_t line_bytes =
@@ -99,10 +114,12 @@ class Worker {
             packed.stride};
   }
 
-  /// Where a block of `right` lies. Packed panels are given as rows of bytes.
-  Matrix memory_of(const Matrix& right, std::int64_t step, std::int64_t column) const {
+  /// Where a block of the right operand lies. Packed panels are given as rows of bytes.
+  Matrix memory_of(std::int64_t step, std::int64_t index) const {
+    const Matrix& right = product_.right;
     const std::int64_t depth = std::min(plan_.depth, right.rows - step);
-    const std::int64_t columns = std::min(plan_.columns, right.columns - column);
+    const std::int64_t column = start_of(index);
+    const std::int64_t columns = start_of(index + 1) - column;
     if (product_.packed_right.data == nullptr) return right.block(step, column, depth, columns);
     const Panels first = packed_from(step, column);
     const Panels end = packed_from(step + round_up(depth, kernel_.line_depth), column);
@@ -111,11 +128,13 @@ class Worker {
   }
 
   /// The block that this thread most likely takes next.
-  Matrix right_after(std::int64_t step, std::int64_t column) const {
+  Matrix right_after(std::int64_t step, std::int64_t index) const {
     const Matrix& right = product_.right;
-    if (step + plan_.depth < right.rows) return memory_of(right, step + plan_.depth, column);
-    if (column + plan_.columns < right.columns) return memory_of(right, 0, column + plan_.columns);
-    return product_.next_right.data != nullptr ? memory_of(product_.next_right, 0, 0) : Matrix{};
+    if (step + plan_.depth < right.rows) return memory_of(step + plan_.depth, index);
+    if (start_of(index + 1) < right.columns) return memory_of(0, index + 1);
+    const Matrix& next = product_.next_right;
+    if (next.data == nullptr) return {};
+    return next.block(0, 0, std::min(plan_.depth, next.rows), std::min(start_of(1), next.columns));
   }
 
   void find_right(std::int64_t step, Block& block) const {
@@ -146,6 +165,7 @@ class Worker {
   Scratch sums_;
   Scratch right_;
   Scratch decoded_;
+  Scratch left_;
 };
 
 /// Each task packs the rows that it needs, unless its thread has them from the task before.
@@ -155,14 +175,14 @@ void run_with_private_left(const Microkernel& kernel, const Product& product, co
   const std::int64_t column_blocks = ceil_div(product.right.columns, plan.columns);
   run_workers(context, plan.threads, ceil_div(m, plan.rows) * column_blocks, [&](const auto& next) {
     const Worker worker(kernel, product, plan);
-    const PackedLeft left(kernel, product, plan.rows);
+    const PackedLeft left(kernel, product, plan.streams_left ? 0 : plan.rows);
     std::int64_t packed_row = -1;
     while (const auto task = next()) {
       const std::int64_t row = *task / column_blocks * plan.rows;
       const std::int64_t rows = std::min(plan.rows, m - row);
-      if (row != packed_row) left.pack(row, row + rows, row);
+      if (row != packed_row && !plan.streams_left) left.pack(row, row + rows, row);
       packed_row = row;
-      worker.run(left, 0, row, rows, *task % column_blocks * plan.columns);
+      worker.run(left, 0, row, rows, *task % column_blocks);
     }
   });
 }
@@ -192,8 +212,7 @@ void run_with_shared_left(const Microkernel& kernel, const Product& product, con
       while (const auto task = next()) {
         const std::int64_t row = first + *task % row_blocks * rows;
         if (row >= end) continue;
-        worker.run(left, row - first, row, std::min(rows, end - row),
-                   *task / row_blocks * plan.columns);
+        worker.run(left, row - first, row, std::min(rows, end - row), *task / row_blocks);
       }
     });
   }

@@ -50,7 +50,9 @@ class PreparedOutput {
                 .column_scale = column_scale_.data(),
                 .row_scale = row_scale_.data(),
                 .bias = bias_.data(),
-                .activation = epilogue.activation} {}
+                .activation = epilogue.activation,
+                .addend = epilogue.addend,
+                .addend_scale = epilogue.addend_scale} {}
 
   const Output& get() const { return output_; }
 

@@ -1,7 +1,9 @@
 #include "kernels/gemm/plan.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "kernels/views.h"
 #include "support/integers.h"
 #include "support/parallel.h"
 
@@ -12,7 +14,10 @@ namespace {
 constexpr std::int64_t kSumsBytes = std::int64_t{2} << 20;
 /// Up to this size, each thread packs its own left operand sooner than wait for the others.
 constexpr std::int64_t kPrivateLeftBytes = std::int64_t{128} << 10;
-/// With more rows, copying the right operand is too small a part of the time to be worth hiding.
+/// A thread's own packed rows, which wait in the last level of cache between blocks of columns.
+constexpr std::int64_t kMaxKeptLeftBytes = std::int64_t{4} << 20;
+/// With more rows, copying the right operand is too small a part of the time to be worth room in
+/// L2.
 constexpr std::int64_t kMaxFetchingRows = 192;
 
 std::int64_t max_columns(const Microkernel& kernel, const Plan& plan, std::int64_t l2_bytes) {
@@ -20,8 +25,8 @@ std::int64_t max_columns(const Microkernel& kernel, const Plan& plan, std::int64
   if (kernel.pack_right == nullptr) return 6144 / std::min<std::int64_t>(plan.rows, 4);
   if (kernel.block_columns > 0) return kernel.block_columns;
   // A block that is being fetched takes room too.
-  const std::int64_t budget =
-      std::min(l2_bytes / (plan.fetches_right ? 4 : 2), std::int64_t{768} << 10);
+  const bool halved = plan.fetches_right && (!plan.copies_right || plan.rows <= kMaxFetchingRows);
+  const std::int64_t budget = std::min(l2_bytes / (halved ? 4 : 2), std::int64_t{768} << 10);
   return std::min<std::int64_t>(budget / right_stride(kernel, plan.depth) * kPanelColumns,
                                 kMaxBlockColumns);
 }
@@ -93,6 +98,45 @@ bool split_rows(const Microkernel& kernel, std::int64_t depth, std::int64_t l2_b
   return true;
 }
 
+/// Vectors multiply floats so slowly that each thread can afford to pack all that it reads. This
+/// takes the grid of blocks that should finish first, and declines if packing would still count.
+bool split_floats(const Microkernel& kernel, std::int64_t depth, std::int64_t l2_bytes,
+                  Plan& plan) {
+  constexpr double kPackingCycles = 0.4;  // For an element, with the wait for it.
+  constexpr std::int64_t kMaxRows = 384;
+  const std::int64_t m = plan.rows;
+  const std::int64_t unit = column_unit(kernel);
+  const std::int64_t units = ceil_div(plan.columns, unit);
+  const std::int64_t fitting = fitting_blocks(kernel, plan, l2_bytes);
+  const std::int64_t fewest = ceil_div(m, kMaxRows);
+  Plan best = plan;
+  double best_time = 0;
+  double best_packing = 0;
+  for (std::int64_t down = fewest; down < fewest + plan.threads; ++down) {
+    const std::int64_t rows = piece_size(m, down, kernel.rows);
+    if (ceil_div(m, rows) != down) continue;
+    const std::int64_t even = round_up(fitting, plan.threads / std::gcd(plan.threads, down));
+    const std::int64_t width = piece_size(plan.columns, even, unit);
+    const std::int64_t across = ceil_div(plan.columns, width);
+    const bool streams = left_bytes(kernel, rows, depth) > kMaxKeptLeftBytes;
+    // The busiest thread's, for one step of the depth.
+    const std::int64_t tasks = ceil_div(down * across, plan.threads);
+    const auto columns = static_cast<double>(ceil_div(tasks * units, across) * unit);
+    const auto left = static_cast<double>(rows * (streams ? tasks : ceil_div(tasks, across)));
+    const double packing = kPackingCycles * (left + columns);
+    const double time = columns * static_cast<double>(smaller(rows, m)) / kernel.speed + packing;
+    if (best_time > 0 && time >= best_time) continue;
+    best_time = time;
+    best_packing = packing;
+    best.rows = rows;
+    best.columns = width;
+    best.streams_left = streams;
+  }
+  if (best_time == 0 || 8 * best_packing > best_time) return false;
+  plan = best;
+  return true;
+}
+
 /// Splits the columns first, which repeats no packing. A few tasks a thread absorb a stall.
 void split_columns(const Microkernel& kernel, std::int64_t depth, std::int64_t l2_bytes,
                    Plan& plan) {
@@ -146,6 +190,12 @@ const Microkernel& choose_kernel(const GemmFamily& family, const Product& produc
   return m <= family.direct.max_rows ? family.direct : family.tiled;
 }
 
+std::int64_t first_column(const Microkernel& kernel, const Plan& plan, std::int64_t columns,
+                          std::int64_t index) {
+  const std::int64_t unit = column_unit(kernel);
+  return smaller(index * ceil_div(columns, unit) / ceil_div(columns, plan.columns) * unit, columns);
+}
+
 Plan make_plan(const Microkernel& kernel, const Product& product, const Context& context,
                std::int64_t l2_bytes) {
   const std::int64_t m = product.left.rows;
@@ -154,14 +204,16 @@ Plan make_plan(const Microkernel& kernel, const Product& product, const Context&
   const std::int64_t depth = piece_size(k, ceil_div(k, kernel.max_depth), kernel.line_depth);
   const bool copies_right = product.packed_right.data != nullptr ? kernel.expand_right != nullptr
                                                                  : kernel.pack_right != nullptr;
+  const bool floats = is_float(product.left.dtype);
   Plan plan{.rows = m,
             .columns = n,
             .depth = depth,
             .threads = useful_threads(context, product_cycles(kernel, m, k, n)),
             .copies_right = copies_right,
             .keeps_sums = depth < k || kernel.keeps_sums,
-            .fetches_right = kernel.fetches && (!copies_right || m <= kMaxFetchingRows)};
+            .fetches_right = kernel.fetches && (floats || !copies_right || m <= kMaxFetchingRows)};
 
+  if (floats && kernel.rows > 1 && split_floats(kernel, k, l2_bytes, plan)) return plan;
   if (!split_rows(kernel, k, l2_bytes, plan)) split_columns(kernel, k, l2_bytes, plan);
   return plan;
 }

@@ -19,7 +19,13 @@ struct Plan {
   bool keeps_sums;           ///< A whole block's sums are held, and not just one row of tiles.
   bool fetches_right;        ///< The next block of the right operand is fetched during this one.
   bool shares_left = false;  ///< The threads pack one left operand together.
+  /// The left operand is too deep to keep, and is packed anew for each block.
+  bool streams_left = false;
 };
+
+/// Where block `index` starts, when `columns` are cut as evenly as whole tiles allow.
+std::int64_t first_column(const Microkernel& kernel, const Plan& plan, std::int64_t columns,
+                          std::int64_t index);
 
 /// `l2_bytes` is the cache of one core.
 Plan make_plan(const Microkernel& kernel, const Product& product, const Context& context,

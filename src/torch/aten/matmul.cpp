@@ -1,90 +1,43 @@
-// mm, bmm and addmm, and so linear and matmul, on our GEMM wherever it is the faster. Whatever else
-// comes, bad arguments included, goes to PyTorch's CPU kernel. As on a chip, the operands of any
-// product may be of different floating dtypes.
+// PyTorch's products, and so linear and matmul, with the chip's rules: their operands may be of
+// different floating dtypes, and bmm broadcasts.
 
 #include <ATen/ops/matmul_native.h>
 #include <torch/library.h>
 
 #include "chip/options.h"
-#include "kernels/cpu.h"
-#include "torch/device/fallback/fallback.h"
+#include "torch/aten/products.h"
 #include "torch/device/fallback/widening.h"
 #include "torch/device/hazards/operator_checks.h"
 #include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/empty.h"
-#include "torch/device/memory/packed_copy.h"
-#include "torch/ops/core/kernel_call.h"
-#include "torch/ops/core/tier.h"
+#include "torch/device/runtime/streams.h"
 #include "torch/ops/matmul/matrix_stack.h"
 
 namespace foothill::npu::aten_matmul {
 namespace {
 
-bool is_cube_float(c10::ScalarType dtype) {
-  return dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16;
+template <ProductForm kForm>
+void product(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  run_on_gemm(kForm, op, stack);
 }
 
-bool is_plain_like(const at::Tensor& tensor, const at::Tensor& first) {
-  return tensor.defined() && tensor.is_privateuseone() && tensor.device() == first.device() &&
-         tensor.scalar_type() == first.scalar_type() && !tensor.is_neg() &&
-         !tensor._is_zerotensor();
-}
-
-bool ours_is_faster(const at::Tensor& left, const at::Tensor& right) {
-  if (current_isa() < Isa::kAvx2) return false;
-  // With a single column or two, most of a tile would be padding.
-  if (right.size(-1) < 8 && left.numel() > 4096) return false;
-  if (left.scalar_type() != at::kFloat) return true;
-  // On Intel's cores MKL is near the peak itself, but for few rows and the cost of the call.
-  constexpr std::int64_t kSmall = std::int64_t{1} << 20;
-  return this_cpu().amd || is_packed_once(right) || left.size(-2) <= 4 ||
-         left.numel() <= kSmall / right.size(-1);
-}
-
-bool takes(const at::Tensor& left, const at::Tensor& right, std::int64_t rank) {
-  if (!is_plain_like(left, left) || !is_plain_like(right, left)) return false;
-  return is_cube_float(left.scalar_type()) && left.dim() == rank && right.dim() == rank &&
-         left.size(-1) == right.size(-2) && batch_of(left) == batch_of(right) && left.numel() > 0 &&
-         right.numel() > 0 && ours_is_faster(left, right);
-}
-
-at::Tensor product(const at::Tensor& left, const at::Tensor& right, const Epilogue& epilogue) {
-  c10::DimVector shape(left.sizes());
-  shape.back() = right.size(-1);
-  at::Tensor out = empty(shape, left.scalar_type(), left.device());
-  multiply_stacks(MatrixStack(left), MatrixStack(right), out, epilogue);
-  note_write(out.storage());
-  return out;
-}
-
-void replace_arguments(torch::jit::Stack& stack, std::size_t count, at::Tensor result) {
-  torch::jit::drop(stack, count);
-  stack.emplace_back(std::move(result));
-}
-
-template <std::int64_t kRank>
-void mm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+/// PyTorch's own kernel is slow without VNNI, and in some releases its sums then saturate.
+void int_mm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto arguments = torch::jit::last(*stack, 2);
   const at::Tensor& left = arguments[0].toTensor();
   const at::Tensor& right = arguments[1].toTensor();
-  if (!takes(left, right, kRank)) return run_on_host(op, stack);
-  check_call(op, arguments);
-  replace_arguments(*stack, 2, product(left, right, {}));
-}
-
-/// Takes the form that linear uses: a bias that every row shares.
-void addmm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto arguments = torch::jit::last(*stack, 5);
-  const at::Tensor& bias = arguments[0].toTensor();
-  const at::Tensor& left = arguments[1].toTensor();
-  const at::Tensor& right = arguments[2].toTensor();
-  const bool ours = takes(left, right, 2) && is_plain_like(bias, left) &&
-                    arguments[3].toScalar().equal(1) && arguments[4].toScalar().equal(1) &&
-                    (bias.dim() == 1 || (bias.dim() == 2 && bias.size(0) == 1)) &&
-                    bias.size(-1) == right.size(1);
-  if (!ours) return run_on_host(op, stack);
-  check_call(op, arguments);
-  replace_arguments(*stack, 5, product(left, right, {.bias = vector_of(bias)}));
+  if (!is_plain_like(left, left) || !is_plain_like(right, left) ||
+      left.scalar_type() != at::kChar || left.dim() != 2 || right.dim() != 2 ||
+      left.size(1) != right.size(0) || left.size(1) == 0 || left.size(1) > kMaxIntegerDepth) {
+    return run_on_host(op, stack);
+  }
+  const bool waits = check_call(op, arguments);
+  at::Tensor out = empty({left.size(0), right.size(1)}, at::kInt, left.device());
+  multiply_stacks(MatrixStack(left), MatrixStack(right), out);
+  note_write(out.storage());
+  if (waits) synchronize_stream(current_stream(out.device()));
+  torch::jit::drop(*stack, 2);
+  stack->emplace_back(std::move(out));
 }
 
 /// Upstream's bmm broadcasts a batch of one.
@@ -143,22 +96,25 @@ at::Tensor matmul(const at::Tensor& left, const at::Tensor& right) {
   return at::native::matmul(left.to(at::kFloat), right.to(at::kFloat)).to(dtype);
 }
 
+template <auto kKernel>
+void implement(torch::Library& library, std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<kKernel>());
+  }
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
-  using torch::CppFunction;
-  m.impl("mm", CppFunction::makeFromBoxedFunction<&of_any_floats<2, mm<2>>>());
-  m.impl("mm.out", CppFunction::makeFromBoxedFunction<&of_any_floats<2, run_on_host>>());
-  m.impl("bmm",
-         CppFunction::makeFromBoxedFunction<&of_any_floats<2, with_broadcast_batch<mm<3>>>>());
-  m.impl(
-      "bmm.out",
-      CppFunction::makeFromBoxedFunction<&of_any_floats<2, with_broadcast_batch<run_on_host>>>());
-  m.impl("addmm", CppFunction::makeFromBoxedFunction<&of_any_floats<3, addmm>>());
-  for (const char* name : {"addbmm", "addbmm.out", "addbmm_", "addmm.out", "addmm_", "addmv",
-                           "addmv.out", "addmv_", "baddbmm", "baddbmm.out", "baddbmm_"}) {
-    m.impl(name, CppFunction::makeFromBoxedFunction<&of_any_floats<3, run_on_host>>());
-  }
+  using enum ProductForm;
+  implement<&product<kVectors>>(m, {"dot", "vdot"});
+  implement<&of_any_floats<2, product<kMatrices>>>(m, {"mm", "mm.out"});
+  implement<&of_any_floats<2, with_broadcast_batch<product<kBatches>>>>(m, {"bmm", "bmm.out"});
+  implement<&of_any_floats<3, product<kMatrixByVector>>>(m, {"addmv", "addmv.out", "addmv_"});
+  implement<&of_any_floats<3, product<kMatrices>>>(m, {"addmm", "addmm.out", "addmm_"});
+  implement<&of_any_floats<3, product<kBatches>>>(m, {"baddbmm", "baddbmm.out", "baddbmm_"});
+  implement<&of_any_floats<3, product<kSummedBatches>>>(m, {"addbmm", "addbmm.out", "addbmm_"});
+  implement<&int_mm>(m, {"_int_mm"});
   m.impl("matmul", TORCH_FN(matmul));
 }
 

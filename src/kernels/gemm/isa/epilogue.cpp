@@ -1,5 +1,6 @@
 // From sums that are still in L1 to the output.
 
+#include "kernels/gemm/isa/encodings.h"
 #include "kernels/simd/elements.h"
 #include "kernels/simd/math.h"
 #include "kernels/table.h"
@@ -60,13 +61,25 @@ FOOTHILL_INLINE void finish_run(const Output& output, const Sums& sums, std::int
   if (output.bias != nullptr) {
     for_each([&](int i, int /*r*/, int c) { x[i] += load<Floats>(output.bias + left + c); });
   }
+  constexpr int kSize = bits(kOut) / 8;
+  if constexpr (is_float(kOut)) {
+    if (output.addend.data != nullptr) {
+      const std::int64_t stride = output.addend.row_stride * kSize;
+      const Patch<kOut, kRows, kRunColumns> patch(
+          static_cast<const std::byte*>(output.addend.data) + top * stride + left * kSize, stride,
+          kRows, sums.columns - column);
+      for_each([&](int i, int r, int c) {
+        const Floats term = load_floats<kOut>(patch.data + r * patch.stride + c * kSize);
+        x[i] = multiply_add(term, splat(output.addend_scale), x[i]);
+      });
+    }
+  }
   if (kOut != DType::kInt32 && output.activation != Activation::kNone) {
     gelu(x, output.activation == Activation::kGeluTanh ? kTanhTail : kErfTail);
   }
 
   // For int32, x holds bits that are only to be moved.
   constexpr DType kStored = kOut == DType::kInt32 ? DType::kFloat32 : kOut;
-  constexpr int kSize = bits(kOut) / 8;
   const std::int64_t stride = output.matrix.row_stride * kSize;
   std::byte* out = static_cast<std::byte*>(output.matrix.data) + top * stride + left * kSize;
   if (column + kRunColumns <= sums.columns) [[likely]] {

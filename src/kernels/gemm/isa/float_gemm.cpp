@@ -1,6 +1,7 @@
 // Float products by fused multiply-add. The 16-bit types are widened, exactly, as they are read.
 
 #include "kernels/gemm/isa/few_rows.h"
+#include "kernels/gemm/isa/pack_floats.h"
 #include "kernels/table.h"
 
 namespace foothill::FOOTHILL_TARGET {
@@ -18,10 +19,12 @@ struct FloatArithmetic {
 }  // namespace
 
 void install_float_gemm(KernelTable& table) {
-  const GemmFamily family{
+  GemmFamily family{
       .tiled = register_tile_kernel<FloatArithmetic>(256, 2),
       .direct =
           direct_kernel<FloatArithmetic, DType::kFloat16, DType::kBFloat16, DType::kFloat32>(1)};
+  family.tiled.pack_left = pack_left_floats<kTileRows>;
+  family.tiled.pack_right = pack_right_floats;
   table.gemm.float16 = table.gemm.bfloat16 = table.gemm.float32 = family;
   table.gemm.float_by_integers = direct_kernel<FloatArithmetic, DType::kInt8, DType::kInt4>(1);
 }

@@ -31,11 +31,12 @@ FOOTHILL_INLINE void with_rows(std::int64_t rows, Function&& function) {
 template <class Arithmetic, bool kCompact, int kRows, int kVectors>
 FOOTHILL_INLINE void add_products(typename Arithmetic::Sum (&sums)[kRows][kVectors],
                                   const std::byte* left, const std::byte* right,
-                                  std::int64_t next_vector, int plane) {
+                                  std::int64_t panel_stride, int plane) {
   Words columns[kVectors];
   FOOTHILL_UNROLL
   for (int v = 0; v < kVectors; ++v) {
-    columns[v] = load<Words>(right + v * next_vector);
+    columns[v] = load<Words>(right + v * kLanes / kPanelColumns * panel_stride +
+                             v * kVectorBytes % kLineBytes);
     if constexpr (kCompact) {
       columns[v] = Arithmetic::Encoding::template plane<Side::kRight>(plane, columns[v]);
     }
@@ -105,7 +106,6 @@ FOOTHILL_INLINE void multiply_tile(const std::byte* left, const std::byte* right
   constexpr int kPlanes = Arithmetic::Encoding::kPlanes;
   constexpr int kUnroll = 4;
   constexpr std::int64_t kPlaneBytes = kTileRows * kLineBytes;
-  const std::int64_t next_vector = kLanes == kPanelColumns ? panel_stride : kVectorBytes;
   typename Arithmetic::Sum sums[kRows][kVectors] = {};
 
   if constexpr (MultipliesSquares<Arithmetic>) {
@@ -125,7 +125,7 @@ FOOTHILL_INLINE void multiply_tile(const std::byte* left, const std::byte* right
         FOOTHILL_UNROLL
         for (int p = 0; p < kPlanes; ++p) {
           add_products<Arithmetic, kCompact>(sums, left + p * kPlaneBytes + (step + i) * kWordBytes,
-                                             line + (kCompact ? 0 : p * kSquareBytes), next_vector,
+                                             line + (kCompact ? 0 : p * kSquareBytes), panel_stride,
                                              p);
         }
       }
@@ -146,18 +146,57 @@ FOOTHILL_INLINE void multiply_tile(const std::byte* left, const std::byte* right
   }
 }
 
-/// One panel of rows, which stays in L1, by all the columns of a block.
+/// Starts to fetch a tile's part of kRows rows, whose elements have `size` bytes.
+template <int kRows>
+FOOTHILL_INLINE void prefetch_tile(const std::byte* rows, std::int64_t stride, std::int64_t size,
+                                   std::int64_t column) {
+  for (std::int64_t byte = round_up(column * size, kLineBytes);
+       byte < (column + kTileColumns) * size; byte += kLineBytes) {
+    FOOTHILL_UNROLL
+    for (int r = 0; r < kRows; ++r) prefetch<2>(rows, r * stride + byte);
+  }
+}
+
+/// One panel of rows, which stays in L1, by all the columns of a block. A float tile takes long
+/// enough to hide the fetching of its sums, of its output, and of a share of the next panel.
 template <class Arithmetic, int kRows, bool kCompact>
-[[gnu::noinline]] void multiply_strip(const Block& block, const std::byte* left, std::byte* out,
-                                      Fetcher& shared_fetcher) {
-  const std::int64_t words = ceil_div(block.depth, Arithmetic::Encoding::kDepth);
+[[gnu::noinline]] void multiply_strip(const Block& block, std::int64_t row, const std::byte* left,
+                                      std::byte* out, Fetcher& shared_fetcher) {
+  using Encoding = typename Arithmetic::Encoding;
+  const std::int64_t words = ceil_div(block.depth, Encoding::kDepth);
   Fetcher fetcher = shared_fetcher;  // A copy can live in registers.
+  RunFetcher next_left;
+  if (!Encoding::kIsInteger && row + kRows < block.sums.rows) {
+    next_left = {left + block.left.stride, words * kTileRows * kWordBytes,
+                 ceil_div(block.sums.columns, kTileColumns), /*max_lines=*/16};
+  }
   for (std::int64_t column = 0; column < block.sums.columns; column += kTileColumns) {
     const auto multiply = [&]<int kVectors>() __attribute__((always_inline)) {
       multiply_tile<Arithmetic, kRows, kCompact, kVectors>(
           left, right_column(block.right, column), block.right.stride, words,
           out + column * kWordBytes, block.sums.stride, block.accumulate, fetcher);
     };
+    if constexpr (!Encoding::kIsInteger) {
+      next_left.step();
+      if (block.accumulate) prefetch_tile<kRows>(out, block.sums.stride, kWordBytes, column);
+      if (block.output != nullptr) {
+        const MutableMatrix& target = block.output->matrix;
+        const std::int64_t size = bits(target.dtype) / 8;
+        const std::int64_t stride = target.row_stride * size;
+        prefetch_tile<kRows>(
+            static_cast<const std::byte*>(target.data) + (block.sums.row + row) * stride, stride,
+            size, block.sums.column + column);
+      }
+    }
+    // So few sums could not hide their latency, so two tiles go together.
+    if constexpr (!Encoding::kIsInteger && !MultipliesSquares<Arithmetic> &&
+                  kRows * kTileVectors <= 4 && kTileColumns >= kPanelColumns) {
+      if (block.sums.columns - column > kTileColumns) {
+        multiply.template operator()<2 * kTileVectors>();
+        column += kTileColumns;
+        continue;
+      }
+    }
     // A last, narrow tile skips its padding, if one vector's sums are enough to hide their latency.
     if constexpr (kRows >= 12) {
       if (block.sums.columns - column <= kLanes) {
@@ -194,9 +233,11 @@ FOOTHILL_INLINE void for_each_strip(const Block& block, std::int64_t line_depth,
 
 template <class Arithmetic, bool kCompact>
 void multiply_tiles(const Block& block) {
+  std::int64_t row = 0;
   for_each_strip(block, kLineWords * Arithmetic::Encoding::kDepth,
                  [&]<int kRows>(const std::byte* left, std::byte* out, Fetcher& fetcher) {
-                   multiply_strip<Arithmetic, kRows, kCompact>(block, left, out, fetcher);
+                   multiply_strip<Arithmetic, kRows, kCompact>(block, row, left, out, fetcher);
+                   row += kRows;
                  });
 }
 

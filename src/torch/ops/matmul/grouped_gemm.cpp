@@ -7,10 +7,10 @@
 #include "kernels/rowwise/activation.h"
 #include "kernels/table.h"
 #include "support/memory.h"
-#include "support/parallel.h"
 #include "support/quant_param.h"
 #include "torch/device/memory/format.h"
 #include "torch/ops/core/argument_hazards.h"
+#include "torch/ops/matmul/group_products.h"
 #include "torch/ops/matmul/grouped_gemm.h"
 
 namespace foothill::npu {
@@ -44,22 +44,15 @@ Tensors new_outputs(const GroupedGemm& gemm, c10::ScalarType dtype) {
 }
 
 /// One group's product.
-struct Product {
+struct Product : GroupProduct {
   const GroupedGemm& gemm;
   ExpertGroup group;
-  Matrix left, right;
-  const PackedMatrix* packed;  ///< A kept copy of `right`, if there is one.
-  MutableMatrix out;
-
-  double cycles() const {
-    return 500 + static_cast<double>(left.columns * out.columns * (out.rows + 8)) / 64;
-  }
 
   void run(const Context& context) const {
-    if (!gemm.activation) return multiply(out, context);
+    if (!gemm.activation) return compute(out, context);
     const std::int64_t count = out.rows * out.columns;
     const Scratch sums(bytes(DType::kFloat32, count));
-    multiply({sums.data(), DType::kFloat32, out.rows, out.columns}, context);
+    compute({sums.data(), DType::kFloat32, out.rows, out.columns}, context);
     activate(*gemm.activation, {sums.data(), DType::kFloat32, out.rows, out.columns}, sums.data(),
              context);
     kernel_table(context.isa).convert(sums.data(), DType::kFloat32, out.data, out.dtype, count);
@@ -147,7 +140,7 @@ struct Product {
     groupwise_matmul(left, right, scaling, target, context);
   }
 
-  void multiply(const MutableMatrix& target, const Context& context) const {
+  void compute(const MutableMatrix& target, const Context& context) const {
     const bool scaled = !gemm.scale.empty();
     if (scaled && (gemm.is_a8w4() || has_blocks(own(gemm.scale))))
       return multiply_blocks(target, context);
@@ -165,30 +158,11 @@ struct Product {
     } else if (target.dtype != DType::kInt32) {
       epilogue.column_scale = per_column(gemm.scale);
     }
-    if (packed != nullptr) return matmul(left, *packed, target, epilogue, context);
-    if (gemm.antiquant_scale.empty()) return matmul(left, right, target, epilogue, context);
+    if (gemm.antiquant_scale.empty()) return multiply(target, epilogue, context);
     const Matrix scale = factors(gemm.antiquant_scale), offset = factors(gemm.antiquant_offset);
     matmul_scaled(left, {right, scale, offset, right.rows / scale.rows}, target, epilogue, context);
   }
 };
-
-/// Routing is uneven. A group that would hold up its thread gets them all, and the rest share.
-void run_all(const std::vector<Product>& products, const Context& context) {
-  double total = 0, small_total = 0;
-  for (const Product& product : products) total += product.cycles();
-  std::vector<const Product*> small;
-  for (const Product& product : products) {
-    if (product.cycles() * 4 * context.threads > total) {
-      product.run(context);
-    } else {
-      small.push_back(&product);
-      small_total += product.cycles();
-    }
-  }
-  if (small.empty()) return;
-  for_each_job(context, std::ssize(small), small_total / static_cast<double>(small.size()),
-               [&](std::int64_t i, const Context& where) { small[i]->run(where); });
-}
 
 void fill_outputs(const GroupedGemm& gemm, const Tensors& outputs) {
   const std::vector<ExpertGroup> groups = gemm.groups();
@@ -211,7 +185,8 @@ void fill_outputs(const GroupedGemm& gemm, const Tensors& outputs) {
     packed.push_back(packs ? packed_weights(weights.back(), out, context) : nullptr);
   }
 
-  std::vector<Product> products;
+  std::vector<GroupProduct> products;
+  std::vector<ExpertGroup> busy_groups;
   for (const auto& [expert, first, count] : groups) {
     const Tensor& output = outputs[gemm.joins_outputs ? 0 : expert];
     if (output.numel() == 0 || (count == 0 && !gemm.along_k)) continue;
@@ -228,9 +203,12 @@ void fill_outputs(const GroupedGemm& gemm, const Tensors& outputs) {
     if (gemm.joins_outputs)
       out = out.block(gemm.along_k ? expert * left.rows : first, 0, left.rows, out.columns);
     const auto* copy = packed[own] ? &(*packed[own])[gemm.stacked() ? expert : 0] : nullptr;
-    products.push_back({gemm, {expert, first, count}, left, right, copy, out});
+    products.push_back({left, right, copy, out});
+    busy_groups.push_back({expert, first, count});
   }
-  run_all(products, context);
+  for_each_group(products, context, [&](std::int64_t i, const Context& where) {
+    Product{products[i], gemm, busy_groups[i]}.run(where);
+  });
 }
 
 /// A weight as (E, K, N). Five dimensions are the chip's tiles, (E, N tiles, K tiles, 16, n).

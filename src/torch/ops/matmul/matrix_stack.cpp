@@ -38,6 +38,18 @@ std::int64_t offset_in(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::In
   return offset;
 }
 
+/// What a tensor that broadcasts to a batch adds to the matrix `target`, at a flat position.
+Matrix addend_at(const Tensor& addend, c10::IntArrayRef batch, std::int64_t position,
+                 const MutableMatrix& target) {
+  const bool has_rows = addend.dim() > 1 && addend.size(-2) > 1;
+  Matrix matrix{addend.const_data_ptr(), kernel_dtype(addend.scalar_type()), target.rows,
+                target.columns, has_rows ? addend.stride(-2) : 0};
+  if (addend.dim() > 2) {
+    matrix.data = matrix.at(0, offset_in(batch_of(addend), addend.strides(), batch, position));
+  }
+  return matrix;
+}
+
 }  // namespace
 }  // namespace matrix_stack
 
@@ -119,7 +131,7 @@ void for_each_product(const Tensor& out, std::int64_t rows, double cycles,
 }
 
 void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const Tensor& out,
-                     Epilogue epilogue, const Tensor& bias) {
+                     Epilogue epilogue, const Tensor& bias, const Tensor& addend) {
   if (out.numel() == 0) return;
   const auto bias_slot =
       bias.defined() && bias.scalar_type() == at::kInt ? &Epilogue::integer_bias : &Epilogue::bias;
@@ -132,7 +144,8 @@ void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const Te
   const MutableMatrix first_out{output_data(out), kernel_dtype(out.scalar_type()), out.size(-2),
                                 out.size(-1), out.stride(-2)};
   const auto multiply = [&](const Matrix& rows, std::int64_t position, const MutableMatrix& target,
-                            const Epilogue& finish, const Context& where) {
+                            Epilogue finish, const Context& where) {
+    if (addend.defined()) finish.addend = matrix_stack::addend_at(addend, batch, position, target);
     if (packed) {
       matmul(rows, (*packed)[right.own_position(batch, position)], target, finish, where);
     } else {
@@ -143,7 +156,8 @@ void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const Te
   };
 
   // One tall product reads the weights once, where a batch of short ones reads them each time.
-  const bool shares_weights = count > 1 && right.count() == 1 && bias_stride == 0;
+  const bool shares_weights = count > 1 && right.count() == 1 && bias_stride == 0 &&
+                              (!addend.defined() || addend.numel() == out.size(-1));
   if (const auto rows = shares_weights && out.is_contiguous() ? left.as_one() : std::nullopt) {
     std::vector<float> row_scales;
     if (epilogue.row_scale && epilogue.row_scale.stride != 0) {

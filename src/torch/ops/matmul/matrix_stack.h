@@ -56,8 +56,9 @@ void for_each_product(const Tensor& out, std::int64_t rows, double cycles,
 
 /// Fills `out`, whose rows are contiguous. An int8 or float right operand in the NZ format is
 /// packed once, and that copy serves until something writes to it. `bias` joins the epilogue: int32
-/// before the scales, and a float after.
+/// before the scales, and a float after. So does `addend`, which has contiguous rows as long as
+/// those of `out`, and broadcasts to it.
 void multiply_stacks(const MatrixStack& left, const MatrixStack& right, const Tensor& out,
-                     Epilogue epilogue = {}, const Tensor& bias = {});
+                     Epilogue epilogue = {}, const Tensor& bias = {}, const Tensor& addend = {});
 
 }  // namespace foothill::npu

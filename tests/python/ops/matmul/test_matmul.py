@@ -1,35 +1,20 @@
 """Our GEMM on every tier, and PyTorch's own products on the device."""
 
 import contextlib
-import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 import torch_npu
-from float_products import check, every_dtype, random
+from float_products import (
+    LEFT_TO_PYTORCH,
+    check,
+    every_dtype,
+    on_the_chosen_gemm,
+    random,
+    without_pytorchs_gemm,
+)
 from samples import NZ
-
-# There, mm and its kin use PyTorch's GEMM, and only the fused operators use ours.
-LEFT_TO_PYTORCH = ("portable", "neon")
-
-
-@contextlib.contextmanager
-def without_pytorchs_gemm():
-    """Fails if a product reaches PyTorch's CPU kernels."""
-
-    def fail(*args, **kwargs):
-        raise AssertionError("PyTorch's GEMM ran")
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
-            for name in ("mm", "bmm", "addmm", "mm.out", "bmm.out", "addmm.out"):
-                library.impl(name, fail, "CPU")
-        yield
-
-
-def on_the_chosen_gemm(tier):
-    return contextlib.nullcontext() if tier in LEFT_TO_PYTORCH else without_pytorchs_gemm()
 
 
 def gemm(x, weight, bias=None):
@@ -82,7 +67,7 @@ def test_linear_and_its_gradients(tier, dtype, nz, rows):
         out = F.linear(*(t.requires_grad_() for t in inputs))
         return out, *torch.autograd.grad(out, inputs[:2], upstream.to(out))
 
-    with on_the_chosen_gemm(tier):
+    with on_the_chosen_gemm(tier, dtype):
         results = run(x, weight, bias)
     for got, expected in zip(results, run(*(t.double() for t in host)), strict=True):
         check(got.detach(), expected.detach(), dtype)
@@ -106,13 +91,13 @@ def test_strided_and_broadcast_operands(tier, dtype):
         lambda a, b, c: a[0, :1, :1].expand(9, 20) @ b[1],
         lambda a, b, c: torch.addmm(c[:, 0].repeat(6)[:44:2], a[0, :, :20], b[0]),
     ]:
-        with on_the_chosen_gemm(tier):
+        with on_the_chosen_gemm(tier, dtype):
             out = call(a.npu(), b.npu(), c.npu())
         check(out, call(a.double(), b.double(), c.double()), dtype)
 
 
 @every_dtype
-def test_the_forms_that_our_gemm_lacks(dtype):
+def test_degenerate_forms(dtype):
     a, b, c = (random(*shape, dtype=dtype) for shape in [(9, 20), (20, 22), (9, 22)])
     for call in [
         lambda a, b, c: torch.addmm(c[0, :1], a, b),
