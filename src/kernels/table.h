@@ -9,6 +9,7 @@
 #include "kernels/elementwise/tile_steps.h"
 #include "kernels/gemm/microkernel.h"
 #include "kernels/quantize/steps.h"
+#include "kernels/quantize/weight_kernels.h"
 #include "kernels/reduction/fold_steps.h"
 #include "kernels/rowwise/element_steps.h"
 #include "kernels/rowwise/norm_steps.h"
@@ -28,6 +29,7 @@ struct KernelTable {
   QuantizeTable quantize;
   TileTable tile;
   FoldTable fold;
+  WeightTable weights;
   NormTable norm;
   ElementTable element;
   StripTable strip;

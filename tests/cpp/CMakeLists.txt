@@ -11,7 +11,8 @@ endif()
 find_package(Threads REQUIRED)
 
 # The tests of all that multiplies matrices. They also run on the model of AMX.
-set(gemm_test_sources attention_test.cpp convolution_test.cpp matmul_test.cpp quantize_test.cpp)
+set(gemm_test_sources attention_test.cpp convolution_test.cpp matmul_test.cpp quantize_test.cpp
+  scaled_weights_test.cpp)
 add_library(gemm_tests OBJECT fixtures.cpp ${gemm_test_sources})
 target_include_directories(gemm_tests PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(gemm_tests PUBLIC foothill GTest::gtest_main Threads::Threads)

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "fixtures.h"
-#include "kernels/gemm/scaled_weights.h"
+#include "kernels/quantize/scaled_weights.h"
 
 namespace foothill::test {
 namespace {
@@ -329,9 +329,10 @@ TEST_P(Matmul, ScaledWeightsFollowTheirFormula) {
       }
     }
     const Buffer out(kFloat32, shape.m, shape.n);
-    matmul_scaled(left.view(),
-                  {values.view(), scales.view(), has_offsets ? offsets.view() : Matrix{}, group},
-                  out.view(), {}, context());
+    matmul_scaled(
+        left.view(),
+        {values.view(), {scales.view()}, {has_offsets ? offsets.view() : Matrix{}}, group},
+        out.view(), {}, context());
     const double largest = round % 2 == 0 ? 128 : 8;
     EXPECT_TRUE(near(out, product(left, weights), 0, 5e-6 * largest * std::sqrt(shape.k))) << round;
   }

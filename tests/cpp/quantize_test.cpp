@@ -113,9 +113,10 @@ TEST_P(Quantize, MultipliesCodesAsItDecodesThem) {
   b.fill(random, -8, 7);
   scales.fill(random, -1, 1);
   const Buffer out(DType::kFloat32, kM, kN);
-  decoding_matmul({{a.data(), kInt8, kM, kK}},
-                  {{b.data(), kInt4, kN, kK}, {scales.data<float>(), 3, 1, {1, 32}}, true},
-                  DType::kFloat32, out.view(), {}, context());
+  decoding_matmul(
+      {{a.data(), kInt8, kM, kK}},
+      ScaledCodes{{b.data(), kInt4, kN, kK}, {scales.data<float>(), 3, 1, {1, 32}}, true}.weights(),
+      DType::kFloat32, out.view(), {}, context());
   std::vector<double> sums(kM * kN);
   for (std::int64_t i = 0; i < kM * kN; ++i) {
     for (std::int64_t p = 0; p < kK; ++p) {

@@ -1,7 +1,9 @@
 #include "kernels/quantize/decoding_matmul.h"
 
 #include <algorithm>
+#include <optional>
 
+#include "kernels/quantize/factor_block.h"
 #include "kernels/quantize/quantize.h"
 #include "support/integers.h"
 #include "support/memory.h"
@@ -46,13 +48,58 @@ Vector from(Vector vector, std::int64_t first) {
   return {static_cast<const std::byte*>(vector.data) + skipped, vector.dtype, vector.stride};
 }
 
+/// Columns of weights, dequantised.
+Decoded decode_panel(const ScaledWeights& weights, std::int64_t column, std::int64_t width,
+                     DType dtype, const Context& context) {
+  const bool transposed = weights.values.column_stride != 1;
+  const std::int64_t depth = weights.values.rows;
+  const Matrix& scales = weights.scales.values;
+  Matrix values = weights.values;
+  Grid grid{static_cast<const float*>(scales.data),
+            scales.row_stride,
+            scales.column_stride,
+            {weights.group_size, weights.scales.columns}};
+  std::optional<FactorBlock> copy;
+  if (weights.scales && scales.dtype != DType::kFloat32) {
+    const std::int64_t groups = ceil_div(depth, weights.group_size);
+    copy.emplace(kernel_table(context.isa), weights, BlockShape{groups, width}, transposed);
+    copy->read(0, groups, column, width);
+    grid = {copy->scales(), copy->group_stride(), copy->column_stride(), grid.block};
+    values = values.block(0, column, depth, width);
+    column = 0;
+  }
+  const Matrix stored = transposed ? values.transposed() : values;
+  const Codes codes{stored.data, weights.code, stored.rows, stored.columns,
+                    bytes(stored.dtype, stored.row_stride)};
+  return {{codes, transposed ? grid.transposed() : grid, transposed},
+          0,
+          column,
+          depth,
+          width,
+          dtype,
+          context};
+}
+
 }  // namespace
 
-void decoding_matmul(const Matrix& left, const ScaledCodes& right, const MutableMatrix& out,
-                     const Epilogue& epilogue, const Context& context) {
+ScaledWeights ScaledCodes::weights() const {
+  const int size = traits(codes.code).bits;
+  const Matrix stored{codes.data, size == 4 ? DType::kInt4 : DType::kInt8, codes.rows,
+                      codes.columns, codes.row_bytes * 8 / size};
+  const Grid grid = transposed ? scale.transposed() : scale;
+  return {
+      .values = transposed ? stored.transposed() : stored,
+      .scales = {.values = {grid.data, DType::kFloat32, 0, 0, grid.row_stride, grid.column_stride},
+                 .columns = grid.block.columns},
+      .group_size = grid.row_stride == 0 ? rows() : grid.block.rows,
+      .code = codes.code};
+}
+
+void multiply_by_panels(const Matrix& left, const ScaledWeights& right, const MutableMatrix& out,
+                        const Epilogue& epilogue, const Context& context) {
   const std::int64_t depth = left.columns;
   // With few rows there is little to repack for each panel, so it may as well stay in the cache.
-  const bool narrow = out.rows <= 16 && right.transposed;
+  const bool narrow = out.rows <= 16 && right.values.column_stride != 1;
   const std::int64_t panel =
       lines_within(narrow ? 256 << 10 : 4 << 20, bytes(left.dtype, depth), 256);
   const double cycles = static_cast<double>(depth * smaller(panel, out.columns)) *
@@ -60,7 +107,7 @@ void decoding_matmul(const Matrix& left, const ScaledCodes& right, const Mutable
   const auto multiply_panel = [&](std::int64_t index, const Context& where) {
     const std::int64_t column = index * panel;
     const std::int64_t width = smaller(panel, out.columns - column);
-    const Decoded columns(right, 0, column, depth, width, left.dtype, where);
+    const Decoded columns = decode_panel(right, column, width, left.dtype, where);
     Epilogue finish = epilogue;
     finish.column_scale = from(epilogue.column_scale, column);
     finish.bias = from(epilogue.bias, column);
@@ -69,8 +116,9 @@ void decoding_matmul(const Matrix& left, const ScaledCodes& right, const Mutable
   for_each_job(context, ceil_div(out.columns, panel), cycles, multiply_panel);
 }
 
-void decoding_matmul(const ScaledCodes& left, const ScaledCodes& right, DType working,
+void decoding_matmul(const ScaledCodes& left, ScaledWeights right, DType working,
                      const MutableMatrix& out, const Epilogue& epilogue, const Context& context) {
+  right.exact = true;
   const std::int64_t depth = left.columns();
   const std::int64_t slab = lines_within(16 << 20, bytes(working, depth), 2048);
   for (std::int64_t row = 0; row < out.rows; row += slab) {
@@ -78,7 +126,7 @@ void decoding_matmul(const ScaledCodes& left, const ScaledCodes& right, DType wo
     const Decoded rows(left, row, 0, height, depth, working, context);
     Epilogue finish = epilogue;
     finish.row_scale = from(epilogue.row_scale, row);
-    decoding_matmul(rows.matrix(), right, out.block(row, 0, height, out.columns), finish, context);
+    matmul_scaled(rows.matrix(), right, out.block(row, 0, height, out.columns), finish, context);
   }
 }
 

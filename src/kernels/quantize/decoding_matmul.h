@@ -3,6 +3,7 @@
 #include "foothill/matmul.h"
 #include "kernels/quantize/codes.h"
 #include "kernels/quantize/grid.h"
+#include "kernels/quantize/scaled_weights.h"
 
 namespace foothill {
 
@@ -14,16 +15,19 @@ struct ScaledCodes {
 
   std::int64_t rows() const { return transposed ? codes.columns : codes.rows; }
   std::int64_t columns() const { return transposed ? codes.rows : codes.columns; }
+  /// The same, as a right operand.
+  ScaledWeights weights() const;
 };
 
-/// `out = epilogue(left @ right)`, summed in float32. The operands are dequantised to `working`, a
-/// float type, a panel at a time. bfloat16 holds every small float exactly, also when scaled by a
-/// power of two, and E2M1 scaled by E4M3.
-void decoding_matmul(const ScaledCodes& left, const ScaledCodes& right, DType working,
+/// `out = epilogue(left @ right)`, summed in float32. `working` is a float type that holds both
+/// operands. bfloat16 holds every small float exactly, also when scaled by a power of two, and E2M1
+/// scaled by E4M3.
+void decoding_matmul(const ScaledCodes& left, ScaledWeights right, DType working,
                      const MutableMatrix& out, const Epilogue& epilogue, const Context& context);
 
-/// The same for a left operand of floats, to whose type the right one is dequantised.
-void decoding_matmul(const Matrix& left, const ScaledCodes& right, const MutableMatrix& out,
-                     const Epilogue& epilogue, const Context& context);
+/// matmul_scaled() for many rows and no offsets. Each weight is dequantised once, to the left
+/// operand's type, a panel at a time.
+void multiply_by_panels(const Matrix& left, const ScaledWeights& right, const MutableMatrix& out,
+                        const Epilogue& epilogue, const Context& context);
 
 }  // namespace foothill

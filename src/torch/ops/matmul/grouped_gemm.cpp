@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "kernels/gemm/scaled_weights.h"
 #include "kernels/quantize/groupwise_matmul.h"
+#include "kernels/quantize/scaled_weights.h"
 #include "kernels/rowwise/activation.h"
 #include "kernels/table.h"
 #include "support/memory.h"
@@ -160,7 +160,8 @@ struct Product : GroupProduct {
     }
     if (gemm.antiquant_scale.empty()) return multiply(target, epilogue, context);
     const Matrix scale = factors(gemm.antiquant_scale), offset = factors(gemm.antiquant_offset);
-    matmul_scaled(left, {right, scale, offset, right.rows / scale.rows}, target, epilogue, context);
+    matmul_scaled(left, {right, {scale}, {offset}, right.rows / scale.rows}, target, epilogue,
+                  context);
   }
 };
 

@@ -235,8 +235,9 @@ struct QuantMatmul {
     check_block_scale("scale", x2, mx_scale_shape({k, n}, 0));
     if (x2.tensor.scalar_type() != at::kFloat) check_same_transposes(/*mx=*/true);
     if (!call.has_values()) return;
-    multiply_small_floats(GridStack::mx(pertoken, -1, x1.transposed),
-                          GridStack::mx(scale, -2, x2.transposed), DType::kBFloat16);
+    const Tensor pairs = scale.view(at::kChar).reshape({-1, scale.size(-3), scale.size(-2), 2});
+    multiply_small_floats(GridStack::mx(pertoken, -1, x1.transposed), {}, DType::kBFloat16, {},
+                          pairs);
   }
 
   /// A scale for each 32 weights, and one for each channel of the result.
@@ -327,14 +328,24 @@ struct QuantMatmul {
     return static_cast<double>(k.expect_int() * out.size(-1) * (out.size(-2) + 32)) / 32;
   }
 
+  /// `pairs` holds the MX scales of x2, which are too many to convert beforehand.
   void multiply_small_floats(GridStack left_scales, GridStack right_scales, DType working,
-                             const Epilogue& scaling = {}) const {
+                             const Epilogue& scaling = {}, const Tensor& pairs = {}) const {
     const ScaledStack left{x1, std::move(left_scales)}, right{x2, std::move(right_scales)};
     const c10::IntArrayRef batch = batch_of(out);
     for_each_product(out, out.size(-2), cycles(), [&](auto i, auto target, const Context& where) {
       Epilogue epilogue = scaling;
       epilogue.bias = advanced(vector_of(bias), i * batch_stride_of(bias));
-      decoding_matmul(left.at(batch, i), right.at(batch, i), working, target, epilogue, where);
+      ScaledWeights weights = right.at(batch, i).weights();
+      if (pairs.defined()) {
+        const std::int64_t own = pairs.size(0) == 1 ? 0 : right.bytes.own_position(batch, i);
+        weights.scales = {
+            .values = {pairs.const_data_ptr<std::int8_t>() + own * pairs.stride(0), DType::kInt8,
+                       2 * pairs.size(1), pairs.size(2), pairs.stride(3), pairs.stride(2)},
+            .pair_stride = pairs.stride(1)};
+        weights.group_size = kMxBlock;
+      }
+      decoding_matmul(left.at(batch, i), weights, working, target, epilogue, where);
     });
   }
 

@@ -1,6 +1,6 @@
 // Weight-only quantisation: x @ ((weight + antiquant_offset) * antiquant_scale) + bias.
 
-#include "kernels/gemm/scaled_weights.h"
+#include "kernels/quantize/scaled_weights.h"
 #include "support/integers.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/quant_operand.h"
@@ -60,12 +60,12 @@ void check_scale_in_words(const Call& call, const Tensor& x, const QuantOperand&
 }
 
 /// A tensor of any accepted shape as `groups` rows of `n`. None for an undefined tensor.
-Matrix by_group(const Tensor& tensor, std::int64_t groups, std::int64_t n) {
+GroupFactors by_group(const Tensor& tensor, std::int64_t groups, std::int64_t n) {
   const Vector row = vector_of(tensor);
-  return {row.data, row.dtype, groups, n, row && groups > 1 ? tensor.stride(0) : 0, row.stride};
+  return {{row.data, row.dtype, groups, n, row && groups > 1 ? tensor.stride(0) : 0, row.stride}};
 }
 
-/// Only integer weights may lack a scale or have an offset.
+/// Only integer weights may lack a scale or have an offset. An int8 scale holds E8M0 codes.
 void multiply(const Tensor& x, const QuantOperand& weight, const Tensor& scale,
               const Tensor& offset, std::int64_t group_size, const Epilogue& epilogue,
               const Tensor& out) {
@@ -77,22 +77,22 @@ void multiply(const Tensor& x, const QuantOperand& weight, const Tensor& scale,
   const auto left = [&](std::int64_t i) { return all_rows ? *all_rows : stack.at(batch, i); };
   const std::int64_t m = left(0).rows;
   const double cycles = static_cast<double>(k * n) * static_cast<double>(m + 8) / 32;
-  if (!is_integer(weight.code)) {
-    const BlockShape block{group_size, scale.size(-1) == 1 ? n : 1};
-    const ScaledStack right{weight, {scale.reshape({groups, -1}), block, weight.transposed}};
-    return for_each_product(out, m, cycles, [&](auto i, const auto& target, const auto& where) {
-      decoding_matmul(left(i), right.at(batch, i), target, epilogue, where);
+  const auto multiply_by = [&](const auto& codes_at) {
+    for_each_product(out, m, cycles, [&](auto i, const auto& target, const auto& where) {
+      ScaledWeights weights = codes_at(i);
+      weights.scales = by_group(scale, groups, n);
+      weights.offsets = by_group(offset, groups, n);
+      weights.group_size = group_size;
+      weights.exact = weights.scales.values.dtype == DType::kInt8 && x.dtype() == at::kBFloat16;
+      matmul_scaled(left(i), weights, target, epilogue, where);
     });
+  };
+  if (is_integer(weight.code)) {
+    const MatrixStack right = weight.stack();
+    return multiply_by([&](std::int64_t i) { return ScaledWeights{right.at(batch, i)}; });
   }
-  static constexpr float kOne = 1;
-  const Matrix scales =
-      scale.defined() ? by_group(scale, groups, n) : Matrix{&kOne, DType::kFloat32, 1, n, 0, 0};
-  const Matrix offsets = by_group(offset, groups, n);
-  const MatrixStack right = weight.stack();
-  for_each_product(out, m, cycles, [&](auto i, const auto& target, const auto& where) {
-    matmul_scaled(left(i), {right.at(batch, i), scales, offsets, group_size}, target, epilogue,
-                  where);
-  });
+  const ScaledStack right{weight, {}};
+  multiply_by([&](std::int64_t i) { return right.at(batch, i).weights(); });
 }
 
 /// The bias of `n` columns, scaled as their sums are, plus the offsets of the result.
@@ -158,7 +158,7 @@ Results weight_quant_batchmatmul(const Call& call) {
   }
   const Epilogue epilogue{.column_scale = broadcast_view(scales),
                           .bias = requantizes ? broadcast_view(biases) : vector_of(bias)};
-  const Tensor factors = mx ? scale.view(at::kFloat8_e8m0fnu) : words ? Tensor() : scale;
+  const Tensor factors = mx ? scale.view(at::kChar) : words ? Tensor() : scale;
   multiply(x, weight, factors, offset, group == 0 ? x.size(-1) : group, epilogue, out);
   return {out};
 }

@@ -214,7 +214,7 @@ Results multiply_parts(const Call& call) {
   const auto a_scale = call.single("a_scale");
   const auto b_scale = call.single("b_scale");
   decoding_matmul(
-      left, right, DType::kBFloat16, mutable_rows_of(out, right.columns()),
+      left, right.weights(), DType::kBFloat16, mutable_rows_of(out, right.columns()),
       {.column_scale = {&b_scale, DType::kFloat32, 0}, .row_scale = {&a_scale, DType::kFloat32, 0}},
       kernel_context());
   return {out};

@@ -1,15 +1,12 @@
-#include "kernels/simd/elements.h"
+// Reading the factors of weights, and applying them for the GEMM.
+
+#include "kernels/quantize/isa/codec.h"
+#include "kernels/quantize/isa/rounding.h"
+#include "kernels/simd/shuffle.h"
 #include "kernels/table.h"
 
 namespace foothill::FOOTHILL_TARGET {
 namespace {
-
-template <DType kType>
-FOOTHILL_INLINE Floats rounded_to(Floats x) {
-  std::byte element[kVectorBytes];
-  store_floats<kType>(element, x);
-  return load_floats<kType>(element);
-}
 
 /// Nibbles that share their factors have only sixteen results, so those are looked up. Returns how
 /// many it did. `dequantized` gives the results of a vector of values, before their last rounding.
@@ -83,20 +80,38 @@ void dequantize(const Matrix& values, const float* offsets, const float* scales,
   });
 }
 
-void add_group(const float* sums, const float* offsets, float left_sum, const float* scales,
-               float* totals, std::int64_t count) {
-  for (std::int64_t i = 0; i < count; i += kLanes) {
-    auto sum = load<Floats>(sums + i);
-    if (offsets != nullptr) sum = multiply_add(load<Floats>(offsets + i), splat(left_sum), sum);
-    store(totals + i, multiply_add(sum, load<Floats>(scales + i), load<Floats>(totals + i)));
-  }
+bool are_small_integers(const float* values, std::int64_t length) {
+  Ints others{};
+  for_each_vector(length, [&](std::int64_t i, auto count) {
+    const Floats x = load_floats<DType::kFloat32>(values, i, count);
+    others -= to_floats(saturate(x, -128, 128)) != x;
+  });
+  return reduce(others, kAdd) == 0;
+}
+
+void decode_exponents(const std::byte* in, std::int64_t stride, std::int64_t length, float* out) {
+  for_each_vector(length, [=](std::int64_t i, auto count) {
+    Ints codes{};
+    if (stride == 1) {
+      codes = load_codes<8>(in, i, count);
+    } else if (stride == 2 && i + kLanes < length) {
+      codes = as<Ints>(widen(load<HalfLanes>(in + 2 * i)) << 24) >> 24;
+    } else {
+      FOOTHILL_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (lane < count) codes[lane] = load<std::int8_t>(in + (i + lane) * stride);
+      }
+    }
+    store_floats<DType::kFloat32>(out, i, count, decode_lanes<Code::kE8M0>(codes));
+  });
 }
 
 }  // namespace
 
 void install_weight_scales(KernelTable& table) {
-  table.gemm.dequantize = dequantize;
-  table.gemm.add_group = add_group;
+  table.weights.are_small_integers = are_small_integers;
+  table.weights.decode_exponents = decode_exponents;
+  table.weights.dequantize = dequantize;
 }
 
 }  // namespace foothill::FOOTHILL_TARGET
