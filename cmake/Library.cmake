@@ -3,7 +3,7 @@
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
-  src/support/*.cpp src/chip/*.cpp src/kernels/*.cpp src/aicore/*.cpp)
+  src/support/*.cpp src/chip/*.cpp src/kernels/*.cpp src/aicore/*.cpp src/triton/*.cpp)
 set(every_target_sources ${library_sources})
 list(FILTER library_sources EXCLUDE REGEX "/isa/[^/]*$")
 list(FILTER every_target_sources INCLUDE REGEX "/isa/[^/]*$")

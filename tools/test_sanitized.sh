@@ -14,7 +14,7 @@ build() {
 }
 
 # Instrumented code is slow to compile, so what cannot run here is left out.
-idle=aicore
+idle="aicore|triton|triton/ops"
 grep -qw avx512f /proc/cpuinfo || idle="$idle|avx512"
 grep -qw amx_tile /proc/cpuinfo || idle="$idle|^amx$"
 grep -qw avx_vnni /proc/cpuinfo || idle="$idle|avx_vnni"
@@ -24,7 +24,7 @@ build address "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-re
 -fno-sanitize=alignment,null,object-size,pointer-overflow,vptr \
 -fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0" \
   "$idle" "$@"
-build thread -fsanitize=thread "aicore|avx|amx|neon" "$@"
+build thread -fsanitize=thread "aicore|triton|triton/ops|avx|amx|neon" "$@"
 
 export UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1
 build/address/tests/cpp/foothill_tests --gtest_brief=1 &

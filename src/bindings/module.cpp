@@ -16,6 +16,7 @@
 #include "bindings/hazards.h"
 #include "bindings/interrupt.h"
 #include "bindings/memory_history.h"
+#include "bindings/triton.h"
 #include "chip/chip.h"
 #include "chip/machine.h"
 #include "chip/operator_results.h"
@@ -185,5 +186,6 @@ PYBIND11_MODULE(_C, module) {
   foothill::npu::bind_hazards(module);
   foothill::npu::bind_interrupt();
   foothill::npu::bind_distributed(module);
+  foothill::npu::bind_triton(module);
   foothill::aicore::bind_aicore(module);
 }

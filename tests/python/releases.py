@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from foothill._triton.activity import require_release
+
 # How many packed copies of one weight a storage keeps. It needs a materializer to keep any.
 PACKED_COPIES = int(torch.__version__ >= "2.13")
 # Whether PyTorch's Meta kernel refuses a kernel that is larger than the input along any one axis.
@@ -13,3 +15,13 @@ def needs(release, feature):
     return pytest.mark.skipif(
         torch.__version__ < release, reason=f"needs PyTorch {release}, for {feature}"
     )
+
+
+def require_triton():
+    """Gives Triton, or skips the test or the module if no supported release is installed."""
+    triton = pytest.importorskip("triton")
+    try:
+        require_release(triton.__version__)
+    except ImportError as refusal:
+        pytest.skip(str(refusal), allow_module_level=True)
+    return triton

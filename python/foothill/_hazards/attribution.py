@@ -87,3 +87,10 @@ def report(kind: str, operator: str, reason: str, remedy: str) -> None:
         return
     finding = Finding(kind, operator, reason, remedy, *place, count=1)
     checks.report(finding, f"{operator}: {reason}. {remedy} [{kind}]")
+
+
+@frames.never_compiled
+def report_in_kernel(kernel: str, reason: str, remedy: str, filename: str, line: int) -> None:
+    """Called by a Triton kernel's launch, which knows the line within the kernel."""
+    finding = Finding("kernel", kernel, reason, remedy, filename, line, count=1)
+    checks.report(finding, f"{reason}. {remedy} [kernel]")

@@ -14,6 +14,7 @@ LAYERS = [
     "kernels/",
     "chip/",
     "aicore/",
+    "triton/",
     "torch/torch_version.h",
     "torch/device/runtime/",
     "torch/device/memory/",
@@ -24,6 +25,7 @@ LAYERS = [
     "torch/distributed/",
     "torch/ops/",
     "torch/aten/",
+    "torch/triton/",
     "bindings/",
     "programs/",
 ]

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ BINDINGS = Path(__file__).parents[3] / "src/bindings"
 # Each may import only those before it.
 ROOMS = [
     *("_build", "_C", "_support", "_pickles", "_torch", "_hazards"),
-    *("_torch_npu", "_torchair", "_mindiesd", "_asc", "_startup", "_api", "testing"),
+    *("_torch_npu", "_torchair", "_mindiesd", "_asc", "_startup", "_triton", "_api", "testing"),
     *("compat", "_cli", "_pytest_plugin", "__main__", "__init__"),
 ]
 # Public in name, but different in each release.
@@ -117,7 +118,7 @@ def trespasses(tree):
                 return is_table or (is_off_limits(path) and not path.startswith(OUR_OPERATORS))
             is_inherited = ast.unparse(node.value) == "super()" and is_private(node.attr)
             return is_inherited or is_foreign(node.attr)
-        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("attr"):
+        if isinstance(node, ast.Call) and re.search(r"\b[a-z]+attr$", ast.unparse(node.func)):
             is_change = ast.unparse(node.func) in ("setattr", "delattr") and path_of(node.args[0])
             return is_change or is_foreign(getattr(node.args[1], "value", None))
         return isinstance(node, ast.Constant) and str(node.value).startswith(("torch._", "aten::_"))
@@ -127,7 +128,10 @@ def trespasses(tree):
 
 
 def test_only_one_room_knows_pytorchs_private_names_or_changes_it():
-    assert {name: found for name in OUTSIDE if (found := trespasses(TREES[name]))} == {}
+    of_triton = "foothill._triton.patches"  # The private names there are Triton's.
+    assert not any(path.startswith("torch") for _, path in imports(TREES[of_triton]))
+    others = (name for name in OUTSIDE if name != of_triton)
+    assert {name: found for name in others if (found := trespasses(TREES[name]))} == {}
 
 
 def test_the_bindings_import_nothing_private_of_pytorchs():

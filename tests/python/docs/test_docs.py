@@ -8,6 +8,7 @@ import socket
 import pytest
 from doc_blocks import blocks_of, run_program
 from doc_pages import MANUAL, README, ROOT, on_one_line
+from releases import require_triton
 
 # Programs are forked from one interpreter, which has done the slow imports and used no device.
 FORKS = multiprocessing.get_context("forkserver")
@@ -61,6 +62,8 @@ def run_page(page, folder):
     ids=lambda page: page.name,
 )
 def test_code_runs(page, tmp_path):
+    if page.name == "triton.md":
+        require_triton()
     printed = run_page(page, tmp_path)
     if page == README:
         for promise in re.findall(r"^print\(.*\)  # (.*)", page.read_text(), re.MULTILINE):

@@ -1,0 +1,322 @@
+#include "triton/lowering.h"
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <set>
+#include <unordered_map>
+
+#include "support/check.h"
+#include "triton/ops/operations.h"
+#include "triton/passes.h"
+
+namespace foothill::triton {
+namespace {
+
+using Registers = std::vector<Register>;
+
+/// How often a loop is guessed to run.
+constexpr double kTrips = 8;
+
+/// One call of a function.
+struct Scope {
+  std::unordered_map<std::string, Register> registers = {};
+  /// In a function of Triton's library or of ours, the user's line that led there.
+  const Site* caller = nullptr;
+};
+
+class Lowering {
+ public:
+  explicit Lowering(std::span<const Operation> functions) {
+    for (const Operation& function : functions) functions_[function.text("sym_name")] = &function;
+    const Operation& kernel = functions.front();
+    code_.name = kernel.text("sym_name");
+    routine_ = &code_.body;
+    code_.body.parameters = fresh(kernel.regions.at(0).at(0).argument_types);
+    Scope scope;
+    inline_function(kernel, code_.body.parameters, {}, scope);
+    optimise(code_.body, code_);
+  }
+
+  Bytecode take() { return std::move(code_); }
+
+ private:
+  // Registers.
+
+  Type widened(Type type) const {
+    if (lanes_ > 1) type.shape = {1, {lanes_}};
+    return type;
+  }
+
+  Registers fresh(std::span<const Type> types) {
+    Registers registers;
+    for (const Type& type : types) {
+      registers.push_back(static_cast<Register>(code_.types.size()));
+      code_.types.push_back(widened(type));
+    }
+    return registers;
+  }
+
+  /// All constants with one value share a register for each type.
+  Register constant(const Type& type, std::int64_t base) {
+    const auto [first, last] = constants_.equal_range(base);
+    for (auto known = first; known != last; ++known) {
+      if (code_.types[known->second] == widened(type)) return known->second;
+    }
+    const Register made = fresh({&type, 1})[0];
+    constants_.emplace(base, made);
+    code_.constants.emplace_back(made, base);
+    return made;
+  }
+
+  static void bind(Scope& scope, std::span<const std::string> names, const Registers& registers) {
+    require(names.size() == registers.size(), "Triton's IR must pass ", names.size(),
+            " values, but passes ", registers.size());
+    for (std::size_t i = 0; i < names.size(); ++i) scope.registers[names[i]] = registers[i];
+  }
+
+  static Registers operands_of(const Operation& op, const Scope& scope) {
+    Registers registers;
+    for (const std::string& name : op.operands) registers.push_back(scope.registers.at(name));
+    return registers;
+  }
+
+  // Instructions.
+
+  int here() const { return static_cast<int>(routine_->instructions.size()); }
+
+  /// Returns its place, for land() to set a target that lies ahead.
+  int jump(Registers unless = {}, int target = 0) {
+    routine_->instructions.push_back({.operands = std::move(unless), .target = target});
+    return here() - 1;
+  }
+
+  void land(int jump) { routine_->instructions[jump].target = here(); }
+
+  void move(const Registers& from, const Registers& to) {
+    const auto type_of = [&](Register held) { return code_.types[held]; };
+    require(std::ranges::equal(from, to, {}, type_of, type_of), "kernel ", code_.name,
+            ": a variable must keep its type and shape on every path");
+    if (to.empty()) return;
+    routine_->instructions.push_back(
+        {.step = &Frame::move_operands, .operands = from, .results = to, .name = "move"});
+  }
+
+  /// An operation that is neither control flow nor a constant.
+  Registers emit(Operation op, const Registers& operands) {
+    const Registers results = fresh(op.result_types);
+    op.operand_types.clear();
+    for (const Register held : operands) op.operand_types.push_back(code_.types[held]);
+    for (Type& type : op.result_types) type = widened(type);
+    Meaning meaning;
+    try {
+      meaning = op.name == "tt.reduce" || op.name == "tt.scan" ? combining(op) : meaning_of(op);
+    } catch (const Unsupported& lack) {
+      throw Unsupported(context(op) + lack.what());
+    } catch (const Error& error) {
+      fail(context(op), error.what());
+    }
+    for (const Type& type : op.result_types) {
+      code_.cycles += repeats_ * (40 + static_cast<double>(type.shape.count()) * meaning.cycles);
+    }
+    routine_->instructions.push_back({.step = std::move(meaning.step),
+                                      .operands = operands,
+                                      .results = results,
+                                      .effect = meaning.effect,
+                                      .name = op.name,
+                                      .site = op.site});
+    return results;
+  }
+
+  std::string context(const Operation& op) const {
+    return "kernel " + code_.name + ", " + op.site.described() + ": ";
+  }
+
+  // Control flow.
+
+  /// Lowers all but the last operation, and returns that one's operands.
+  Registers lower_block(const BasicBlock& block, const Registers& arguments, Scope& scope) {
+    bind(scope, block.arguments, arguments);
+    require(!block.operations.empty(), "Triton's IR must end each block");
+    for (const Operation& op : std::span(block.operations).first(block.operations.size() - 1)) {
+      bind(scope, op.results, lower_operation(op, scope));
+    }
+    return operands_of(block.operations.back(), scope);
+  }
+
+  Registers lower_region(const Region& region, const Registers& arguments, Scope& scope) {
+    if (region.empty()) return {};
+    require(region.size() == 1, "kernel ", code_.name, ": a loop must not hold a return");
+    return lower_block(region[0], arguments, scope);
+  }
+
+  Registers lower_operation(const Operation& op, Scope& scope) {
+    const Registers operands = operands_of(op, scope);
+    if (op.name == "arith.constant") return {constant(op.result_types.at(0), constant_of(op))};
+    if (op.name == "ub.poison") return {constant(op.result_types.at(0), 0)};
+    if (op.name == "tt.call") return lower_call(op, operands, scope);
+    if (op.name == "scf.if") return lower_if(op, operands, scope);
+    if (op.name == "scf.for") return lower_for(op, operands, scope);
+    if (op.name == "scf.while") return lower_while(op, operands, scope);
+    Operation placed = op;
+    if (scope.caller != nullptr) placed.site = *scope.caller;
+    return emit(std::move(placed), operands);
+  }
+
+  Registers lower_if(const Operation& op, const Registers& condition, Scope& scope) {
+    const Registers results = fresh(op.result_types);
+    const int to_else = jump(condition);
+    move(lower_region(op.regions.at(0), {}, scope), results);
+    const int to_end = jump();
+    land(to_else);
+    move(lower_region(op.regions.at(1), {}, scope), results);
+    land(to_end);
+    return results;
+  }
+
+  /// The operands are the start, the end, the step, and the first values of the variables.
+  Registers lower_for(const Operation& op, Registers operands, Scope& scope) {
+    const Register end = operands.at(1);
+    const Register step = operands.at(2);
+    operands.erase(operands.begin() + 1, operands.begin() + 3);
+    const Registers variables = fresh(op.regions.at(0).at(0).argument_types);
+    move(operands, variables);
+
+    const int head = here();
+    repeats_ *= kTrips;
+    const Operation is_less{.name = "arith.cmpi",
+                            .result_types = {{Element::kBool}},
+                            .attributes = {{"predicate", "2"}}};
+    const int to_end = jump(emit(is_less, {variables[0], end}));
+    Registers next = lower_region(op.regions[0], variables, scope);
+    const Operation add{.name = "arith.addi", .result_types = {op.operand_types[0]}};
+    next.insert(next.begin(), emit(add, {variables[0], step})[0]);
+    move(next, variables);
+    jump({}, head);
+    repeats_ /= kTrips;
+    land(to_end);
+    return {variables.begin() + 1, variables.end()};
+  }
+
+  Registers lower_while(const Operation& op, const Registers& operands, Scope& scope) {
+    const Registers variables = fresh(op.operand_types);
+    move(operands, variables);
+
+    const int head = here();
+    repeats_ *= kTrips;
+    Registers results = lower_region(op.regions.at(0), variables, scope);
+    const int to_end = jump({results.at(0)});
+    results.erase(results.begin());
+    move(lower_region(op.regions.at(1), results, scope), variables);
+    jump({}, head);
+    repeats_ /= kTrips;
+    land(to_end);
+    return results;
+  }
+
+  Registers lower_call(const Operation& op, const Registers& arguments, const Scope& scope) {
+    const std::string name = op.text("callee");
+    if (!calling_.insert(name).second)
+      throw Unsupported(context(op) + "recursion is not implemented");
+    Scope inner;
+    if (name.starts_with("triton.language.") || name.starts_with("foothill.")) {
+      inner.caller = scope.caller != nullptr ? scope.caller : &op.site;
+    }
+    Registers results = inline_function(*functions_.at(name), arguments, op.result_types, inner);
+    calling_.erase(name);
+    return results;
+  }
+
+  static std::set<std::string> reachable_blocks(const Region& blocks) {
+    std::set<std::string> reached{blocks.at(0).label};
+    for (std::size_t known = 0; std::exchange(known, reached.size()) != reached.size();) {
+      for (const BasicBlock& block : blocks) {
+        if (!reached.contains(block.label) || block.operations.empty()) continue;
+        const std::vector<std::string>& successors = block.operations.back().successors;
+        reached.insert(successors.begin(), successors.end());
+      }
+    }
+    return reached;
+  }
+
+  /// Only a function that returns early has several blocks.
+  Registers inline_function(const Operation& function, const Registers& arguments,
+                            std::span<const Type> result_types, Scope& scope) {
+    const Region& blocks = function.regions.at(0);
+    const std::set<std::string> reached = reachable_blocks(blocks);
+    if (reached.size() == 1) return lower_block(blocks[0], arguments, scope);
+
+    const std::string exit = "the exit";
+    std::map<std::string, Registers> parameters{{exit, fresh(result_types)}};
+    for (const BasicBlock& block : blocks) {
+      parameters[block.label] = &block == blocks.data() ? arguments : fresh(block.argument_types);
+    }
+    std::map<std::string, int> starts;
+    std::vector<std::pair<int, std::string>> jumps;
+    for (const BasicBlock& block : blocks) {
+      if (!reached.contains(block.label)) continue;
+      starts[block.label] = here();
+      const Registers passed = lower_block(block, parameters[block.label], scope);
+      const std::vector<std::string>& successors = block.operations.back().successors;
+      if (successors.size() == 2) {
+        require(passed.size() == 1, "Triton's IR must pass no values in a conditional branch");
+        jumps.emplace_back(jump(passed), successors[1]);
+      } else {
+        move(passed, parameters[successors.empty() ? exit : successors[0]]);
+      }
+      jumps.emplace_back(jump(), successors.empty() ? exit : successors[0]);
+    }
+    starts[exit] = here();
+    for (const auto& [place, label] : jumps) routine_->instructions[place].target = starts[label];
+    return parameters[exit];
+  }
+
+  // Reductions and scans.
+
+  /// The function that combines elements is written for scalars. With more than one lane, each of
+  /// them becomes a block of that many.
+  Routine lower_combiner(const Operation& op, std::int64_t lanes) {
+    Routine combiner;
+    Routine* const outer = std::exchange(routine_, &combiner);
+    const std::int64_t outer_lanes = std::exchange(lanes_, lanes);
+    const double cycles = code_.cycles;
+    Scope scope{.caller = &op.site};
+    combiner.parameters = fresh(op.regions.at(0).at(0).argument_types);
+    combiner.results = lower_region(op.regions[0], combiner.parameters, scope);
+    optimise(combiner, code_);
+    code_.cycles = cycles;
+    lanes_ = outer_lanes;
+    routine_ = outer;
+    return combiner;
+  }
+
+  Meaning combining(const Operation& op) {
+    Routine scalar = lower_combiner(op, 1);
+    const auto is_lanewise = [&](const Instruction& instruction) {
+      const auto is_scalar = [&](Register held) { return code_.types[held].shape.rank == 0; };
+      return instruction.target == Instruction::kNoTarget && instruction.effect == Effect::kNone &&
+             std::ranges::all_of(instruction.results, is_scalar);
+    };
+    const std::int64_t lanes =
+        std::ranges::all_of(scalar.instructions, is_lanewise) ? combiner_lanes(op) : 1;
+    code_.cycles += repeats_ * static_cast<double>(op.operand_types.at(0).shape.count());
+    return reduction(op, lanes == 1 ? std::move(scalar) : lower_combiner(op, lanes), lanes);
+  }
+
+  Bytecode code_;
+  Routine* routine_ = nullptr;
+  std::map<std::string, const Operation*> functions_;
+  std::set<std::string> calling_;
+  std::multimap<std::int64_t, Register> constants_;
+  std::int64_t lanes_ = 1;
+  double repeats_ = 1;
+};
+
+}  // namespace
+
+Bytecode lower(std::span<const Operation> functions) {
+  require(!functions.empty(), "Triton's IR must hold a kernel");
+  return Lowering(functions).take();
+}
+
+}  // namespace foothill::triton

@@ -1,0 +1,185 @@
+#include "triton/ops/elementwise.h"
+
+#include "support/check.h"
+#include "support/integers.h"
+#include "triton/ops/floats.h"
+#include "triton/rows.h"
+
+namespace foothill::triton {
+namespace {
+
+/// Below this, rows cost more in calls than a dense copy of their block would.
+constexpr std::int64_t kShortRow = 32;
+
+/// Where an operand's elements are. With a step of 0 it has one, which stands for all.
+struct Source {
+  const std::byte* data = nullptr;
+  std::int64_t step = 0;
+  Element element = Element::kInt32;
+};
+using Sources = std::array<Source, kMaxOperands>;
+
+void map_row(const KernelTable& table, const Function& function, const Sources& sources,
+             std::size_t arity, std::byte* out, Element to, std::int64_t length) {
+  struct alignas(64) Room {
+    std::byte bytes[kStripLength * sizeof(double)];
+    float* floats() { return reinterpret_cast<float*>(bytes); }
+  };
+  std::array<Room, kMaxOperands + 1> rooms;
+  const auto is_widened = [&](Element element) {
+    return is_narrow(element) && !function.takes_narrow;
+  };
+
+  Strip strip{table, {}, nullptr, 0, sources[arity - 1].element, to};
+  for (std::size_t i = 0; i < arity; ++i) {
+    if (sources[i].step != 0) continue;
+    strip.in[i] = sources[i].data;
+    std::int64_t size = size_of(sources[i].element);
+    if (is_widened(sources[i].element)) {
+      to_float32(table, sources[i].data, sources[i].element, rooms[i].floats(), 1);
+      strip.in[i] = rooms[i].bytes;
+      size = sizeof(float);
+    }
+    if (length == 1) continue;
+    if (function.takes_broadcast && strip.broadcast == Broadcast::kNeither) {
+      strip.broadcast = i == 0 ? Broadcast::kLeft : Broadcast::kRight;
+      continue;
+    }
+    std::byte* copies = rooms[i].bytes + (strip.in[i] == rooms[i].bytes ? sizeof(Room) / 2 : 0);
+    fill_elements(static_cast<const std::byte*>(strip.in[i]), size, copies,
+                  smaller(length, kStripLength));
+    strip.in[i] = copies;
+  }
+
+  for (std::int64_t done = 0; done < length; done += kStripLength) {
+    strip.count = smaller(kStripLength, length - done);
+    for (std::size_t i = 0; i < arity; ++i) {
+      if (sources[i].step == 0) continue;
+      strip.in[i] = sources[i].data + done * sources[i].step;
+      if (!is_widened(sources[i].element)) continue;
+      to_float32(table, strip.in[i], sources[i].element, rooms[i].floats(), strip.count);
+      strip.in[i] = rooms[i].bytes;
+    }
+    std::byte* results = out + done * size_of(to);
+    strip.out = is_widened(to) ? rooms.back().bytes : results;
+    function.loop(strip);
+    if (is_widened(to)) from_float32(table, rooms.back().floats(), results, to, strip.count);
+    if (to == Element::kBool && strip.from == Element::kBool) {  // It was computed as int8.
+      for (std::int64_t i = 0, count = strip.count; i < count; ++i) results[i] &= std::byte{1};
+    }
+  }
+}
+
+Value map_uniform(const Frame& frame, const Function& function) {
+  Sources sources;
+  for (std::size_t i = 0; i < frame.operand_count(); ++i) {
+    sources[i] = {frame.operand(i).elements(), 0, frame.type(i).element};
+  }
+  alignas(std::int64_t) std::byte out[sizeof(std::int64_t)];
+  const Element to = frame.result_type().element;
+  map_row(frame.table(), function, sources, frame.operand_count(), out, to, 1);
+  return uniform(read_element(out, to));
+}
+
+/// Takes over an operand's buffer where it can, which halves what the cache must hold.
+Value room_for_result(const Frame& frame) {
+  const Type& type = frame.result_type();
+  for (std::size_t i = 0; i < frame.operand_count(); ++i) {
+    const Value& operand = frame.operand(i);
+    const bool fits = frame.type(i).element == type.element && is_dense(operand, type);
+    if (fits && frame.may_overwrite(i) && operand.data == operand.buffer.data()) {
+      Value result = operand;
+      result.origin = kNoOrigin;
+      return result;
+    }
+  }
+  return allocate(type);
+}
+
+Value map_blocks(const Frame& frame, const Function& function) {
+  const std::size_t arity = frame.operand_count();
+  const Type& type = frame.result_type();
+  Value result = room_for_result(frame);
+
+  std::array<const Value*, kMaxOperands> operands{};
+  std::array<std::optional<Value>, kMaxOperands> copies;
+  std::array<const PerAxis*, kMaxOperands> strides{};
+  const auto use_copy = [&](std::size_t i) {
+    operands[i] = &copies[i].emplace(copy_of(frame.operand(i), frame.type(i)));
+    strides[i] = &operands[i]->strides;
+  };
+  for (std::size_t i = 0; i < arity; ++i) {
+    operands[i] = &frame.operand(i);
+    strides[i] = &operands[i]->strides;
+    if (operands[i]->form == Form::kAffine || operands[i]->form == Form::kBox) use_copy(i);
+  }
+  Rows rows(type.shape, std::span(strides).first(arity));
+  const bool is_short = rows.length() < smaller(kShortRow, type.shape.count());
+  bool has_changed = false;
+  for (std::size_t i = 0; i < arity; ++i) {
+    const bool is_scattered = rows.step(i) != 0 && rows.step(i) != size_of(frame.type(i).element);
+    if (is_scattered ||
+        (is_short && !operands[i]->is_uniform() && !is_dense(*operands[i], frame.type(i)))) {
+      use_copy(i);
+      has_changed = true;
+    }
+  }
+  if (has_changed) rows = Rows(type.shape, std::span(strides).first(arity));
+
+  std::byte* out = result.buffer.data();
+  do {
+    Sources sources;
+    for (std::size_t i = 0; i < arity; ++i) {
+      sources[i] = {operands[i]->elements() + rows.offset(i), rows.step(i), frame.type(i).element};
+    }
+    map_row(frame.table(), function, sources, arity, out, type.element, rows.length());
+    out += rows.length() * size_of(type.element);
+  } while (rows.next());
+  return result;
+}
+
+/// The origin that all the pointers among the operands share.
+int common_origin(const Frame& frame) {
+  std::optional<int> origin;
+  for (std::size_t i = 0; i < frame.operand_count(); ++i) {
+    if (frame.type(i).element != Element::kPointer) continue;
+    const int own = frame.operand(i).origin;
+    origin = origin.value_or(own) == own ? own : kNoOrigin;
+  }
+  return origin.value_or(kNoOrigin);
+}
+
+}  // namespace
+
+void map_elements(Frame& frame, const Function& function) {
+  bool is_uniform = true;
+  for (std::size_t i = 0; i < frame.operand_count(); ++i)
+    is_uniform &= frame.operand(i).is_uniform();
+  Value result = is_uniform ? map_uniform(frame, function) : map_blocks(frame, function);
+  if (frame.result_type().element == Element::kPointer) result.origin = common_origin(frame);
+  frame.set_result(std::move(result));
+}
+
+Meaning elementwise(const Operation& op, std::size_t arity, Function function, Shortcut shortcut) {
+  require(op.operand_types.size() == arity, op.name, " takes ", arity, " operands, but got ",
+          op.operand_types.size());
+  for (const Type& type : op.operand_types) {
+    require(type.shape.rank == 0 || type.shape == op.result_types.at(0).shape, "the operands of ",
+            op.name, " must have one shape");
+  }
+  return {[=](Frame& frame) {
+    if (shortcut != nullptr) {
+      if (std::optional<Value> result = shortcut(frame))
+        return frame.set_result(std::move(*result));
+    }
+    map_elements(frame, function);
+  }};
+}
+
+void combine_elements(const KernelTable& table, const Function& function, Element element,
+                      const std::byte* a, const std::byte* b, std::byte* out, std::int64_t count) {
+  const std::int64_t size = size_of(element);
+  map_row(table, function, {{{a, size, element}, {b, size, element}}}, 2, out, element, count);
+}
+
+}  // namespace foothill::triton

@@ -1,0 +1,156 @@
+// Operations that arrange elements anew. Most change only strides.
+
+#include "triton/ops/layout.h"
+
+#include <algorithm>
+
+#include "support/check.h"
+#include "triton/ops/operations.h"
+#include "triton/rows.h"
+
+namespace foothill::triton {
+namespace {
+
+const Shape& source_shape(const Operation& op) { return op.operand_types.at(0).shape; }
+const Shape& result_shape(const Operation& op) { return op.result_types.at(0).shape; }
+
+Meaning rearranging(const AxisMap& axes) {
+  return {.step =
+              [=](Frame& frame) {
+                frame.set_result(rearranged(frame.operand(0), frame.result_type().shape, axes));
+              },
+          .cycles = 0};
+}
+
+void keep_scalar(Frame& frame) { frame.set_result(frame.operand(0)); }
+
+Meaning broadcast(const Operation& op) {
+  const Shape& from = source_shape(op);
+  AxisMap axes{};
+  for (int axis = 0; axis < result_shape(op).rank; ++axis) {
+    require(from[axis] == 1 || from[axis] == result_shape(op)[axis], op.name,
+            " can repeat only an axis of one element");
+    axes[axis] = from[axis] == 1 ? kNewAxis : axis;
+  }
+  // Indices that went through a remainder or a minimum are often still a range.
+  return {.step =
+              [=](Frame& frame) {
+                const Value value = recognised(frame.operand(0), frame.type(0));
+                frame.set_result(rearranged(value, frame.result_type().shape, axes));
+              },
+          .cycles = 0};
+}
+
+Meaning transpose(const Operation& op) {
+  AxisMap axes{};
+  std::ranges::copy(op.integers("order"), axes.begin());
+  return rearranging(axes);
+}
+
+void reshape_elements(Frame& frame) {
+  const Shape& from = frame.type(0).shape;
+  const Type& type = frame.result_type();
+  Value value = frame.operand(0);
+  if (value.is_affine()) {
+    int last = from.rank - 1;
+    while (from[last] == 1) --last;
+    const std::int64_t step = value.strides[last];
+    if (is_row_major(from, value.strides, step)) {
+      Value result = affine(type, value.base, row_major(type.shape, step));
+      result.origin = value.origin;
+      return frame.set_result(value.is_uniform() ? value : result);
+    }
+  }
+  value = frame.dense_operand(0);
+  value.strides = row_major(type.shape, size_of(type.element));
+  frame.set_result(std::move(value));
+}
+
+/// Adding or dropping axes of one element keeps every form.
+Meaning reshape(const Operation& op) {
+  const Shape& from = source_shape(op);
+  const Shape& to = result_shape(op);
+  require(from.count() == to.count(), op.name, " must keep the number of elements");
+  AxisMap axes{};
+  for (int axis = 0, source = 0; axis < to.rank; ++axis) {
+    axes[axis] = kNewAxis;
+    if (to[axis] == 1) continue;
+    while (from[source] == 1) ++source;
+    if (from[source] != to[axis]) return {reshape_elements};
+    axes[axis] = source++;
+  }
+  return rearranging(axes);
+}
+
+/// Writes the two operands to the result, `gap` bytes apart and with these strides.
+void write_both(Frame& frame, const PerAxis& strides, std::int64_t gap) {
+  Value result = allocate(frame.result_type());
+  for (const std::size_t i : {0, 1}) {
+    const Value part = strided(frame.operand(i), frame.type(i));
+    copy_block(frame.type(i).shape, size_of(frame.type(i).element), part.elements(), part.strides,
+               result.buffer.data() + i * gap, strides);
+  }
+  if (frame.operand(0).origin == frame.operand(1).origin) result.origin = frame.operand(0).origin;
+  frame.set_result(std::move(result));
+}
+
+void join(Frame& frame) {
+  const std::int64_t size = size_of(frame.type(0).element);
+  write_both(frame, row_major(frame.type(0).shape, 2 * size), size);
+}
+
+void concatenate(Frame& frame) {
+  write_both(frame, {size_of(frame.type(0).element)}, frame.type(0).bytes());
+}
+
+void split(Frame& frame) {
+  Value half = strided(frame.operand(0), frame.type(0));
+  const std::int64_t gap = std::exchange(half.strides[frame.type(0).shape.rank - 1], 0);
+  frame.set_result(half, 0);
+  half.data += gap;
+  frame.set_result(half, 1);
+}
+
+Meaning make_range(const Operation& op) {
+  return {.step = [start = op.integer("start")](
+                      Frame& frame) { frame.set_result(affine(frame.result_type(), start, {1})); },
+          .cycles = 0};
+}
+
+}  // namespace
+
+Value rearranged(const Value& value, const Shape& to, const AxisMap& axes) {
+  Value result = value;
+  result.strides = {};
+  if (value.form == Form::kBox) result.box = whole_box(to);
+  for (int axis = 0; axis < to.rank; ++axis) {
+    if (axes[axis] == kNewAxis) continue;
+    result.strides[axis] = value.strides[axes[axis]];
+    result.box.lower[axis] = value.box.lower[axes[axis]];
+    result.box.upper[axis] = value.box.upper[axes[axis]];
+  }
+  return result;
+}
+
+Shape permuted(const Shape& shape, const AxisMap& axes) {
+  Shape result = shape;
+  for (int axis = 0; axis < shape.rank; ++axis) result.sizes[axis] = shape[axes[axis]];
+  return result;
+}
+
+Family layout_operations() {
+  return {
+      {"tt.make_range", make_range},
+      {"tt.splat", plainly(keep_scalar)},
+      {"tt.unsplat", plainly(keep_scalar)},
+      {"tt.broadcast", broadcast},
+      {"tt.expand_dims", reshape},
+      {"tt.reshape", reshape},
+      {"tt.trans", transpose},
+      {"tt.join", plainly(join)},
+      {"tt.split", plainly(split)},
+      {"tt.cat", plainly(concatenate)},
+  };
+}
+
+}  // namespace foothill::triton

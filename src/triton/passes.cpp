@@ -1,0 +1,130 @@
+#include "triton/passes.h"
+
+#include <algorithm>
+#include <iterator>
+#include <unordered_map>
+
+namespace foothill::triton {
+namespace {
+
+using Instructions = std::vector<Instruction>;
+using Registers = std::vector<Register>;
+using Uses = std::unordered_map<Register, int>;
+
+bool is_jump(const Instruction& instruction) {
+  return instruction.target != Instruction::kNoTarget;
+}
+
+Uses count_uses(const Routine& routine) {
+  Uses uses;
+  for (const Register result : routine.results) ++uses[result];
+  for (const Instruction& instruction : routine.instructions) {
+    for (const Register operand : instruction.operands) ++uses[operand];
+  }
+  return uses;
+}
+
+/// Turns `sums + dot(a, b, 0)` into `dot(a, b, sums)`, as Triton's own compiler does.
+void fuse_products(Routine& routine, const Bytecode& code) {
+  Uses uses = count_uses(routine);
+  std::unordered_map<Register, const Instruction*> products;
+  for (Instruction& instruction : routine.instructions) {
+    // Either may change what a product's operands hold.
+    if (is_jump(instruction) || instruction.name == "move") products.clear();
+    if (instruction.name == "tt.dot") {
+      const Register result = instruction.results[0];
+      const std::pair zero{instruction.operands[2], std::int64_t{0}};
+      if (uses[result] == 1 && size_of(code.types[result].element) == 4 &&
+          std::ranges::find(code.constants, zero) != code.constants.end()) {
+        products[result] = &instruction;
+      }
+    }
+    if (instruction.name != "arith.addf" && instruction.name != "arith.addi") continue;
+    for (const int side : {1, 0}) {
+      const auto product = products.find(instruction.operands[side]);
+      if (product == products.end()) continue;
+      Instruction fused = *product->second;
+      fused.operands[2] = instruction.operands[1 - side];
+      fused.results = instruction.results;
+      instruction = std::move(fused);
+      break;
+    }
+  }
+}
+
+void drop_unused(Routine& routine) {
+  Instructions& all = routine.instructions;
+  Uses uses = count_uses(routine);
+  // For each place, how many of the instructions from there on are kept.
+  std::vector<int> remaining(all.size() + 1);
+  Instructions kept;
+  for (std::size_t i = all.size(); i-- > 0;) {
+    const auto is_used = [&](Register result) { return uses[result] > 0; };
+    if (is_jump(all[i]) || all[i].effect > Effect::kReads ||
+        std::ranges::any_of(all[i].results, is_used)) {
+      kept.push_back(std::move(all[i]));
+    } else {
+      for (const Register operand : all[i].operands) --uses[operand];
+    }
+    remaining[i] = static_cast<int>(kept.size());
+  }
+  std::ranges::reverse(kept);
+  for (Instruction& instruction : kept) {
+    if (is_jump(instruction)) instruction.target = remaining[0] - remaining[instruction.target];
+  }
+  all = std::move(kept);
+}
+
+Registers joined(const Registers& a, const Registers& b) {
+  Registers both;
+  std::ranges::set_union(a, b, std::back_inserter(both));
+  return both;
+}
+
+Registers without(const Registers& a, const Registers& b) {
+  Registers rest;
+  std::ranges::set_difference(a, b, std::back_inserter(rest));
+  return rest;
+}
+
+/// The usual backward analysis, of the registers that can hold a buffer.
+void find_lifetimes(Routine& routine, const Bytecode& code) {
+  std::vector<bool> is_constant(code.types.size());
+  for (const auto& [held, base] : code.constants) is_constant[held] = true;
+  const auto blocks_among = [&](Registers registers) {
+    std::erase_if(registers, [&](Register held) {
+      return is_constant[held] || code.types[held].shape.rank == 0;
+    });
+    std::ranges::sort(registers);
+    registers.erase(std::unique(registers.begin(), registers.end()), registers.end());
+    return registers;
+  };
+
+  Instructions& all = routine.instructions;
+  std::vector<Registers> needed(all.size() + 1);  // Before each instruction.
+  needed.back() = blocks_among(routine.results);
+  for (bool changed = true; std::exchange(changed, false);) {
+    for (std::size_t i = all.size(); i-- > 0;) {
+      Instruction& instruction = all[i];
+      const bool continues = !is_jump(instruction) || !instruction.operands.empty();
+      instruction.live = joined(continues ? needed[i + 1] : Registers(),
+                                is_jump(instruction) ? needed[instruction.target] : Registers());
+      const Registers read = blocks_among(instruction.operands);
+      const Registers written = blocks_among(instruction.results);
+      instruction.dying = without(joined(read, written), instruction.live);
+      Registers before = joined(without(instruction.live, written), read);
+      changed |= before != needed[i];
+      needed[i] = std::move(before);
+    }
+  }
+}
+
+}  // namespace
+
+void optimise(Routine& routine, const Bytecode& code) {
+  fuse_products(routine, code);
+  drop_unused(routine);
+  find_lifetimes(routine, code);
+}
+
+}  // namespace foothill::triton

@@ -1,0 +1,176 @@
+#include "triton/value.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "triton/rows.h"
+
+namespace foothill::triton {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "A uniform element starts at `base`");
+
+/// Within these, neither an affine value nor the difference of two overflows 64 bits.
+constexpr std::int64_t kMaxBase = std::int64_t{1} << 60;
+constexpr std::int64_t kMaxStride = kMaxBase / kMaxElements;
+
+std::int64_t wrapped(std::int64_t value, Element element) {
+  if (element == Element::kBool) return value & 1;
+  const std::int64_t spare = 64 - 8 * size_of(element);
+  return value << spare >> spare;
+}
+
+void write_affine(const Type& type, std::int64_t base, const PerAxis& strides, std::byte* out) {
+  const Shape& shape = type.shape;
+  with_integer(size_of(type.element), [&]<class T> {
+    auto* elements = reinterpret_cast<T*>(out);
+    elements[0] = static_cast<T>(base);
+    std::int64_t done = 1;
+    for (int axis = shape.rank - 1; axis >= 0; done *= shape[axis--]) {
+      for (std::int64_t index = 1; index < shape[axis]; ++index) {
+        const std::int64_t shift = wrapping_multiply(index, strides[axis]);
+        T* row = elements + index * done;
+        for (std::int64_t i = 0; i < done; ++i) {
+          row[i] = static_cast<T>(wrapping_add(elements[i], shift));
+        }
+      }
+    }
+  });
+}
+
+void write_box(const Shape& shape, const Box& box, std::byte* out) {
+  std::memset(out, 0, shape.count());
+  const PerAxis strides = row_major(shape, 1);
+  Shape inside = shape;
+  for (int axis = 0; axis < shape.rank; ++axis) {
+    inside.sizes[axis] = box.upper[axis] - box.lower[axis];
+    out += box.lower[axis] * strides[axis];
+  }
+  const std::byte truth{1};
+  copy_block(inside, 1, &truth, {}, out, strides);
+}
+
+}  // namespace
+
+Range range_of(const Shape& shape, std::int64_t base, const PerAxis& strides) {
+  Range range{base, base};
+  for (int axis = 0; axis < shape.rank; ++axis) {
+    (strides[axis] < 0 ? range.least : range.greatest) += (shape[axis] - 1) * strides[axis];
+  }
+  return range;
+}
+
+Box whole_box(const Shape& shape) {
+  Box box;
+  std::ranges::copy(shape.sizes, box.upper.begin());
+  return box;
+}
+
+std::int64_t read_element(const std::byte* address, Element element) {
+  return with_integer(size_of(element), [&]<class T> {
+    T bits;
+    std::memcpy(&bits, address, sizeof bits);
+    return std::int64_t{bits};
+  });
+}
+
+Value affine(const Type& type, std::int64_t base, PerAxis strides) {
+  base = wrapped(base, type.element);
+  bool varies = false;
+  bool is_small = base > -kMaxBase && base < kMaxBase;
+  for (int axis = 0; axis < type.shape.rank; ++axis) {
+    if (type.shape[axis] == 1) strides[axis] = 0;
+    varies |= strides[axis] != 0;
+    is_small &= strides[axis] > -kMaxStride && strides[axis] < kMaxStride;
+  }
+  if (!varies) return uniform(base);
+  if (is_small) {
+    const auto [least, greatest] = range_of(type.shape, base, strides);
+    if (wrapped(least, type.element) == least && wrapped(greatest, type.element) == greatest) {
+      return {.form = Form::kAffine, .base = base, .strides = strides};
+    }
+  }
+  Value elements = allocate(type);
+  write_affine(type, base, strides, elements.buffer.data());
+  return elements;
+}
+
+Value box_mask(const Shape& shape, const Box& box) {
+  bool is_whole = true;
+  for (int axis = 0; axis < shape.rank; ++axis) {
+    if (box.lower[axis] >= box.upper[axis]) return uniform(0);
+    is_whole &= box.upper[axis] - box.lower[axis] == shape[axis];
+  }
+  return is_whole ? uniform(1) : Value{.form = Form::kBox, .box = box};
+}
+
+Value allocate(const Type& type) {
+  Value value{.form = Form::kView,
+              .buffer = Buffer(type.bytes()),
+              .strides = row_major(type.shape, size_of(type.element))};
+  value.data = value.buffer.data();
+  return value;
+}
+
+void write_elements(const Value& value, const Type& type, std::byte* out) {
+  if (value.form == Form::kAffine) return write_affine(type, value.base, value.strides, out);
+  if (value.form == Form::kBox) return write_box(type.shape, value.box, out);
+  const std::int64_t size = size_of(type.element);
+  copy_block(type.shape, size, value.elements(), value.strides, out, row_major(type.shape, size));
+}
+
+Value copy_of(const Value& value, const Type& type) {
+  Value copy = allocate(type);
+  copy.origin = value.origin;
+  write_elements(value, type, copy.buffer.data());
+  return copy;
+}
+
+bool is_dense(const Value& value, const Type& type) {
+  return value.form == Form::kView &&
+         is_row_major(type.shape, value.strides, size_of(type.element));
+}
+
+Value dense(const Value& value, const Type& type) {
+  if (!is_dense(value, type)) return copy_of(value, type);
+  Value same = value;
+  same.strides = row_major(type.shape, size_of(type.element));  // Also on axes of one element.
+  return same;
+}
+
+Value strided(const Value& value, const Type& type) {
+  return value.form == Form::kView || value.is_uniform() ? value : copy_of(value, type);
+}
+
+Value recognised(const Value& value, const Type& type) {
+  if (value.form != Form::kView || is_float(type.element)) return value;
+  const std::int64_t count = type.shape.count();
+  const auto axis = std::ranges::find(type.shape.sizes, count) - type.shape.sizes.begin();
+  if (axis == kMaxRank || count < 2) return value;
+  const auto at = [&](std::int64_t index) {
+    return read_element(value.data + index * value.strides[axis], type.element);
+  };
+
+  if (type.element == Element::kBool) {
+    Box box = whole_box(type.shape);
+    std::int32_t& lower = box.lower[axis];
+    std::int32_t& upper = box.upper[axis];
+    while (lower < upper && at(lower) == 0) ++lower;
+    while (lower < upper && at(upper - 1) == 0) --upper;
+    for (std::int64_t index = lower; index < upper; ++index) {
+      if (at(index) == 0) return value;
+    }
+    return box_mask(type.shape, box);
+  }
+  PerAxis strides{};
+  strides[axis] = wrapping_add(at(1), wrapping_multiply(at(0), -1));
+  for (std::int64_t index = 2; index < count; ++index) {
+    if (at(index) != wrapping_add(at(index - 1), strides[axis])) return value;
+  }
+  Value found = affine(type, at(0), strides);
+  found.origin = value.origin;
+  return found;
+}
+
+}  // namespace foothill::triton
