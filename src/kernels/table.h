@@ -10,9 +10,12 @@
 #include "kernels/gemm/microkernel.h"
 #include "kernels/quantize/steps.h"
 #include "kernels/quantize/weight_kernels.h"
+#include "kernels/ranking/ranking_steps.h"
 #include "kernels/reduction/fold_steps.h"
+#include "kernels/rowwise/adam_steps.h"
 #include "kernels/rowwise/element_steps.h"
 #include "kernels/rowwise/norm_steps.h"
+#include "kernels/rowwise/softmax_steps.h"
 
 namespace foothill {
 
@@ -31,6 +34,9 @@ struct KernelTable {
   FoldTable fold;
   WeightTable weights;
   NormTable norm;
+  SoftmaxTable softmax;
+  RankingTable ranking;
+  AdamTable adam;
   ElementTable element;
   StripTable strip;
 };

@@ -1,5 +1,6 @@
-// Activations, RMSNorm, rotary embedding and row mixing, against their definitions in float64.
+// The kernels that work row by row, against their definitions in float64.
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
@@ -8,9 +9,13 @@
 
 #include "fixtures.h"
 #include "kernels/rowwise/activation.h"
+#include "kernels/rowwise/adam.h"
+#include "kernels/rowwise/copy_blocks.h"
+#include "kernels/rowwise/cross_entropy.h"
 #include "kernels/rowwise/mix_rows.h"
 #include "kernels/rowwise/rms_norm.h"
 #include "kernels/rowwise/rotary.h"
+#include "kernels/rowwise/softmax.h"
 
 namespace foothill::test {
 namespace {
@@ -113,21 +118,149 @@ TEST_P(Rowwise, ActivationsKeepNanAndSurviveHugeInputsInPlace) {
   }
 }
 
-TEST_P(Rowwise, SwigluAndItsGradient) {
+TEST_P(Rowwise, GatedUnitsAndTheirGradients) {
   for (const Case& c : ragged_cases()) {
     const std::int64_t half = c.columns;
     const Case wide{c.dtype, c.rows, 2 * half};
     const Buffer x = wide.uniform(random, 6), dy = c.uniform(random, 1);
-    const Buffer y = c.empty(), dx = wide.empty();
-    swiglu(x.view(), y.data(), context());
+    const Buffer y = c.empty(), activated = c.empty(), dx = wide.empty();
+    for (const Glu glu : {Glu{}, Glu{kGeluErf, false}, Glu{kGeluTanh, true}}) {
+      const std::int64_t gate = glu.gate_first ? 0 : half, linear = half - gate;
+      const auto factor = [&](auto i, auto j) { return value_at(glu.kind, x.get(i, gate + j)); };
+      gate_rows(glu, x.view(), y.data(), glu.kind == kSilu ? nullptr : activated.data(), context());
+      EXPECT_TRUE(rounds(y, [&](auto i, auto j) { return factor(i, j) * x.get(i, linear + j); }))
+          << c;
+      EXPECT_TRUE(glu.kind == kSilu || rounds(activated, factor)) << c;
+      gate_rows_backward(glu, x.view(), nullptr, dy.data(), dx.data(), context());
+      const auto gradient = [&](auto i, auto column) {
+        const std::int64_t j = column % half;
+        if (column == linear + j) return dy.get(i, j) * factor(i, j);
+        return dy.get(i, j) * slope_at(glu.kind, x.get(i, column)) * x.get(i, linear + j);
+      };
+      EXPECT_TRUE(rounds(dx, gradient, glu.kind == kSilu ? 2e-6 : 1e-5)) << c;
+    }
+  }
+}
+
+TEST_P(Rowwise, ClippedSwigluOfInterleavedRows) {
+  for (const Case& c : ragged_cases()) {
+    const Buffer x = Case{c.dtype, c.rows, 2 * c.columns}.uniform(random, 6);
+    const Buffer y(kFloat32, c.rows, c.columns);
+    const auto keep = [&](std::int64_t row, const float* values) {
+      std::memcpy(y.view().at(row, 0), values, bytes(kFloat32, c.columns));
+    };
+    run_swiglu({.interleaved = true, .clipping = Clipping{4, 1.5F, 0.5F}, .consume = keep},
+               x.view(), context());
     EXPECT_TRUE(rounds(y, [&](auto i, auto j) {
-      return value_at(kSilu, x.get(i, j)) * x.get(i, half + j);
+      const double gate = std::min(x.get(i, 2 * j), 4.0);
+      return gate / (1 + std::exp(-1.5 * gate)) * (std::clamp(x.get(i, 2 * j + 1), -4., 4.) + 0.5);
     })) << c;
-    swiglu_backward(x.view(), dy.data(), dx.data(), context());
-    EXPECT_TRUE(rounds(dx, [&](auto i, auto j) {
-      if (j >= half) return dy.get(i, j - half) * value_at(kSilu, x.get(i, j - half));
-      return dy.get(i, j) * slope_at(kSilu, x.get(i, j)) * x.get(i, half + j);
+  }
+}
+
+/// The logarithm of the sum of the exponentials of each row of `s`.
+template <class Function>
+std::vector<double> log_sums(const Case& c, const Function& s) {
+  return tabulate(c.rows, 1, [&](auto i, auto) {
+    double sum = 0;
+    for (std::int64_t j = 0; j < c.columns; ++j) sum += std::exp(s(i, j));
+    return std::log(sum);
+  });
+}
+
+TEST_P(Rowwise, MaskedSoftmaxAndItsGradient) {
+  for (const Case& c : ragged_cases()) {
+    const Buffer x = c.uniform(random, 20), dy = c.uniform(random, 1), out = c.empty();
+    const Buffer mask = Buffer(kInt8, c.rows, c.columns).fill(random, 0, 1);
+    const Scores scores{x.view(), [&](auto row) { return mask.view().at(row, 0); }, 0.5F, -9};
+    const auto s = [&](auto i, auto j) { return mask.get(i, j) != 0 ? -9 : x.get(i, j) / 2; };
+    const std::vector<double> logs = log_sums(c, s);
+    const auto y = [&](auto i, auto j) { return std::exp(s(i, j) - logs[i]); };
+    softmax(scores, out.view(), context());
+    EXPECT_TRUE(rounds(out, y, c.dtype == kFloat16 ? 0x1p-24 : 0)) << c;
+    std::vector<double> dots(c.rows);
+    for (std::int64_t i = 0; i < c.rows; ++i) {
+      for (std::int64_t j = 0; j < c.columns; ++j) dots[i] += y(i, j) * dy.get(i, j);
+    }
+    softmax_backward(scores, /*is_result=*/false, dy.view(), out.data(), context());
+    EXPECT_TRUE(rounds(out, [&](auto i, auto j) {
+      return mask.get(i, j) != 0 ? 0 : y(i, j) * (dy.get(i, j) - dots[i]) / 2;
     })) << c;
+  }
+}
+
+TEST_P(Rowwise, ASoftmaxReachesTheSubnormals) {
+  Buffer x(kFloat32, 1, 120);
+  for (int j = 0; j < 120; ++j) x.set(0, j, -j);
+  x.set(0, 119, -HUGE_VAL);
+  softmax({x.view()}, x.view(), context());
+  EXPECT_TRUE(rounds(x, [](auto, auto j) { return std::exp(-j) * (1 - std::exp(-1)); }, 0x1p-149));
+}
+
+TEST_P(Rowwise, CrossEntropyAndItsGradient) {
+  for (const Case& c : ragged_cases()) {
+    const Buffer x = c.uniform(random, 9), out = c.empty(), losses(kFloat32, c.rows, 1);
+    std::vector<std::int64_t> targets(c.rows);
+    for (std::int64_t& target : targets) target = random() % c.columns;
+    const std::vector<float> halves(c.rows, 0.5F);
+    const CrossEntropy loss{x.view(), targets.data(), halves.data()};
+    const std::vector<double> logs = log_sums(c, [&](auto i, auto j) { return x.get(i, j); });
+    const auto log_prob = [&](auto i, auto j) { return x.get(i, j) - logs[i]; };
+    cross_entropy(loss, out.data(), losses.data<float>(), context());
+    EXPECT_TRUE(rounds(out, log_prob)) << c;
+    EXPECT_TRUE(rounds(losses, [&](auto i, auto) { return -log_prob(i, targets[i]) / 2; })) << c;
+    cross_entropy_backward(loss, /*is_log_prob=*/false, out.data(), context());
+    EXPECT_TRUE(rounds(out, [&](auto i, auto j) {
+      return (std::exp(log_prob(i, j)) - (j == targets[i] ? 1 : 0)) / 2;
+    })) << c;
+  }
+}
+
+TEST_P(Rowwise, AdamTakesOneStep) {
+  for (const Case& c : ragged_cases()) {
+    const Buffer grad = c.uniform(random, 2);
+    const Buffer var = c.empty().fill(3), m = c.empty().fill(0.5), v = c.empty().fill(2);
+    adam({.beta1 = 0.75F,
+          .beta2 = 0.5F,
+          .epsilon = 0.25F,
+          .rate = 0.5F,
+          .correction = 4,
+          .keep = 0.5F},
+         {c.dtype, var.data(), m.data(), v.data(), grad.data()}, c.rows * c.columns, context());
+    const auto mean = [&](auto i, auto j) { return 0.375 + grad.get(i, j) / 4; };
+    const auto square = [&](auto i, auto j) { return 1 + grad.get(i, j) * grad.get(i, j) / 2; };
+    EXPECT_TRUE(rounds(m, mean)) << c;
+    EXPECT_TRUE(rounds(v, square)) << c;
+    EXPECT_TRUE(rounds(var, [&](auto i, auto j) {
+      return 1.5 - mean(i, j) / (std::sqrt(square(i, j) / 4) + 0.25) / 2;
+    })) << c;
+  }
+}
+
+TEST_P(Rowwise, TheLastCopyToAPlaceStays) {
+  constexpr std::int64_t kRows = 400, kPlaces = 150, kWidth = 168;
+  const Buffer in = Buffer(kInt32, kRows, kWidth).fill(random, -99, 99);
+  std::vector<BlockCopy> copies;
+  std::vector<std::int64_t> last(kPlaces, -1);
+  for (std::int64_t row = 0; row < kRows; ++row) {
+    const std::int64_t place = random() % kPlaces;
+    copies.push_back({place * kWidth, row * kWidth});
+    last[place] = row;
+  }
+  // Each row is cut into pieces of `run` elements, of which the first half and the second
+  // alternate.
+  for (const std::int64_t run : {1, 4, 84}) {
+    const Buffer out = Buffer(kInt32, kPlaces, kWidth).fill(100);
+    const std::array block{BlockAxis{2, run, kWidth / 2}, BlockAxis{kWidth / 2 / run, 2 * run, run},
+                           BlockAxis{run, 1, 1}};
+    copy_blocks(in.data(), out.data(), 4, block, copies, context());
+    EXPECT_TRUE(near(out, tabulate(kPlaces, kWidth,
+                                   [&](auto i, auto j) {
+                                     const std::int64_t from =
+                                         j / run % 2 * kWidth / 2 + j / run / 2 * run;
+                                     return last[i] < 0 ? 100 : in.get(last[i], from + j % run);
+                                   })))
+        << run;
   }
 }
 
@@ -252,13 +385,23 @@ TEST_P(Rowwise, MixedRowsAreWeightedSums) {
   const std::vector<RowTerm> terms{{3, 0, -0.3F}, {0, 2, 0.7F}, {1, 1}, {0, 0, 1.5F}, {0, 2}};
   for (const Case& c : ragged_cases()) {
     const Buffer in = Case{c.dtype, 3, c.columns}.uniform(random, 2), out(c.dtype, 4, c.columns);
-    mix_rows(in.view(), terms, out.view(), context());
+    mix_rows(std::array<Matrix, 1>{in.view()}, terms, out.view(), context());
     EXPECT_TRUE(rounds(out, [&](auto i, auto j) {
       double sum = 0;
       for (const RowTerm& term : terms)
         sum += term.to == i ? term.weight * in.get(term.from, j) : 0;
       return sum;
     })) << c;
+    const Buffer dots(kFloat32, std::ssize(terms), 1);
+    dot_rows(in.view(), out.view(), terms, dots.data<float>(), context());
+    const auto dot = [&](auto i, auto) {
+      double sum = 0;
+      for (std::int64_t j = 0; j < c.columns; ++j) {
+        sum += in.get(terms[i].from, j) * out.get(terms[i].to, j);
+      }
+      return sum;
+    };
+    EXPECT_TRUE(rounds(dots, dot, 1e-6 * static_cast<double>(c.columns))) << c;
   }
 }
 
@@ -273,7 +416,7 @@ TEST_P(Rowwise, ThreadsChangeNoBit) {
     std::string all;
     activate(kGeluErf, x.view(), y.data(), where);
     all += y.raw();
-    swiglu_backward(x.view(), other.data(), y.data(), where);
+    gate_rows_backward({}, x.view(), nullptr, other.data(), y.data(), where);
     all += y.raw();
     rms_norm({x.view(), {floats.data(), kFloat32}, 1e-6, other.data(), sum.data()}, y.data(),
              where);
@@ -284,7 +427,7 @@ TEST_P(Rowwise, ThreadsChangeNoBit) {
     all.append(y.raw()).append(dgamma.raw());
     rotate_rows(x, other, other, c.columns / 2, y, where);
     all += y.raw();
-    mix_rows(x.view(), terms, y.view(), where);
+    mix_rows(std::array<Matrix, 1>{x.view()}, terms, y.view(), where);
     return all.append(y.raw());
   };
   const std::string alone = results(context(1));

@@ -22,10 +22,13 @@ void rotate(const Rotation& rotation, const Context& context) {
                  (index[0] * strides[0] + index[1] * strides[1] + index[2] * strides[2]);
     };
     for (std::int64_t row = begin; row < end; ++row) {
-      steps.rotate(
-          rotation.dtype,
-          {row_of(rotation.x), row_of(rotation.cos), row_of(rotation.sin), row_of(rotation.out)},
-          rotation.span, rotation.width);
+      RotaryRow at{row_of(rotation.x), row_of(rotation.cos), row_of(rotation.sin),
+                   row_of(rotation.out)};
+      if (rotation.deinterleaves) {
+        steps.deinterleave(rotation.dtype, at.x, at.out, rotation.width / 2);
+        at.x = at.out;
+      }
+      steps.rotate(rotation.dtype, at, rotation.span, rotation.width);
       for (int axis = 2; ++index[axis] == sizes[axis] && axis > 0; --axis) index[axis] = 0;
     }
   });

@@ -26,7 +26,9 @@ struct Rotation {
   RowGrid<const void> x;
   RowGrid<const void> cos;
   RowGrid<const void> sin;
-  RowGrid<void> out;  ///< May be `x`.
+  RowGrid<void> out;  ///< May be `x`, unless that is deinterleaved.
+  /// Whether the even elements of each row of `x` first move before its odd ones.
+  bool deinterleaves = false;
 };
 
 void rotate(const Rotation& rotation, const Context& context);

@@ -1,4 +1,4 @@
-#include "kernels/simd/elements.h"
+#include "kernels/simd/map.h"
 #include "kernels/simd/math.h"
 #include "kernels/simd/shuffle.h"
 #include "kernels/table.h"
@@ -7,59 +7,6 @@ namespace foothill::FOOTHILL_TARGET {
 namespace {
 
 using enum DType;
-
-template <class T, int kCount>
-struct Several {
-  T at[kCount];
-};
-template <int kCount>
-using Inputs = Several<const void*, kCount>;
-template <int kCount>
-using Outputs = Several<void*, kCount>;
-template <int kCount>
-using Values = Several<Floats, kCount>;
-
-/// Rounds to bfloat16, which ends up in the high half of each lane.
-FOOTHILL_INLINE Words round_high_halves(Floats x) {
-  const auto word = as<Words>(x);
-  return is_nan(x) ? splat(0x7FC00000U) : word + 0x7FFF + (word >> 16 & 1);
-}
-
-/// Fills the outputs with `function` of the inputs, element by element.
-template <DType kType, int kIn, int kOut, class Function>
-[[gnu::flatten]] FOOTHILL_INLINE void map(Inputs<kIn> in, Outputs<kOut> out, std::int64_t length,
-                                          const Function& function) {
-  std::int64_t done = 0;
-  if constexpr (kType == kBFloat16) {
-    // The even and the odd elements widen within their lanes, so no lane is moved.
-    constexpr std::uint32_t kHigh = 0xFFFF0000;
-    for (; done + 2 * kLanes <= length; done += 2 * kLanes) {
-      Values<kIn> even;
-      Values<kIn> odd;
-      FOOTHILL_UNROLL
-      for (int j = 0; j < kIn; ++j) {
-        const auto pairs = load<Words>(static_cast<const std::uint16_t*>(in.at[j]) + done);
-        even.at[j] = as<Floats>(pairs << 16);
-        odd.at[j] = as<Floats>(pairs & kHigh);
-      }
-      const Values<kOut> low = function(even.at);
-      const Values<kOut> high = function(odd.at);
-      FOOTHILL_UNROLL
-      for (int j = 0; j < kOut; ++j) {
-        store(static_cast<std::uint16_t*>(out.at[j]) + done,
-              round_high_halves(low.at[j]) >> 16 | (round_high_halves(high.at[j]) & kHigh));
-      }
-    }
-  }
-  for_each_vector(length - done, [&](std::int64_t i, auto count) {
-    Values<kIn> x;
-    FOOTHILL_UNROLL
-    for (int j = 0; j < kIn; ++j) x.at[j] = load_floats<kType>(in.at[j], done + i, count);
-    const Values<kOut> y = function(x.at);
-    FOOTHILL_UNROLL
-    for (int j = 0; j < kOut; ++j) store_floats<kType>(out.at[j], done + i, count, y.at[j]);
-  });
-}
 
 struct Sigmoid {
   Floats value;
@@ -142,22 +89,85 @@ void differentiate(ActivationKind kind, DType dtype, const void* x, const void* 
   });
 }
 
-void swiglu(DType dtype, const void* gate, const void* up, void* out, std::int64_t count) {
-  with_float_type(dtype, [&]<DType kType> {
-    map<kType>(Inputs<2>{gate, up}, Outputs<1>{out}, count, [](const Floats* v) {
-      return Values<1>{value_at<ActivationKind::kSilu>(v[0]) * v[1]};
-    });
+/// Calls `function.operator()<kind, dtype>()` for an activation that can be a gate.
+template <class Function>
+FOOTHILL_INLINE void with_gate(ActivationKind kind, DType dtype, const Function& function) {
+  using enum ActivationKind;
+  with_constant<kSilu, kGeluErf, kGeluTanh>(kind, [&]<ActivationKind kKind> {
+    with_float_type(dtype, [&]<DType kType> { function.template operator()<kKind, kType>(); });
   });
 }
 
-void swiglu_backward(DType dtype, const void* gate, const void* up, const void* dy, void* dgate,
-                     void* dup, std::int64_t count) {
-  with_float_type(dtype, [&]<DType kType> {
-    map<kType>(Inputs<3>{gate, up, dy}, Outputs<2>{dgate, dup}, count, [](const Floats* v) {
-      const Sigmoid s = sigmoid(v[0]);
-      return Values<2>{multiply_add(v[0], s.slope, s.value) * v[1] * v[2], v[0] * s.value * v[2]};
-    });
+template <ActivationKind kKind, DType kType>
+void gate_as(GluRun in, void* out, void* activated, std::int64_t count) {
+  if (activated == nullptr) {
+    return map<kType>(Inputs<2>{in.gate, in.linear}, Outputs<1>{out}, count,
+                      [](const Floats* v) { return Values<1>{value_at<kKind>(v[0]) * v[1]}; });
+  }
+  map<kType>(Inputs<2>{in.gate, in.linear}, Outputs<2>{out, activated}, count, [](const Floats* v) {
+    const Floats value = value_at<kKind>(v[0]);
+    return Values<2>{value * v[1], value};
   });
+}
+
+void gate(ActivationKind kind, GluRun in, void* out, void* activated, std::int64_t count) {
+  with_gate(kind, in.dtype, [&]<ActivationKind kKind, DType kType> {
+    gate_as<kKind, kType>(in, out, activated, count);
+  });
+}
+
+template <ActivationKind kKind, DType kType>
+void gate_backward_as(GluRun in, const void* activated, const void* dy, Outputs<2> out,
+                      std::int64_t count) {
+  const bool is_given = activated != nullptr;
+  map<kType>(Inputs<4>{in.gate, in.linear, dy, is_given ? activated : dy}, out, count,
+             [=](const Floats* v) {
+               return Values<2>{slope_at<kKind>(v[0]) * v[1] * v[2],
+                                (is_given ? v[3] : value_at<kKind>(v[0])) * v[2]};
+             });
+}
+
+void gate_backward(ActivationKind kind, GluRun in, const void* activated, const void* dy,
+                   void* dgate, void* dlinear, std::int64_t count) {
+  with_gate(kind, in.dtype, [&]<ActivationKind kKind, DType kType> {
+    gate_backward_as<kKind, kType>(in, activated, dy, {dgate, dlinear}, count);
+  });
+}
+
+void gate_clipped(Clipping how, const float* gate, const float* linear, float* out,
+                  std::int64_t count) {
+  const Floats limit = splat(how.limit);
+  map<kFloat32>(Inputs<2>{gate, linear}, Outputs<1>{out}, count, [=](const Floats* v) {
+    const Floats g = is_nan(limit) ? limit : min(limit, v[0]);
+    return Values<1>{g * sigmoid(g * how.alpha).value * (min(limit, max(-limit, v[1])) + how.bias)};
+  });
+}
+
+template <int kParity>
+struct AlternateRule {
+  static constexpr int source(int lane) { return 2 * lane + kParity; }
+};
+
+template <class T>
+void deinterleave_as(const void* x, void* out, std::int64_t pairs) {
+  constexpr std::int64_t kCount = kVectorBytes / sizeof(T);
+  const auto* const from = static_cast<const T*>(x);
+  auto* const to = static_cast<T*>(out);
+  std::int64_t i = 0;
+  for (; i + kCount <= pairs; i += kCount) {
+    const auto a = load<Words>(from + 2 * i), b = load<Words>(from + 2 * i + kCount);
+    store(to + i, shuffle<T, AlternateRule<0>>(a, b));
+    store(to + pairs + i, shuffle<T, AlternateRule<1>>(a, b));
+  }
+  for (; i < pairs; ++i) {
+    store(to + i, load<T>(from + 2 * i));
+    store(to + pairs + i, load<T>(from + 2 * i + 1));
+  }
+}
+
+void deinterleave(DType dtype, const void* x, void* out, std::int64_t pairs) {
+  (dtype == kFloat32 ? deinterleave_as<std::uint32_t> : deinterleave_as<std::uint16_t>)(x, out,
+                                                                                        pairs);
 }
 
 template <DType kType>
@@ -211,7 +221,8 @@ void mix(DType dtype, const WeightedRow* rows, std::int64_t row_count, void* out
 }  // namespace
 
 void install_element_steps(KernelTable& table) {
-  table.element = {activate, differentiate, swiglu, swiglu_backward, rotate, mix};
+  table.element = {activate,     differentiate, gate,   gate_backward,
+                   gate_clipped, deinterleave,  rotate, mix};
 }
 
 }  // namespace foothill::FOOTHILL_TARGET

@@ -1,5 +1,6 @@
 #include "kernels/simd/accumulate.h"
 #include "kernels/simd/elements.h"
+#include "kernels/simd/map.h"
 #include "kernels/simd/shuffle.h"
 #include "kernels/table.h"
 
@@ -28,12 +29,6 @@ void add(FloatRow x, const void* residual, std::int64_t length, void* sum, float
       if (wide != nullptr) store_floats<kFloat32>(wide, i, count, value);
     });
   });
-}
-
-/// Rounds to bfloat16, which ends up in the high half of each lane.
-FOOTHILL_INLINE Words round_high_halves(Floats x) {
-  const auto word = as<Words>(x);
-  return is_nan(x) ? splat(0x7FC00000U) : word + 0x7FFF + (word >> 16 & 1);
 }
 
 /// Scales as many whole vectors of bfloat16 as there are, and returns the number of elements. The

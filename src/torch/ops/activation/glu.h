@@ -2,15 +2,11 @@
 
 #pragma once
 
-#include "torch/ops/core/call.h"
+#include <c10/util/accumulate.h>
+
+#include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu::glu {
-
-/// What passes through the activation, and what multiplies it.
-struct Halves {
-  Tensor gate;
-  Tensor linear;
-};
 
 inline c10::SymDimVector halved_shape(const Call& call, const char* name, const Tensor& x,
                                       std::int64_t dim) {
@@ -21,9 +17,9 @@ inline c10::SymDimVector halved_shape(const Call& call, const char* name, const 
   return shape;
 }
 
-inline Halves split(const Tensor& x, std::int64_t dim, bool gate_first) {
-  const Tensors parts = x.chunk(2, dim);
-  return {parts[gate_first ? 0 : 1], parts[gate_first ? 1 : 0]};
+/// A contiguous tensor as rows whose halves are those along `dim`.
+inline Matrix rows_from(const Tensor& x, std::int64_t dim) {
+  return rows_of(x, c10::multiply_integers(x.sizes().slice(dim)));
 }
 
 }  // namespace foothill::npu::glu

@@ -1,7 +1,5 @@
 // SwiGLU: silu(first half) * second half.
 
-#include <c10/util/accumulate.h>
-
 #include "kernels/rowwise/activation.h"
 #include "torch/ops/activation/glu.h"
 #include "torch/ops/core/operator.h"
@@ -15,11 +13,6 @@ std::int64_t checked_dim(const Call& call, const Tensor& x) {
   call.require<c10::IndexError>(dim >= -x.dim() && dim < x.dim(), "dim must be from ", -x.dim(),
                                 " to ", x.dim() - 1, ", but got ", dim);
   return dim < 0 ? dim + x.dim() : dim;
-}
-
-/// A contiguous tensor as rows whose halves are those along `dim`.
-Matrix rows_from(const Tensor& x, std::int64_t dim) {
-  return rows_of(x, c10::multiply_integers(x.sizes().slice(dim)));
 }
 
 Results forward(const Call& call) {
@@ -37,8 +30,8 @@ Results backward(const Call& call) {
       call.shaped("grad_output", {x.scalar_type()}, {halved_shape(call, "self", x, dim)});
   const Tensor dx = call.empty_like(x);
   if (!call.has_values()) return {dx};
-  swiglu_backward(rows_from(x.contiguous(), dim), dy.contiguous().const_data_ptr(), output_data(dx),
-                  kernel_context());
+  gate_rows_backward({}, rows_from(x.contiguous(), dim), nullptr, dy.contiguous().const_data_ptr(),
+                     output_data(dx), kernel_context());
   return {dx};
 }
 

@@ -1,7 +1,11 @@
 // SwiGLU for groups of rows: clipped, or quantised with float32 scales or to MX.
 
+#include "kernels/rowwise/activation.h"
+#include "kernels/table.h"
+#include "support/integers.h"
 #include "torch/ops/activation/glu.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/core/tier.h"
 #include "torch/ops/quant/encode.h"
 
 namespace foothill::npu::glu::swiglu_quant_ops {
@@ -9,26 +13,55 @@ namespace {
 
 using enum Code;
 
-/// Upstream alternates the elements of all dimensions from `dim` on, and not the slices of `dim`.
-Halves deinterleave(const Tensor& x, std::int64_t dim, c10::SymIntArrayRef halved) {
-  const Tensor pairs = x.flatten(dim).unflatten(-1, {-1, 2});
-  return {pairs.select(-1, 0).reshape_symint(halved), pairs.select(-1, 1).reshape_symint(halved)};
-}
+/// A SwiGLU along `dim`, between steps that work on lines: runs of the last dimension, as float32.
+struct Swiglu {
+  using Prepare = std::function<void(std::int64_t line, float* x)>;
+  using Consume = std::function<void(std::int64_t line, const Matrix& y)>;
 
-Tensor clipped(const Halves& x, float limit, float alpha, float bias) {
-  const Tensor gate = x.gate.clamp_max(limit).contiguous();
-  return gate.mul_(gate.mul(alpha).sigmoid_()).mul_(x.linear.clamp(-limit, limit).add_(bias));
-}
+  /// Leaves out the rows after the last of the `groups`, if there are any.
+  void run(const Tensor& x, const std::vector<Band>& groups, const Prepare& prepare,
+           const Consume& consume) const {
+    if (x.numel() == 0) return;
+    const Tensor dense = x.contiguous();
+    Matrix rows = rows_from(dense, dim);
+    if (!groups.empty()) rows.rows = smaller(rows.rows, groups.back().first + groups.back().count);
+    const std::int64_t width = x.size(-1), new_width = dim == x.dim() - 1 ? width / 2 : width;
+    const std::int64_t lines = rows.columns / width, new_lines = rows.columns / 2 / new_width;
+    SwigluPipeline steps = form;
+    steps.prepare = [&](std::int64_t row, float* values) {
+      for (std::int64_t i = 0; prepare && i < lines; ++i) {
+        prepare(row * lines + i, values + i * width);
+      }
+    };
+    steps.consume = [&](std::int64_t row, const float* y) {
+      for (std::int64_t i = 0; i < new_lines; ++i) {
+        consume(row * new_lines + i, {y + i * new_width, DType::kFloat32, 1, new_width});
+      }
+    };
+    run_swiglu(steps, rows, kernel_context());
+  }
 
-Tensor plain_swiglu(const Tensor& x, std::int64_t dim, bool gate_first) {
-  if (gate_first && x.sym_numel() > 0) return invoke("npu_swiglu", {x, dim})[0].toTensor();
-  const auto [gate, linear] = split(x, dim, gate_first);
-  return invoke("aten::silu", {gate})[0].toTensor().mul_(linear).contiguous();
-}
+  /// The result itself.
+  Tensor of(const Call& call, const Tensor& x, c10::ScalarType dtype,
+            const std::vector<Band>& groups = {}) const {
+    Tensor y = call.empty(halved_shape(call, "x", x, dim), dtype);
+    if (!call.has_values()) return y;
+    const KernelTable& table = kernel_table(current_isa());
+    const MutableMatrix out = mutable_rows_of(y, y.size(-1));
+    run(x, groups, {}, [&](std::int64_t line, const Matrix& values) {
+      table.convert(values.data, values.dtype, out.at(line, 0), out.dtype, out.columns);
+    });
+    return y;
+  }
 
-/// The SwiGLU that `swiglu_mode` selects, of float32 values.
-Tensor swiglu_by_mode(const Call& call, const Tensor& x, std::int64_t dim, std::int64_t mode) {
-  const c10::SymDimVector halved = halved_shape(call, "x", x, dim);
+  std::int64_t dim;
+  /// Upstream interleaves the elements of all dimensions from `dim` on, and not its slices.
+  SwigluPipeline form;
+};
+
+/// The SwiGLU that `swiglu_mode` selects.
+Swiglu swiglu_by_mode(const Call& call, const Tensor& x, std::int64_t dim, std::int64_t mode) {
+  halved_shape(call, "x", x, dim);
   const double limit = call.real("clamp_limit");
   const double alpha = call.real("glu_alpha"), bias = call.real("glu_bias");
   call.require(std::isfinite(limit) && limit > 0, "clamp_limit should be positive finite, but got ",
@@ -41,9 +74,10 @@ Tensor swiglu_by_mode(const Call& call, const Tensor& x, std::int64_t dim, std::
                     "the chip ignores clamp_limit, glu_alpha and glu_bias when swiglu_mode is 0",
                     "Leave them out, or pass another swiglu_mode.");
   }
-  if (mode == 0) return plain_swiglu(x, dim, gate_first);
-  const Halves halves = mode == 1 ? deinterleave(x, dim, halved) : split(x, dim, gate_first);
-  return clipped(halves, limit, alpha, bias);
+  if (mode == 0) return {dim, {gate_first}};
+  const Clipping clipping{call.single("clamp_limit"), call.single("glu_alpha"),
+                          call.single("glu_bias")};
+  return {dim, {gate_first || mode == 1, mode == 1, clipping}};
 }
 
 c10::SymInt group_count(const Call& call, Dtypes dtypes) {
@@ -60,18 +94,56 @@ Tensor by_group(const Call& call, const char* name, Dtypes dtypes, const c10::Sy
   return factors.defined() ? factors.reshape_symint({groups, -1}) : factors;
 }
 
+/// The values of what by_group() gives, for each line.
+class LineFactors {
+ public:
+  LineFactors(const Tensor& factors, const std::vector<Band>& groups) : groups_(groups) {
+    if (!factors.defined()) return;
+    dense_ = factors.to(at::kFloat).contiguous();
+    data_ = dense_.const_data_ptr<float>();
+    width_ = dense_.size(1);
+  }
+
+  Grid grid(std::int64_t line) const { return {row(line), 0, width_ > 1 ? 1 : 0}; }
+  Factors factors(std::int64_t line) const { return {row(line), width_ == 1}; }
+
+ private:
+  const float* row(std::int64_t line) const {
+    if (data_ == nullptr || groups_.size() == 1) return data_;
+    // Of groups that start together, all but the last are empty.
+    const auto after = std::ranges::upper_bound(groups_, line, {}, &Band::first);
+    return data_ + (after - groups_.begin() - 1) * width_;
+  }
+
+  const std::vector<Band>& groups_;
+  Tensor dense_;
+  const float* data_ = nullptr;
+  std::int64_t width_ = 0;
+};
+
+c10::SymInt count_lines(c10::SymIntArrayRef shape) {
+  return c10::multiply_integers(shape.slice(0, shape.size() - 1));
+}
+
+/// Marks the lines of a result that no group holds. Each has `trailing` dimensions.
+void mark_ungrouped_lines(const Tensor& result, std::int64_t trailing,
+                          const std::vector<Band>& groups, const c10::SymInt& lines) {
+  if (groups.empty() || lines == groups.back().first + groups.back().count) return;
+  mark_ungrouped(result.flatten(0, -1 - trailing), groups);
+}
+
 Results clipped_swiglu(const Call& call) {
   const Tensor x = call.tensor("x", kFloats, 2, kMaxRank);
   const std::int64_t dim = call.axis("dim", x.dim());
-  const c10::SymDimVector halved = halved_shape(call, "x", x, dim);
+  halved_shape(call, "x", x, dim);
   group_count(call, {at::kLong});
-  const Tensor x32 = x.to(at::kFloat);
-  const Halves halves = call.flag("interleaved") ? deinterleave(x32, dim, halved)
-                                                 : split(x32, dim, /*gate_first=*/true);
-  const Tensor y = clipped(halves, call.real("limit"), call.real("alpha"), call.real("bias"));
-  const Tensor rows = y.unsqueeze(0).flatten(0, dim);
-  mark_ungrouped(rows, row_groups(call, "group_index", Grouping::kSizes, rows.sym_size(0)));
-  return {y.to(x.scalar_type())};
+  const Clipping clipping{call.single("limit"), call.single("alpha"), call.single("bias")};
+  const Swiglu swiglu{dim, {true, call.flag("interleaved"), clipping}};
+  const c10::SymInt rows = count_lines(x.sym_sizes().slice(0, dim + 1));
+  const std::vector<Band> groups = row_groups(call, "group_index", Grouping::kSizes, rows);
+  const Tensor y = swiglu.of(call, x, x.scalar_type(), groups);
+  if (call.given("group_index")) mark_ungrouped(y.unsqueeze(0).flatten(0, dim), groups);
+  return {y};
 }
 
 Results swiglu_quant(const Call& call) {
@@ -92,48 +164,72 @@ Results swiglu_quant(const Call& call) {
                      {call.needed("smooth_scales").sym_sizes()});
   }
 
-  const Tensor y = plain_swiglu(x.to(at::kFloat), -1, call.flag("activate_left"));
-  const Tensor rows = y.flatten(0, -2);
-  const std::vector<Band> groups = row_groups(call, "group_index", grouping, rows.sym_size(0));
-  if (dynamic) report_ignored(call, "offsets", "in the dynamic mode");
-  scale_groups(rows, groups, smooth, dynamic ? Tensor() : offsets);
-  const Tensor scale = dynamic ? y.abs().amax(-1).reciprocal_().mul_(traits(code).largest)
-                               : mark_unwritten(call.empty(replace_last(y, 1, {}), at::kFloat));
-  if (dynamic) y.mul_(scale.unsqueeze(-1));
-  mark_ungrouped(scale.flatten(), groups);
+  const Swiglu swiglu{x.dim() - 1, {call.flag("activate_left")}};
+  const c10::SymInt lines = count_lines(shape);
   if (code == kInt4) shape.back() /= 2;
   const Tensor codes = call.empty(shape, at::kChar);
-  if (call.has_values()) encode_into(codes, y, code);
-  mark_ungrouped(codes.flatten(0, -2), groups);
-  return {codes, scale};
+  const Tensor scale = call.empty(replace_last(x, 1, {}), at::kFloat);
+  if (!call.has_values()) return {codes, scale};
+
+  const std::vector<Band> groups = row_groups(call, "group_index", grouping, lines);
+  if (dynamic) report_ignored(call, "offsets", "in the dynamic mode");
+  const LineFactors smoothing(smooth, groups), shifts(offsets, groups);
+  const MutableCodes out{output_data(codes), code, lines.expect_int(), x.size(-1) / 2};
+  auto* const scales = output_data<float>(scale);
+  const Context serial{current_isa()};
+  swiglu.run(x, groups, {}, [&](std::int64_t line, const Matrix& y) {
+    if (!dynamic) {
+      return quantize({y}, {smoothing.grid(line), shifts.grid(line)}, out.band(line, 1), serial);
+    }
+    const auto choose = [scale = scales + line, code](const MeasuredBlocks& block) {
+      *scale = block.highest[0] = 1 / block.highest[0] * traits(code).largest;
+    };
+    quantize_blocks({y, smoothing.grid(line)},
+                    {.block = {1, y.columns}, .choose = choose, .divide = false}, out.band(line, 1),
+                    serial);
+  });
+  mark_ungrouped_lines(scale, 0, groups, lines);
+  mark_ungrouped_lines(codes, 1, groups, lines);
+  return {codes, dynamic ? scale : mark_unwritten(scale)};
 }
 
-/// `x` as float32, with the call's scales and bias applied.
-Tensor dequantized(const Call& call, const Tensor& x, const c10::SymInt& count) {
-  const Tensor weight_scale = by_group(call, "weight_scale", {at::kFloat}, count, x.sym_size(-1));
-  if (x.scalar_type() != at::kInt) {
-    call.require(!call.given("activation_scale") && !call.given("bias"),
-                 "activation_scale and bias must be None unless x is int32");
-    call.implemented(!weight_scale.defined(), "weight_scale with a float x");
-    return x.to(at::kFloat);
+/// The scales and the bias of an int32 `x`.
+struct Dequantizing {
+  Dequantizing(const Call& call, const Tensor& given, const c10::SymInt& count)
+      : x(given),
+        weight_scale(by_group(call, "weight_scale", {at::kFloat}, count, x.sym_size(-1))) {
+    if (x.scalar_type() != at::kInt) {
+      call.require(!call.given("activation_scale") && !call.given("bias"),
+                   "activation_scale and bias must be None unless x is int32");
+      call.implemented(!weight_scale.defined(), "weight_scale with a float x");
+      return;
+    }
+    call.require(!call.given("bias") || !call.given("group_index"),
+                 "bias must be None when group_index is given");
+    if (!is_chip(Generation::k950)) call.tensor("bias", {at::kInt});
+    bias =
+        by_group(call, "bias", {at::kInt, at::kFloat, at::kHalf, at::kBFloat16}, 1, x.sym_size(-1));
+    if (bias.defined() && bias.scalar_type() == at::kInt) x = x.add(std::exchange(bias, {}));
+    const c10::SymInt lines = count_lines(x.sym_sizes());
+    by_line = call.shaped("activation_scale", {at::kFloat},
+                          {replace_last(x, 1, {1}), replace_last(x, 1, {}), {lines}, {lines, 1}});
   }
-  call.require(!call.given("bias") || !call.given("group_index"),
-               "bias must be None when group_index is given");
-  if (!is_chip(Generation::k950)) call.tensor("bias", {at::kInt});
-  const Tensor bias =
-      by_group(call, "bias", {at::kInt, at::kFloat, at::kHalf, at::kBFloat16}, 1, x.sym_size(-1));
-  const bool bias_first = bias.defined() && bias.scalar_type() == at::kInt;
-  Tensor x32 = (bias_first ? x.add(bias) : x).to(at::kFloat).contiguous();
-  const Tensor rows = x32.flatten(0, -2);
-  const c10::SymInt height = rows.sym_size(0);
-  const Tensor by_row =
-      call.shaped("activation_scale", {at::kFloat},
-                  {replace_last(x, 1, {1}), replace_last(x, 1, {}), {height}, {height, 1}});
-  scale_groups(rows, row_groups(call, "group_index", Grouping::kSizes, height), weight_scale);
-  if (by_row.defined()) rows.mul_(by_row.flatten().unsqueeze(1));
-  if (bias.defined() && !bias_first) rows.add_(bias);
-  return x32;
-}
+
+  /// `groups` must outlive the result.
+  Swiglu::Prepare step(const std::vector<Band>& groups) const {
+    if (x.scalar_type() != at::kInt) return {};
+    return [&steps = kernel_table(current_isa()).quantize, width = x.size(-1),
+            weights = LineFactors(weight_scale, groups), biases = LineFactors(bias, groups),
+            scales = floats_of(by_line)](std::int64_t line, float* values) {
+      steps.rescale(values, width, {}, weights.factors(line), values);
+      if (!scales.empty()) steps.rescale(values, width, {}, {&scales[line], true}, values);
+      steps.rescale(values, width, biases.factors(line), {}, values);
+    };
+  }
+
+  Tensor x;  ///< With an int32 bias, which comes before the scales.
+  Tensor weight_scale, by_line, bias;
+};
 
 /// Chips before the 950 give int8, round to even and activate the last dimension, whatever is
 /// asked.
@@ -166,7 +262,8 @@ Results dequant_swiglu_quant(const Call& call) {
   const Rounding rounding = on_950 ? read_rounding(call, code) : Rounding::kNearestEven;
   const std::int64_t dim =
       on_950 && call.given("activate_dim") ? call.axis("activate_dim", x.dim()) : x.dim() - 1;
-  const c10::SymInt width = halved_shape(call, "x", x, dim).back();
+  const c10::SymDimVector shape = halved_shape(call, "x", x, dim);
+  const c10::SymInt& width = shape.back();
   const c10::SymInt count = group_count(call, {at::kLong});
   if (call.given("group_index")) {
     call.require(dim == x.dim() - 1,
@@ -179,29 +276,39 @@ Results dequant_swiglu_quant(const Call& call) {
   const Tensor quant_scale = by_group(call, "quant_scale", kFloats, count, width);
   const Tensor quant_offset = by_group(call, "quant_offset", kFloats, count, width);
 
-  const Tensor y = swiglu_by_mode(call, dequantized(call, x, count), dim, mode);
-  const Tensor rows = y.flatten(0, -2);
-  const auto groups = row_groups(call, "group_index", Grouping::kSizes, rows.sym_size(0));
-  Tensor codes, scale;
-  if (dynamic) {
-    report_ignored(call, "quant_offset", "in the dynamic mode");
-    scale_groups(rows, groups, quant_scale);
-    std::tie(codes, scale) = encoded_by_row(call, y, code, traits(code).largest, rounding);
-    mark_ungrouped(scale.flatten(), groups);
-  } else {
-    scale_groups(rows, groups, quant_scale, quant_offset, /*divide=*/true);
-    codes = encoded(call, y, code, rounding);
-    scale = mark_unwritten(call.empty(replace_last(y, 1, {}), at::kFloat));
-  }
-  mark_ungrouped(codes.flatten(0, -2), groups);
-  return {codes, scale};
+  const Dequantizing in(call, x, count);
+  const Swiglu swiglu = swiglu_by_mode(call, x, dim, mode);
+  const Tensor codes = new_codes(call, x.narrow_symint(dim, 0, shape[dim]), code);
+  const Tensor scale = call.empty(c10::SymIntArrayRef(shape).slice(0, x.dim() - 1), at::kFloat);
+  if (!call.has_values()) return {codes, scale};
+
+  const c10::SymInt lines = count_lines(shape);
+  const std::vector<Band> groups = row_groups(call, "group_index", Grouping::kSizes, lines);
+  if (dynamic) report_ignored(call, "quant_offset", "in the dynamic mode");
+  if (x.numel() == 0) return {codes, dynamic ? scale.zero_() : mark_unwritten(scale)};
+  const LineFactors factors(quant_scale, groups), shifts(quant_offset, groups);
+  const MutableCodes out{output_data(codes), code, lines.expect_int(), width.expect_int()};
+  auto* const scales = output_data<float>(scale);
+  const Context serial{current_isa()};
+  swiglu.run(in.x, groups, in.step(groups), [&](std::int64_t line, const Matrix& y) {
+    if (dynamic) {
+      quantize_rows({y, factors.grid(line)}, out.band(line, 1), scales + line, traits(code).largest,
+                    rounding, serial);
+    } else {
+      quantize({y}, {factors.grid(line), shifts.grid(line), /*divide=*/true, rounding},
+               out.band(line, 1), serial);
+    }
+  });
+  mark_ungrouped_lines(scale, 0, groups, lines);
+  mark_ungrouped_lines(codes, 1, groups, lines);
+  return {codes, dynamic ? scale : mark_unwritten(scale)};
 }
 
 Results swiglu_mx_quant(const Call& call) {
-  const Tensor x = call.tensor("x", kHalves, 2, kMaxRank - 1).to(at::kFloat);
-  const Tensor y =
+  const Tensor x = call.tensor("x", kHalves, 2, kMaxRank - 1);
+  const Swiglu swiglu =
       swiglu_by_mode(call, x, call.axis("activate_dim", x.dim()), call.mode("swiglu_mode", {0, 1}));
-  return mx_quantize(call, y, call.axis("axis", x.dim()));
+  return mx_quantize(call, swiglu.of(call, x, at::kFloat), call.axis("axis", x.dim()));
 }
 
 /// Codes and scales for blocks along the rows, and then for blocks down each group of rows.
@@ -218,8 +325,8 @@ Results along_both_axes(const Call& call, const Tensor& y) {
 
 Results with_dual_axis(const Call& call) {
   const Tensor x = call.tensor("x", kHalves, 2, kMaxRank - 1);
-  halved_shape(call, "x", x, x.dim() - 1);
-  return along_both_axes(call, plain_swiglu(x.to(at::kFloat), -1, call.flag("activate_left")));
+  const Swiglu swiglu{x.dim() - 1, {call.flag("activate_left")}};
+  return along_both_axes(call, swiglu.of(call, x, at::kFloat));
 }
 
 Results backward_with_dual_axis(const Call& call) {
@@ -244,11 +351,13 @@ const Operators kOperators{
     {.schema =
          "npu_clipped_swiglu(Tensor x, *, Tensor? group_index=None, int dim=-1, "
          "float alpha=1.702, float limit=7.0, float bias=1.0, bool interleaved=True) -> Tensor",
-     .run = clipped_swiglu},
+     .run = clipped_swiglu,
+     .tuned = true},
     {.schema = "npu_swiglu_quant(Tensor x, *, Tensor? smooth_scales=None, Tensor? offsets=None, "
                "Tensor? group_index=None, bool activate_left=False, int quant_mode=0, "
                "int group_list_type=0, ScalarType? dst_type=None) -> (Tensor, Tensor)",
      .run = swiglu_quant,
+     .tuned = true,
      .notes = "It multiplies by `smooth_scales`, and packs int4 two to an int8. The dynamic mode "
               "returns the **reciprocal** of the usual scale, and `offsets` is a hazard there."},
     {.schema = "npu_dequant_swiglu_quant(Tensor x, *, Tensor? weight_scale=None, "
@@ -258,6 +367,7 @@ const Operators kOperators{
                "int? activate_dim=None, int swiglu_mode=0, float clamp_limit=7.0, "
                "float glu_alpha=1.702, float glu_bias=1.0) -> (Tensor, Tensor)",
      .run = dequant_swiglu_quant,
+     .tuned = true,
      .limits = "`weight_scale` with a float `x`; `round_mode` 3 and 4; `round_mode` 1 and 2 for "
                "codes of 8 bits, except 1 for HiFloat8",
      .notes =

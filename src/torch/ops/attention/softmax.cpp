@@ -1,8 +1,12 @@
 // Softmax over attention scores, fused with a scale, a mask or a bias.
 
+#include "kernels/rowwise/softmax.h"
+
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/_softmax_backward_data.h>
 
+#include "torch/ops/core/autograd.h"
+#include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/core/shapes.h"
 
@@ -10,7 +14,7 @@ namespace foothill::npu::softmax_ops {
 namespace {
 
 /// What a hidden score becomes, so a row that is all hidden is uniform.
-constexpr double kHiddenScore = -10000;
+constexpr float kHiddenScore = -10000;
 
 Tensor checked_mask(const Call& call, const char* name, const Tensor& x) {
   for (const c10::SymInt& size : x.sym_sizes().slice(2)) {
@@ -28,18 +32,51 @@ Tensor softmax_gradient(const Tensor& dy, const Tensor& y) {
   return at::_softmax_backward_data(dy.to(at::kFloat), y.to(at::kFloat), -1, at::kFloat);
 }
 
+/// `x` is contiguous, and must outlive the result.
+Scores masked_scores(const Call& call, const Tensor& x, const Tensor& mask) {
+  Tensor whole = mask.expand(x.sizes());
+  if (whole.stride(3) != 1) whole = whole.contiguous();
+  const auto mask_of = [whole, data = whole.const_data_ptr<bool>(), sizes = whole.sizes().data(),
+                        strides = whole.strides().data()](std::int64_t row) {
+    const std::int64_t matrix = row / sizes[2];
+    return data + matrix / sizes[1] * strides[0] + matrix % sizes[1] * strides[1] +
+           row % sizes[2] * strides[2];
+  };
+  return {rows_of(x, x.size(3)), mask_of, call.single("scale"), kHiddenScore};
+}
+
 Results scaled_masked_softmax(const Call& call) {
   const Tensor x = call.tensor("x", kFloats, 4);
   const Tensor mask = checked_mask(call, "x", x);
-  const Tensor scores = x.to(at::kFloat).mul(call.real("scale"));
-  return {scores.masked_fill(mask, kHiddenScore).softmax(-1).to(x.scalar_type())};
+  const Tensor y = call.empty_like(x);
+  if (!call.has_values()) return {y};
+  softmax(masked_scores(call, x.contiguous(), mask), mutable_rows_of(y, y.size(3)),
+          kernel_context());
+  return {y};
 }
 
+/// Upstream's operator reads the result. Autograd's reads `x`, since the result was rounded.
 Results scaled_masked_softmax_backward(const Call& call) {
-  const Tensor y = call.tensor("y", kFloats, 4);
-  const Tensor mask = checked_mask(call, "y", y);
-  const Tensor dx = softmax_gradient(call.like("y_grad", y), y).mul_(call.real("scale"));
-  return {dx.masked_fill_(mask, 0).to(y.scalar_type()).contiguous()};
+  const char* const name = call.spelling({"y", "x"});
+  const Tensor x = call.tensor(name, kFloats, 4);
+  const Tensor mask = checked_mask(call, name, x);
+  const Tensor dy = call.like("y_grad", x);
+  const Tensor dx = call.empty_like(x);
+  if (!call.has_values()) return {dx};
+  softmax_backward(masked_scores(call, x.contiguous(), mask), call.has("y"),
+                   rows_of(dy.contiguous(), x.size(3)), output_data(dx), kernel_context());
+  return {dx};
+}
+
+/// The kernel's gradient, or for a second derivative one that autograd can follow.
+Results scaled_masked_softmax_gradient(const Call& call) {
+  const Tensor dy = call.tensor("y_grad"), x = call.tensor("x"), mask = call.tensor("mask");
+  if (!wants_gradient(call.op(), x) && !wants_gradient(call.op(), dy)) {
+    return invoke("foothill::scaled_masked_softmax_backward", {dy, x, mask, call["scale"]});
+  }
+  const double scale = call.real("scale");
+  const Tensor y = x.to(at::kFloat).mul(scale).masked_fill(mask, kHiddenScore).softmax(-1);
+  return {softmax_gradient(dy, y).mul(scale).masked_fill(mask, 0).to(x.scalar_type())};
 }
 
 /// Swin's windows: x is (batch, windows, heads, S, S), or has its first two dimensions joined. The
@@ -87,14 +124,29 @@ Results attn_softmax_backward(const Call& call) {
   return {};
 }
 
+const std::string kGradient = "(Tensor y_grad, Tensor x, Tensor mask, Scalar scale) -> Tensor";
+
 const Operators kOperators{
     {.schema = "npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, "
                "bool fixed_triu_mask=False) -> Tensor",
      .run = scaled_masked_softmax,
-     .gradient = Autodiff{}},
+     .gradient = Backward{.op = "foothill::scaled_masked_softmax_gradient",
+                          .inputs = "x",
+                          .bind = "y_grad=grad",
+                          .twice = true},
+     .tuned = true},
+    {.schema = "foothill::scaled_masked_softmax_gradient" + kGradient,
+     .run = scaled_masked_softmax_gradient,
+     .gradient = Autodiff{},
+     .decomposed = true},
+    {.schema = "foothill::scaled_masked_softmax_backward" + kGradient,
+     .run = scaled_masked_softmax_backward,
+     .tuned = true,
+     .name = "npu_scaled_masked_softmax"},
     {.schema = "npu_scaled_masked_softmax_backward(Tensor y_grad, Tensor y, Tensor mask, "
                "Scalar scale, bool fixed_triu_mask) -> Tensor",
-     .run = scaled_masked_softmax_backward},
+     .run = scaled_masked_softmax_backward,
+     .tuned = true},
     {.schema = "npu_masked_softmax_with_rel_pos_bias(Tensor x, Tensor? atten_mask, "
                "Tensor relative_pos_bias, float scale_value=1.0, "
                "int inner_precision_mode=0) -> Tensor",

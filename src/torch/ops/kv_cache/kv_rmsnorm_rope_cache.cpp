@@ -2,11 +2,11 @@
 
 #include <ATen/ops/cat.h>
 
+#include "kernels/rowwise/rms_norm.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/core/shapes.h"
 #include "torch/ops/kv_cache/mla_cache.h"
-#include "torch/ops/norm/float32_rms_norm.h"
-#include "torch/ops/rope/rotary_embedding.h"
+#include "torch/ops/rope/rotation.h"
 
 namespace foothill::npu::kv_rmsnorm_rope_ops {
 namespace {
@@ -64,24 +64,35 @@ Results kv_rmsnorm_rope_cache(const Call& call) {
   };
   const MlaCache keys = cache("k_cache", "k_rope_scale", key_width);
   const MlaCache values = cache("ckv_cache", "c_kv_scale", value_width);
-  const Tensor key_out = call.empty({batch, 1, tokens, key_width}, dtype);
-  const Tensor value_out = call.empty({batch, 1, tokens, value_width}, dtype);
-  Results results{key_out, value_out};
+  Results results{call.empty({batch, 1, tokens, key_width}, dtype),
+                  call.empty({batch, 1, tokens, value_width}, dtype)};
   if (is_functional(call)) results.append({keys.tensor, values.tensor});
   if (!call.has_values()) return results;
 
   if (returns_kv && !paged) report_ignored(call, "is_output_kv", "in cache_mode 'Norm'");
   const Integers slots = indexed_slots(call, mode, keys.pages, kv.size(0), kv.size(2));
   if (kv.numel() == 0) return results;
-  const Tensor norm = float32_rms_norm(kv.narrow(3, 0, gamma.size(0)), gamma, epsilon);
-  Tensor key = interleave_rope(
-      separate ? norm.narrow(3, 0, kRopeWidth) : kv.slice(3, value_width).to(at::kFloat), cos, sin);
+  // What is quantised or rotated afterwards must not be rounded first.
+  const bool widens = separate || keys.scale.defined() || values.scale.defined();
+  const Tensor x = (widens ? kv.to(at::kFloat) : kv).contiguous();
+  const Tensor norm = call.empty({batch, 1, tokens, gamma.sym_size(0)}, x.scalar_type());
+  const Tensor weights = (widens ? gamma.to(at::kFloat) : gamma).contiguous();
+  const Matrix rows = rows_of(x, x.size(3));
+  rms_norm({.x = rows.block(0, 0, rows.rows, gamma.size(0)),
+            .gamma = {weights.const_data_ptr(), rows.dtype},
+            .epsilon = epsilon},
+           output_data(norm), kernel_context());
+  Tensor key =
+      interleave_rope(separate ? norm.narrow(3, 0, kRopeWidth) : x.slice(3, value_width), cos, sin);
   if (separate) key = at::cat({key, norm.slice(3, kRopeWidth)}, 3);
   const Tensor value = separate ? v.to(at::kFloat) : norm;
   store_in_caches(call, slots, {{keys, key}, {values, value}});
-  for (const auto& [out, rows] : {std::pair{key_out, key}, {value_out, value}}) {
-    (returns_kv && paged) ? out.copy_(rows) : mark_unwritten(out);
-  }
+  const auto result = [&](const Tensor& computed) {
+    if (returns_kv && paged) return computed.to(dtype).contiguous();
+    return mark_unwritten(widens ? call.empty(computed.sym_sizes(), dtype) : computed);
+  };
+  results[0] = result(key);
+  results[1] = result(value);
   return results;
 }
 
@@ -97,6 +108,7 @@ const Operators kOperators{
     {.schema = "npu_kv_rmsnorm_rope_cache" + kKv + "Tensor(a!) k_cache, Tensor(b!) ckv_cache, " +
                kKvOptions + ") -> (Tensor(a!), Tensor(b!), Tensor, Tensor)",
      .run = kv_rmsnorm_rope_cache,
+     .tuned = true,
      .lacks = "k_rope_offset, c_kv_offset",
      .notes = "It quantises each cache that has a scale: upstream's document wants both scales or "
               "neither, but vllm-ascend passes one. The last two results are unwritten unless "
@@ -105,10 +117,12 @@ const Operators kOperators{
     {.schema = "npu_kv_rmsnorm_rope_cache_v2" + kKv + "Tensor(a!) k_cache, Tensor(b!) ckv_cache, " +
                kKvV2 + "(Tensor, Tensor)",
      .run = kv_rmsnorm_rope_cache,
+     .tuned = true,
      .lacks = kKvV2Lacks},
     {.schema = "npu_kv_rmsnorm_rope_cache_v2_functional" + kKv +
                "Tensor k_cache, Tensor ckv_cache, " + kKvV2 + "(Tensor, Tensor, Tensor, Tensor)",
      .run = kv_rmsnorm_rope_cache,
+     .tuned = true,
      .lacks = kKvV2Lacks},
 };
 

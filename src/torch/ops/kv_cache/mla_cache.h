@@ -27,7 +27,8 @@ inline MlaCache mla_cache(const Call& call, const char* name, std::string_view m
   return {cache, pieces.transpose(1, 2), scale};
 }
 
-/// Stores a float32 row for each slot in each cache, once all hazards are reported.
+/// Stores a row for each slot in each cache, once all hazards are reported. With a scale, the rows
+/// are float32.
 inline void store_in_caches(const Call& call, const Integers& slots,
                             std::initializer_list<std::pair<MlaCache, Tensor>> writes) {
   for (const auto& [cache, rows] : writes) report_shared_slots(call, slots, rows);

@@ -5,7 +5,7 @@
 #include "torch/ops/matmul/float32_matmul.h"
 #include "torch/ops/norm/float32_rms_norm.h"
 #include "torch/ops/quant/encode.h"
-#include "torch/ops/rope/rotary_embedding.h"
+#include "torch/ops/rope/rotation.h"
 
 namespace foothill::npu::mla_prolog_ops {
 namespace {

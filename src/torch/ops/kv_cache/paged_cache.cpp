@@ -32,9 +32,9 @@ Tensor pages_of(const Call& call, const char* name, const Tensor& cache, const T
   call.check_rank(name, cache, 4, 5);
   const std::int64_t width = kNzPieceBytes / cache.element_size();
   const c10::SymInt row = rows.sym_size(1) * rows.sym_size(2);
-  const Tensor pieces = cache.flatten(1, -3);
   const auto fits_nz = [&] {
-    return cache.sym_size(-1) == width && pieces.sym_size(1) * width == row;
+    const c10::SymInt pieces = cache.sym_size(1) * (cache.dim() == 5 ? cache.sym_size(2) : 1);
+    return cache.sym_size(-1) == width && pieces * width == row;
   };
   if (nz ? !*nz : !fits_nz()) {
     call.check_shape(name, cache,
@@ -43,6 +43,7 @@ Tensor pages_of(const Call& call, const char* name, const Tensor& cache, const T
   }
   call.require(fits_nz(), "in the NZ order, ", name, " must have shape [blocks, ", row / width,
                ", block_size, ", width, "], but got ", cache.sym_sizes());
+  const Tensor pieces = cache.flatten(1, -3);
   call.require(!call.has_values() || pieces.is_alias_of(cache), name,
                " must be contiguous, but got strides ", cache.sym_strides());
   return pieces.transpose(1, 2);
@@ -166,40 +167,48 @@ const Operators kOperators{
     {.schema = "atb::_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
                "Tensor(b!) value_cache, Tensor slot_indices) -> ()",
      .run = reshape_and_cache,
+     .tuned = true,
      .notes = "It writes in the NZ order if both caches have the NZ format."},
     {.schema = "atb::_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, "
                "Tensor slot_indices) -> ()",
-     .run = reshape_and_cache},
+     .run = reshape_and_cache,
+     .tuned = true},
     {.schema = "npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
                "Tensor(b!) value_cache, " +
                kCompression + "str? cache_mode='PA_NZ') -> ()",
      .run = scatter_pa_kv_cache,
+     .tuned = true,
      .lacks = kCompressionNames,
      .notes = "`cache_mode` defaults to 'PA_NZ', so a plain cache needs `cache_mode='Norm'`."},
     {.schema = "npu_scatter_pa_kv_cache_functional(Tensor key, Tensor value, Tensor key_cache, "
                "Tensor value_cache, " +
                kCompression + "str? cache_mode='PA_NZ') -> (Tensor, Tensor)",
      .run = scatter_pa_kv_cache,
+     .tuned = true,
      .lacks = kCompressionNames},
     {.schema = "npu_scatter_pa_cache.value(Tensor key, " + kCompression +
                "Tensor(a!) key_cache) -> Tensor(a!)",
      .run = [](const Call& call) { return scatter(call, "slot_mapping", kAnyCaches, false); },
      .chips = Chips::kOnly950,
+     .tuned = true,
      .lacks = kCompressionNames},
     {.schema = "npu_gather_pa_kv_cache" + kGather + "Tensor(a!) key, Tensor(b!) value, " +
                kGatherOptions + "()",
      .run = gather,
+     .tuned = true,
      .notes = "It reads a cache in the NZ order if that has the NZ format. A needed entry of "
               "`block_tables` that names no block raises, where upstream's test reads zeros. "
               "`seq_offset` is rounded down to the start of a block, which is a hazard."},
     {.schema = "npu_gather_pa_kv_cache_functional" + kGather + "Tensor key, Tensor value, " +
                kGatherOptions + "(Tensor, Tensor)",
-     .run = gather},
+     .run = gather,
+     .tuned = true},
     {.schema = "atb::npu_paged_cache_load(Tensor key_cache, Tensor value_cache, "
                "Tensor block_table, Tensor context_lens, *, Tensor? seq_starts=None, "
                "bool cumsum=False) -> (Tensor, Tensor)",
      .run = paged_cache_load,
      .out = "Tensor(a!) key, Tensor(b!) value",
+     .tuned = true,
      .notes = "It reads a cache in the NZ order if that has the NZ format. `seq_starts` is rounded "
               "down to the start of a block, which is a hazard."},
 };

@@ -1,30 +1,36 @@
 #include "torch/ops/kv_cache/pages.h"
 
+#include <bit>
 #include <cstring>
 #include <functional>
 
+#include "kernels/rowwise/copy_blocks.h"
 #include "torch/ops/core/argument_hazards.h"
+#include "torch/ops/core/kernel_call.h"
 
 namespace foothill::npu {
 namespace {
 
-/// Calls `copy(offset in the pages, offset in dense rows, size)`, in bytes, for each dense run.
-template <class Copy>
-void for_each_run(const Tensor& pages, const Integers& slots, const Copy& copy) {
-  const std::int64_t bytes = pages.element_size();
-  const c10::IntArrayRef sizes = pages.sizes();
-  const c10::IntArrayRef strides = pages.strides();
-  const std::int64_t run = strides[3] == 1 ? sizes[3] : 1;
-  for (std::int64_t i = 0; i < std::ssize(slots); ++i) {
-    if (slots[i] == kNoSlot) continue;
-    const std::int64_t row = slots[i] / sizes[1] * strides[0] + slots[i] % sizes[1] * strides[1];
-    for (std::int64_t piece = 0; piece < sizes[2]; ++piece) {
-      for (std::int64_t j = 0; j < sizes[3]; j += run) {
-        copy((row + piece * strides[2] + j * strides[3]) * bytes,
-             ((i * sizes[2] + piece) * sizes[3] + j) * bytes, run * bytes);
-      }
+/// Where a slot's row starts in the pages, in elements.
+auto slot_offsets(const Tensor& pages) {
+  return [size = pages.size(1), of_page = pages.stride(0), of_token = pages.stride(1)](
+             std::int64_t slot) { return slot / size * of_page + slot % size * of_token; };
+}
+
+/// Whether two tokens have one slot. A hash table tells that much sooner than sorting does.
+bool has_repeats(const Integers& slots) {
+  if (std::ranges::adjacent_find(slots, std::greater_equal{}) == slots.end()) return false;
+  const auto bits = static_cast<int>(std::bit_width(slots.size())) + 1;
+  Integers table(std::size_t{1} << bits, kNoSlot);
+  for (const std::int64_t slot : slots) {
+    if (slot == kNoSlot) continue;
+    std::size_t place = static_cast<std::uint64_t>(slot) * 0x9E3779B97F4A7C15 >> (64 - bits);
+    for (; table[place] != kNoSlot; place = (place + 1) & (table.size() - 1)) {
+      if (table[place] == slot) return true;
     }
+    table[place] = slot;
   }
+  return false;
 }
 
 }  // namespace
@@ -34,10 +40,7 @@ Integers slots_of(const Call& call, const char* name, const Tensor& pages) {
 }
 
 void report_shared_slots(const Call& call, const Integers& slots, const Tensor& rows) {
-  if (std::ranges::adjacent_find(slots, std::greater_equal{}) == slots.end() || !finds_hazards() ||
-      rows.numel() == 0) {
-    return;
-  }
+  if (!finds_hazards() || rows.numel() == 0 || !has_repeats(slots)) return;
   std::vector<std::pair<std::int64_t, std::size_t>> writes;
   for (std::size_t token = 0; token < slots.size(); ++token) {
     if (slots[token] != kNoSlot) writes.emplace_back(slots[token], token);
@@ -62,21 +65,32 @@ void report_shared_slots(const Call& call, const Integers& slots, const Tensor& 
 void store_rows(const Tensor& pages, const Integers& slots, const Tensor& rows) {
   TORCH_INTERNAL_ASSERT(rows.dtype() == pages.dtype() &&
                         rows.numel() == std::ssize(slots) * pages.size(2) * pages.size(3));
-  const Tensor dense = rows.contiguous();
-  auto* const to = static_cast<std::byte*>(output_data(pages));
-  const auto* const from = static_cast<const std::byte*>(dense.const_data_ptr());
-  for_each_run(pages, slots, [&](std::int64_t paged, std::int64_t plain, std::int64_t size) {
-    std::memmove(to + paged, from + plain, size);
-  });
+  const std::array shape{std::ssize(slots), pages.size(2), pages.size(3)};
+  Tensor from = rows.sizes().equals(shape) ? rows : rows.reshape(shape);
+  if (from.is_alias_of(pages)) from = from.clone();
+  const auto offset_of = slot_offsets(pages);
+  std::vector<BlockCopy> copies;
+  copies.reserve(slots.size());
+  for (std::int64_t i = 0, stride = from.stride(0); i < std::ssize(slots); ++i) {
+    if (slots[i] != kNoSlot) copies.push_back({offset_of(slots[i]), i * stride});
+  }
+  const std::array block{BlockAxis{shape[1], pages.stride(2), from.stride(1)},
+                         BlockAxis{shape[2], pages.stride(3), from.stride(2)}};
+  copy_blocks(from.const_data_ptr(), output_data(pages), pages.element_size(), block, copies,
+              kernel_context());
 }
 
 Tensor load_rows(const Tensor& pages, const Integers& slots) {
   Tensor rows = pages.new_empty({std::ssize(slots), pages.size(2), pages.size(3)});
-  auto* const to = static_cast<std::byte*>(output_data(rows));
-  const auto* const from = static_cast<const std::byte*>(pages.const_data_ptr());
-  for_each_run(pages, slots, [&](std::int64_t paged, std::int64_t plain, std::int64_t size) {
-    std::memcpy(to + plain, from + paged, size);
-  });
+  const auto offset_of = slot_offsets(pages);
+  std::vector<BlockCopy> copies(slots.size());
+  for (std::int64_t i = 0, stride = rows.stride(0); i < std::ssize(slots); ++i) {
+    copies[i] = {i * stride, offset_of(slots[i])};
+  }
+  const std::array block{BlockAxis{rows.size(1), rows.stride(1), pages.stride(2)},
+                         BlockAxis{rows.size(2), rows.stride(2), pages.stride(3)}};
+  copy_blocks(pages.const_data_ptr(), output_data(rows), pages.element_size(), block, copies,
+              kernel_context());
   return rows;
 }
 

@@ -13,12 +13,21 @@ Integers starts_of(const Integers& sizes) {
 }
 
 void mix_rows_into(const Tensor& in, const RowTerms& terms, const Tensor& out) {
+  mix_rows_into(Tensors{in}, terms, out);
+}
+
+void mix_rows_into(const Tensors& in, const RowTerms& terms, const Tensor& out) {
   if (out.numel() == 0) return;
-  const Tensor dense = in.contiguous();
-  const std::int64_t width = in.size(1);
-  const DType dtype = in.element_size() == 1 ? DType::kInt8 : kernel_dtype(in.scalar_type());
-  foothill::mix_rows({dense.const_data_ptr(), dtype, in.size(0), width}, terms,
-                     {output_data(out), dtype, out.numel() / width, width}, kernel_context());
+  const std::int64_t width = in[0].size(1);
+  const DType dtype = in[0].element_size() == 1 ? DType::kInt8 : kernel_dtype(in[0].scalar_type());
+  c10::SmallVector<Tensor, 4> dense;
+  c10::SmallVector<Matrix, 4> sources;
+  for (const Tensor& matrix : in) {
+    dense.push_back(matrix.contiguous());
+    sources.push_back({dense.back().const_data_ptr(), dtype, matrix.size(0), width});
+  }
+  foothill::mix_rows(sources, terms, {output_data(out), dtype, out.numel() / width, width},
+                     kernel_context());
 }
 
 Tensor mix_rows(const Call& call, const Tensor& in, const RowTerms& terms,

@@ -16,8 +16,19 @@ inline c10::SymInt top_k_of(const Tensor& choices) {
 /// The positions of the keys in sorted order. Equal keys keep their order.
 inline Integers sorted_order(const Integers& keys) {
   Integers order(keys.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](std::int64_t i) { return keys[i]; });
+  if (keys.empty()) return order;
+  const auto [lowest, highest] = std::ranges::minmax(keys);
+  constexpr std::int64_t kMaxCounted = 1 << 14;
+  if (lowest < 0 || highest >= kMaxCounted) {
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](std::int64_t i) { return keys[i]; });
+    return order;
+  }
+  // Experts are few, so counting them sorts them.
+  Integers sizes(highest + 1);
+  for (const std::int64_t key : keys) ++sizes[key];
+  Integers starts = starts_of(sizes);
+  for (std::int64_t i = 0; i < std::ssize(keys); ++i) order[starts[keys[i]]++] = i;
   return order;
 }
 

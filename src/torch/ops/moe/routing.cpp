@@ -1,5 +1,6 @@
 // Routing for inference: sorts tokens by expert, and sums the experts' rows back into their tokens.
 
+#include "support/parallel.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/moe/expert_rows.h"
 #include "torch/ops/quant/encode.h"
@@ -69,7 +70,7 @@ Tensor checked_scale(const Call& call, const Tensor& x, QuantMode mode, const Ro
 /// Where each choice of an expert goes.
 struct Placement {
   RowTerms tokens;   ///< From rows of x to expanded rows.
-  RowTerms experts;  ///< From active experts to expanded rows.
+  Integers experts;  ///< The active expert of each of those terms.
   Integers sizes;    ///< Of each active expert's group, before anything is dropped.
 };
 
@@ -82,6 +83,8 @@ Placement place(const Call& call, const Routing& routing, std::int64_t rows, boo
   const Integers order = sorted_order(keys);
   auto* indices = output_data<std::int32_t>(row_idx);
   Placement placement{{}, {}, Integers(routing.active)};
+  placement.tokens.reserve(order.size());
+  placement.experts.reserve(order.size());
   for (std::int64_t i = 0; i < std::ssize(order); ++i) {
     const std::int64_t expert = keys[order[i]] - routing.first;
     std::int64_t row = -1;
@@ -93,7 +96,7 @@ Placement place(const Call& call, const Routing& routing, std::int64_t rows, boo
     indices[scatter ? i : order[i]] = static_cast<std::int32_t>(scatter ? order[i] : row);
     if (row < 0 || row >= rows) continue;
     placement.tokens.push_back({row, order[i] / top_k});
-    placement.experts.push_back({row, expert});
+    placement.experts.push_back(expert);
   }
   return placement;
 }
@@ -111,24 +114,49 @@ Integers counts_of(Integers sizes, const Routing& routing) {
   return pairs;
 }
 
-void write_expanded(const Call& call, const Tensor& x, const Tensor& scale, const Tensor& offset,
-                    QuantMode mode, const Placement& placement, const Tensor& expanded,
-                    const Tensor& row_scales) {
-  if (mode == QuantMode::kNone) {
-    mix_rows_into(x, placement.tokens, expanded);
-    if (scale.defined()) mix_rows_into(scale.unsqueeze(1), placement.tokens, row_scales);
-  } else if (mode == QuantMode::kStatic) {
-    mix_rows_into(to_int8(x.to(at::kFloat).mul(scale).add_(offset)), placement.tokens, expanded);
-  } else {
-    const bool widens = scale.defined() || !x.is_floating_point();
-    const Tensor values =
-        mix_rows(call, widens ? x.to(at::kFloat) : x, placement.tokens, row_scales.size(0));
-    if (scale.defined()) {
-      values.mul_(scale.size(0) == 1 ? scale
-                                     : mix_rows(call, scale, placement.experts, values.size(0)));
+/// Quantises each expanded row with its expert's row of `smoothing`.
+void expand_smoothed(const Matrix& x, const Grid& smoothing, const Placement& placement,
+                     const MutableCodes& codes, float* scales) {
+  const Context context = kernel_context(), serial{context.isa};
+  const RowTerms& terms = placement.tokens;
+  const double cycles = 200 + kQuantizeCycles * static_cast<double>(x.columns);
+  for_each_range(context, std::ssize(terms), cycles, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) {
+      quantize_rows({x.block(terms[i].from, 0, 1, x.columns),
+                     Grid::per_column(smoothing.at(placement.experts[i], 0))},
+                    codes.band(terms[i].to, 1), scales + terms[i].to, traits(codes.code).largest,
+                    Rounding::kNearestEven, serial);
     }
-    encode_by_row_into(expanded, row_scales, values);
+  });
+}
+
+/// Unless its experts smooth it differently, a token is quantised once and then copied.
+void expand_quantized(const Call& call, const Tensor& x, const Tensor& scale, const Tensor& offset,
+                      const Placement& placement, const Tensor& expanded,
+                      const Tensor& row_scales) {
+  const std::int64_t width = x.size(1);
+  const Tensor values = (x.is_floating_point() ? x : x.to(at::kFloat)).contiguous();
+  const Tensor factors = scale.defined() ? scale.contiguous() : scale;
+  const float* const factor = scale.defined() ? factors.const_data_ptr<float>() : nullptr;
+  const Matrix rows = rows_of(values, width);
+  if (scale.defined() && scale.size(0) > 1) {
+    if (std::ssize(placement.tokens) < row_scales.numel()) expanded.zero_();
+    return expand_smoothed(rows, {factor, width, 1}, placement,
+                           {output_data(expanded), Code::kInt8, row_scales.numel(), width},
+                           output_data<float>(row_scales));
   }
+  const Tensor codes = call.empty(x.sym_sizes(), at::kChar);
+  const MutableCodes out{output_data(codes), Code::kInt8, rows.rows, width};
+  if (offset.defined()) {
+    quantize({rows}, {Grid::shared(factor), Grid::shared(offset.const_data_ptr<float>())}, out,
+             kernel_context());
+  } else {
+    const Tensor scales = call.empty({x.sym_size(0), 1}, at::kFloat);
+    quantize_rows({rows, Grid::per_column(factor)}, out, output_data<float>(scales),
+                  traits(out.code).largest, Rounding::kNearestEven, kernel_context());
+    mix_rows_into(scales, placement.tokens, row_scales);
+  }
+  mix_rows_into(codes, placement.tokens, expanded);
 }
 
 /// Tokens are dropped, padded, counted and quantised on the way.
@@ -169,8 +197,11 @@ Results init_routing_v2(const Call& call) {
   float* scales = output_data<float>(row_scales);
   std::fill_n(scales, row_scales.numel(), 0.0F);
   write_integers(counts_of(std::move(placement.sizes), routing), counts);
-  if (expanded.numel() > 0) {
-    write_expanded(call, x, scale, offset, mode, placement, expanded, row_scales);
+  if (expanded.numel() > 0 && mode != QuantMode::kNone) {
+    expand_quantized(call, x, scale, offset, placement, expanded, row_scales);
+  } else if (expanded.numel() > 0) {
+    mix_rows_into(x, placement.tokens, expanded);
+    if (scale.defined()) mix_rows_into(scale.unsqueeze(1), placement.tokens, row_scales);
   }
 
   // Padding is zeros, but the rows of experts that live elsewhere are left alone.
@@ -214,17 +245,18 @@ Results init_routing(const Call& call) {
   const Tensor expanded_expert_idx = call.empty({expert_idx.sym_numel()}, at::kInt);
   RowTerms terms;
   if (call.has_values()) {
-    Integers experts = call.integers("expert_idx", 0);
+    const Integers experts = call.integers("expert_idx", 0);
     const Integers sources = call.integers("row_idx", 0, expert_idx.numel() - 1);
     const Integers order = sorted_order(experts);
-    Integers targets(order.size());
+    Integers targets(order.size()), sorted(order.size());
+    const std::int64_t count = rows.expect_int(), tokens = x.size(0);
     for (std::int64_t row = 0; row < std::ssize(order); ++row) {
       targets[sources[order[row]]] = row;
-      if (rows > row) terms.push_back({row, sources[order[row]] % x.size(0)});
+      sorted[row] = experts[order[row]];
+      if (row < count) terms.push_back({row, sources[order[row]] % tokens});
     }
-    std::ranges::sort(experts);
     write_integers(targets, expanded_row_idx);
-    write_integers(experts, expanded_expert_idx);
+    write_integers(sorted, expanded_expert_idx);
   }
   return {mix_rows(call, x, terms, rows), expanded_row_idx, expanded_expert_idx};
 }
@@ -317,7 +349,8 @@ Results finalize_routing(const Call& call) {
     call.shaped("bias", {}, {{bias.sym_size(0), width}});
     call.needed(kExperts);
   }
-  if (!call.has_values()) return {call.empty({tokens, width}, dtype)};
+  const Tensor out = call.empty({tokens, width}, dtype);
+  if (!call.has_values()) return {out};
 
   const Integers sources = call.integers(kIndex, -1, rows.size(0) - 1);
   const Integers experts =
@@ -325,21 +358,28 @@ Results finalize_routing(const Call& call) {
   const std::vector<float> weights = floats_of(scales);
   const std::int64_t top_k = k.expect_int();
   const std::int64_t height = tokens.expect_int();
-  RowTerms terms, bias_terms;
-  for (std::int64_t i = 0; i < std::ssize(sources); ++i) {
-    const std::int64_t token = i / top_k;
-    const std::int64_t source = sources[mode >= 2 ? i : i % top_k * height + token];
-    const float weight = scales.defined() ? weights[i] : 1;
-    if (source >= 0) terms.push_back({token, source, weight});
-    if (bias.defined()) bias_terms.push_back({token, experts[i], weight});
+  Tensors addends{rows};
+  RowTerms terms;
+  terms.reserve(sources.size());
+  for (std::int64_t token = 0, i = 0; token < height; ++token) {
+    for (std::int64_t choice = 0; choice < top_k; ++choice, ++i) {
+      const std::int64_t source = sources[mode >= 2 ? i : choice * height + token];
+      const float weight = scales.defined() ? weights[i] : 1;
+      if (source >= 0) terms.push_back({token, source, weight});
+      if (bias.defined()) terms.push_back({token, experts[i], weight, 1});
+    }
   }
-  if (!skip1.defined() && !bias.defined()) return {mix_rows(call, rows, terms, tokens)};
-  const Tensor sums = mix_rows(call, rows.to(at::kFloat), terms, tokens);
-  if (bias.defined()) sums.add_(mix_rows(call, bias.to(at::kFloat), bias_terms, tokens));
+  if (bias.defined()) addends.push_back(bias);
   for (const Tensor& skip : {skip1, skip2}) {
-    if (skip.defined()) sums.add_(skip);
+    if (!skip.defined()) continue;
+    const auto source = static_cast<int>(addends.size());
+    for (std::int64_t token = 0; token < height; ++token) {
+      terms.push_back({token, token, 1, source});
+    }
+    addends.push_back(skip);
   }
-  return {sums.to(dtype)};
+  mix_rows_into(addends, terms, out);
+  return {out};
 }
 
 const Operators kOperators{

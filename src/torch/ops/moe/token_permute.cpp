@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "torch/ops/core/floats.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/moe/expert_rows.h"
 #include "torch/ops/quant/quantized_tensor.h"
@@ -44,9 +45,11 @@ Results permute(const Call& call) {
   if (call.has_values()) {
     const Integers order = sorted_order(integers_of(indices));
     auto* rows = output_data<std::int32_t>(sorted_indices);
+    const std::int64_t count = kept.expect_int(), choices = top_k.expect_int();
+    terms.reserve(count);
     for (std::int64_t row = 0; row < std::ssize(order); ++row) {
       rows[order[row]] = static_cast<std::int32_t>(row);
-      if (row < kept.expect_int()) terms.push_back({row, order[row] / top_k.expect_int()});
+      if (row < count) terms.push_back({row, order[row] / choices});
     }
   }
   return {mix_rows(call, tokens, terms, kept), sorted_indices};
@@ -133,17 +136,20 @@ Results unpermute_grad_v2(const Call& call) {
 
   const std::int64_t count = rows.expect_int();
   RowTerms terms = terms_to_tokens(call, indices, count, top_k_of(probs).expect_int(), probs);
+  if (probs.defined()) {
+    std::vector<float> dots(terms.size()), dweights(probs.numel());
+    dot_rows(rows_of(permuted.contiguous(), grad.size(1)), rows_of(grad.contiguous(), grad.size(1)),
+             terms, dots.data(), kernel_context());
+    // A choice whose row was dropped has no term.
+    auto next = dots.begin();
+    std::ranges::transform(integers_of(indices), dweights.begin(),
+                           [&](std::int64_t row) { return row < count ? *next++ : 0; });
+    write_floats(dweights, dprobs);
+  } else {
+    mark_unwritten(dprobs);
+  }
   for (RowTerm& term : terms) std::swap(term.to, term.from);
   mix_rows_into(grad, terms, dpermuted);
-  if (!probs.defined()) return {dpermuted, mark_unwritten(dprobs)};
-  if (count == 0) return {dpermuted, dprobs.zero_()};
-  // The dot product of each token's gradient with each of its permuted rows.
-  const Tensor wide = grad.to(at::kFloat);
-  for (std::int64_t choice = 0; choice < probs.size(1); ++choice) {
-    const Tensor row = indices.slice(0, choice, std::nullopt, probs.size(1));
-    const Tensor chosen = permuted.index_select(0, row.clamp_max(count - 1));
-    dprobs.select(1, choice).copy_(wide.mul(chosen).sum(1).masked_fill_(row.ge(count), 0));
-  }
   return {dpermuted, dprobs};
 }
 

@@ -1,36 +1,54 @@
 // Rotary embedding with angles looked up by position, and DeepSeek's interleaved form.
 
-#include <ATen/ops/cat.h>
-
 #include <numeric>
 
+#include "kernels/rowwise/copy_blocks.h"
 #include "torch/ops/core/atb_outputs.h"
-#include "torch/ops/rope/rotary_embedding.h"
+#include "torch/ops/core/kernel_call.h"
+#include "torch/ops/core/operator.h"
+#include "torch/ops/rope/rotation.h"
 
 namespace foothill::npu::rotary_embedding_ops {
 namespace {
 
 constexpr std::int64_t kMaxWidth = 1024;
 
-/// Rotates the first elements of each head. A row of `angles` is a token's cosines, then its sines.
-Tensor rotate_heads(const Tensor& x, std::int64_t head_size, const Tensor& angles, bool neox) {
-  const std::int64_t tokens = angles.size(0);
-  const std::int64_t width = angles.size(1);
-  if (x.numel() == 0) return x.new_empty(x.sizes());
-  const Tensor heads = x.reshape({tokens, -1, head_size});
-  const auto table = [&](std::int64_t first) {
-    const Tensor half = angles.narrow(1, first, width / 2).unsqueeze(1);
-    return neox ? half.repeat({1, 1, 2}) : half.repeat_interleave(2, -1);
-  };
-  // The kernel reads one dtype, and wider angles must not be rounded.
-  const Tensor front =
-      heads.narrow(2, 0, width).to(c10::promoteTypes(x.scalar_type(), angles.scalar_type()));
-  const char* const mode = neox ? "half" : "interleave";
-  const Results rotated = invoke("npu_rotary_mul", {front, table(0), table(width / 2), mode});
-  Tensor out = rotated[0].toTensor().to(x.scalar_type());
-  if (width < head_size) out = at::cat({out, heads.slice(2, width)}, 2);
-  return out.view(x.sizes());
-}
+/// A cosine and a sine for each rotated element of each token.
+struct Angles {
+  /// Each token takes the row of `cache` that `rows` names: cosines, and then sines.
+  Angles(const Call& call, const Tensor& cache, const Integers& rows, bool neox)
+      : mode(neox ? "half" : "interleave"),
+        cos(call.empty({std::ssize(rows), 1, cache.size(1)}, cache.scalar_type())),
+        sin(call.empty_like(cos)) {
+    const std::int64_t half = cache.size(1) / 2, step = cache.stride(1);
+    // Both elements of a pair have one angle.
+    const std::array block{BlockAxis{2, neox ? half : 1, 0}, BlockAxis{half, neox ? 1 : 2, step}};
+    std::vector<BlockCopy> copies(rows.size());
+    for (const Tensor* table : {&cos, &sin}) {
+      const std::int64_t first = table == &sin ? half * step : 0, stride = cache.stride(0);
+      for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
+        copies[i] = {2 * half * i, rows[i] * stride + first};
+      }
+      copy_blocks(cache.const_data_ptr(), output_data(*table), cache.element_size(), block, copies,
+                  kernel_context());
+    }
+  }
+
+  /// Rotates the first elements of each head of `x` into `out`, which may be `x`.
+  void rotate(const Tensor& x, std::int64_t head_size, const Tensor& out) const {
+    if (x.numel() == 0) return;
+    // The kernel reads one dtype, and wider angles must not be rounded.
+    const Tensor heads = x.reshape({x.size(0), -1, head_size}).to(cos.scalar_type());
+    const bool is_direct = out.dtype() == cos.dtype() && out.is_contiguous();
+    const Tensor target = is_direct ? out.view(heads.sizes()) : heads.new_empty(heads.sizes());
+    if (cos.size(2) < head_size) target.slice(2, cos.size(2)).copy_(heads.slice(2, cos.size(2)));
+    write_rotated(heads, cos, sin, mode, target);
+    if (!is_direct) out.copy_(target.view(out.sizes()));
+  }
+
+  std::string_view mode;
+  Tensor cos, sin;
+};
 
 void check_heads(const Call& call, const char* name, const Tensor& x, const c10::SymInt& tokens,
                  std::int64_t head_size) {
@@ -40,24 +58,23 @@ void check_heads(const Call& call, const char* name, const Tensor& x, const c10:
 }
 
 std::size_t hash_of_row(const Tensor& dense, std::int64_t row) {
-  const std::size_t bytes = dense.size(1) * dense.element_size();
+  const std::size_t bytes = dense.element_size();
   return std::hash<std::string_view>{}(
-      {static_cast<const char*>(dense.const_data_ptr()) + row * bytes, bytes});
+      {static_cast<const char*>(dense.const_data_ptr()) + row * dense.stride(0) * bytes,
+       dense.size(1) * bytes});
 }
 
 /// Upstream keeps the first table that a process passes, and reads no other.
-void report_changed_table(const Call& call, const Tensor& cache, const Tensor& positions,
-                          const Tensor& angles) {
+void report_changed_table(const Call& call, const Tensor& cache, const Integers& rows) {
   if (!finds_hazards()) return;
+  const Tensor dense = with_dense_rows(cache);
   static const std::vector<std::size_t> first = [&] {
-    const Tensor dense = cache.contiguous();
     std::vector<std::size_t> hashes(dense.size(0));
     for (std::int64_t row = 0; row < dense.size(0); ++row) hashes[row] = hash_of_row(dense, row);
     return hashes;
   }();
-  const Integers rows = integers_of(positions);
-  for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
-    if (rows[i] < std::ssize(first) && first[rows[i]] == hash_of_row(angles, i)) continue;
+  for (const std::int64_t row : rows) {
+    if (row < std::ssize(first) && first[row] == hash_of_row(dense, row)) continue;
     return report_argument(call,
                            "cos_sin_cache differs from the first one of this process, which is the "
                            "only one that the chip reads",
@@ -73,18 +90,20 @@ Results rotary_embedding(const Call& call) {
   call.require(cache.sym_size(1) == head_size && head_size % 2 == 0,
                "cos_sin_cache must have an even width of head_size = ", head_size,
                ", but got shape ", cache.sym_sizes());
-  const Tensor positions = call.indices("positions", 0, cache.sym_size(0) - 1).flatten();
+  const c10::SymInt tokens = call.tensor("positions", kIndices).sym_numel();
   for (const char* name : {"query", "key"}) {
-    check_heads(call, name, call.tensor(name), positions.sym_size(0), head_size);
+    check_heads(call, name, call.tensor(name), tokens, head_size);
     check_atb_output(call, name);
   }
   const bool neox = call.flag("is_neox_style");
   if (!call.has_values()) return {};
-  const Tensor angles = cache.index_select(0, positions).contiguous();
-  report_changed_table(call, cache, positions, angles);
-  const Tensor new_key = rotate_heads(key, head_size, angles, neox);
-  query.copy_(rotate_heads(query, head_size, angles, neox));
-  key.copy_(new_key);
+  const Integers positions = call.integers("positions", 0, cache.size(0) - 1);
+  report_changed_table(call, cache, positions);
+  const Angles angles(call, cache, positions, neox);
+  // What shares memory with the query must be read before that is written.
+  const Tensor old_key = overlap(query, key) ? key.clone() : key;
+  angles.rotate(query, head_size, query);
+  angles.rotate(old_key, head_size, key);
   return {};
 }
 
@@ -144,12 +163,19 @@ Results mrope(const Call& call) {
                                 : c10::SymDimVector{std::ssize(sections), tokens}});
   check_heads(call, "query", query, tokens, head_size);
   check_heads(call, "key", key, tokens, head_size);
-  if (!call.has_values()) return {call.empty_like(query), call.empty_like(key)};
-  const Tensor positions = call.indices("positions", 0, cache.size(0) - 1);
-  const Tensor angles = sections.empty()
-                            ? cache.index_select(0, positions)
-                            : mixed_angles(cache, positions, sections, mode == "interleave");
-  return {rotate_heads(query, head_size, angles, neox), rotate_heads(key, head_size, angles, neox)};
+  const Tensor new_query = call.empty_like(query), new_key = call.empty_like(key);
+  if (!call.has_values()) return {new_query, new_key};
+  Integers rows = call.integers("positions", 0, cache.size(0) - 1);
+  Tensor table = cache;
+  if (!sections.empty()) {
+    table = mixed_angles(cache, call.tensor("positions"), sections, mode == "interleave");
+    rows.resize(table.size(0));
+    std::iota(rows.begin(), rows.end(), 0);
+  }
+  const Angles angles(call, table, rows, neox);
+  angles.rotate(query, head_size, new_query);
+  angles.rotate(key, head_size, new_key);
+  return {new_query, new_key};
 }
 
 Results npu_interleave_rope(const Call& call) {

@@ -1,57 +1,19 @@
 // Rotary position embedding from tables of cosines and sines: npu_rotary_mul, and
 // npu_apply_rotary_pos_emb, which overwrites a query and a key.
 
-#include "kernels/rowwise/rotary.h"
-
 #include <ATen/ops/cat.h>
 
-#include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/rope/rotation.h"
 
 namespace foothill::npu::rotary_ops {
 namespace {
-
-/// How far apart the elements of a pair are.
-c10::SymInt span_of(std::string_view mode, const c10::SymInt& width) {
-  return mode == "interleave" ? 1 : width / (mode == "half" ? 2 : 4);
-}
 
 void check_width(const Call& call, const char* name, const Tensor& x, std::string_view mode) {
   const std::int64_t step = mode == "quarter" ? 4 : 2;
   const std::int64_t max = is_chip(Generation::k950) ? 1024 : 894;
   call.require(x.sym_size(-1) % step == 0 && x.sym_size(-1) <= max, "the last dimension of ", name,
                " must be a multiple of ", step, " up to ", max, ", but got shape ", x.sym_sizes());
-}
-
-Tensor with_dense_rows(const Tensor& tensor) {
-  return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
-}
-
-std::array<std::int64_t, 3> row_strides(const Tensor& tensor) {
-  std::array<std::int64_t, 3> strides{};
-  for (std::int64_t dim = 0; dim + 1 < tensor.dim(); ++dim) {
-    if (tensor.size(dim) != 1) strides[dim + 4 - tensor.dim()] = tensor.stride(dim);
-  }
-  return strides;
-}
-
-/// Writes as much of each row as the tables cover. `out` has dense rows, and may be `x`.
-void write_rotated(const Tensor& x, const Tensor& cos, const Tensor& sin, std::string_view mode,
-                   const Tensor& out) {
-  void* target = output_data(out);
-  const std::array in{with_dense_rows(x), with_dense_rows(cos), with_dense_rows(sin)};
-  const auto grid = [](const Tensor& tensor) {
-    return RowGrid<const void>{tensor.const_data_ptr(), row_strides(tensor)};
-  };
-  rotate({.dtype = kernel_dtype(x.scalar_type()),
-          .sizes = {x.dim() == 4 ? x.size(0) : 1, x.size(-3), x.size(-2)},
-          .width = cos.size(-1),
-          .span = span_of(mode, cos.size(-1)).expect_int(),
-          .x = grid(in[0]),
-          .cos = grid(in[1]),
-          .sin = grid(in[2]),
-          .out = {target, row_strides(out)}},
-         kernel_context());
 }
 
 struct Operands {

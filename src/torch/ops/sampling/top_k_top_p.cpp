@@ -1,7 +1,12 @@
 // Top-k, top-p and min-p filtering of logits, and sampling from what is left.
 
+#include <cmath>
+
+#include "kernels/ranking/sampling.h"
 #include "support/integers.h"
+#include "torch/ops/core/integers.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu::top_k_top_p_ops {
 namespace {
@@ -12,6 +17,8 @@ Tensor logits_of(const Call& call) {
   Tensor logits = call.tensor("logits", kFloats, 2);
   call.require(logits.sym_size(1) > 0, "logits must have columns, but got shape ",
                logits.sym_sizes());
+  call.implemented(!call.has_values() || logits.size(1) <= kMaxInt32,
+                   "a row of 2^31 logits or more");
   return logits;
 }
 
@@ -30,60 +37,75 @@ Results top_k_top_p(const Call& call) {
                     c10::str("upstream documents k up to 1024, but got ", std::ranges::max(counts)),
                     "Keep k within 1024, or sort the logits instead.");
   }
-  out.fill_(-INFINITY);
-  for (std::int64_t row = 0; row < logits.size(0); ++row) {
-    // Only what top-k keeps, ties included, needs sorting.
-    const Tensor all = logits[row];
-    const Tensor threshold =
-        k.defined() ? std::get<0>(all.topk(counts[row], 0, true, /*sorted=*/false)).min()
-                    : all.min();
-    Tensor kept = all.lt(threshold).logical_not_().nonzero().squeeze(1);
-    if (p.defined()) {
-      const auto [ascending, order] = all.index_select(0, kept).sort(/*stable=*/true, 0, false);
-      const Tensor cumulative = ascending.softmax(0, at::kFloat).cumsum(0);
-      const auto dropped = cumulative.le(1 - p[row].item<float>()).sum().item<std::int64_t>();
-      kept = kept.index_select(0, order.slice(0, smaller(dropped, order.size(0) - 1)));
-    }
-    out[row].index_copy_(0, kept, all.index_select(0, kept));
-  }
+  foothill::top_k_top_p(
+      rows_of(logits.contiguous(), vocabulary), k.defined() ? counts.data() : nullptr,
+      p.defined() ? floats_of(p).data() : nullptr, output_data(out), kernel_context());
   return {out};
 }
 
-struct Filters {
-  std::int64_t k;  ///< 0 for none.
-  float p, min_p;
-  bool of_logits;
+/// The kept token with the highest probability over its noise, if there is any. NaN is highest.
+std::int64_t best_token(const KeptTokens& kept, const float* noise, float epsilon) {
+  std::size_t best = 0;
+  float highest = -INFINITY;
+  for (std::size_t i = 0; i < kept.columns.size() && !std::isnan(highest); ++i) {
+    const float merit = kept.probabilities[i] / (noise ? std::abs(noise[i]) + epsilon : 1);
+    if (merit <= highest) continue;
+    highest = merit;
+    best = i;
+  }
+  return kept.columns[best];
+}
+
+/// The kept tokens of every row, from which one each is drawn.
+class Lottery {
+ public:
+  explicit Lottery(std::int64_t rows) : columns_(rows), probabilities_(rows) {}
+
+  void enter(const KeptTokens& kept) {
+    columns_[kept.row].assign(kept.columns.begin(), kept.columns.end());
+    probabilities_[kept.row].assign(kept.probabilities.begin(), kept.probabilities.end());
+  }
+
+  void draw(const Call& call, const std::optional<at::Generator>& generator,
+            const Tensor& chosen) const {
+    std::int64_t width = 0;
+    for (const auto& row : columns_) width = larger(width, std::ssize(row));
+    const Tensor table = call.zeros({chosen.size(0), width}, at::kFloat);
+    for (std::int64_t row = 0; row < chosen.size(0); ++row) {
+      std::ranges::copy(probabilities_[row], output_data<float>(table) + row * width);
+    }
+    Integers drawn = integers_of(table.multinomial(1, true, generator));
+    for (std::size_t row = 0; row < drawn.size(); ++row) drawn[row] = columns_[row].at(drawn[row]);
+    write_integers(drawn, chosen);
+  }
+
+ private:
+  std::vector<std::vector<std::int32_t>> columns_;
+  std::vector<std::vector<float>> probabilities_;
 };
 
-/// The probabilities and the columns of the tokens that pass. The likeliest comes first, unless
-/// nothing needed them sorted.
-std::pair<Tensor, Tensor> kept_tokens(const Call& call, const Tensor& row, const Filters& filters) {
-  Tensor values = row;
-  Tensor columns = call.arange(row.size(0));
-  if (filters.k > 0 || filters.p < 1 || filters.min_p >= 1) {
-    std::tie(values, columns) = row.sort(/*stable=*/true, 0, /*descending=*/true);
+std::vector<TokenFilters> filters_of(const Call& call, std::int64_t max_k,
+                                     std::int64_t vocabulary) {
+  const Integers counts = call.integers("top_k");
+  const std::vector<float> top_p = floats_of(call.tensor("top_p"));
+  const std::vector<float> min_ps = floats_of(call.tensor("min_ps"));
+  std::vector<TokenFilters> filters(counts.size());
+  for (std::size_t i = 0; i < counts.size(); ++i) {
+    if (counts[i] > max_k && counts[i] < vocabulary) {
+      report_ignored(call, "top_k", c10::str("when it is above ", max_k, ", and keeps all tokens"));
+    }
+    filters[i] = {counts[i] <= smaller(max_k, vocabulary) ? larger(counts[i], 0) : 0, top_p[i],
+                  min_ps.empty() ? 0 : min_ps[i]};
   }
-  const auto keep_first = [&](std::int64_t count) {
-    values = values.narrow(0, 0, count);
-    columns = columns.narrow(0, 0, count);
-  };
-  if (filters.k > 0) keep_first(filters.k);
-  if (filters.of_logits) values = values.softmax(0);
-  if (filters.p < 1) {
-    keep_first(larger(1, values.cumsum(0).sub_(values).lt(filters.p).sum().item<std::int64_t>()));
-  }
-  if (filters.min_p >= 1) keep_first(1);
-  if (filters.min_p <= 0) return {values, columns};
-  const Tensor likely = values.lt(values.max().mul_(std::min(filters.min_p, 1.0F))).logical_not_();
-  return {values.masked_select(likely), columns.masked_select(likely)};
+  return filters;
 }
 
 Results top_k_top_p_sample(const Call& call) {
   const Tensor logits = logits_of(call);
   const c10::SymInt batch = logits.sym_size(0);
   call.shaped("top_k", {at::kInt}, {{batch}});
-  const Tensor top_p = call.shaped("top_p", {logits.scalar_type()}, {{batch}});
-  const Tensor min_ps = call.shaped("min_ps", {logits.scalar_type()}, {{batch}});
+  call.shaped("top_p", {logits.scalar_type()}, {{batch}});
+  call.shaped("min_ps", {logits.scalar_type()}, {{batch}});
   const std::string_view method = call.word("post_sample", {"qSample", "multiNomial", "None"});
   const Tensor q =
       method == "qSample" ? call.shaped("q", {at::kFloat}, {logits.sym_sizes()}) : Tensor();
@@ -91,7 +113,7 @@ Results top_k_top_p_sample(const Call& call) {
       call.given("ks_max") ? round_up(smaller(call.integer("ks_max", 1), kMaxK), 8) : kMaxK;
   const bool of_logits = !call.given("input_is_logits") || call.flag("input_is_logits");
   const bool returns_logits = call.flag("is_need_logits");
-  const double epsilon = call.given("eps") ? call.real("eps") : 1e-8;
+  const float epsilon = call.given("eps") ? call.single("eps") : 1e-8F;
   const auto generator = call["generator"].toOptional<at::Generator>();
   const Tensor chosen = call.empty({batch}, at::kLong);
   const Tensor filtered = call.empty(logits.sym_sizes(), at::kFloat);
@@ -100,41 +122,37 @@ Results top_k_top_p_sample(const Call& call) {
   const bool draws = method == "multiNomial";
   returns_logits ? filtered.fill_(of_logits ? -INFINITY : 0) : mark_unwritten(filtered);
   if (!q.defined()) report_ignored(call, "q", "unless post_sample is 'qSample'");
-  const Tensor all_probs = draws ? call.zeros(logits.sym_sizes(), at::kFloat) : Tensor();
-  const Tensor all_columns = draws ? call.zeros(logits.sym_sizes(), at::kLong) : Tensor();
-  const Integers counts = call.integers("top_k");
-  for (std::int64_t i = 0; i < logits.size(0); ++i) {
-    const Tensor row = logits[i].to(at::kFloat);
-    const std::int64_t k = counts[i] <= smaller(max_k, row.size(0)) ? larger(counts[i], 0) : 0;
-    if (counts[i] > max_k && counts[i] < row.size(0)) {
-      report_ignored(call, "top_k", c10::str("when it is above ", max_k, ", and keeps all tokens"));
+  const std::int64_t vocabulary = logits.size(1);
+  const Tensor dense_q = q.defined() ? q.contiguous() : q;
+  const float* const noise = q.defined() ? dense_q.const_data_ptr<float>() : nullptr;
+  auto* const passed = output_data<float>(filtered);
+  auto* const tokens = output_data<std::int64_t>(chosen);
+  Lottery lottery(draws ? logits.size(0) : 0);
+  const auto consume = [&](const KeptTokens& kept) {
+    const std::int64_t first = kept.row * vocabulary;
+    if (returns_logits) {
+      for (const std::int32_t column : kept.columns) passed[first + column] = kept.values[column];
     }
-    const float min_p = min_ps.defined() ? min_ps[i].item<float>() : 0;
-    auto [probs, columns] = kept_tokens(call, row, {k, top_p[i].item<float>(), min_p, of_logits});
-    const std::int64_t count = columns.size(0);
-    if (returns_logits) filtered[i].index_copy_(0, columns, row.index_select(0, columns));
-    if (draws) {
-      all_probs[i].narrow(0, 0, count).copy_(probs);
-      all_columns[i].narrow(0, 0, count).copy_(columns);
-      continue;
-    }
-    if (q.defined()) probs = probs.div(q[i].narrow(0, 0, count).abs().add_(epsilon));
-    chosen[i].copy_(columns.take(probs.argmax()));
-  }
-  if (!draws) return {chosen, filtered};
-  chosen.copy_(all_columns.gather(1, all_probs.multinomial(1, true, generator)).squeeze(1));
+    if (draws) return lottery.enter(kept);
+    tokens[kept.row] = best_token(kept, noise ? noise + first : nullptr, epsilon);
+  };
+  filter_tokens(rows_of(logits.contiguous(), vocabulary), of_logits,
+                filters_of(call, max_k, vocabulary).data(), consume, kernel_context());
+  if (draws) lottery.draw(call, generator, chosen);
   return {chosen, filtered};
 }
 
 const Operators kOperators{
     {.schema = "npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor",
      .run = top_k_top_p,
+     .tuned = true,
      .notes = "A `k` above 1,024 works, but is a hazard."},
     {.schema = "npu_top_k_top_p_sample(Tensor logits, Tensor top_k, Tensor top_p, Tensor? q=None, "
                "float? eps=1e-8, bool? is_need_logits=False, int? top_k_guess=32, "
                "Tensor? min_ps=None, int? ks_max=1024, bool? input_is_logits=True, "
                "str? post_sample='qSample', Generator? generator=None) -> (Tensor, Tensor)",
      .run = top_k_top_p_sample,
+     .tuned = true,
      .seeded = true,
      .ignores = "top_k_guess",
      .notes = "`post_sample='multiNomial'` draws from `generator`. The second result is unwritten "

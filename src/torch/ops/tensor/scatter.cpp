@@ -1,7 +1,6 @@
 // Scatters updates into a tensor, or into a copy of it.
 
-#include <ATen/core/List.h>
-
+#include "kernels/rowwise/copy_blocks.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/core/shapes.h"
 #include "torch/ops/quant/quantized_tensor.h"
@@ -25,6 +24,23 @@ Results in_place(const Call& call) {
   return {};
 }
 
+/// `updates`, or a copy if writing `target` could change it.
+Tensor apart_from(const Tensor& target, const Tensor& updates) {
+  return updates.is_alias_of(target) ? updates.clone() : updates;
+}
+
+/// Each copy is a block of the shape of `updates` without its first dimension, which the last
+/// dimensions of `target` take.
+void copy_updates(const Tensor& target, const Tensor& updates, const std::vector<BlockCopy>& copies,
+                  const Context& context) {
+  c10::SmallVector<BlockAxis, kMaxRank> block;
+  for (std::int64_t dim = 1 - updates.dim(); dim < 0; ++dim) {
+    block.push_back({updates.size(dim), target.stride(dim), updates.stride(dim)});
+  }
+  copy_blocks(updates.const_data_ptr(), output_data(target), target.element_size(), block, copies,
+              context);
+}
+
 void scatter_nd(const Call& call, const Tensor& target) {
   const Tensor self = call.tensor(
       "self", {at::kFloat, at::kHalf, at::kBFloat16, at::kBool, at::kLong, at::kChar}, 1, kMaxRank);
@@ -37,32 +53,30 @@ void scatter_nd(const Call& call, const Tensor& target) {
                                      {replace_last(indices, 1, self.sym_sizes().slice(axes))});
   if (!call.has_values()) return;
 
-  c10::List<std::optional<Tensor>> by_axis;
+  const Integers places = integers_of(indices);
+  const std::int64_t count = std::ssize(places) / axes;
+  c10::DimVector shape{count};
+  shape.append(self.sizes().begin() + axes, self.sizes().end());
+  const Tensor rows =
+      apart_from(target, updates.sizes().equals(shape) ? updates : updates.reshape(shape));
+  std::vector<BlockCopy> copies(count);
+  for (std::int64_t i = 0, stride = rows.stride(0); i < count; ++i) copies[i].from = i * stride;
   for (std::int64_t axis = 0; axis < axes; ++axis) {
-    const Tensor along = indices.select(-1, axis);
-    call.check_range(c10::str("indices[..., ", axis, "]").c_str(), integers_of(along), 0,
-                     self.size(axis) - 1);
-    by_axis.push_back(along.to(at::kLong));
+    const std::int64_t last = self.size(axis) - 1, stride = target.stride(axis);
+    for (std::int64_t i = 0; i < count; ++i) {
+      const std::int64_t index = places[i * axes + axis];
+      call.require(index >= 0 && index <= last, "indices[..., ", axis, "] must be from 0 to ", last,
+                   ", but got ", index, " at position ", i);
+      copies[i].to += index * stride;
+    }
   }
-  target.index_put_(by_axis, updates);
+  copy_updates(target, rows, copies, kernel_context());
 }
 
-/// Copies `update` into `target`, from position `start` along `axis`.
-struct Placement {
-  Tensor target, update;
-  std::int64_t start;
-};
-
-/// Checks every placement before it writes any.
-void place(const Call& call, const std::vector<Placement>& placements, std::int64_t axis) {
-  for (const auto& [target, update, start] : placements) {
-    const std::int64_t last = target.size(axis) - update.size(axis);
-    call.require(start >= 0 && start <= last, "indices must be from 0 to ", last,
-                 " along axis, but got ", start);
-  }
-  for (const auto& [target, update, start] : placements) {
-    target.narrow(axis, start, update.size(axis)).copy_(update);
-  }
+/// An update `length` long starts at `start`, along an axis of `size`.
+void check_start(const Call& call, std::int64_t start, std::int64_t length, std::int64_t size) {
+  call.require(start >= 0 && start <= size - length, "indices must be from 0 to ", size - length,
+               " along axis, but got ", start);
 }
 
 /// Updates have `entries` items of this shape, except that they may be shorter along `axis`.
@@ -87,14 +101,19 @@ void scatter_along(const Call& call, const Tensor& target, const Tensor& updates
                target.sym_sizes());
   if (!call.has_values()) return;
   const Integers indices = call.integers("indices", 0);
-  std::vector<Placement> placements;
-  for (std::int64_t i = 0; i < updates.size(0); ++i) {
-    const std::int64_t entry = paired ? indices[2 * i] : i;
+  const Tensor items = apart_from(target, updates);
+  std::vector<BlockCopy> copies(items.size(0));
+  for (std::int64_t i = 0; i < std::ssize(copies); ++i) {
+    const std::int64_t entry = paired ? indices[2 * i] : i, start = indices[paired ? 2 * i + 1 : i];
     call.require(entry < target.size(0), "self has ", target.size(0),
                  " batch entries, but indices has an update for entry ", entry);
-    placements.push_back({target[entry], updates[i], indices[paired ? 2 * i + 1 : i]});
+    check_start(call, start, items.size(axis), target.size(axis));
+    copies[i] = {entry * target.stride(0) + start * target.stride(axis), i * items.stride(0)};
   }
-  place(call, placements, axis - 1);
+  // Two updates of one entry may overlap in part, and the later one stays.
+  const Context context = kernel_context();
+  copy_updates(target, items, copies,
+               paired && items.size(axis) > 1 ? Context{context.isa} : context);
 }
 
 void scatter_update(const Call& call, const Tensor& target) {
@@ -148,12 +167,15 @@ Results scatter_list(const Call& call) {
   const Tensor updates = call.tensor("updates", {first.scalar_type()});
   check_updates(call, count, first.sym_sizes(), axis);
   const Integers starts = call.has_values() ? call.integers("indices") : Integers();
-  std::vector<Placement> placements;
+  Integers written;
   for (std::int64_t i = 0; i < std::ssize(starts); ++i) {
     if (mask.defined() && !mask[i].is_nonzero()) continue;
-    placements.push_back({targets[i], updates[i], starts[i]});
+    check_start(call, starts[i], updates.size(axis + 1), first.size(axis));
+    written.push_back(i);
   }
-  place(call, placements, axis);
+  for (const std::int64_t i : written) {
+    targets[i].narrow(axis, starts[i], updates.size(axis + 1)).copy_(updates[i]);
+  }
   return kInPlace ? Results() : Results{targets};
 }
 
@@ -170,13 +192,19 @@ constexpr const char* kListLimits = "2-D `indices`; an `axis` that is not negati
 const Operators kOperators{
     {.schema = "npu_scatter_nd_update(Tensor" + kNd,
      .run = into_copy<scatter_nd>,
+     .tuned = true,
      .notes = "Which of two updates to one position wins is unspecified."},
-    {.schema = "npu_scatter_nd_update_(Tensor(a!)" + kNd + "(a!)", .run = in_place<scatter_nd>},
+    {.schema = "npu_scatter_nd_update_(Tensor(a!)" + kNd + "(a!)",
+     .run = in_place<scatter_nd>,
+     .tuned = true},
     {.schema = "scatter_update(Tensor" + kAlongAxis,
      .run = into_copy<scatter_update>,
+     .tuned = true,
      .notes = "An index is where an update starts along `axis`. It is inferred that a row of 2-D "
               "`indices` holds a batch entry and that start."},
-    {.schema = "scatter_update_(Tensor(a!)" + kAlongAxis + "(a!)", .run = in_place<scatter_update>},
+    {.schema = "scatter_update_(Tensor(a!)" + kAlongAxis + "(a!)",
+     .run = in_place<scatter_update>,
+     .tuned = true},
     {.schema = "npu_quant_scatter(Tensor" + kQuant,
      .run = into_copy<quant_scatter>,
      .lacks = "dst_type, round_mode",

@@ -4,12 +4,34 @@
 
 #include <cmath>
 
+#include "kernels/rowwise/adam.h"
+#include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
 
 namespace foothill::npu::apply_adam_ops {
 namespace {
 
-/// One step of an Adam, on float32 values. Those that came as float32 are updated where they are.
+Results update(const Call& call) {
+  const Tensor grad = call.tensor("grad", kFloats);
+  const Tensor least_v = call.like("least_v", grad);
+  const std::array given{call.like("var", grad), call.like("m", grad), call.like("v", grad)};
+  const AdamRule rule{call.single("beta1"), call.single("beta2"),        call.single("epsilon"),
+                      call.single("rate"),  call.single("correction"),   call.single("keep"),
+                      call.single("decay"), call.single("grad_divisor"), call.flag("nesterov")};
+  if (!call.has_values()) return {};
+  const std::array dense{given[0].contiguous(), given[1].contiguous(), given[2].contiguous()};
+  adam(rule,
+       {kernel_dtype(grad.scalar_type()), output_data(dense[0]), output_data(dense[1]),
+        output_data(dense[2]), grad.contiguous().const_data_ptr(),
+        least_v.defined() ? least_v.contiguous().const_data_ptr() : nullptr},
+       grad.numel(), kernel_context());
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    if (!dense[i].is_same(given[i])) given[i].copy_(dense[i]);
+  }
+  return {};
+}
+
+/// What the forms of Adam share.
 struct AdamStep {
   AdamStep(const Call& call, Dtypes dtypes) : call(call), grad(call.tensor("grad", dtypes)) {
     call.require(out.size() == 3, "out must be (var, m, v), but got ", out.size(), " tensors");
@@ -21,9 +43,6 @@ struct AdamStep {
                      "] and out[", i, "] do");
       }
     }
-    var = out[0].to(at::kFloat);
-    m = out[1].to(at::kFloat);
-    v = out[2].to(at::kFloat);
   }
 
   /// Upstream hands each number to the chip in the dtype of the parameter.
@@ -45,14 +64,11 @@ struct AdamStep {
     return value;
   }
 
-  void update_moments(const Tensor& g) const {
-    m.mul_(beta1).add_(g, 1 - beta1);
-    v.mul_(beta2).addcmul_(g, g, 1 - beta2);
-  }
-
-  Results finish() const {
-    if (grad.scalar_type() == at::kFloat) return {var, m, v};
-    return {out[0].copy_(var), out[1].copy_(m), out[2].copy_(v)};
+  /// The arguments mean what they do in AdamRule.
+  Results take(double rate, std::initializer_list<std::pair<const char*, c10::IValue>> rest) const {
+    invoke("foothill::adam_update_", {out[0], out[1], out[2], grad, beta1, beta2, epsilon, rate},
+           rest);
+    return {out[0], out[1], out[2]};
   }
 
   const c10::NoGradGuard untracked;
@@ -61,7 +77,6 @@ struct AdamStep {
   const Tensors out = call.tensors("out", {grad.scalar_type()});
   const double lr = number("lr"), epsilon = number("epsilon");
   const double beta1 = number("beta1"), beta2 = number("beta2");
-  Tensor var, m, v;
 };
 
 Results apply_adam_w(const Call& call) {
@@ -70,7 +85,7 @@ Results apply_adam_w(const Call& call) {
   if (call.flag("amsgrad")) {
     call.require(call.given("max_grad_norm"),
                  "if amsgrad is true, max_grad_norm input must be entered");
-    max_v = call.like("max_grad_norm", step.grad).to(at::kFloat);
+    max_v = call.like("max_grad_norm", step.grad);
     report_argument(call.op(),
                     is_chip(Generation::k950)
                         ? "with amsgrad, the chip reads max_grad_norm and never updates it"
@@ -85,11 +100,10 @@ Results apply_adam_w(const Call& call) {
   const double correction1 = 1 - step.number("beta1_power") * step.beta1;
   const double correction2 = 1 - step.number("beta2_power") * step.beta2;
   const double decay = step.number("weight_decay");
-  step.update_moments((call.flag("maximize") ? step.grad.neg() : step.grad).to(at::kFloat));
-  const Tensor v = max_v.defined() ? step.v.maximum(max_v) : step.v;
-  const Tensor denominator = v.div(correction2).sqrt_().add_(step.epsilon);
-  step.var.mul_(1 - step.lr * decay).addcdiv_(step.m, denominator, -step.lr / correction1);
-  return step.finish();
+  return step.take(step.lr / correction1, {{"correction", correction2},
+                                           {"keep", 1 - step.lr * decay},
+                                           {"grad_divisor", call.flag("maximize") ? -1.0 : 1.0},
+                                           {"least_v", max_v.defined() ? max_v : c10::IValue()}});
 }
 
 /// TensorFlow's Adam: the powers are this step's, and epsilon meets the uncorrected root.
@@ -97,11 +111,7 @@ Results apply_adam(const Call& call) {
   const AdamStep step(call, kFloats);
   const double rate =
       step.lr * std::sqrt(1 - step.number("beta2_power")) / (1 - step.number("beta1_power"));
-  const Tensor g = step.grad.to(at::kFloat);
-  step.update_moments(g);
-  step.var.addcdiv_(call.flag("use_nesterov") ? g.lerp(step.m, step.beta1) : step.m,
-                    step.v.sqrt().add_(step.epsilon), -rate);
-  return step.finish();
+  return step.take(rate, {{"nesterov", call.flag("use_nesterov")}});
 }
 
 Results bert_apply_adam(const Call& call) {
@@ -109,10 +119,8 @@ Results bert_apply_adam(const Call& call) {
   const double decay = step.number("weight_decay");
   const double max_norm = step.number("max_grad_norm");
   const double norm = step.number("global_grad_norm");
-  step.update_moments(
-      step.grad.to(at::kFloat).div(max_norm > 0 ? std::max(norm / max_norm, 1.0) : 1));
-  step.var.sub_(step.m.div(step.v.sqrt().add_(step.epsilon)).add_(step.var, decay), step.lr);
-  return step.finish();
+  const double divisor = max_norm > 0 ? std::max(norm / max_norm, 1.0) : 1;
+  return step.take(step.lr, {{"decay", decay}, {"grad_divisor", divisor}});
 }
 
 const std::string kOut = ", *, Tensor(a!)[] out) -> (Tensor(a!), Tensor(a!), Tensor(a!))";
@@ -123,6 +131,7 @@ const Operators kOperators{
                "Tensor? max_grad_norm, bool? amsgrad, bool? maximize" +
                kOut,
      .run = apply_adam_w,
+     .tuned = true,
      .decomposed = true,
      .notes =
          "It takes the step of `torch.optim.AdamW`, and the powers count the earlier steps. Each "
@@ -134,6 +143,7 @@ const Operators kOperators{
                "bool? use_nesterov" +
                kOut,
      .run = apply_adam,
+     .tuned = true,
      .decomposed = true,
      .ignores = "use_locking",
      .notes = "It rounds its numbers as `npu_apply_adam_w` does."},
@@ -142,10 +152,17 @@ const Operators kOperators{
                "Scalar? step_size=None, int adam_mode=0" +
                kOut,
      .run = bert_apply_adam,
+     .tuned = true,
      .decomposed = true,
      .lacks = "step_size, adam_mode",
      .notes = "It is inferred to take the step of `NpuFusedBertAdam`, with the gradient's norm "
               "given. It rounds its numbers as `npu_apply_adam_w` does."},
+    {.schema = "foothill::adam_update_(Tensor(a!) var, Tensor(b!) m, Tensor(c!) v, Tensor grad, "
+               "float beta1, float beta2, float epsilon, float rate, float correction=1., "
+               "float keep=1., float decay=0., float grad_divisor=1., bool nesterov=False, "
+               "Tensor? least_v=None) -> ()",
+     .run = update,
+     .tuned = true},
 };
 
 }  // namespace

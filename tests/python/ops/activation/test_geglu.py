@@ -20,7 +20,7 @@ from samples import arguments_of, half, trained
         ((0, 4), {}),
     ],
 )
-def test_values_and_gradients(dtype, shape, options):
+def test_values_and_gradients(tier, dtype, shape, options):
     def exact(x):
         value, gate = x.chunk(2, options.get("dim", -1))[:: -1 if "activate_left" in options else 1]
         gate = F.gelu(gate, approximate=("none", "tanh")[options.get("approximate", 1)])
@@ -36,7 +36,7 @@ def test_values_and_gradients(dtype, shape, options):
 
 
 @pytest.mark.parametrize(("dim", "tanh", "left"), [(-1, 1, False), (0, 0, True)])
-def test_geglu_grad(dim, tanh, left):
+def test_geglu_grad(tier, dim, tanh, left):
     x = torch.randn(6, 38)
     y, activated = call(torch_npu.npu_geglu, x, dim, tanh, left)
     wide, dy = x.double().requires_grad_(), torch.randn(y.shape)
@@ -47,7 +47,7 @@ def test_geglu_grad(dim, tanh, left):
 
 @every_float
 @pytest.mark.parametrize("form", ["none", "tanh"])
-def test_gelu_mul(dtype, form):
+def test_gelu_mul(tier, dtype, form):
     x = torch.randn(3, 5, 38).to(dtype)
     gate, linear = x.double().chunk(2, -1)
     y = call(torch_npu.npu_gelu_mul, x, approximate=form)

@@ -56,7 +56,7 @@ def test_a_limit_beyond_float32_clips_nothing():
 @every_float
 @pytest.mark.parametrize("interleaved", [True, False])
 @pytest.mark.parametrize("dim", [-1, 1])
-def test_clipped_swiglu(dtype, interleaved, dim):
+def test_clipped_swiglu(tier, dtype, interleaved, dim):
     x = (torch.randn(5, 6, 14) * 3).to(dtype)
     options = {"limit": 2.0, "alpha": 0.7, "bias": 1.25}
     sizes = torch.tensor([1, 0, 3])

@@ -10,7 +10,7 @@ from serving_reference import (
 
 
 @every_float
-def test_scaled_masked_softmax(dtype):
+def test_scaled_masked_softmax(tier, dtype):
     x, mask = normal(2, 3, 32, 64, dtype=dtype), torch.rand(2, 1, 32, 64) < 0.5
     mask[0, 0, 0] = True
     check_with_gradients(

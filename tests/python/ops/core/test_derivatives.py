@@ -158,6 +158,16 @@ def rotated(x, cos, sin):
             [(3, 7), (3, 7), (7,), (7,)],
         ),
         (
+            lambda x: torch_npu.npu_cross_entropy_loss(x, torch.tensor([4, 0, 4]).npu())[0],
+            lambda x: F.cross_entropy(x, torch.tensor([4, 0, 4])),
+            [(3, 5)],
+        ),
+        (
+            lambda x: torch_npu.npu_scaled_masked_softmax(x, torch.eye(32).bool().npu(), 3),
+            lambda x: (3 * x).masked_fill(torch.eye(32).bool(), -10000).softmax(-1),
+            [(1, 1, 32, 32)],
+        ),
+        (
             lambda x, weight, bias: torch_npu.npu_group_norm_swish(x, 2, weight, bias)[0],
             lambda x, weight, bias: F.silu(F.group_norm(x, 2, weight, bias)),
             [(2, 6, 5), (6,), (6,)],

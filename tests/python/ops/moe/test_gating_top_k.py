@@ -11,7 +11,7 @@ from torch_npu import npu_moe_gating_top_k, npu_moe_gating_top_k_softmax
 
 
 @every_float
-def test_gating_by_softmax(dtype):
+def test_gating_by_softmax(tier, dtype):
     x = torch.stack([torch.randperm(11) // 2 for _ in range(6)]).to(dtype).view(2, 3, 11)
     finished = torch.tensor([[False, True, False], [False, False, True]])
     y, experts, rows = call(npu_moe_gating_top_k_softmax, x, finished, 4)
@@ -23,7 +23,7 @@ def test_gating_by_softmax(dtype):
 
 @every_float
 @pytest.mark.parametrize("renorm", [0, 1])
-def test_softmax_gate(dtype, renorm):
+def test_softmax_gate(tier, dtype, renorm):
     x, finished = torch.randn(2, 5, 19).to(dtype), torch.rand(2, 5) < 0.3
     y, experts, scores = call(
         torch_npu.npu_moe_gating_top_k_softmax_v2, x, k=3, finished=finished, renorm=renorm,
@@ -36,6 +36,13 @@ def test_softmax_gate(dtype, renorm):
     assert_rounds(scores, torch.empty(0).double() if renorm else exact)
 
 
+def test_gating_ranks_nan_first_and_equal_logits_in_order(tier):
+    x = torch.zeros(2, 300)
+    x[0, [290, 7]], x[0, 100], x[1, :5] = torch.nan, torch.inf, -torch.inf
+    experts = call(torch_npu.npu_moe_gating_top_k_softmax_v2, x, k=4, renorm=1)[1]
+    assert experts.tolist() == [[7, 290, 100, 0], [5, 6, 7, 8]]
+
+
 def choose(scores, k, group_size, kept, best_of):
     groups = [scores[i : i + group_size] for i in range(0, len(scores), group_size)]
     winners = ranked([sum(sorted(group)[-best_of:]) for group in groups])[:kept]
@@ -45,7 +52,7 @@ def choose(scores, k, group_size, kept, best_of):
 @every_float
 @pytest.mark.parametrize("norm_type", [0, 1])
 @pytest.mark.parametrize(("count", "kept", "mode"), [(1, 1, 0), (4, 2, 0), (4, 2, 1)])
-def test_gating_by_groups(dtype, norm_type, count, kept, mode):
+def test_gating_by_groups(tier, dtype, norm_type, count, kept, mode):
     x, bias = torch.randn(9, 20).to(dtype), (torch.randn(20) / 9).to(dtype)
     options = {"k_group": kept, "group_count": count, "group_select_mode": mode}
     options |= {"norm_type": norm_type, "routed_scaling_factor": 2.5, "eps": 0.1}

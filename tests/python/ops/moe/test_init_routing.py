@@ -48,7 +48,7 @@ def test_routing(dtype):
     assert (rows.tolist(), sizes.tolist()) == ([6, 2, 0, 7, -1, -1, -1, 3], [1, 2, 0, 3, 0])
 
 
-def test_routing_with_quantisation():
+def test_routing_with_quantisation(tier):
     x = torch.randn(4, 37).bfloat16()
     rows = x[[0, 3, 0, 1, 2]].double()
     options = {"active_expert_range": [1, 4], "active_num": 5}

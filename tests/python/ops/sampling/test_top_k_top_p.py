@@ -19,7 +19,7 @@ def nucleus(row, k, p):
 
 @every_float
 @pytest.mark.parametrize("given", ["k", "p", "kp"])
-def test_top_k_top_p(given, dtype):
+def test_top_k_top_p(tier, given, dtype):
     logits = torch.stack([torch.randperm(37) / 8 for _ in range(4)]).to(dtype)
     k, p = ints(1, 9, 37, 20), torch.tensor([0.5, 0.75, 0.0, 1.0], dtype=dtype)
     out = torch_npu.npu_top_k_top_p(
@@ -37,7 +37,23 @@ def test_top_k_keeps_ties():
     assert out.tolist() == [[2, -math.inf, 3, 2]]
 
 
-def test_sampling_with_given_noise():
+@pytest.mark.parametrize("odd", [math.nan, math.inf])
+def test_top_p_drops_nothing_from_a_row_without_probabilities(tier, odd):
+    logits = torch.randn(1, 301)
+    logits[0, 200] = odd
+    out = torch_npu.npu_top_k_top_p(logits.npu(), torch.tensor([0.5]).npu())
+    torch.testing.assert_close(out.cpu(), logits, rtol=0, atol=0, equal_nan=True)
+
+
+def test_top_p_alone_on_a_long_row(tier):
+    logits = torch.randperm(5003)[None] / 512
+    out = torch_npu.npu_top_k_top_p(logits.npu(), torch.tensor([0.75]).npu()).cpu()
+    ascending = logits[0].double().sort().values
+    least = ascending[ascending.softmax(0).cumsum(0) > 0.25][0]
+    assert torch.equal(out, logits.masked_fill(logits < least, -math.inf))
+
+
+def test_sampling_with_given_noise(tier):
     logits, q = torch.randn(4, 37), torch.rand(4, 37) ** 4
     k, p, least = ints(9, 0, 2000, 20), torch.tensor([0.9, 0.8, 0, 1]), torch.tensor([0, 0, 0, 0.3])
     chosen, kept = torch_npu.npu_top_k_top_p_sample(

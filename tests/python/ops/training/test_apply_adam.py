@@ -21,7 +21,7 @@ def as_dtype(dtype, *numbers):
 @every_float
 @pytest.mark.parametrize("option", [False, True])
 @pytest.mark.parametrize("bert", [False, True])
-def test_other_adams(dtype, option, bert):
+def test_other_adams(tier, dtype, option, bert):
     dtype = FP16 if bert and dtype == BF16 else dtype
     given = torch.rand(4, 7, 11).to(dtype)
     var, m, v, g = given.double()
@@ -43,7 +43,7 @@ def test_other_adams(dtype, option, bert):
 
 @every_float
 @pytest.mark.parametrize(("maximize", "amsgrad"), [(False, False), (True, False), (False, True)])
-def test_adam_w_takes_the_step_of_pytorchs(dtype, maximize, amsgrad):
+def test_adam_w_takes_the_step_of_pytorchs(tier, dtype, maximize, amsgrad):
     var, m, grad = torch.randn(3, 7, 11).to(dtype)
     v = torch.rand(11, 7).to(dtype).T
     exact = var.double()

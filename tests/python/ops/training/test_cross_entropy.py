@@ -27,7 +27,7 @@ def cross_entropy(x, reduction, weight=None, ignore_index=-100, smoothing=0.0):
 
 @every_float
 @every_reduction
-def test_cross_entropy_loss(dtype, reduction):
+def test_cross_entropy_loss(tier, dtype, reduction):
     x, weight = torch.randn(5, 37).to(dtype), torch.rand(37)
     loss, log_prob, zloss, lse = call(
         torch_npu.npu_cross_entropy_loss, x, TARGET, weight, reduction, 3, 0.2
@@ -38,7 +38,7 @@ def test_cross_entropy_loss(dtype, reduction):
 
 
 @every_reduction
-def test_gradients(reduction):
+def test_gradients(tier, reduction):
     x = torch.randn(5, 37)
     weight, ignored = (None, -100) if reduction == "mean" else (torch.rand(37), 3)
     options = TARGET.npu(), None if weight is None else weight.npu()
