@@ -41,6 +41,26 @@ class DirectCall:
     def __init__(self, name: str, overload: str, general: Callable[..., Any], /) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
+class Sink:
+    ELEMENTS: ClassVar[Sink]
+    COLUMN_SUMS: ClassVar[Sink]
+    COLUMN_MEANS: ClassVar[Sink]
+    SUM: ClassVar[Sink]
+    MEAN: ClassVar[Sink]
+
+class FusedLoop:
+    def __init__(
+        self,
+        instructions: Sequence[tuple[str, Sequence[int], torch.dtype]],
+        inputs: Sequence[tuple[torch.dtype, int, str]],
+        outputs: Sequence[tuple[int, Sink, torch.dtype, Sequence[int]]],
+        exact_gelu: bool | None,
+        /,
+    ) -> None: ...
+    def run(
+        self, tensors: tuple[Any, ...], numbers: Sequence[float], /
+    ) -> list[torch.Tensor] | None: ...
+
 class Chips:
     ALL: ClassVar[Chips]
     FROM_A3: ClassVar[Chips]

@@ -20,7 +20,17 @@ namespace {
 
 namespace py = pybind11;
 
-enum class Kind : std::uint8_t { kOther, kTensor, kInt, kFloat, kBool, kString, kInts, kTensors };
+enum class Kind : std::uint8_t {
+  kOther,
+  kTensor,
+  kInt,
+  kFloat,
+  kNumber,
+  kBool,
+  kString,
+  kInts,
+  kTensors
+};
 
 Kind kind_of(const c10::Type& type) {
   switch (type.kind()) {
@@ -32,6 +42,8 @@ Kind kind_of(const c10::Type& type) {
       return Kind::kInt;
     case c10::TypeKind::FloatType:
       return Kind::kFloat;
+    case c10::TypeKind::NumberType:
+      return Kind::kNumber;
     case c10::TypeKind::BoolType:
       return Kind::kBool;
     case c10::TypeKind::StringType:
@@ -87,6 +99,8 @@ bool read(Kind kind, PyObject* object, c10::IValue& value) {
       return take(plain_int(object));
     case Kind::kFloat:
       return PyFloat_CheckExact(object) && take(std::optional(PyFloat_AS_DOUBLE(object)));
+    case Kind::kNumber:
+      return read(PyLong_CheckExact(object) ? Kind::kInt : Kind::kFloat, object, value);
     case Kind::kBool:
       return PyBool_Check(object) && take(std::optional(object == Py_True));
     case Kind::kString:

@@ -12,6 +12,7 @@
 #include "bindings/aicore.h"
 #include "bindings/direct_call.h"
 #include "bindings/distributed.h"
+#include "bindings/fused_loop.h"
 #include "bindings/graph.h"
 #include "bindings/hazards.h"
 #include "bindings/interrupt.h"
@@ -183,6 +184,7 @@ PYBIND11_MODULE(_C, module) {
   foothill::npu::bind_memory(module);
   foothill::npu::bind_profiler(module);
   foothill::npu::bind_direct_call(module);
+  foothill::npu::bind_fused_loop(module);
   foothill::npu::bind_hazards(module);
   foothill::npu::bind_interrupt();
   foothill::npu::bind_distributed(module);

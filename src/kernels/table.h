@@ -7,6 +7,7 @@
 #include "kernels/convolution/steps.h"
 #include "kernels/elementwise/strip_steps.h"
 #include "kernels/elementwise/tile_steps.h"
+#include "kernels/elementwise/transfer_steps.h"
 #include "kernels/gemm/microkernel.h"
 #include "kernels/quantize/steps.h"
 #include "kernels/quantize/weight_kernels.h"
@@ -39,6 +40,7 @@ struct KernelTable {
   AdamTable adam;
   ElementTable element;
   StripTable strip;
+  TransferTable transfer;
 };
 
 /// Throws if this machine cannot run the tier.

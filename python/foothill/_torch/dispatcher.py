@@ -15,6 +15,12 @@ __all__ = ["DispatchKey", "HigherOrderOperator", "OpOverload", "OpOverloadPacket
 # Private operators that traces hold in place of `to` and `reshape`.
 TO_COPY = torch.ops.aten._to_copy.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+# And in place of the softmaxes and their derivatives.
+SOFTMAX = torch.ops.aten._softmax.default
+SAFE_SOFTMAX = torch.ops.aten._safe_softmax.default
+LOG_SOFTMAX = torch.ops.aten._log_softmax.default
+SOFTMAX_BACKWARD = torch.ops.aten._softmax_backward_data.default
+LOG_SOFTMAX_BACKWARD = torch.ops.aten._log_softmax_backward_data.default
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:

@@ -14,7 +14,8 @@ from foothill._torch.dispatcher import OpOverload, is_dispatched, schema_of
 from foothill._torchair import dumps
 from foothill._torchair.configs.compiler_config import CompilerConfig, Config, nested
 from foothill._torchair.logger import logger
-from foothill._torchair.passes import frozen_parameter, reinplace, simplify, streams
+from foothill._torchair.loops.rewrite import fuse_loops
+from foothill._torchair.passes import frozen_parameter, nodes, reinplace, simplify, streams
 from foothill._torchair.passes.fusions import FUSIONS
 from foothill._torchair.passes.matcher import Finding, apply_fusions
 from foothill._torchair.passes.patterns import pattern_manager
@@ -74,7 +75,7 @@ def compile_graph(
         logger.debug("%s at %s: %s", finding.what, finding.where, finding.obstacle or "done")
     logger.debug("%s, after all passes: %s", name, module.graph)
     dumps.dump_graph(module, settings, f"dynamo_optimized_{name}")
-    run = dumps.data_dumper(module, settings, name) or _runner(module)
+    run = dumps.data_dumper(module, settings, name) or _runner(module, settings)
     return frozen_parameter.with_packed_weights(run, weights)
 
 
@@ -95,10 +96,18 @@ def _optimize(module: GraphModule, settings: CompilerConfig, can_guard: bool) ->
     return findings
 
 
-def _runner(module: GraphModule) -> Callable[..., Any]:
-    """The graph as a Python function that enters the dispatcher by the shortest way."""
+def _runner(module: GraphModule, settings: CompilerConfig) -> Callable[..., Any]:
+    """The graph as a Python function that makes few calls, each by the shortest way.
+
+    It works on a copy, so that dumps and custom passes keep the operators that a chip would run.
+    """
     graph = copy.deepcopy(module.graph)
     streams.remove_markers(graph)
+    if not settings.debug.run_eagerly:
+        simplify.merge_reshapes(graph)
+        if not any(map(nodes.mutates, graph.nodes)):  # A reshape may be a copy.
+            simplify.merge_equal_views(graph)
+        fuse_loops(graph)
     for node in graph.nodes:
         if isinstance(node.target, OpOverload):
             node.target = _shortcut(node.target)

@@ -1,5 +1,6 @@
 """Questions about the nodes of a graph that AOTAutograd traced."""
 
+import math
 import operator
 import os
 import re
@@ -18,6 +19,7 @@ aten = torch.ops.aten
 npu = torch.ops.npu
 
 RESHAPES = (aten.view.default, UNSAFE_VIEW, aten.reshape.default)
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*(\n {4}(?P<code>.*))?')
 _LIBRARIES = tuple(folder + os.sep for folder in (*torch.__path__, *PACKAGE_FOLDERS))
@@ -51,6 +53,15 @@ def same_layout(a: Any, b: Any) -> bool:
     return all(
         statically_known_true(size == 1) or statically_known_true(first == second)
         for size, first, second in zip(a.shape, a.stride(), b.stride(), strict=True)
+    )
+
+
+def is_contiguous(fake: torch.Tensor) -> bool:
+    """Whether it is so whatever the symbols are."""
+    return all(
+        statically_known_true(size == 1)
+        or statically_known_true(fake.stride(axis) == math.prod(fake.shape[axis + 1 :]))
+        for axis, size in enumerate(fake.shape)
     )
 
 
@@ -111,6 +122,10 @@ def base(node: Node) -> Node:
 def is_getitem(node: Node) -> bool:
     """Whether the node picks one of an operator's results."""
     return node.target is operator.getitem
+
+
+def is_piece(node: Node) -> bool:
+    return is_getitem(node) and node.all_input_nodes[0].target in _SPLITS
 
 
 def user_line(node: Node) -> str:

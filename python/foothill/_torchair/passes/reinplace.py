@@ -12,14 +12,13 @@ from foothill._torch import aot_autograd
 from foothill._torch.dispatcher import OpOverload, schema_of
 from foothill._torchair.passes import nodes
 from foothill._torchair.passes.nodes import aten, value
-from foothill._torchair.passes.simplify import STORAGE_READERS
+from foothill._torchair.passes.simplify import STORAGE_READERS, merge_equal_views
 
 # What functionalisation makes of a write to a view, and that view.
 _SCATTERS: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
 }
-_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 # Views of all of a tensor's elements.
 _REARRANGEMENTS = (
     *nodes.RESHAPES,
@@ -46,7 +45,7 @@ class _Update:
 def reinplace(graph: Graph) -> None:
     stores = graph.find_nodes(op="call_function", target=aten.copy_.default)
     if stores:
-        _merge_equal_views(graph)
+        merge_equal_views(graph)
     writes = [(write, updates) for write in stores if (updates := _updates_of_input(write))]
     for write, updates in writes:
         for update in updates:
@@ -60,22 +59,6 @@ def reinplace(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if not node.users and (nodes.is_getitem(node) or nodes.is_view(node)):
             graph.erase_node(node)
-
-
-def _merge_equal_views(graph: Graph) -> None:
-    """Functionalisation takes a view once to read it, and again to write it back."""
-    first: dict[tuple[Any, str], Node] = {}
-    for node in list(graph.nodes):
-        is_view = nodes.is_view(node) or _is_piece(node)
-        # An output must stay a tensor of its own, and a custom pass's write may change a shape.
-        if is_view and not any(user.op == "output" or nodes.mutates(user) for user in node.users):
-            equal = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
-            if equal is not node:
-                _replace(node, equal)
-
-
-def _is_piece(node: Node) -> bool:
-    return nodes.is_getitem(node) and node.all_input_nodes[0].target in _SPLITS
 
 
 def _updates_of_input(write: Node) -> list[_Update]:
@@ -107,7 +90,7 @@ def _chain(
         if end not in functional and (update := _update(end)):
             path.insert(0, update)
             end = update.before
-        elif nodes.is_view(end) or _is_piece(end):
+        elif nodes.is_view(end) or nodes.is_piece(end):
             path.insert(0, end)
             end = end.all_input_nodes[0]
         else:

@@ -1,5 +1,7 @@
 """Passes that remove operators that change nothing."""
 
+from typing import Any
+
 from torch.fx import Graph, Node
 
 from foothill._torch.dispatcher import UNSAFE_VIEW
@@ -55,3 +57,27 @@ def views_to_reshapes(graph: Graph) -> None:
             views = nodes.aliases(node)  # A custom pass may have added a write through one.
             if not any(nodes.mutates(view) and view.args[0] in views for view in views):
                 node.target = aten.reshape.default
+
+
+def merge_equal_views(graph: Graph) -> None:
+    """A trace takes a view anew for each operator that reads it, and again to write it back."""
+    first: dict[tuple[Any, str], Node] = {}
+    for node in list(graph.nodes):
+        is_view = nodes.is_view(node) or nodes.is_piece(node)
+        # An output must stay a tensor of its own, and a custom pass's write may change a shape.
+        if is_view and not any(user.op == "output" or nodes.mutates(user) for user in node.users):
+            equal = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if equal is not node:
+                node.replace_all_uses_with(equal)
+                graph.erase_node(node)
+
+
+def merge_reshapes(graph: Graph) -> None:
+    """Of two reshapes in a row of a contiguous tensor, the second suffices."""
+    for node in graph.find_nodes(op="call_function", target=aten.reshape.default):
+        inner = node.all_input_nodes[0]
+        if inner.target is aten.reshape.default and len(inner.users) == 1:
+            source = inner.all_input_nodes[0]
+            if value(source) is not None and nodes.is_contiguous(value(source)):
+                node.update_arg(0, source)
+                graph.erase_node(inner)
