@@ -5,9 +5,9 @@
 #include "foothill/isa.h"
 #include "kernels/attention/row_kernels.h"
 #include "kernels/convolution/steps.h"
+#include "kernels/elementwise/sink_steps.h"
 #include "kernels/elementwise/strip_steps.h"
 #include "kernels/elementwise/tile_steps.h"
-#include "kernels/elementwise/transfer_steps.h"
 #include "kernels/gemm/microkernel.h"
 #include "kernels/quantize/steps.h"
 #include "kernels/quantize/weight_kernels.h"
@@ -40,7 +40,7 @@ struct KernelTable {
   AdamTable adam;
   ElementTable element;
   StripTable strip;
-  TransferTable transfer;
+  SinkTable sink;
 };
 
 /// Throws if this machine cannot run the tier.

@@ -11,6 +11,9 @@
 namespace foothill::fusion {
 namespace {
 
+/// Taking a task waits for the stores of the last one.
+constexpr std::int64_t kMinBlocksPerTask = 8;
+
 bool sums_columns(const Result& result) {
   return result.sink == Sink::kColumnSums || result.sink == Sink::kColumnMeans;
 }
@@ -22,6 +25,17 @@ struct PartialSums {
   std::vector<double> by_task;
 };
 
+/// Rows that follow one another are one long row.
+MutableMatrix flattened(const MutableMatrix& run) {
+  if (run.columns == 1) return {run.data, run.dtype, 1, run.rows, 0, run.row_stride};
+  if (run.row_stride != run.columns * run.column_stride) return run;
+  return {run.data, run.dtype, 1, run.rows * run.columns, 0, run.column_stride};
+}
+
+Tile tile_of(const void* data, std::int64_t row_stride, std::int64_t column_stride = 1) {
+  return {static_cast<std::byte*>(const_cast<void*>(data)), row_stride, column_stride};
+}
+
 /// One thread's registers, and the block that they hold.
 class BlockRunner {
  public:
@@ -31,7 +45,8 @@ class BlockRunner {
         schedule_(schedule),
         table_(table),
         sums_(sums),
-        registers_(schedule.register_floats * std::int64_t{sizeof(float)}),
+        registers_((schedule.register_floats + schedule.strip_floats) *
+                   std::int64_t{sizeof(float)}),
         strips_(schedule.steps.size()),
         rows_(schedule.block_rows) {
     run_steps(/*invariant=*/true);
@@ -105,9 +120,8 @@ class BlockRunner {
     switch (step.code) {
       case Opcode::kInput:
         if (step.home >= 0) return;
-        return for_each_run(
-            schedule_.walks[step.variant], columns,
-            [&](const Matrix& run, auto at) { table_.transfer.load(run, out + at); });
+        return for_each_run(schedule_.walks[step.variant], columns,
+                            [&](const auto& run, auto at) { load(flattened(run), out + at); });
       case Opcode::kNumber:
         return table_.strip.fill(static_cast<float>(loop_.numbers[step.variant]), out, count);
       case Opcode::kUnary:
@@ -127,15 +141,41 @@ class BlockRunner {
       case Opcode::kMean:
         return reduce(step, width_of(0), out);
       case Opcode::kConcat:
-        table_.transfer.store(in(0), {out, kFloat32, rows_, width_of(0), columns});
-        return table_.transfer.store(in(1),
-                                     {out + width_of(0), kFloat32, rows_, width_of(1), columns});
+        move(width_of(0), tile_of(in(0), width_of(0)), tile_of(out, columns));
+        return move(width_of(1), tile_of(in(1), width_of(1)), tile_of(out + width_of(0), columns));
       case Opcode::kSlice:
-        return table_.transfer.load({in(0) + step.first, kFloat32, rows_, columns, width_of(0)},
-                                    out);
+        return move(columns, tile_of(in(0) + step.first, width_of(0)), tile_of(out, columns));
       case Opcode::kExpand:
-        return table_.transfer.expand(in(0), rows_, columns, out);
+        return move(columns, tile_of(in(0), 1, 0), tile_of(out, columns));
     }
+  }
+
+  void move(std::int64_t columns, Tile from, Tile to) const {
+    table_.tile.move({rows_, columns}, sizeof(float), from, to);
+  }
+
+  void load(const MutableMatrix& run, float* strip) const {
+    const TileSize size{run.rows, run.columns};
+    const Tile out = tile_of(strip, run.columns);
+    Tile in = tile_of(run.data, run.row_stride, run.column_stride);
+    if (run.dtype == DType::kFloat32) return table_.tile.move(size, sizeof(float), in, out);
+    if (run.column_stride != 1) {
+      const Tile gathered =
+          tile_of(registers_.data<float>() + schedule_.register_floats, run.columns);
+      table_.tile.move(size, bits(run.dtype) / 8, in, gathered);
+      in = gathered;
+    }
+    if (run.rows == 1 && run.dtype != DType::kInt8) {
+      return table_.convert(in.data, run.dtype, strip, DType::kFloat32, run.columns);
+    }
+    table_.tile.cast(size, run.dtype, in, DType::kFloat32, out);
+  }
+
+  void store(const float* strip, bool is_bfloat16, MutableMatrix run) const {
+    if (const MutableMatrix flat = flattened(run); flat.column_stride == 1) run = flat;
+    if (run.dtype == DType::kBFloat16) return table_.sink.store_bfloat16(strip, is_bfloat16, run);
+    table_.tile.cast({run.rows, run.columns}, DType::kFloat32, tile_of(strip, run.columns),
+                     run.dtype, tile_of(run.data, run.row_stride));
   }
 
   void combine(const LoopStep& step, std::int64_t columns, float* out) const {
@@ -156,8 +196,9 @@ class BlockRunner {
   void reduce(const LoopStep& step, std::int64_t width, float* out) const {
     const double divisor = step.code == Opcode::kMean ? static_cast<double>(width) : 1;
     for (std::int64_t row = 0; row < rows_; ++row) {
-      out[row] =
-          static_cast<float>(step.reduce(strips_[step.in[0]] + row * width, width) / divisor);
+      const double folded = table_.fold.row(static_cast<Fold>(step.variant), DType::kFloat32,
+                                            strips_[step.in[0]] + row * width, width, 0);
+      out[row] = static_cast<float>(folded / divisor);
     }
   }
 
@@ -168,15 +209,14 @@ class BlockRunner {
     const float* strip = strips_[step.in[0]];
     const std::int64_t columns = columns_of(step);
     if (result.sink == Sink::kElements) {
-      return for_each_run(
-          schedule_.walks[loop_.inputs.size() + step.result], columns,
-          [&](const auto& run, auto at) { table_.transfer.store(strip + at, run); });
+      const bool is_bfloat16 = schedule_.steps[step.in[0]].is_bfloat16;
+      return for_each_run(schedule_.walks[loop_.inputs.size() + step.result], columns,
+                          [&](const auto& run, auto at) { store(strip + at, is_bfloat16, run); });
     }
     PartialSums& partial = sums_[step.result];
     double* sums = partial.by_task.data() + task_ * partial.count;
-    if (sums_columns(result))
-      return table_.transfer.add_rows(strip, rows_, columns, sums + column_);
-    *sums += table_.strip.reduce(ReduceOp::kSum)(strip, rows_ * columns);
+    if (sums_columns(result)) return table_.sink.add_rows(strip, rows_, columns, sums + column_);
+    *sums += table_.fold.row(Fold::kSum, DType::kFloat32, strip, rows_ * columns, 0);
   }
 
   const Loop& loop_;
@@ -200,7 +240,7 @@ void finish_sums(const PartialSums& partial, double divisor, const StridedRows& 
   std::vector<float> rounded(partial.count);
   std::ranges::transform(totals, rounded.begin(),
                          [=](double total) { return static_cast<float>(total / divisor); });
-  table.transfer.store(rounded.data(), {out.data, out.dtype, 1, partial.count});
+  table.convert(rounded.data(), DType::kFloat32, out.data, out.dtype, partial.count);
 }
 
 }  // namespace
@@ -215,7 +255,8 @@ void evaluate(Loop loop, const Context& context) {
   // A row of sums for each task must stay a small part of the work.
   const bool has_column_sums = std::ranges::any_of(results, sums_columns);
   const std::int64_t tasks =
-      smaller(blocks, has_column_sums ? std::clamp<std::int64_t>(schedule.rows / 32, 1, 64) : 256);
+      smaller(ceil_div(blocks, kMinBlocksPerTask),
+              has_column_sums ? std::clamp<std::int64_t>(schedule.rows / 32, 1, 64) : 256);
 
   std::vector<PartialSums> sums(results.size());
   for (std::size_t i = 0; i < results.size(); ++i) {

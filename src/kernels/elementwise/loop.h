@@ -15,8 +15,9 @@ inline constexpr int kMaxRowAxes = 8;
 /// A number for each axis of the rows, the innermost first.
 using RowAxes = std::array<std::int64_t, kMaxRowAxes>;
 
-/// An input or an output, of int8 or floats. Strides count elements, and are 0 where an input is
-/// broadcast. An output overlaps nothing, and its columns are adjacent. Sums are one row.
+/// An input or an output, of floats, or of truth values as int8. Strides count elements, and are 0
+/// where an input is broadcast. An output overlaps nothing, and its columns are adjacent. Sums are
+/// one row.
 struct StridedRows {
   void* data;
   DType dtype;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/elementwise/strip_steps.h"
+#include "kernels/reduction/fold_steps.h"
 #include "kernels/views.h"
 #include "support/check.h"
 
@@ -18,8 +19,8 @@ struct Mnemonic {
       : name(name), code(Opcode::kUnary), arity(1), variant(static_cast<int>(op)) {}
   constexpr Mnemonic(std::string_view name, BinaryOp op)
       : name(name), code(Opcode::kBinary), arity(2), variant(static_cast<int>(op)) {}
-  constexpr Mnemonic(std::string_view name, ReduceOp op)
-      : name(name), code(Opcode::kReduce), arity(1), variant(static_cast<int>(op)) {}
+  constexpr Mnemonic(std::string_view name, Opcode code, Fold op)
+      : name(name), code(code), arity(1), variant(static_cast<int>(op)) {}
 
   std::string_view name;
   Opcode code;
@@ -66,10 +67,12 @@ constexpr Mnemonic kMnemonics[] = {
     {"multiply_add", Opcode::kMultiplyAdd, 3},
     {"gelu_tanh", Opcode::kGelu, 1},
     {"gelu_tanh_backward", Opcode::kGeluBackward, 2},
-    {"sum", ReduceOp::kSum},
-    {"amax", ReduceOp::kMaximum},
-    {"amin", ReduceOp::kMinimum},
-    {"mean", Opcode::kMean, 1},
+    {"sum", Opcode::kReduce, Fold::kSum},
+    {"amax", Opcode::kReduce, Fold::kMaximum},
+    {"amin", Opcode::kReduce, Fold::kMinimum},
+    {"sum_of_squares", Opcode::kReduce, Fold::kSumOfSquares},
+    {"mean", Opcode::kMean, Fold::kSum},
+    {"mean_of_squares", Opcode::kMean, Fold::kSumOfSquares},
     {"cat", Opcode::kConcat, 2},
     {"slice", Opcode::kSlice, 3},
     {"expand", Opcode::kExpand, 2},

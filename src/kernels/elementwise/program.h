@@ -39,7 +39,7 @@ struct Instruction {
   bool needs_whole_rows() const { return code >= Opcode::kReduce && code <= Opcode::kSlice; }
 
   Opcode code{};
-  int variant = 0;  ///< A UnaryOp, a BinaryOp, a ReduceOp, or the position of an input or a number.
+  int variant = 0;  ///< A UnaryOp, a BinaryOp, a Fold, or the position of an input or a number.
   std::vector<int> operands;  ///< The positions of earlier instructions.
   DType precision;            ///< What arithmetic rounds to.
 };

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/elementwise/transfer_steps.h"
 #include "support/integers.h"
 
 namespace foothill::fusion {
@@ -14,6 +13,7 @@ constexpr std::int64_t kBlockFloats = 6144;
 constexpr std::int64_t kMinStripFloats = 512;
 /// A row this wide pays for a call of its own. A narrower one takes an expanded operand.
 constexpr std::int64_t kMinRowByRow = 64;
+constexpr std::int64_t kLineFloats = 16;
 /// The rows of a block whose input is column-major, so that it uses whole cache lines.
 constexpr std::int64_t kTransposedRows = 32;
 
@@ -85,6 +85,15 @@ bool is_column_major(const RowWalk& walk) {
   return walk.memory.column_stride > 1 && walk.memory.row_strides[0] == 1;
 }
 
+bool rounds_to_bfloat16(const Instruction& instruction) {
+  if (instruction.code == Opcode::kBinary) {
+    return instruction.precision == DType::kBFloat16 &&
+           static_cast<BinaryOp>(instruction.variant) <= BinaryOp::kDivide;
+  }
+  return instruction.code == Opcode::kUnary &&
+         static_cast<UnaryOp>(instruction.variant) == UnaryOp::kToBFloat16;
+}
+
 /// Turns instructions into steps, and adds those that broadcast and that write.
 class StepList {
  public:
@@ -109,7 +118,8 @@ class StepList {
     LoopStep step{.code = instruction.code,
                   .width = columns.width,
                   .first = columns.first,
-                  .variant = instruction.variant};
+                  .variant = instruction.variant,
+                  .is_bfloat16 = rounds_to_bfloat16(instruction)};
     const std::span<const int> operands = instruction.matrices();
     for (std::size_t i = 0; i < operands.size(); ++i) step.in[i] = step_of_[operands[i]];
     if (step.code == Opcode::kExpand) return expanded(step.in[0], step.width);
@@ -121,9 +131,6 @@ class StepList {
       step.binary = table_.binary(op, step.broadcast, instruction.precision);
     } else if (step.code == Opcode::kUnary) {
       step.unary = table_.unary(static_cast<UnaryOp>(step.variant));
-    } else if (step.code == Opcode::kReduce || step.code == Opcode::kMean) {
-      const bool is_mean = step.code == Opcode::kMean;
-      step.reduce = table_.reduce(is_mean ? ReduceOp::kSum : static_cast<ReduceOp>(step.variant));
     }
     if (!instruction.needs_whole_rows() && step.broadcast == Broadcast::kNeither) {
       for (std::size_t i = 0; i < operands.size(); ++i) {
@@ -220,7 +227,8 @@ void place_registers(Schedule& schedule, std::vector<std::int64_t> widths) {
   for (std::int64_t& entry : widths) {
     const std::int64_t columns = entry == schedule.cut_width ? schedule.block_columns : entry;
     entry = schedule.register_floats;
-    schedule.register_floats += round_up(columns * schedule.block_rows, 16) + kStripPadding;
+    schedule.register_floats += round_up(columns * schedule.block_rows, kLineFloats);
+    schedule.strip_floats = larger(schedule.strip_floats, columns * schedule.block_rows);
   }
   for (LoopStep& step : schedule.steps) {
     if (step.result < 0) step.offset = widths[step.offset];

@@ -25,10 +25,10 @@ struct LoopStep {
   std::int64_t width = 1;
   std::int64_t first = 0;  ///< Of a slice.
   int variant = 0;
-  int result = -1;  ///< If it is one, the step writes `in[0]` there, and has no code.
+  bool is_bfloat16 = false;  ///< Whether its values have been rounded to that.
+  int result = -1;           ///< If it is one, the step writes `in[0]` there, and has no code.
   UnaryStep unary = nullptr;
   BinaryStep binary = nullptr;
-  ReduceStep reduce = nullptr;
   Broadcast broadcast = Broadcast::kNeither;
   /// The same in every block, so a thread computes it once.
   bool is_invariant = false;
@@ -49,6 +49,7 @@ struct Schedule {
   std::int64_t cut_width = -1;
   std::int64_t block_columns = 1;
   std::int64_t register_floats = 0;
+  std::int64_t strip_floats = 0;  ///< Those of the largest register.
   double cycles_per_row = 0;
 };
 

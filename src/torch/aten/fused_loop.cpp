@@ -24,10 +24,9 @@ namespace aten_fused_loop {
 namespace {
 
 void require_readable(c10::ScalarType dtype) {
-  TORCH_CHECK(dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16 ||
-                  dtype == at::kBool || dtype == at::kChar,
-              "fused loop: a dtype must be a float of at most 32 bits, bool or int8, but got ",
-              dtype);
+  TORCH_CHECK(
+      dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kBool,
+      "fused loop: a dtype must be a float of at most 32 bits, or bool, but got ", dtype);
 }
 
 bool is_plain(const at::Tensor& tensor) {

@@ -117,6 +117,10 @@ class _Listing:
     def _add(self, name: str, operands: tuple[int, ...], source: Any = None) -> int:
         if name in _PRECISIONS and _PRECISIONS[name] in self.instructions[operands[0]].exact_in:
             return operands[0]
+        if name in ("sum", "mean"):
+            summed = self.instructions[operands[0]]
+            if summed.name == "mul" and summed.operands[0] == summed.operands[1]:
+                name, operands = f"{name}_of_squares", summed.operands[:1]
         # The text tells 0.0 from -0.0, and a node by its name.
         index = self._known.setdefault(
             (name, operands, f"{type(source)} {source}"), len(self.instructions)

@@ -22,7 +22,6 @@ from foothill._torchair.passes.nodes import aten
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _BOOL = (torch.bool,)
 _FLOATS_AND_BOOL = (*FLOATS, torch.bool)
-_EXACT_IN_FLOATS = (*_FLOATS_AND_BOOL, torch.int8)
 # A thread holds several rows this wide in its L2 cache.
 _MAX_WHOLE_ROW = 1 << 15
 _MAX_PARTS = 8
@@ -65,18 +64,6 @@ def _formula(
     return register
 
 
-def _promoted(*operands: Operand) -> list[Term]:
-    """As in PyTorch, a number takes a tensor's dtype, and a 0-d tensor that of a larger one."""
-
-    def weight(each: Term) -> int:
-        return 0 if each.fake is None else 1 if each.fake.dim() == 0 else 2
-
-    terms = list(map(term, operands))
-    leader = max(terms, key=weight)
-    dtype = getattr(leader.fake, "dtype", None)
-    return [rounded(each, dtype) if weight(each) < weight(leader) else each for each in terms]
-
-
 def _where(condition: Term, chosen: Operand, other: Operand) -> Term:
     return apply("where", condition, chosen, other)
 
@@ -99,34 +86,23 @@ for _name in (
     _formula(getattr(aten, _name).default)(functools.partial(apply, _name))
 _formula(aten.sgn.default)(functools.partial(apply, "sign"))
 _formula(aten.reciprocal.default)(lambda x: 1 / x)
-_formula(aten.addcmul.default)(lambda x, a, b, value: x + value * a * b)
+_formula(aten.addcmul.default)(lambda x, a, b, value: apply("multiply_add", value * a, b, x))
 _formula(aten.addcdiv.default)(lambda x, a, b, value: x + value * a / b)
 
 
-@_formula(aten.add.Tensor, aten.add.Scalar, takes=_EXACT_IN_FLOATS)
+@_formula(aten.add.Tensor, aten.add.Scalar, takes=_FLOATS_AND_BOOL)
 def _add(x: Operand, other: Operand, alpha: Operand) -> Term:
-    a, b = _promoted(x, other)
-    return a + b if alpha == 1 else apply("multiply_add", b, alpha, a)
+    return apply("add", x, other) if alpha == 1 else apply("multiply_add", other, alpha, x)
 
 
 @_formula(aten.sub.Tensor, aten.sub.Scalar)
 def _sub(x: Operand, other: Operand, alpha: Operand) -> Term:
-    a, b = _promoted(x, other)
-    return a - b if alpha == 1 else apply("multiply_add", b, -alpha, a)
+    return apply("sub", x, other) if alpha == 1 else apply("multiply_add", other, -alpha, x)
 
 
 _formula(aten.rsub.Tensor, aten.rsub.Scalar)(lambda x, other, alpha: _sub(other, x, alpha))
-
-
-# A second operand that is a number keeps all its digits in a product and in a quotient.
-@_formula(aten.mul.Tensor, aten.mul.Scalar, takes=_EXACT_IN_FLOATS)
-def _mul(x: Operand, other: Operand) -> Term:
-    return _promoted(x, other)[0] * other
-
-
-@_formula(aten.div.Tensor, aten.div.Scalar, takes=_EXACT_IN_FLOATS)
-def _div(x: Operand, other: Operand) -> Term:
-    return _promoted(x, other)[0] / other
+_formula(aten.mul.Tensor, aten.mul.Scalar, takes=_FLOATS_AND_BOOL)(functools.partial(apply, "mul"))
+_formula(aten.div.Tensor, aten.div.Scalar, takes=_FLOATS_AND_BOOL)(functools.partial(apply, "div"))
 
 
 @_formula(aten.pow.Tensor_Scalar)
@@ -157,7 +133,7 @@ _formula(aten.clamp_max.default)(lambda x, high: _clamp(x, None, high))
 # Copies
 
 
-@_formula(dispatcher.TO_COPY, takes=_EXACT_IN_FLOATS, gives=_FLOATS_AND_BOOL)
+@_formula(dispatcher.TO_COPY, takes=_FLOATS_AND_BOOL, gives=_FLOATS_AND_BOOL)
 def _to_copy(x: Term, dtype: torch.dtype | None, *options: Any) -> Term:
     require(dtype is None or dtype in _FLOATS_AND_BOOL)
     _refuse_channels_last(options[-1])
@@ -171,6 +147,18 @@ def _clone(x: Term, memory_format: torch.memory_format | None) -> Term:
 
 
 # Comparisons and logic
+
+
+def _promoted(*operands: Operand) -> list[Term]:
+    """As in PyTorch, a number takes a tensor's dtype, and a 0-d tensor that of a larger one."""
+
+    def weight(each: Term) -> int:
+        return 0 if each.fake is None else 1 if each.fake.dim() == 0 else 2
+
+    terms = list(map(term, operands))
+    leader = max(terms, key=weight)
+    dtype = getattr(leader.fake, "dtype", None)
+    return [rounded(each, dtype) if weight(each) < weight(leader) else each for each in terms]
 
 
 def _compare(name: str, swaps: bool, x: Term, other: Operand) -> Term:

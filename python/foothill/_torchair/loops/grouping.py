@@ -41,7 +41,23 @@ def find_groups(graph: Graph) -> list[Group]:
     finder = _Finder()
     for node in graph.nodes:
         finder.visit(node)
-    return [group for group in finder.closed if len(group.operators) > 1]
+    groups = [group for group in finder.closed if len(group.operators) > 1]
+    taken = set().union(*(group.members() for group in groups))
+    for group in groups:
+        _adopt_slices(group, taken)
+    return groups
+
+
+def _adopt_slices(group: Group, taken: set[Node]) -> None:
+    """A part of a tensor that the loop loads anyway need not be loaded again."""
+    operators = set(group.operators)
+    sources = {source for node in operators for source in node.all_input_nodes}
+    inputs = sources - group.members()
+    for part in inputs - taken:
+        is_part = part.target is nodes.aten.slice.Tensor and part.args[0] in inputs
+        if is_part and operators.issuperset(part.users) and (lowered := lower(part)):
+            group.views.add(part)
+            group.results |= lowered.results
 
 
 class _Finder:

@@ -68,7 +68,7 @@ def _insert_loop(graph: Graph, group: Group, members: Sequence[Node]) -> dict[No
 
 def _loop(program: Program, group: Group) -> _C.FusedLoop:
     def reader(tensor: Node) -> str:
-        return schema_of(min(set(group.operators) & tensor.users.keys()).target).name
+        return schema_of(min(tensor.users.keys() & set(group.operators)).target).name
 
     inputs = [(value(each).dtype, value(each).dim(), reader(each)) for each in program.tensors]
     forms = [
