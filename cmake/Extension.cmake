@@ -25,6 +25,8 @@ target_compile_options(torch_wheel INTERFACE -fopenmp)
 target_compile_definitions(torch_wheel INTERFACE
   AT_PER_OPERATOR_HEADERS TORCH_ASSERT_ONLY_METHOD_OPERATORS)
 
+include(cmake/Pybind.cmake)
+
 # Each unit spends seconds on PyTorch's headers, even precompiled, so many files share one. A unit
 # that has `unit_bytes` of source ends with its folder, so that an edit seldom regroups the others.
 function(compile_in_units target optimisation)

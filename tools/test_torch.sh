@@ -5,7 +5,7 @@
 # Python tests. PyTorch is conda-forge's CPU build, or pip's where conda-forge has none. Python is
 # PYTHON_VERSION: by default 3.10 for PyTorch 2.7, and 3.11 for the others. FOLDER keeps the
 # environment and the build for the next run. It needs micromamba, and uses ccache if there is one.
-set -eu
+set -euf
 [ $# -ge 2 ] || { sed -n '2,7s/^# \{0,1\}//p' "$0" >&2; exit 2; }
 command -v micromamba >/dev/null || { echo "$0 needs micromamba on PATH" >&2; exit 2; }
 release=$2
@@ -20,10 +20,15 @@ create() {
     "python=$python" pip numpy "$@"
 }
 
-if [ "$series" = 2.7 ]; then python=${PYTHON_VERSION:-3.10}; else python=${PYTHON_VERSION:-3.11}; fi
+python=${PYTHON_VERSION:-3.11}
+packages="pytorch=$release.*=cpu*"
+if [ "$series" = 2.7 ]; then
+  python=${PYTHON_VERSION:-3.10}
+  packages="$packages pybind11-abi=11" # Later releases ask for their own.
+fi
 if [ ! -x "$work/env/bin/python" ]; then
-  conda_torch="pytorch=$release.*=cpu*"
-  if create --dry-run "$conda_torch" >/dev/null 2>&1; then create "$conda_torch"; else create; fi
+  # shellcheck disable=SC2086 # One word for each package.
+  if create --dry-run $packages >/dev/null 2>&1; then create $packages; else create; fi
 fi
 export PATH="$work/env/bin:$PATH"
 case $(python --version). in

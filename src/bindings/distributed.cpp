@@ -3,10 +3,42 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <iostream>
+#include <streambuf>
 
 #include "torch/distributed/hccl.h"
 
 namespace foothill::npu {
+namespace {
+
+/// Stands before std::cout's buffer while any thread is muted, and passes on what the others write.
+/// The GIL guards the count.
+class CoutFilter final : public std::streambuf {
+ public:
+  void mute_this_thread(bool muted) {
+    is_muted = muted;
+    if (muted && muted_threads_++ == 0 && std::cout.rdbuf() != this)
+      behind_ = std::cout.rdbuf(this);
+    if (!muted && --muted_threads_ == 0 && std::cout.rdbuf() == this) std::cout.rdbuf(behind_);
+  }
+
+ protected:
+  std::streamsize xsputn(const char* text, std::streamsize count) override {
+    return is_muted || behind_ == nullptr ? count : behind_->sputn(text, count);
+  }
+  int_type overflow(int_type c) override {
+    if (c == traits_type::eof()) return traits_type::not_eof(c);
+    const char one = traits_type::to_char_type(c);
+    return xsputn(&one, 1) == 1 ? c : traits_type::eof();
+  }
+  int sync() override { return behind_ == nullptr ? 0 : behind_->pubsync(); }
+
+ private:
+  static inline thread_local bool is_muted = false;
+  int muted_threads_ = 0;
+  std::streambuf* behind_ = nullptr;
+};
+
+}  // namespace
 
 void bind_distributed(pybind11::module_& module) {
   namespace py = pybind11;
@@ -32,8 +64,10 @@ void bind_distributed(pybind11::module_& module) {
           py::arg("rankid"), py::arg("init_comm") = true);
   module.attr("HCCL_MEGABYTES") = kHcclMegabytes;
   module.def("report_pending_failures", [] { report_pending_failures(); });
-  module.def("mute_cout",
-             [](bool muted) { std::cout.clear(muted ? std::ios::failbit : std::ios::goodbit); });
+  module.def("mute_cout_in_this_thread", [](bool muted) {
+    static auto* const filter = new CoutFilter;  // It must outlive whoever writes at exit.
+    filter->mute_this_thread(muted);
+  });
 }
 
 }  // namespace foothill::npu

@@ -17,6 +17,7 @@
 #include "bindings/hazards.h"
 #include "bindings/interrupt.h"
 #include "bindings/memory_history.h"
+#include "bindings/memory_stats.h"
 #include "bindings/triton.h"
 #include "chip/chip.h"
 #include "chip/machine.h"
@@ -28,6 +29,7 @@
 #include "torch/device/memory/memory_gauge.h"
 #include "torch/device/memory/memory_pool.h"
 #include "torch/device/memory/packed_copy.h"
+#include "torch/device/memory/serialization.h"
 #include "torch/device/runtime/generator.h"
 #include "torch/device/runtime/runtime.h"
 #include "torch/ops/core/definition.h"
@@ -166,7 +168,10 @@ void bind_memory(py::module_& module) {
     }
     return blocks;
   });
+  module.def("tensor_metadata", tensor_metadata);
+  module.def("set_tensor_metadata", set_tensor_metadata);
   bind_memory_history(module);
+  bind_memory_stats(module);
 }
 
 }  // namespace

@@ -5,8 +5,6 @@ import torch
 
 from foothill._triton.activity import require_release
 
-# How many packed copies of one weight a storage keeps. It needs a materializer to keep any.
-PACKED_COPIES = int(torch.__version__ >= "2.13")
 # Whether PyTorch's Meta kernel refuses a kernel that is larger than the input along any one axis.
 META_CHECKS_CONVOLUTIONS = torch.__version__ >= "2.13"
 

@@ -16,6 +16,7 @@ from torch._higher_order_ops.auto_functionalize import (
 from torch.fx import GraphModule, Node
 
 from foothill._torch.dispatcher import HigherOrderOperator, OpOverload
+from foothill._torch.release import remove_repeated_draws
 
 Compiled = Callable[..., Any]
 Compiler = Callable[[GraphModule, Sequence[Any]], Compiled]
@@ -37,7 +38,9 @@ def make_backend(
     """A compiler of Dynamo's graphs, from two compilers of graphs of ATen operators."""
     return aot_autograd(
         fw_compiler=lambda graph, inputs: make_boxed_func(forward(graph, inputs)),
-        bw_compiler=lambda graph, inputs: make_boxed_func(backward(graph, inputs)),
+        bw_compiler=lambda graph, inputs: make_boxed_func(
+            backward(remove_repeated_draws(graph), inputs)
+        ),
         decompositions=dict(decompositions),
         keep_inference_input_mutations=keeps_input_mutations,
     )

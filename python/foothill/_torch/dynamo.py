@@ -74,8 +74,7 @@ def _introduce_functions() -> None:
 
     handlers = TorchInGraphFunctionVariable._get_handlers
     handlers.cache_clear()
-    handlers()[npu.current_stream] = handlers()[torch.accelerator.current_stream]
-    handlers()[npu.synchronize] = release.synchronize_handler(handlers())
+    release.trace_stream_functions(npu, handlers())
 
     traced = (*_CONSTANT, npu.current_stream, npu.synchronize, npu.stream)
     trace_rules.torch_name_rule_map.append(

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_contiguous_or_false
 
 from foothill import _C
 from foothill._torch.dispatcher import OpOverload, schema_of
 from foothill._torch.pytree import tree_any, tree_map_only
+from foothill._torch.release import guard_or_false, is_contiguous_or_false
 
 # Takes the operator, as a function, and its arguments.
 _Rule = Callable[..., Any]
@@ -44,7 +44,7 @@ def _is_permuted_result(x: Tensor) -> bool:
     """Whether it permutes the whole of a result to which the CPU would give other strides."""
     if x.layout != torch.strided or x.untyped_storage() not in _REORDERED:
         return False
-    is_whole = is_known(x.numel() * x.element_size() == x.untyped_storage().nbytes())
+    is_whole = guard_or_false(x.numel() * x.element_size() == x.untyped_storage().nbytes())
     return is_whole and not is_contiguous_or_false(x)
 
 
@@ -101,10 +101,10 @@ def _product(call: _Rule, *operands: Any, **options: Any) -> Any:
 
 @_rule("bmm")
 def _batched_product(call: _Rule, left: Tensor, right: Tensor, *rest: Any) -> Any:
-    if left.dim() == right.dim() == 3 and is_known(left.size(0) != right.size(0)):
-        if is_known(left.size(0) == 1):
+    if left.dim() == right.dim() == 3 and guard_or_false(left.size(0) != right.size(0)):
+        if guard_or_false(left.size(0) == 1):
             left = left.new_empty(right.size(0), *left.shape[1:])
-        elif is_known(right.size(0) == 1):
+        elif guard_or_false(right.size(0) == 1):
             right = right.new_empty(left.size(0), *right.shape[1:])
     return _product(call, left, right, *rest)
 
@@ -168,12 +168,6 @@ def _of_integers(call: _Rule, *args: Any, **options: Any) -> Any:
 
     out = call(*args, **options)
     return out if tree_any(settles_dtype, (args, options)) else _like(out, torch.float32)
-
-
-def is_known(condition: Any) -> bool:
-    from foothill._torch.symbolic_shapes import guard_or_false
-
-    return guard_or_false(condition)
 
 
 def _row_major(tensor: Tensor) -> Tensor:

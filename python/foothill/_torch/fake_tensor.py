@@ -16,9 +16,10 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 
 from foothill._torch import dispatcher, fake_results
 from foothill._torch.dispatcher import DispatchKey, OpOverload
-from foothill._torch.fake_results import has_row_major_results, is_known
+from foothill._torch.fake_results import has_row_major_results
 from foothill._torch.patching import Function, patch
 from foothill._torch.pytree import tree_any, tree_map, tree_map_only
+from foothill._torch.release import guard_or_false
 
 
 class _ThreadState(threading.local):
@@ -110,5 +111,5 @@ def _is_permuted(tensor: Tensor) -> bool:
     if not _is_on_npu(tensor) or tensor.layout != torch.strided or tensor.is_nested:
         return False
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    strides = [stride for size, stride in steps if not is_known(size == 1)]
-    return any(is_known(outer < inner) for outer, inner in itertools.pairwise(strides))
+    strides = [stride for size, stride in steps if not guard_or_false(size == 1)]
+    return any(guard_or_false(outer < inner) for outer, inner in itertools.pairwise(strides))

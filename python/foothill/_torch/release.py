@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch._C import DispatchKey
+from torch.fx import GraphModule, Node
 
 from foothill import _C
 from foothill._torch.patching import Function, patch
@@ -25,11 +26,79 @@ TENSOR_COLLECTIVES = (
     else ("all_gather_into_tensor", "reduce_scatter_tensor")
 )
 
+# Public names that a program may use on an npu, by the release that brought them.
+_NEW_NAMES = {
+    torch: {"2.8": ["float4_e2m1fn_x2"]},
+    torch.accelerator: {
+        "2.8": ["device_index"],
+        "2.9": [
+            "empty_cache",
+            "max_memory_allocated",
+            "max_memory_reserved",
+            "memory_allocated",
+            "memory_reserved",
+            "memory_stats",
+            "reset_accumulated_memory_stats",
+            "reset_peak_memory_stats",
+        ],
+        "2.10": ["get_device_capability", "get_memory_info"],
+        "2.12": ["Graph", "empty_host_cache"],
+    },
+}
+
 
 def install() -> None:
+    for module, by_release in _NEW_NAMES.items():
+        since = {name: release for release, names in by_release.items() for name in names}
+        if not since.keys() <= vars(module).keys():
+            _explain_absent_names(module, since)
+    if RELEASE < (2, 8):
+        for name in ("all_gather_copy_in", "chunk_cat", "split_with_sizes_copy"):
+            torch.library.impl(f"fsdp::{name}", "PrivateUse1", _fsdp_kernel(name))
+    if RELEASE < (2, 9):
+        patch(torch._utils, "get_tensor_metadata", _get_metadata)
+        patch(torch._utils, "set_tensor_metadata", _set_metadata)
     if RELEASE < (2, 12):
         name = "aten::_scaled_dot_product_fused_attention_overrideable_backward"
         torch.library.impl(name, "Meta", _attention_gradients)
+
+
+def _explain_absent_names(module: types.ModuleType, since: dict[str, str]) -> None:
+    """The error stays an AttributeError, since libraries probe for these names."""
+    original, version = vars(module).get("__getattr__"), torch.__version__
+
+    def look_up(name: str) -> Any:
+        absent = f"module '{module.__name__}' has no attribute '{name}'"
+        if name in since:
+            needs = f"it needs PyTorch {since[name]} or later, and this is {version}"
+            raise AttributeError(f"{absent}: {needs}")
+        if original is None:
+            raise AttributeError(absent)
+        return original(name)
+
+    # As a function of that module, since PyTorch filters the original's warnings by their caller.
+    vars(module)["__getattr__"] = types.FunctionType(
+        look_up.__code__, vars(module), closure=look_up.__closure__
+    )
+
+
+def _fsdp_kernel(name: str) -> Function:
+    """fully_shard's copies suit any device, but are registered only for those on a list."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        return getattr(torch.ops.fsdp, name).default._op_dk(DispatchKey.CPU, *args, **kwargs)
+
+    return kernel
+
+
+def _get_metadata(original: Function, tensor: Tensor) -> dict[str, bool]:
+    """Each library has its own table of what devices save, so only ours knows of the format."""
+    return _C.tensor_metadata(tensor) if tensor.device.type == "npu" else original(tensor)
+
+
+def _set_metadata(original: Function, tensor: Tensor, metadata: dict[str, bool]) -> None:
+    """The reverse of `_get_metadata`."""
+    (_C.set_tensor_metadata if tensor.device.type == "npu" else original)(tensor, metadata)
 
 
 def _attention_gradients(
@@ -37,6 +106,31 @@ def _attention_gradients(
 ) -> tuple[Tensor | None, ...]:
     """Without a Meta kernel, the backward of scaled_dot_product_attention cannot be traced."""
     return tuple(None if x is None else torch.empty_like(x) for x in (query, key, value, bias))
+
+
+def guard_or_false(condition: Any) -> bool:
+    """Guards on a condition on sizes. False if it depends on the values of a tensor."""
+    from torch.fx.experimental import symbolic_shapes
+
+    if RELEASE >= (2, 8):
+        return symbolic_shapes.guard_or_false(condition)
+    try:
+        return bool(condition)
+    except symbolic_shapes.GuardOnDataDependentSymNode:
+        return False
+
+
+def is_contiguous_or_false(tensor: Tensor) -> bool:
+    if RELEASE >= (2, 9):
+        return torch._prims_common.is_contiguous_or_false(tensor)
+    if guard_or_false(tensor.numel() < 2):
+        return True
+    expected = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if not guard_or_false(size == 1) and not guard_or_false(stride == expected):
+            return False
+        expected *= size
+    return True
 
 
 def native_handle(stream: torch.Stream) -> int:
@@ -55,11 +149,11 @@ def make_gloo(*args: Any) -> Any:
     """Before 2.12, Gloo prints a line on each rank as it connects, which hccl must not."""
     if RELEASE >= (2, 12):
         return torch.distributed.ProcessGroupGloo(*args)
-    _C.mute_cout(True)
+    _C.mute_cout_in_this_thread(True)
     try:
         return torch.distributed.ProcessGroupGloo(*args)
     finally:
-        _C.mute_cout(False)
+        _C.mute_cout_in_this_thread(False)
 
 
 def register_replacement(
@@ -82,6 +176,17 @@ def register_replacement(
     )
 
 
+def remove_repeated_draws(backward: GraphModule) -> GraphModule:
+    """The partitioner may leave an unused copy of a random call, which would move the generator."""
+    if RELEASE < (2, 10):
+        for node in reversed(backward.graph.nodes):
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            if is_random and not node.users and not node.target._schema.is_mutable:
+                backward.graph.erase_node(node)
+        backward.recompile()
+    return backward
+
+
 def compile_apart(function: Function, backend: Any, **options: Any) -> Function:
     """Dynamo compiles one function only a few times. This does not count towards that limit."""
     if RELEASE >= (2, 13):
@@ -99,6 +204,23 @@ def compile_apart(function: Function, backend: Any, **options: Any) -> Function:
         config: Any = torch._dynamo.config
         compiled = config.patch(recompile_limit=config.accumulated_recompile_limit)(compiled)
     return functools.wraps(function, updated=())(compiled)
+
+
+def number_streams(module: GraphModule) -> None:
+    """Before 2.10, Dynamo sets streams within its graph. This notes them on its nodes instead."""
+    if RELEASE >= (2, 10):
+        return
+    npu = torch.get_device_module("npu")
+    numbers: dict[torch.Stream, int] = {}
+    current = None
+    for node in list(module.graph.nodes):
+        if node.target is npu.set_stream:
+            stream = node.args[0].meta["example_value"]
+            is_outer = stream == npu.current_stream(stream.device)
+            current = None if is_outer else numbers.setdefault(stream, len(numbers))
+            module.graph.erase_node(node)
+        elif current is not None:
+            node.meta["custom"] = node.meta.get("custom", {}) | {"stream": current}
 
 
 def stream_index(node: Node) -> int:
@@ -124,10 +246,15 @@ def stream_operator(node: Node) -> str | None:
     return name if namespace == "streams" else None
 
 
-def synchronize_handler(handlers: dict[Function, Function]) -> Function:
-    """How Dynamo traces `torch.npu.synchronize`, given how it traces PyTorch's functions."""
-    if torch.accelerator.synchronize in handlers:
-        return handlers[torch.accelerator.synchronize]
+def trace_stream_functions(npu: types.ModuleType, handlers: dict[Function, Function]) -> None:
+    """Adds `torch.npu`'s to the handlers by which Dynamo traces PyTorch's functions."""
+    # Without this handler, Dynamo finds the function in the device's interface.
+    if torch.accelerator.current_stream in handlers:
+        handlers[npu.current_stream] = handlers[torch.accelerator.current_stream]
+    handlers[npu.synchronize] = handlers.get(torch.accelerator.synchronize) or _trace_synchronize()
+
+
+def _trace_synchronize() -> Function:
     from torch._dynamo.variables import ConstantVariable
 
     @torch.library.custom_op("streams::synchronize_device", mutates_args=())
@@ -179,7 +306,10 @@ class _NpuContext:
 def _patch_in_device_context(npu: types.ModuleType) -> None:
     from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable, ctx_manager
 
-    exchange = torch._C._accelerator_exchangeDevice
+    def exchange(index: int) -> int:
+        before = npu.current_device()
+        npu.set_device(index)
+        return before
 
     class DeviceContext(_NpuContext, ctx_manager.ContextWrappingVariable):
         def enter(self, tx: Any) -> Any:
@@ -190,7 +320,7 @@ def _patch_in_device_context(npu: types.ModuleType) -> None:
             return ConstantVariable.create(None)
 
         def exit(self, tx: Any, *args: Any) -> Any:
-            self.cleanup_assert()
+            (self if RELEASE >= (2, 8) else self.state).cleanup_assert()
             tx.output.create_node("call_function", exchange, (self.entry,), {})
             return ConstantVariable.create(False)
 

@@ -1,12 +1,9 @@
 """Questions about symbolic sizes. PyTorch calls their module experimental."""
 
 import torch
-from torch.fx.experimental.symbolic_shapes import (
-    free_symbols,
-    guard_or_false,
-    statically_known_true,
-    sym_eq,
-)
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true, sym_eq
+
+from foothill._torch.release import guard_or_false
 
 __all__ = ["free_symbols", "guard_or_false", "statically_known_true", "sym_eq", "traced_size"]
 

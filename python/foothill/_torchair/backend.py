@@ -44,6 +44,7 @@ def npu_backend(
     settings = nested(config)
     if settings.mode.raw == "max-autotune":
         gears.guard_gears(module, example_inputs)
+    release.number_streams(module)
     uses_streams = streams.uses_streams(module)
     streams.remove_waits(module)
 

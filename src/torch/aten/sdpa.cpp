@@ -27,7 +27,7 @@
 namespace foothill::npu::attention::sdpa {
 namespace {
 
-bool known(const c10::SymBool& condition) { return condition.guard_or_false(__FILE__, __LINE__); }
+bool known(const c10::SymBool& condition) { return npu::guard_or_false(condition); }
 
 /// Whether the kernel can take these arguments. PyTorch's paths take, or refuse, all others.
 bool is_supported(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,

@@ -26,7 +26,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   c10::DeviceIndex deviceCount() const noexcept override {
     return static_cast<c10::DeviceIndex>(std::min(count_, device_count()));
   }
-  c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override { return {}; }
+  DeviceCapability getDeviceCapability(c10::Device /*device*/) const FOOTHILL_OVERRIDE_SINCE_2_10 {
+    return {};
+  }
 
   c10::Device getDevice() const override { return {kNpu, current_device()}; }
   void setDevice(c10::Device device) const override { set_current_device(device.index()); }

@@ -14,6 +14,7 @@
 #include "torch/device/memory/storage.h"
 #include "torch/device/runtime/generator.h"
 #include "torch/device/runtime/runtime.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace {
@@ -77,6 +78,7 @@ void install() {
     install_pinned_allocator();
     at::RegisterPrivateUse1HooksInterface(new Hooks);
     install_fallback();
+    install_autograd_fallback();
     return true;
   }();
 }

@@ -15,7 +15,6 @@
 #include "torch/device/runtime/streams.h"
 #include "torch/distributed/communicator.h"
 #include "torch/distributed/work.h"
-#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace {

@@ -14,6 +14,7 @@
 
 #include "torch/device/comm_queue.h"
 #include "torch/distributed/collectives.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 
@@ -72,7 +73,9 @@ class HcclBackend final : public c10d::Backend {
   WorkPtr endCoalescing() override;
 
   const std::string getBackendName() const override { return "hccl"; }
-  void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
+  void setTimeout(std::chrono::milliseconds timeout) FOOTHILL_OVERRIDE_SINCE_2_9 {
+    set_timeout(*gloo_, timeout);
+  }
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return collectives_so_far_; }
   void waitForPendingWorks() override;

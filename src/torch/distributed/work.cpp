@@ -5,6 +5,7 @@
 #include "torch/device/runtime/capture_mode.h"
 #include "torch/device/runtime/runtime.h"
 #include "torch/device/runtime/streams.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace {
@@ -61,7 +62,7 @@ class JobWork final : public c10d::Work {
     return true;
   }
   void synchronize() override { wait(kNoTimeout); }
-  void blockCurrentStream() override { wait(kNoTimeout); }
+  void blockCurrentStream() FOOTHILL_OVERRIDE_SINCE_2_9 { wait(kNoTimeout); }
 
   /// A chip's futures are complete from the start, so their callbacks run on the caller's thread
   /// and may call collectives of their own, as DDP's hooks do. Waiting here keeps that order.

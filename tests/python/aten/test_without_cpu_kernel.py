@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from releases import needs
 from torch.testing import assert_close
 
 
@@ -30,6 +31,7 @@ def test_the_steps_of_sync_batch_norm_add_up_to_batch_norm():
     assert_close([t.cpu() for t in actual], [t.float() for t in expected])
 
 
+@needs("2.8", "a matmul's out_dtype")
 def test_products_with_a_float32_result():
     a = torch.full((1, 2, 3), 300.0, dtype=torch.float16, device="npu")
     out, one = torch.empty(0, device="npu"), torch.ones(1, device="npu")

@@ -378,7 +378,8 @@ def test_a_finding_follows_the_setting(kernel, kind, detail, block, blocks, chec
     assert (warned[0].filename, warned[0].lineno) == (__file__, marked_line(kernel, "here"))
 
     checks("off")
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         launch_between_guards(kernel, blocks)
 
 
@@ -465,7 +466,8 @@ def test_wild_accesses_stay_inside_the_argument(data):
     ]
     _C.use_checks(data.draw(st.sampled_from(["off", "warn"])))
     for kernel in kernels:
-        with warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):
+        with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+            warnings.simplefilter("ignore")
             launch_between_guards(kernel)
 
 

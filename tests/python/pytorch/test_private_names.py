@@ -62,8 +62,6 @@ def test_the_device():
     assert release.native_handle(other) != release.native_handle(stream)
     with torch.npu.stream(other):
         assert accelerator.get_stream(0).stream_id == other.stream_id
-    kept = torch.empty(1000, device="npu:0")
-    assert accelerator.nested_memory_stats(0)["allocated_bytes"]["all"]["current"] >= kept.nbytes
 
 
 def test_sequence_numbers():
@@ -185,6 +183,7 @@ def test_streams_in_dynamos_graph():
         return x.cos()
 
     function(torch.ones(1).npu())
+    release.number_streams(nodes[0].graph.owning_module)
     streams = {node.target: release.stream_index(node) for node in nodes}
     assert fx.example_value(next(node for node in nodes if node.target == "sin")).shape == (1,)
     assert streams["sin"] and not streams["cos"]

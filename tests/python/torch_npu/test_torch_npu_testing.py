@@ -1,3 +1,4 @@
+import sys
 import unittest
 import warnings
 from collections import OrderedDict
@@ -120,7 +121,11 @@ def test_options_of_assert_equal():
         case.assertEqual(tensor(1), tensor(1.0), exact_dtype=True)
 
 
-def test_assertions_on_warnings():
+def test_assertions_on_warnings(monkeypatch):
+    # unittest reads an attribute of every module, which makes transformers' lazy ones import.
+    for name in [name for name in sys.modules if name.startswith("transformers")]:
+        monkeypatch.delitem(sys.modules, name)
+
     def warn():
         warnings.warn("old", DeprecationWarning, stacklevel=1)
 

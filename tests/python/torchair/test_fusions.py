@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 import torch_npu
 import torchair
-from releases import PACKED_COPIES
 from torch.testing import assert_close
 
 import foothill
@@ -340,7 +339,7 @@ def test_frozen_weights_are_packed_and_still_follow_writes(compiler):
         for _ in range(2):
             expected = F.linear(x.cpu(), layer.weight.cpu(), layer.bias.cpu()) @ other.cpu()
             assert_close(compiled(layer, x, other).cpu(), expected)
-            assert _C.count_packed_copies(layer.weight) == PACKED_COPIES
+            assert _C.count_packed_copies(layer.weight) == 1
             layer.weight.data.neg_()
         assert torch_npu.get_npu_format(layer.weight) == torch_npu.Format.ND
         layer(x)
@@ -356,7 +355,7 @@ def test_a_frozen_int8_weight(compiler):
     layer.register_buffer("weight", x2.t().contiguous())
     compiled = compiler(lambda x: torch_npu.npu_quant_matmul(x, layer.weight.t(), scale))
     assert torch.equal(compiled(x1), torch_npu.npu_quant_matmul(x1, x2, scale))
-    assert _C.count_packed_copies(layer.weight) == PACKED_COPIES
+    assert _C.count_packed_copies(layer.weight) == 1
 
 
 def test_weights_are_left_alone_by_default(compiler):

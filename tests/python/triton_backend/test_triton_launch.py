@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch_npu
 from launching import add, assert_equal, each, tl, triton
-from releases import PACKED_COPIES
 
 import foothill
 from foothill import _C
@@ -67,7 +66,7 @@ def test_a_write_drops_a_packed_weight_and_a_read_keeps_it():
 
     assert product() == 64
     added(weight, weight)
-    assert _C.count_packed_copies(weight) == PACKED_COPIES
+    assert _C.count_packed_copies(weight) == 1
     add[(1,)](ones, ones, weight, 4096, BLOCK=4096)
     assert product() == 128
 

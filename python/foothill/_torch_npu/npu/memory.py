@@ -1,5 +1,6 @@
 """Device memory: statistics, limits and allocators."""
 
+import collections
 import contextlib
 import ctypes
 import itertools
@@ -8,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from foothill import _C
-from foothill._torch import accelerator
 from foothill._torch_npu.npu._snapshots import _dump_snapshot as _dump_snapshot
 from foothill._torch_npu.npu._snapshots import _record_memory_history as _record_memory_history
 from foothill._torch_npu.npu._snapshots import _snapshot as _snapshot
@@ -42,20 +42,28 @@ __all__ = [
 
 
 def empty_cache() -> None:
-    accelerator.empty_cache()
+    _C.empty_cache()
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """The free and the total bytes. Cached blocks are not free."""
-    return accelerator.get_memory_info(_get_device_index(device))
+    return _C.free_and_total_bytes(_get_device_index(device))
 
 
 def memory_stats(device: Device = None) -> dict[str, Any]:
-    return accelerator.memory_stats(_get_device_index(device))
+    return collections.OrderedDict(sorted(_flattened(memory_stats_as_nested_dict(device))))
+
+
+def _flattened(stats: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
+    for name, value in stats.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
-    return accelerator.nested_memory_stats(_get_device_index(device))
+    return _C.memory_stats(_get_device_index(device))
 
 
 def _bytes(device: Device, kind: str, figure: str) -> int:
@@ -79,11 +87,11 @@ def max_memory_reserved(device: Device = None) -> int:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    accelerator.reset_peak_memory_stats(_get_device_index(device))
+    _C.reset_memory_peaks(_get_device_index(device))
 
 
 def reset_accumulated_memory_stats(device: Device = None) -> None:
-    accelerator.reset_accumulated_memory_stats(_get_device_index(device))
+    _C.reset_memory_totals(_get_device_index(device))
 
 
 def _warn_renamed(old: str, new: str) -> None:

@@ -21,7 +21,7 @@ from foothill._torch import release
 
 _RESULTS = "ASCEND_PROFILER_OUTPUT"
 _TRACE = "trace_view.json"
-_END = re.compile(rb'"traceName": *".*"\s*}\s*\Z')
+_END = re.compile(rb'"traceName": *".*"(?P<rest>(,\s*"\w+": *[\w"]+)*\s*}\s*)\Z')
 _END_BYTES = 8192
 
 
@@ -65,13 +65,13 @@ def write_trace(profile: torch.profiler.profile, path: Path) -> None:
 
 
 def _end_trace(draft: Path, name: str) -> None:
-    """A whole trace ends with the name of its file, which is so far the draft's."""
+    """A whole trace ends with its file's name, so far the draft's, and perhaps a few settings."""
     if draft.exists():
         with draft.open("r+b") as file:
             start = file.seek(max(0, draft.stat().st_size - _END_BYTES))
             if end := _END.search(file.read()):
                 file.seek(start + end.start())
-                file.write(f'"traceName": {json.dumps(name)}\n}}\n'.encode())
+                file.write(f'"traceName": {json.dumps(name)}'.encode() + end["rest"])
                 file.truncate()
                 return
     raise OSError(errno.EIO, "PyTorch did not finish the trace; the disk may be full")

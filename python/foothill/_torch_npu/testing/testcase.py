@@ -28,7 +28,8 @@ def run_tests() -> None:
 
 @contextlib.contextmanager
 def _recorded_warnings() -> Iterator[list[warnings.WarningMessage]]:
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         yield caught
 
 

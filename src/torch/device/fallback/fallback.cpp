@@ -92,6 +92,12 @@ c10::Device call_with_aliases(const c10::OperatorHandle& op, DispatchKey kernel,
   torch::jit::Stack host;
   host.reserve(std::max(count, schema.returns().size()));
   for (std::size_t i = 0; i < count; ++i) {
+    if (is_written(schema.arguments()[i])) {
+      // So its alias is not watched, which some releases allow only outside a parallel loop.
+      for_each_tensor(arguments[i], [](const at::Tensor& tensor) {
+        if (tensor.has_storage()) drop_packed_copies(tensor.storage());
+      });
+    }
     host.push_back(host_argument(schema.arguments()[i], arguments[i], device, aliases));
   }
   bool reordered = false;

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "torch/device/runtime/ivalues.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace {
@@ -30,10 +31,9 @@ bool is_one_of(const c10::FunctionSchema& schema, std::initializer_list<std::str
   return std::ranges::find(names, schema.name()) != names.end();
 }
 
-/// PyTorch's dispatch on dtypes throws NotImplementedError. A few kernels check before they get
-/// there.
+/// A few kernels refuse a dtype before they get to PyTorch's dispatch on it.
 bool may_lack_kernel(const c10::FunctionSchema& schema, const c10::Error& refusal) {
-  return dynamic_cast<const c10::NotImplementedError*>(&refusal) != nullptr ||
+  return is_not_implemented(refusal) ||
          is_one_of(schema, {"aten::linalg_inv_ex", "aten::_linalg_slogdet", "aten::_add_relu",
                             "aten::_add_relu_"});
 }
@@ -145,8 +145,9 @@ bool retry_widened(const c10::FunctionSchema& schema, const c10::Error& refusal,
       widening_for(schema, torch::jit::last(*stack, schema.arguments().size()), refusal);
   try {
     return widening && call_widened(schema, *widening, stack, call);
-  } catch (const c10::NotImplementedError&) {
-    if (widening->is_of_values) return false;  // The first error names the caller's own dtype.
+  } catch (const c10::Error& error) {
+    // The first error names the caller's own dtype.
+    if (is_not_implemented(error) && widening->is_of_values) return false;
     throw;
   }
 }

@@ -17,7 +17,6 @@
 #include "torch/device/runtime/ivalues.h"
 #include "torch/device/runtime/runtime.h"
 #include "torch/device/runtime/streams.h"
-#include "torch/torch_version.h"
 
 namespace foothill::npu {
 
@@ -100,12 +99,12 @@ void describe_step(std::ostream& text, const Step& step) {
 
 Graph::~Graph() { reset(); }
 
-c10::MempoolId_t Graph::new_pool() {
-  static std::atomic<c10::CaptureId_t> made = 0;
+MempoolId_t Graph::new_pool() {
+  static std::atomic<MempoolId_t::second_type> made = 0;
   return {0, ++made};
 }
 
-void Graph::capture_begin(c10::MempoolId_t pool, bool awaits_lengths) {
+void Graph::capture_begin(MempoolId_t pool, bool awaits_lengths) {
   TORCH_CHECK(state_ == State::kEmpty, "This NPUGraph instance already owns a captured graph. ",
               "To capture another, reset it or create a new instance");
   stream_ = current_stream();
@@ -114,7 +113,7 @@ void Graph::capture_begin(c10::MempoolId_t pool, bool awaits_lengths) {
   if (awaits_lengths) recording_->lengths_set = std::make_shared<Event>(/*is_external=*/true);
   begin_capture(recording_->lengths_set);
   join_capture(*stream_);
-  pool_ = pool == c10::MempoolId_t{} ? new_pool() : pool;
+  pool_ = pool == MempoolId_t{} ? new_pool() : pool;
   state_ = State::kCapturing;
 }
 
@@ -145,7 +144,7 @@ void Graph::reset() {
   recording_.reset();
 }
 
-c10::MempoolId_t Graph::pool() const {
+MempoolId_t Graph::pool() const {
   require_ready("pool()");
   return pool_;
 }

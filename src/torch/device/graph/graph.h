@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "torch/device/graph/sequence_lengths.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 
@@ -23,15 +24,15 @@ class Graph {
   Graph& operator=(const Graph&) = delete;
 
   /// A pool is only a name, since a graph holds no memory that another could share.
-  static c10::MempoolId_t new_pool();
+  static MempoolId_t new_pool();
 
   /// If it `awaits_lengths`, each replay stops at its attention until update_lengths is called.
-  void capture_begin(c10::MempoolId_t pool, bool awaits_lengths);
+  void capture_begin(MempoolId_t pool, bool awaits_lengths);
   void capture_end();
   /// Returns early if it has to wait for an event. The rest then joins the stream's backlog.
   void replay();
   void reset();
-  c10::MempoolId_t pool() const;
+  MempoolId_t pool() const;
   /// One line for each node.
   std::string describe() const;
 
@@ -56,7 +57,7 @@ class Graph {
   std::shared_ptr<Recording> recording_;
   std::size_t updated_group_ = 0;
   std::optional<c10::Stream> stream_;
-  c10::MempoolId_t pool_;
+  MempoolId_t pool_;
 };
 
 }  // namespace foothill::npu

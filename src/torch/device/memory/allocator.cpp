@@ -8,6 +8,7 @@
 #include "torch/device/memory/memory_pool.h"
 #include "torch/device/runtime/backlog.h"
 #include "torch/device/runtime/runtime.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace {
@@ -19,7 +20,7 @@ MemoryPool& pool() { return MemoryPool::instance(); }
 
 void release(void* data) { pool().release(data); }
 
-class DeviceAllocator final : public c10::DeviceAllocator {
+class NpuAllocator final : public DeviceAllocator {
  public:
   c10::DataPtr allocate(std::size_t bytes) override {
     return npu::allocate(resolve(std::nullopt), bytes);
@@ -29,19 +30,22 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     default_copy_data(to, from, bytes);
   }
 
-  bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t /*pool*/) override { pool().empty_cache(); }
-  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
-  MemoryPool::Stats getDeviceStats(c10::DeviceIndex device) override {
+  bool initialized() FOOTHILL_OVERRIDE_SINCE_2_9 { return true; }
+  void emptyCache(MempoolId_t /*pool*/) FOOTHILL_OVERRIDE_SINCE_2_9 { pool().empty_cache(); }
+  void recordStream(const c10::DataPtr& /*data*/,
+                    c10::Stream /*stream*/) FOOTHILL_OVERRIDE_SINCE_2_9 {}
+  MemoryPool::Stats getDeviceStats(c10::DeviceIndex device) FOOTHILL_OVERRIDE_SINCE_2_9 {
     return pool().stats(checked(device));
   }
-  void resetAccumulatedStats(c10::DeviceIndex device) override {
+  void resetAccumulatedStats(c10::DeviceIndex device) FOOTHILL_OVERRIDE_SINCE_2_9 {
     pool().reset_totals(checked(device));
   }
-  void resetPeakStats(c10::DeviceIndex device) override { pool().reset_peaks(checked(device)); }
-  std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    const std::int64_t reserved = getDeviceStats(device).reserved_bytes.front().current;
-    return {std::max<std::int64_t>(device_capacity() - reserved, 0), device_capacity()};
+  void resetPeakStats(c10::DeviceIndex device) FOOTHILL_OVERRIDE_SINCE_2_9 {
+    pool().reset_peaks(checked(device));
+  }
+  std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex device)
+      FOOTHILL_OVERRIDE_SINCE_2_10 {
+    return free_and_total_bytes(checked(device));
   }
 
  private:
@@ -83,7 +87,7 @@ class WorkspaceAllocator final : public c10::Allocator {
 }  // namespace
 
 c10::Allocator* device_allocator() {
-  static auto* const allocator = new DeviceAllocator;
+  static auto* const allocator = new NpuAllocator;
   return allocator;
 }
 
@@ -92,6 +96,11 @@ c10::DataPtr allocate(c10::Device device, std::size_t bytes) {
   if (bytes == 0) return {nullptr, device};
   void* data = pool().allocate(device.index(), bytes, MemoryPool::Use::kTensor);
   return {data, data, release, device};
+}
+
+std::pair<std::size_t, std::size_t> free_and_total_bytes(c10::DeviceIndex device) {
+  const std::int64_t reserved = pool().stats(device).reserved_bytes.front().current;
+  return {std::max<std::int64_t>(device_capacity() - reserved, 0), device_capacity()};
 }
 
 WorkspaceScope::WorkspaceScope(c10::DeviceIndex device)

@@ -10,11 +10,11 @@
 
 #include "torch/device/memory/memory_gauge.h"
 #include "torch/device/runtime/runtime.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace {
 
-using c10::CachingAllocator::format_size;
 using c10::CachingAllocator::Stat;
 using c10::CachingAllocator::StatArray;
 using c10::CachingAllocator::StatType;

@@ -11,6 +11,7 @@
 #include <mutex>
 
 #include "torch/device/runtime/runtime.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace {
@@ -36,13 +37,14 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   // Nothing is cached, and no copy is ever pending.
-  bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override {
+  bool record_event(void* /*data*/, void* /*context*/,
+                    c10::Stream /*stream*/) FOOTHILL_OVERRIDE_SINCE_2_8 {
     return true;
   }
-  void empty_cache() override {}
-  at::HostStats get_stats() override { refuse_statistics(); }
-  void reset_accumulated_stats() override { refuse_statistics(); }
-  void reset_peak_stats() override { refuse_statistics(); }
+  void empty_cache() FOOTHILL_OVERRIDE_SINCE_2_8 {}
+  at::HostStats get_stats() FOOTHILL_OVERRIDE_SINCE_2_8 { refuse_statistics(); }
+  void reset_accumulated_stats() FOOTHILL_OVERRIDE_SINCE_2_8 { refuse_statistics(); }
+  void reset_peak_stats() FOOTHILL_OVERRIDE_SINCE_2_8 { refuse_statistics(); }
 
   bool contains(const void* data) {
     const std::scoped_lock lock(mutex_);

@@ -14,6 +14,7 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 
 #include "torch/device/memory/format.h"
 #include "torch/device/runtime/runtime.h"
@@ -122,6 +123,14 @@ void restore(const at::Tensor& tensor, Metadata& metadata) {
 
 }  // namespace
 }  // namespace serialization
+
+std::unordered_map<std::string, bool> tensor_metadata(const at::Tensor& tensor) {
+  return torch::jit::getTensorMetadata(tensor);
+}
+
+void set_tensor_metadata(const at::Tensor& tensor, std::unordered_map<std::string, bool> metadata) {
+  torch::jit::setTensorMetadata(tensor, std::move(metadata));
+}
 
 void install_serialization() {
   torch::jit::TensorBackendMetaRegistry(kNpu, serialization::describe, serialization::restore);

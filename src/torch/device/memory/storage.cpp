@@ -26,11 +26,7 @@ namespace {
 /// later time. A storage keeps packed copies only while it is watched for that.
 class NpuStorage final : public c10::StorageImpl {
  public:
-  template <class... Arguments>
-  explicit NpuStorage(Arguments&&... arguments)
-      : StorageImpl(std::forward<Arguments>(arguments)...) {
-    watch();
-  }
+  using StorageImpl::StorageImpl;
 
   /// Null for a storage that another library made, as from_blob does.
   static NpuStorage* from(c10::StorageImpl* storage) {
@@ -46,8 +42,9 @@ class NpuStorage final : public c10::StorageImpl {
     const std::scoped_lock lock(mutex_);
     // From here on, whoever ends a write waits for the lock, and drops what is built meanwhile.
     has_copies_ = true;
-    if (!is_watched(*this) || aliases_ >= kWriter) {
-      drop_copies();
+    if (!is_watched(*this)) copies_.clear();
+    if (!is_watched(*this) || aliases_ != 0) {
+      has_copies_ = !copies_.empty();
       return nullptr;
     }
     for (const Copy& copy : copies_) {
@@ -71,27 +68,21 @@ class NpuStorage final : public c10::StorageImpl {
 
   std::size_t count_copies() {
     const std::scoped_lock lock(mutex_);
-    return copies_.size();
+    return is_watched(*this) ? copies_.size() : 0;
   }
 
-  /// For new bytes, to which nobody has a pointer yet.
-  void watch() {
-    watch_mutable_pointer(*this, [](StorageImpl* storage) {
-      from(storage)->drop_copies();
-      from(storage)->reordered = false;  // Whoever has the address relies on this order.
-    });
-  }
+  bool has_copies() const { return has_copies_; }
 
-  /// Makes `alias` a CPU storage over our bytes. Without a packed copy to lose, it is simply taken
-  /// for a writer.
-  void share_with(StorageImpl& alias) {
-    const bool watched = has_copies_;
+  /// Until `remove_alias`, the storage and its bytes stay alive, and no packed copy is used.
+  void add_alias() {
     c10::raw::intrusive_ptr::incref(this);
-    aliases_ += watched ? kReader : kWriter;
-    alias.set_data_ptr_noswap({data_ptr().get(), this,
-                               watched ? release_alias<kReader> : release_alias<kWriter>,
-                               c10::kCPU});
-    if (watched) watch_mutable_pointer(alias, begin_writing);
+    ++aliases_;
+  }
+
+  void remove_alias(bool may_have_written) {
+    if (may_have_written) drop_copies();
+    if (--aliases_ == 0 && has_aliased_bytes_) free_aliased_bytes();
+    c10::raw::intrusive_ptr::decref(this);
   }
 
   void keep_aliased_bytes() {
@@ -116,29 +107,6 @@ class NpuStorage final : public c10::StorageImpl {
   WriteLog writes;
 
  private:
-  /// What an alias adds to `aliases_`. One counter, since every operator pays for it.
-  static constexpr std::uint64_t kReader = 1;
-  static constexpr std::uint64_t kWriter = std::uint64_t{1} << 32;
-
-  template <std::uint64_t kRole>
-  static void release_alias(void* owner) {
-    auto* storage = static_cast<NpuStorage*>(owner);
-    if (kRole == kWriter) storage->drop_copies();
-    const bool was_last = storage->aliases_.fetch_sub(kRole) == kRole;
-    if (was_last && storage->has_aliased_bytes_) storage->free_aliased_bytes();
-    c10::raw::intrusive_ptr::decref(storage);
-  }
-
-  static void begin_writing(StorageImpl* alias) {
-    c10::DataPtr& bytes = alias->_mutable_data_ptr_no_checks();
-    auto* owner = bytes.cast_context<NpuStorage>(release_alias<kReader>);
-    if (owner == nullptr) return;
-    const std::scoped_lock lock(owner->mutex_);
-    if (bytes.compare_exchange_deleter(release_alias<kReader>, release_alias<kWriter>)) {
-      owner->aliases_ += kWriter - kReader;
-    }
-  }
-
   void free_aliased_bytes() {
     std::vector<std::shared_ptr<c10::DataPtr>> freed;  // After the lock: that may need the GIL.
     const std::scoped_lock lock(mutex_);
@@ -181,11 +149,43 @@ class NpuStorage final : public c10::StorageImpl {
   std::atomic<bool> has_aliased_bytes_ = false;
 };
 
-/// Points `alias` at the bytes of `owner`, and has it keep `owner` alive.
+/// A CPU storage over the bytes of an owner that has packed copies, which outlast it if it only
+/// reads.
+class WatchedAlias final : public c10::StorageImpl {
+ public:
+  explicit WatchedAlias(NpuStorage& owner)
+      : StorageImpl(
+            use_byte_size_t(), owner.sym_nbytes(),
+            {owner.data_ptr().get(), owner.data_ptr().get(), c10::detail::deleteNothing, c10::kCPU},
+            c10::GetCPUAllocator(), owner.resizable()),
+        owner_(&owner) {
+    watch_mutable_pointer(*this);
+    owner.add_alias();
+  }
+  ~WatchedAlias() override { leave_owner(); }
+
+  void release_resources() override {
+    leave_owner();
+    StorageImpl::release_resources();
+  }
+
+ private:
+  void leave_owner() {
+    if (NpuStorage* owner = std::exchange(owner_, nullptr)) owner->remove_alias(!is_watched(*this));
+  }
+
+  NpuStorage* owner_;
+};
+
+/// Points `alias` at the bytes of `owner`, and has it keep `owner` alive. It is taken for a writer.
 void point_at(const c10::Storage& alias, const c10::Storage& owner) {
   c10::StorageImpl* storage = owner.unsafeGetStorageImpl();
   if (NpuStorage* ours = NpuStorage::from(storage)) {
-    return ours->share_with(*alias.unsafeGetStorageImpl());
+    const auto remove = [](void* held) {
+      static_cast<NpuStorage*>(held)->remove_alias(/*may_have_written=*/true);
+    };
+    ours->add_alias();
+    return alias.set_data_ptr_noswap({ours->data_ptr().get(), ours, remove, c10::kCPU});
   }
   const auto release = [](void* held) {
     c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(held));
@@ -199,7 +199,9 @@ void replace_bytes(const c10::Storage& storage, c10::DataPtr data, std::size_t b
   prepare_to_resize(storage);
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(bytes);
-  if (NpuStorage* ours = NpuStorage::from(storage.unsafeGetStorageImpl())) ours->watch();
+  // Nobody has a pointer to the new bytes yet.
+  if (NpuStorage* ours = NpuStorage::from(storage.unsafeGetStorageImpl()))
+    watch_mutable_pointer(*ours);
 }
 
 c10::DataPtr copy_of(const c10::Storage& source, c10::Device device, std::size_t bytes) {
@@ -216,10 +218,13 @@ c10::Storage make_storage(c10::DataPtr data, std::size_t bytes, Format format) {
                                                  static_cast<std::int64_t>(bytes), std::move(data),
                                                  device_allocator(), /*resizable=*/true);
   storage->format = format;
+  watch_mutable_pointer(*storage);
   return {std::move(storage)};
 }
 
 c10::Storage host_alias(const c10::Storage& owner) {
+  NpuStorage* ours = NpuStorage::from(owner.unsafeGetStorageImpl());
+  if (ours != nullptr && ours->has_copies()) return {c10::make_intrusive<WatchedAlias>(*ours)};
   c10::Storage alias(c10::Storage::use_byte_size_t(), owner.nbytes(), c10::DataPtr(),
                      c10::GetCPUAllocator(), owner.resizable());
   point_at(alias, owner);
@@ -230,7 +235,8 @@ void take_over(const c10::Storage& owner, const c10::Storage& host) {
   const c10::Device device = owner.device();
   c10::DataPtr& bytes = host.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
   // Workspace that the storage only points into, as after from_blob, is not its to give.
-  const bool owned = bytes.get() == bytes.get_context();
+  const bool owned =
+      bytes.get() == bytes.get_context() && bytes.get_deleter() != c10::detail::deleteNothing;
   if (bytes.get() == nullptr) {
     replace_bytes(owner, {nullptr, device}, host.nbytes());
   } else if (owned && MemoryPool::instance().promote(device.index(), bytes.get())) {
@@ -282,7 +288,8 @@ void mark_reordered(const at::Tensor& result) {
 
 bool is_reordered(const at::Tensor& tensor) {
   const NpuStorage* storage = NpuStorage::from(tensor);
-  return storage != nullptr && storage->reordered;
+  // Whoever has the address relies on this order.
+  return storage != nullptr && storage->reordered && is_watched(*storage);
 }
 
 Format format_of(const at::Tensor& tensor) {
@@ -302,10 +309,13 @@ void install_storage() {
       kNpu,
       [](c10::StorageImpl::use_byte_size_t tag, c10::SymInt bytes, c10::DataPtr data,
          c10::Allocator* allocator, bool resizable) -> c10::intrusive_ptr<c10::StorageImpl> {
-        if (data == nullptr)
-          return c10::make_intrusive<NpuStorage>(tag, bytes, allocator, resizable);
-        return c10::make_intrusive<NpuStorage>(tag, std::move(bytes), std::move(data), allocator,
-                                               resizable);
+        if (data != nullptr) {  // The caller knows the address, so it is too late to watch.
+          return c10::make_intrusive<NpuStorage>(tag, std::move(bytes), std::move(data), allocator,
+                                                 resizable);
+        }
+        auto storage = c10::make_intrusive<NpuStorage>(tag, bytes, allocator, resizable);
+        watch_mutable_pointer(*storage);
+        return storage;
       });
 }
 

@@ -14,7 +14,8 @@ class WriteLog;
 c10::Storage make_storage(c10::DataPtr data, std::size_t bytes, Format format);
 
 /// A resizable CPU storage over the same bytes. While it lives, they stay valid whatever becomes of
-/// `owner`, and if it may write to them, `owner` keeps no packed copy.
+/// `owner`, and no packed copy of them is used. If it hands out a mutable pointer, those are
+/// dropped.
 c10::Storage host_alias(const c10::Storage& owner);
 
 /// Gives the bytes of `host` to `owner`, in place of its own, and leaves `host` an alias of them.

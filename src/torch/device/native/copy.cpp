@@ -53,7 +53,7 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
 /// PyTorch's goes through `clone`, which would drop the format in silence.
 at::Tensor aten_contiguous(const at::Tensor& self, c10::MemoryFormat format) {
   if (!is_channels_last(format)) return at::native::contiguous(self, format);
-  const bool copies = !self.sym_is_contiguous(format).guard_bool(__FILE__, __LINE__);
+  const bool copies = !self.is_contiguous(format);
   return copies ? self.to(self.scalar_type(), /*non_blocking=*/false, /*copy=*/true, format) : self;
 }
 

@@ -80,7 +80,7 @@ Results infer(const Operands& operands, std::int64_t mode) {
   const Call& call = operands.call;
   check_operands(operands);
   const double scale = call.real(call.spelling({"scale", "scale_value", "softmax_scale"}));
-  if (TORCH_GUARD_OR_FALSE(operands.query.sym_numel().sym_eq(0))) return operands.new_results();
+  if (npu::guard_or_false(operands.query.sym_numel().sym_eq(0))) return operands.new_results();
   Inference in{operands, {operands.queries, operands.values, operands.query.scalar_type(), scale}};
   add_sequences(in);
   add_antiquant(in);

@@ -38,7 +38,7 @@ struct Inference : Operands {
   }
 
   Problem problem;
-  bool has_one_query = !packed() && TORCH_GUARD_OR_FALSE(queries.tokens.sym_eq(1));
+  bool has_one_query = !packed() && npu::guard_or_false(queries.tokens.sym_eq(1));
   /// The chip runs its decode kernel, which the prompt operator never does.
   bool decodes = has_one_query && interface != Interface::kPrompt;
   bool knows_lengths = false;  ///< Otherwise `problem` has no items.

@@ -10,13 +10,14 @@
 
 #include "kernels/attention/attention.h"
 #include "torch/ops/core/call.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu::attention {
 
 /// False only if a condition on sizes surely fails. It adds no guard, so that one graph serves
 /// every length, and the call checks again when the graph runs.
 inline bool may_hold(const c10::SymBool& condition) {
-  return !TORCH_STATICALLY_KNOWN_TRUE(condition.sym_not());
+  return !npu::statically_known_true(condition.sym_not());
 }
 
 struct Extents {

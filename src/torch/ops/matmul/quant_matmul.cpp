@@ -4,6 +4,7 @@
 #include "torch/device/memory/format.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/quant_operand.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu::quant_matmul_ops {
 namespace {
@@ -32,9 +33,9 @@ Code read_code(const Call& call, const char* name, const char* dtype, const Tens
   if (carrier == at::kInt) return kInt4;
   call.require(carrier != at::kByte, name, " is uint8, so ", dtype,
                " must say what it holds, but got None");
-  call.check_tensor(name, tensor,
-                    {at::kChar, at::kInt, at::kFloat8_e4m3fn, at::kFloat8_e5m2,
-                     at::kFloat4_e2m1fn_x2, at::kFloat});
+  call.check_tensor(
+      name, tensor,
+      {at::kChar, at::kInt, at::kFloat8_e4m3fn, at::kFloat8_e5m2, kFloat4x2, at::kFloat});
   if (!is_chip(Generation::k950)) {
     const char* remark = carrier == at::kFloat ? ", which holds packed float4," : "";
     call.require_chip(Chips::kOnly950, c10::str(name, " of ", dtype_name(carrier), remark));

@@ -4,6 +4,7 @@
 #include "support/integers.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/quant_operand.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu::weight_quant_batchmatmul_ops {
 namespace {
@@ -17,7 +18,7 @@ QuantOperand read_weight(const Call& call, const Tensor& x) {
   const c10::ScalarType carrier = weight.scalar_type();
   const bool packed = carrier == at::kInt || carrier == at::kFloat;
   c10::ScalarType held = carrier;
-  if (packed) held = carrier == at::kInt ? at::kQUInt4x2 : at::kFloat4_e2m1fn_x2;
+  if (packed) held = carrier == at::kInt ? at::kQUInt4x2 : kFloat4x2;
   const Code code =
       checked_code(call, "weight_dtype", call.integer_or("weight_dtype", static_cast<int>(held)),
                    {kInt8, kInt4, kE4M3, kE5M2, kHiFloat8, kE2M1});

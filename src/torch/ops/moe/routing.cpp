@@ -4,6 +4,7 @@
 #include "torch/ops/core/operator.h"
 #include "torch/ops/moe/expert_rows.h"
 #include "torch/ops/quant/encode.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu::routing_ops {
 namespace {
@@ -282,7 +283,7 @@ Tensor checked_tokens(const Call& call) {
   if (call.given("tokens_dtype")) {
     checked_code(call, "tokens_dtype", call.integer("tokens_dtype"),
                  {Code::kHiFloat8, Code::kE2M1, Code::kE1M2});
-    return call.tensor("tokens", {at::kByte, at::kChar, at::kFloat4_e2m1fn_x2}).view(at::kByte);
+    return call.tensor("tokens", {at::kByte, at::kChar, kFloat4x2}).view(at::kByte);
   }
   if (c10::isFloat8Type(tokens.scalar_type())) {
     call.require_chip(Chips::kOnly950, dtype_name(tokens.scalar_type()));

@@ -2,6 +2,7 @@
 
 #include "torch/ops/core/operator.h"
 #include "torch/ops/quant/encode.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu::dual_level_ops {
 namespace {
@@ -38,13 +39,13 @@ Tensor dequantized(const Call& call, const Tensor& codes, const Tensor& level0,
   const Tensor level1 = call.shaped(level1_name, {at::kByte, at::kFloat8_e8m0fnu},
                                     {mx_scale_shape({codes.sym_size(0), depth}, 1)});
   const Results values = invoke("npu_anti_mx_quant", {codes.view(at::kByte), level1},
-                                {{"dst_type", at::kFloat}, {"src_type", at::kFloat4_e2m1fn_x2}});
+                                {{"dst_type", at::kFloat}, {"src_type", kFloat4x2}});
   return values[0].toTensor().mul_(per_element(level0, depth));
 }
 
 Results dual_level_quant_matmul(const Call& call) {
-  const Tensor x1 = call.tensor("x1", {at::kByte, at::kChar, at::kFloat4_e2m1fn_x2}, 2);
-  const Tensor x2 = call.tensor("x2", {at::kByte, at::kChar, at::kFloat4_e2m1fn_x2}, 2);
+  const Tensor x1 = call.tensor("x1", {at::kByte, at::kChar, kFloat4x2}, 2);
+  const Tensor x2 = call.tensor("x2", {at::kByte, at::kChar, kFloat4x2}, 2);
   const c10::SymInt n = x2.sym_size(0);
   call.check_shape("x2", x2, {{n, x1.sym_size(1)}});
   check_nz(call, "x2");

@@ -2,6 +2,7 @@
 
 #include "kernels/table.h"
 #include "torch/ops/core/tier.h"
+#include "torch/torch_version.h"
 
 namespace foothill::npu {
 namespace {
@@ -48,7 +49,7 @@ ElementType element_type(Code code) {
 
 ElementType element_type(c10::ScalarType dtype) {
   if (dtype == at::kQUInt4x2) return element_type(Code::kInt4);
-  if (dtype == at::kFloat4_e2m1fn_x2) return element_type(Code::kE2M1);
+  if (dtype == kFloat4x2) return element_type(Code::kE2M1);
   for (const auto& [number, type] : kCodedTypes) {
     if (type.carrier == dtype) return type;
   }

@@ -6,7 +6,6 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from releases import needs
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -228,7 +227,6 @@ def test_such_a_view_is_an_alias_or_raises():
                 refused.t().view(-1)
 
 
-@needs("2.13", "a storage that tells when its address is taken")
 def test_such_a_view_raises_once_the_address_has_left():
     x = torch.randn(4, 6)
     result = x.npu().t() * 2

@@ -83,7 +83,8 @@ def test_a_hazard_follows_the_setting_and_changes_no_result(
         assert warned[0].filename == __file__
 
         checks("off")
-        with warnings.catch_warnings(action="error"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
             assert torch.equal(call(x).cpu(), expected)
     assert {(found.kind, found.operator) for found in findings()} == {(kind, f"aten::{operator}")}
     assert sum(found.count for found in findings()) == 2
@@ -180,7 +181,8 @@ def test_a_line_warns_once_and_every_call_is_counted(checks):
 
 def test_a_warning_can_be_made_an_error(checks):
     checks("warn")
-    with warnings.catch_warnings(action="error", category=HazardWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", HazardWarning)
         for _ in range(2):
             with pytest.raises(HazardWarning):
                 matrix().lgamma()

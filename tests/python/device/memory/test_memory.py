@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 import torch
+from releases import needs
 
 MIB = 1 << 20
 
@@ -26,7 +27,6 @@ def test_statistics_follow_tensors_on_their_own_device():
     assert torch.npu.memory_allocated() == start + 8 * MIB + 512
     del x, y, small
     assert torch.npu.memory_allocated() == start + 4 * MIB
-    assert torch.accelerator.memory_allocated(1) == start + 4 * MIB
     del view
     assert torch.npu.memory_stats()["allocated_bytes.all.current"] == start
     assert torch.npu.max_memory_allocated() == start + 8 * MIB + 512
@@ -36,6 +36,14 @@ def test_statistics_follow_tensors_on_their_own_device():
     torch.npu.empty_cache()
     assert torch.npu.mem_get_info() == (free, total)
     assert total == torch.npu.get_device_properties().total_memory
+
+
+@needs("2.10", "torch.accelerator's memory functions")
+def test_torch_accelerator_reads_the_same_statistics():
+    kept = torch.empty(MIB, device="npu:1")
+    assert torch.accelerator.memory_allocated(1) >= kept.nbytes
+    assert torch.accelerator.memory_stats(1).items() >= torch.npu.memory_stats(1).items()
+    assert torch.accelerator.get_memory_info(1) == torch.npu.mem_get_info(1)
 
 
 def test_only_the_results_of_a_fused_operator_count():

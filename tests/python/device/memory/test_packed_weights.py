@@ -5,7 +5,6 @@ import ctypes
 import pytest
 import torch
 import torch_npu
-from releases import PACKED_COPIES, needs
 
 from foothill import _C
 
@@ -69,9 +68,9 @@ def test_a_write_through_an_older_pointer(layer, writer_of, packed_before):
     ],
 )
 def test_a_weight_is_packed_again_after_an_operator_writes_it(layer, write):
-    assert (layer.total(), _C.count_packed_copies(layer.weight)) == (64, PACKED_COPIES)
+    assert (layer.total(), _C.count_packed_copies(layer.weight)) == (64, 1)
     write(layer.weight)
-    assert (layer.total(), _C.count_packed_copies(layer.weight)) == (128, PACKED_COPIES)
+    assert (layer.total(), _C.count_packed_copies(layer.weight)) == (128, 1)
 
 
 @pytest.mark.parametrize("packed_before", [False, True])
@@ -97,7 +96,6 @@ def test_a_cpu_kernel_that_keeps_its_argument(layer, packed_before):
     assert torch.npu.memory_allocated() == before - reused.nbytes
 
 
-@needs("2.13", "a storage that tells when its address is taken")
 def test_reading_keeps_the_packed_copy(layer):
     layer.total()
     layer.weight.cpu(), layer.weight.sum(), layer.weight.clone(), repr(layer.weight)
@@ -109,4 +107,12 @@ def test_the_result_of_a_kernel_can_be_packed():
     layer = Layer(torch.int8)
     layer.weight = codes
     assert _C.call_frozen([codes], layer.total, ()) == 64 * 127
-    assert _C.count_packed_copies(codes) == PACKED_COPIES
+    assert _C.count_packed_copies(codes) == 1
+
+
+def test_a_slice_of_a_storage_sees_writes_to_the_whole():
+    layer, whole = Layer(torch.int8), torch.ones(2, 64, 48, dtype=torch.int8).npu()
+    layer.weight = whole.new_empty(0).set_(whole.untyped_storage()[: 64 * 48]).view(64, 48)
+    for value in 2, 3:
+        whole.fill_(value)
+        assert _C.call_frozen([layer.weight], layer.total, ()) == 64 * value
