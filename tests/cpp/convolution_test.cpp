@@ -156,20 +156,22 @@ Convolution tiled(DType dtype) {
 
 TEST_P(Convolutions, MatchTheDefinition) {
   const std::vector<Convolution> shapes{
-      {{}, 2, 1, 5, 7, {{{}, axis(9, 3, 1, 1), axis(11, 3, 1, 1)}}},
+      {{}, 2, 1, 13, 14, {{{}, axis(9, 3, 1, 1), axis(11, 3, 1, 1)}}},
       {{}, 1, 1, 3, 13, {{{}, axis(37, 7, 2, 3), axis(41, 7, 2, 3)}}},
-      {{}, 2, 1, 300, 5, {{{}, axis(3, 1), axis(5, 1)}}},
-      {{}, 1, 1, 6, 101, {{{}, axis(9, 1, 2), axis(7, 1, 2)}}},
-      {{}, 1, 1, 101, 6, {{{}, axis(8, 2, 2), axis(6, 2, 2)}}},
-      {{}, 2, 1, 2, 6, {{{}, axis(35, 17, 17), axis(52, 17, 17)}}},
-      {{}, 1, 1, 6, 5, {{{}, {}, axis(1100, 3, 1, 400, 400)}}},
-      {{}, 3, 2, 5, 6, {{axis(5, 2, 2, 1), axis(6, 3, 1, 2, 2), axis(10, 2, 3)}}},
+      {{}, 2, 1, 300, 13, {{{}, axis(3, 1), axis(5, 1)}}},
+      {{}, 1, 1, 13, 101, {{{}, axis(9, 1, 2), axis(7, 1, 2)}}},
+      {{}, 1, 1, 101, 14, {{{}, axis(8, 2, 2), axis(6, 2, 2)}}},
+      {{}, 2, 1, 2, 13, {{{}, axis(35, 17, 17), axis(52, 17, 17)}}},
+      {{}, 1, 1, 13, 5, {{{}, {}, axis(1100, 3, 1, 400, 400)}}},
+      {{}, 3, 2, 5, 14, {{axis(5, 2, 2, 1), axis(6, 3, 1, 2, 2), axis(10, 2, 3)}}},
       {{}, 1, 1, 5, 5, {{axis(6, 3, 1, 1), axis(5, 1), axis(7, 1)}}},
       {{}, 2, 70, 1, 1, {{{}, axis(7, 3, 1, 1), axis(7, 3, 1, 1)}}},
       {{}, 2, 3, 1, 2, {{{}, axis(97, 3, 2, 1), axis(93, 5, 2, 2)}}},
+      {{}, 2, 2, 1, 1, {{axis(3, 2), axis(19, 7, 1, 3), axis(11, 4, 1, 2)}}},
+      {{}, 1, 2, 1, 3, {{{}, axis(43, 5, 1, 2), axis(101, 3, 2, 1)}}},
       {{}, 2, 5, 1, 1, {{{}, {}, axis(4500, 4, 1, 3)}}},
       {{}, 1, 2, 9, 3, {{{}, axis(13, 3, 1, 1), axis(9, 3, 1, 1)}}},
-      {{}, 1, 1, 4, 4, {{{}, axis(3, 1, 5, 4), axis(2, 2, 7, 3)}}}};
+      {{}, 1, 1, 13, 4, {{{}, axis(3, 1, 5, 4), axis(2, 2, 7, 3)}}}};
   for (std::size_t i = 0; i < shapes.size(); ++i) {
     for (const DType dtype : kFloatTypes) {
       SCOPED_TRACE(testing::Message() << "shape " << i << ", " << name(dtype));
@@ -186,7 +188,7 @@ TEST_P(Convolutions, MatchItAtRandomShapes) {
   };
   for (int round = 0; round < 60; ++round) {
     SCOPED_TRACE(round);
-    Convolution shape{kFloatTypes[round % 3], up_to(2), up_to(2), up_to(8), up_to(8)};
+    Convolution shape{kFloatTypes[round % 3], up_to(2), up_to(2), up_to(20), up_to(20)};
     for (std::int64_t i = 3 - up_to(3); i < 3; ++i) {
       const std::int64_t taps = up_to(3);
       const std::int64_t dilation = up_to(3);

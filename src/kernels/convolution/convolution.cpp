@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/convolution/direct.h"
+#include "kernels/convolution/window.h"
 #include "kernels/convolution/winograd.h"
 #include "kernels/views.h"
 #include "support/parallel.h"
@@ -50,8 +51,11 @@ void run_pass(const Pass& pass, const void* weight, const Vector& bias, void* ta
   const Operands operands{
       {weight, pass.shape.dtype, pass.shape.weights()}, dense_bias.data(), target};
   const std::int64_t side = choose_tile_side(pass);
-  if (side == 0 || !convolve_tiles(pass, Tiling(pass, side), operands))
-    convolve_directly(pass, operands);
+  if (side != 0 && convolve_tiles(pass, Tiling(pass, side), operands)) return;
+  const auto run = pass.target_channels() <= kMaxStencilRows ? apply_stencils : multiply_boxes;
+  for (std::int64_t z = 0; z < Window::phases(pass, 0); ++z) {
+    for (std::int64_t y = 0; y < Window::phases(pass, 1); ++y) run(pass, operands, {z, y});
+  }
 }
 
 }  // namespace

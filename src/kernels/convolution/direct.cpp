@@ -7,50 +7,12 @@
 #include <cstring>
 #include <utility>
 
-#include "kernels/convolution/window.h"
+#include "kernels/convolution/box_sums.h"
 #include "support/integers.h"
 #include "support/parallel.h"
 
 namespace foothill::convolution {
 namespace {
-
-/// A box's sums, as [row][phase][column].
-class BoxSums {
- public:
-  BoxSums(const Pass& pass, const Window& window, std::int64_t rows, std::int64_t columns)
-      : pass_(pass),
-        phases_(window.phases()),
-        // An odd number of lines keeps the rows of a tile out of each other's cache sets.
-        phase_stride_(round_up(columns, kColumnPadding) + (phases_ == 1 ? kLineWords : 0)),
-        stride_(phases_ * phase_stride_ | kLineWords),
-        memory_((rows * stride_ + kSpareFloats) * kWordBytes) {}
-
-  void clear(std::int64_t rows, std::int64_t phase) const {
-    for (std::int64_t row = 0; row < rows; ++row) std::fill_n(at(row, phase), phase_stride_, 0.0F);
-  }
-
-  float* at(std::int64_t row, std::int64_t phase) const {
-    return memory_.data<float>() + row * stride_ + phase * phase_stride_;
-  }
-  std::int64_t stride() const { return stride_; }
-
-  /// Writes `rows` channels of the target, from `first` on.
-  void emit(const Operands& operands, std::span<const Run> runs, std::int64_t group,
-            std::int64_t first, std::int64_t rows) const {
-    const DType dtype = pass_.shape.dtype;
-    pass_.table.convolution.window.emit(
-        at(0, 0), phases_, phase_stride_, {runs, rows, stride_, pass_.target_pixels()},
-        operands.bias + group * pass_.target_channels() + first, dtype,
-        static_cast<std::byte*>(operands.target) + bytes(dtype, pass_.target_start(group, first)));
-  }
-
- private:
-  const Pass& pass_;
-  std::int64_t phases_;
-  std::int64_t phase_stride_;
-  std::int64_t stride_;
-  Scratch memory_;
-};
 
 /// How the products are cut. Only `channels` and `depth` bear on the order of a sum.
 struct ProductPlan {
@@ -229,6 +191,10 @@ class ProductWorker {
           block.depth = smaller(plan_.depth, channels * steps.taps - step);
           block.right = pixels_.pack(staged, std::span(steps.offsets).subspan(step, block.depth));
           block.accumulate = channel > 0 || step > 0;
+          if (channel + channels == pass_.source_channels()) {
+            block.next_right = sums_.target(operands_, box_.target_by_place().front(), group,
+                                            first_row, smaller(rows, PackedWeights::kRows));
+          }
           multiply(block, pass_.weight_start(group, channel, first_row),
                    std::span(steps.indices).subspan(step, block.depth), rows, phase);
         }
@@ -254,6 +220,7 @@ class ProductWorker {
             weights_.view(start + indices[0] + next, smaller(kRows, rows), block.depth);
       }
       pass_.kernel().multiply(block);
+      block.next_right = {};
     }
   }
 
@@ -265,6 +232,8 @@ class ProductWorker {
   PackedWeights weights_;
   BoxSums sums_;
 };
+
+}  // namespace
 
 void multiply_boxes(const Pass& pass, const Operands& operands,
                     std::array<std::int64_t, 2> phases) {
@@ -299,59 +268,6 @@ void multiply_boxes(const Pass& pass, const Operands& operands,
       }
     });
   });
-}
-
-/// For depthwise convolutions, and others with few target channels in a group.
-void apply_stencils(const Pass& pass, const Operands& operands,
-                    std::array<std::int64_t, 2> phases) {
-  constexpr std::int64_t kMaxSteps = 36;
-  const std::int64_t rows = pass.target_channels();
-  const Window window(pass, pass.source_channels() == 1 ? 2048 : 1024, phases);
-  const std::int64_t channels =
-      std::clamp<std::int64_t>(kMaxSteps / larger(window.taps(), 1), 1, pass.source_channels());
-  const std::vector<Steps> steps = window.steps(channels);
-  const std::int64_t groups = pass.shape.groups;
-  const std::int64_t weights = pass.weight_start(1, 0, 0);
-  const std::int64_t tasks = window.boxes() * groups;
-  const auto cycles = static_cast<double>(window.positions() * pass.source_channels() *
-                                          (window.taps() * rows + 4)) /
-                      8;
-  for_each_range(pass.context, tasks, cycles, [&](std::int64_t begin, std::int64_t end) {
-    Box box(window, channels);
-    const BoxSums sums(pass, window, rows, window.positions() + kSpareFloats);
-    const Scratch wide((weights + kSpareFloats) * kWordBytes);
-    const Run filter{0, 0, weights};
-    const WindowSteps& kernels = pass.table.convolution.window;
-    for (std::int64_t task = begin; task < end; ++task) {
-      const std::int64_t group = task % groups;
-      box.move_to(task / groups);
-      if (groups > 1 || task == begin) {
-        kernels.stage(operands.weights, group * weights, 1, {{&filter, 1}}, wide.data<float>());
-      }
-      for (std::int64_t channel = 0; channel < pass.source_channels(); channel += channels) {
-        const std::int64_t count = smaller(channels, pass.source_channels() - channel);
-        const float* staged = box.stage(group, channel, count);
-        for (std::int64_t phase = 0; phase < std::ssize(steps); ++phase) {
-          const Steps& own = steps[phase];
-          kernels.apply_stencil(
-              {staged, own.offsets.data(), own.indices.data(), count * own.taps,
-               wide.data<float>() + pass.weight_start(0, channel, 0), pass.weight_start(0, 0, 1),
-               sums.at(0, phase), sums.stride(), rows, box.positions()},
-              channel > 0);
-        }
-      }
-      sums.emit(operands, box.target_by_position(), group, 0, rows);
-    }
-  });
-}
-
-}  // namespace
-
-void convolve_directly(const Pass& pass, const Operands& operands) {
-  const auto run = pass.target_channels() <= kMaxStencilRows ? apply_stencils : multiply_boxes;
-  for (std::int64_t z = 0; z < Window::phases(pass, 0); ++z) {
-    for (std::int64_t y = 0; y < Window::phases(pass, 1); ++y) run(pass, operands, {z, y});
-  }
 }
 
 }  // namespace foothill::convolution

@@ -47,6 +47,8 @@ class TargetRows {
     for (const Run& run : to_target) runs_.push_back({run.to, run.from, run.count});
   }
 
+  void clear() const { std::fill_n(memory_.data<float>(), plan_.rows * stride_, 0.0F); }
+
   float* stage(const Share& share) const {
     const Pass& pass = plan_.pass;
     pass.table.convolution.window.stage(
@@ -142,15 +144,17 @@ class StencilFitter {
   void add(const Share& share, std::int64_t box, float* sums, std::int64_t stride) {
     if (box_.move_to(box)) {
       target_.move_to(box_.target_by_position());
+      target_.clear();
       used_.assign(box_.positions() + kSpareFloats, 0);
-      for (const Run& row : box_.rows()) std::fill_n(used_.begin() + row.from, row.count, 1.0F);
+      for (const Run& row : box_.rows())
+        std::fill_n(used_.begin() + row.from, row.count, UINT32_MAX);
     }
     const Steps& steps = plan_.steps;
     const std::int64_t columns = share.channels * steps.taps;
     for (std::int64_t row = 0; row < share.rows && box == share.first_box; ++row) {
       std::fill_n(sums + row * stride, columns, 0.0F);
     }
-    plan_.pass.table.convolution.window.fit_stencil(
+    plan_.pass.table.convolution.stencil.fit(
         {box_.stage(share.group, share.first_channel, share.channels), steps.offsets.data(),
          steps.indices.data(), columns, sums, stride, target_.stage(share), target_.stride(),
          share.rows, box_.positions()},
@@ -161,7 +165,7 @@ class StencilFitter {
   const SharePlan& plan_;
   Box box_;
   TargetRows target_;
-  std::vector<float> used_;
+  std::vector<std::uint32_t> used_;
 };
 
 /// A task fits `groups` groups, so that they share the work of moving to each box.
@@ -209,12 +213,13 @@ void fit_shares(const SharePlan& plan, std::int64_t groups, const PartialSums& g
 }  // namespace
 
 void fit_directly(const Pass& pass, const Elements& target, void* weights) {
-  constexpr std::int64_t kMaxSums = 1 << 16;
+  constexpr std::int64_t kMaxSums = 1 << 17;
   constexpr std::int64_t kPackingRows = 24;
   const Microkernel& kernel = pass.kernel();
   const std::int64_t all_rows = pass.target_channels();
   const bool is_narrow = all_rows <= kMaxStencilRows;
-  const Window window(pass, is_narrow ? 2048 : smaller(kernel.max_depth, 256));
+  const Window window(pass,
+                      is_narrow ? 2048 / ceil_div(all_rows, 4) : smaller(kernel.max_depth, 256));
   const std::int64_t taps = pass.shape.taps();
   const std::int64_t all = pass.source_channels();
   const std::int64_t most = larger((is_narrow ? 36 : 288) / taps, 1);
@@ -226,7 +231,7 @@ void fit_directly(const Pass& pass, const Elements& target, void* weights) {
   const int threads = useful_threads(pass.context, pass.cycles());
   const std::int64_t rows =
       is_narrow ? all_rows
-                : balanced_piece(all_rows, smaller(kMaxSums / (channels * taps), 256), kernel.rows,
+                : balanced_piece(all_rows, smaller(kMaxSums / (channels * taps), 512), kernel.rows,
                                  kPackingRows, tasks * gradient.parts(), threads);
   const SharePlan plan{pass, target, window, rows, channels, window.steps(channels).front()};
   const std::int64_t groups = std::clamp<std::int64_t>(

@@ -35,7 +35,20 @@ struct ChannelRuns {
 /// Steps work in whole vectors, so their float32 buffers need this many elements to spare.
 inline constexpr std::int64_t kSpareFloats = 128;
 
-inline constexpr std::int64_t kMaxStencilRows = 4;
+struct WindowSteps {
+  std::int64_t lanes;
+  /// Widens every `step`th element from `start + from` on. Zeros follow a run, to a whole vector.
+  void (*stage)(const Elements& source, std::int64_t start, std::int64_t step,
+                const ChannelRuns& what, float* out);
+  /// Copies a vector from `staged + offsets[row] + from` to `out + row * stride + to`, in order.
+  void (*gather)(const float* staged, std::span<const std::int64_t> offsets,
+                 std::span<const Run> vectors, float* out, std::int64_t stride);
+  /// Adds each channel's bias, and rounds. Element i of a run is element `i / phases` of phase
+  /// `i % phases`.
+  void (*emit)(const float* sums, std::int64_t phases, std::int64_t phase_stride,
+               const ChannelRuns& what, const float* bias, DType dtype, void* out);
+  float (*sum)(DType dtype, const void* x, std::int64_t count);
+};
 
 /// A product with too few rows to repay packing. Element (step, i) of its right operand is
 /// `staged[offsets[step] + i]`, and element (row, step) of its left one is
@@ -53,24 +66,22 @@ struct Stencil {
   std::int64_t columns;
 };
 
-struct WindowSteps {
-  std::int64_t lanes;
-  /// Widens every `step`th element from `start + from` on. Zeros follow a run, to a whole vector.
-  void (*stage)(const Elements& source, std::int64_t start, std::int64_t step,
-                const ChannelRuns& what, float* out);
-  /// Copies a vector from `staged + offsets[row] + from` to `out + row * stride + to`, in order.
-  void (*gather)(const float* staged, std::span<const std::int64_t> offsets,
-                 std::span<const Run> vectors, float* out, std::int64_t stride);
-  /// Adds each channel's bias, and rounds. Element i of a run is element `i / phases` of phase
-  /// `i % phases`.
-  void (*emit)(const float* sums, std::int64_t phases, std::int64_t phase_stride,
-               const ChannelRuns& what, const float* bias, DType dtype, void* out);
+/// Rows of columns, for a stencil whose steps are rectangles of taps, row by row.
+struct StencilPlane {
+  std::int64_t height;
+  std::int64_t pitch;        ///< From one row of sums, of pixels, or of taps to the next.
+  std::int64_t column_taps;  ///< 3, 5 or 7.
+  std::int64_t row_taps;
+};
+
+struct StencilSteps {
   /// Writes or adds to the sums.
-  void (*apply_stencil)(const Stencil& stencil, bool accumulate);
-  /// Adds to the weights their gradient, given that of the sums in the columns where `used` is
-  /// not 0.
-  void (*fit_stencil)(const Stencil& stencil, const float* used);
-  float (*sum)(DType dtype, const void* x, std::int64_t count);
+  void (*apply)(const Stencil& stencil, bool accumulate);
+  /// Writes those of one row. It loads a pixel once for a whole column of taps.
+  void (*slide)(const Stencil& stencil, const StencilPlane& plane);
+  /// Adds to the weights their gradient, given that of the sums. `used` is all ones in the columns
+  /// that count. In the others, it and the given gradient are 0.
+  void (*fit)(const Stencil& stencil, const std::uint32_t* used);
 };
 
 /// Winograd's transforms work on lines, which hold one value for each of this many channels.
@@ -121,6 +132,7 @@ struct WinogradSteps {
 
 struct ConvolutionTable {
   WindowSteps window;
+  StencilSteps stencil;
   WinogradSteps winograd;
 };
 

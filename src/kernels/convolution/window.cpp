@@ -147,6 +147,12 @@ std::int64_t Window::taps() const {
   return std::ranges::max(counts) * std::ssize(axes_[1].taps) * std::ssize(axes_[2].taps);
 }
 
+std::int64_t Window::column_taps() const {
+  const Axis& axis = axes_[2];
+  const std::int64_t taps = std::ssize(axis.taps);
+  return axis.strips.size() == 1 && axis.length == axis.box + taps - 1 && axis.box >= 4 ? taps : 0;
+}
+
 std::vector<Steps> Window::steps(std::int64_t channels) const {
   const auto offset = [](const Axis& axis, const Tap& tap) {
     return tap.strip * axis.strip_pitch +
@@ -154,6 +160,7 @@ std::vector<Steps> Window::steps(std::int64_t channels) const {
   };
   const auto& given = pass_.shape.axes;
   std::vector<Steps> all(phases());
+  for (const Tap& x : axes_[3].taps) ++all[x.phase].row_taps;
   for (const Tap& z : axes_[1].taps) {
     for (const Tap& y : axes_[2].taps) {
       for (const Tap& x : axes_[3].taps) {
@@ -184,69 +191,91 @@ Box::Box(const Window& window, std::int64_t channels)
 bool Box::move_to(std::int64_t index) {
   if (index == index_) return false;
   const bool is_first = std::exchange(index_, index) < 0;
-  Extents corner;
-  Extents size;
   for (int i = 3; i >= 0; --i) {
     const Window::Axis& axis = window_.axes_[i];
     const std::int64_t boxes = ceil_div(axis.places, axis.box);
-    corner[i] = index % boxes * axis.box;
-    size[i] = smaller(axis.box, axis.places - corner[i]);
+    corner_[i] = index % boxes * axis.box;
+    size_[i] = smaller(axis.box, axis.places - corner_[i]);
     index /= boxes;
   }
-  find_rows(corner, size);
-  source_.clear();
-  padded_ = false;
-  find_source(corner, size, 0, {});
-  if (!std::ranges::is_sorted(source_, {}, &Run::to)) std::ranges::sort(source_, {}, &Run::to);
+  find_rows();
+  find_source();
   // Staging writes only zeros beside the runs, so this lasts for every channel of the box.
   if (padded_ || is_first) std::fill_n(staged_.data<float>(), floats_, 0.0F);
   return true;
 }
 
-void Box::find_rows(const Extents& corner, const Extents& size) {
+std::int64_t Box::position(const Extents& within) const {
+  std::int64_t total = 0;
+  for (int i = 0; i < 4; ++i) total += within[i] * window_.axes_[i].pitch;
+  return total;
+}
+
+void Box::find_rows() {
   const auto& axes = window_.axes_;
   const std::int64_t phases = window_.phases();
-  const std::int64_t count = smaller(size[3] * phases, axes[3].target - corner[3] * phases);
+  const std::int64_t count = smaller(size_[3] * phases, axes[3].target - corner_[3] * phases);
   rows_.clear();
   by_place_.clear();
   by_position_.clear();
   std::int64_t place = 0;
-  for (std::int64_t image = 0; image < size[0]; ++image) {
-    for (std::int64_t z = 0; z < size[1]; ++z) {
-      for (std::int64_t y = 0; y < size[2]; ++y, place += size[3]) {
+  for (std::int64_t image = 0; image < size_[0]; ++image) {
+    for (std::int64_t z = 0; z < size_[1]; ++z) {
+      for (std::int64_t y = 0; y < size_[2]; ++y, place += size_[3]) {
         const Extents within{image, z, y, 0};
-        std::int64_t position = 0;
         std::int64_t pixel = 0;
         for (int i = 0; i < 4; ++i) {
-          position += within[i] * axes[i].pitch;
           pixel +=
-              ((corner[i] + within[i]) * axes[i].spacing + axes[i].first) * axes[i].target_stride;
+              ((corner_[i] + within[i]) * axes[i].spacing + axes[i].first) * axes[i].target_stride;
         }
-        append(rows_, {position, place, size[3]}, true);
+        append(rows_, {position(within), place, size_[3]}, true);
         append(by_place_, {place, pixel, count}, phases == 1);
-        append(by_position_, {position, pixel, count}, phases == 1);
+        append(by_position_, {position(within), pixel, count}, phases == 1);
       }
     }
   }
 }
 
-/// Adds the runs of axis `i` and those after it, from the start of `row` on.
-void Box::find_source(const Extents& corner, const Extents& size, int i, Run row) {
-  const Window::Axis& axis = window_.axes_[i];
-  const std::int64_t length = axis.length - axis.box + size[i];
-  for (std::int64_t strip = 0; strip < std::ssize(axis.strips); ++strip) {
-    const std::int64_t origin = axis.strips[strip] + corner[i] * axis.step;
-    const std::int64_t begin = ceil_div(larger(-origin, 0), axis.step);
-    const std::int64_t end = smaller(length, ceil_div(larger(axis.source - origin, 0), axis.step));
-    padded_ |= begin > 0 || end < length;
-    for (std::int64_t at = begin; at < end; ++at) {
-      const Run run{row.from + (origin + at * axis.step) * axis.source_stride,
-                    row.to + strip * axis.strip_pitch + at * axis.pitch, end - begin};
-      if (i == 3) {
-        append(source_, run, axis.step == 1);
-        break;
+/// In the order of the staged channel: strip by strip, and row by row in each.
+void Box::find_source() {
+  const auto& axes = window_.axes_;
+  source_.clear();
+  padded_ = false;
+  // The part of each strip that is not padding.
+  std::array<std::vector<Run>, 4> parts;
+  for (int i = 0; i < 4; ++i) {
+    const Window::Axis& axis = axes[i];
+    const std::int64_t length = axis.length - axis.box + size_[i];
+    for (std::int64_t strip = 0; strip < std::ssize(axis.strips); ++strip) {
+      const std::int64_t origin = axis.strips[strip] + corner_[i] * axis.step;
+      const std::int64_t begin = ceil_div(larger(-origin, 0), axis.step);
+      const std::int64_t end =
+          smaller(length, ceil_div(larger(axis.source - origin, 0), axis.step));
+      padded_ |= begin > 0 || end < length;
+      if (begin >= end) continue;
+      parts[i].push_back({(origin + begin * axis.step) * axis.source_stride,
+                          strip * axis.strip_pitch + begin * axis.pitch, end - begin});
+    }
+  }
+  for (const Run& z : parts[1]) {
+    for (const Run& y : parts[2]) {
+      for (const Run& x : parts[3]) add_source({parts[0].front(), z, y, x});
+    }
+  }
+}
+
+void Box::add_source(const std::array<Run, 4>& parts) {
+  const auto& axes = window_.axes_;
+  const auto advanced = [&](const Run& run, int i, std::int64_t at) {
+    return Run{run.from + parts[i].from + at * axes[i].step * axes[i].source_stride,
+               run.to + parts[i].to + at * axes[i].pitch, run.count};
+  };
+  for (std::int64_t image = 0; image < parts[0].count; ++image) {
+    for (std::int64_t z = 0; z < parts[1].count; ++z) {
+      const Run plane = advanced(advanced(parts[3], 0, image), 1, z);
+      for (std::int64_t y = 0; y < parts[2].count; ++y) {
+        append(source_, advanced(plane, 2, y), axes[3].step == 1);
       }
-      find_source(corner, size, i + 1, run);
     }
   }
 }

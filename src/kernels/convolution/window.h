@@ -25,6 +25,7 @@ using Extents = std::array<std::int64_t, 4>;
 /// The rows of a product's right operand, for one phase: each tap of each channel.
 struct Steps {
   std::int64_t taps = 0;
+  std::int64_t row_taps = 0;          ///< Along the last axis.
   std::vector<std::int64_t> offsets;  ///< In the staged channels.
   std::vector<std::int64_t> indices;  ///< In the weights.
 };
@@ -47,6 +48,8 @@ class Window {
   std::int64_t channel_floats() const;
   /// Of the phase that has most.
   std::int64_t taps() const;
+  /// Along the middle axis, if they read consecutive rows of a box that has several. Otherwise 0.
+  std::int64_t column_taps() const;
   /// For each phase.
   std::vector<Steps> steps(std::int64_t channels) const;
 
@@ -96,6 +99,9 @@ class Box {
 
   const float* stage(std::int64_t group, std::int64_t first_channel, std::int64_t channels) const;
 
+  const Extents& size() const { return size_; }
+  /// Where a place of the box lies in a staged channel.
+  std::int64_t position(const Extents& within) const;
   std::int64_t places() const { return rows_.back().to + rows_.back().count; }
   std::int64_t positions() const { return rows_.back().from + rows_.back().count; }
 
@@ -108,13 +114,16 @@ class Box {
   std::span<const Run> target_by_position() const { return by_position_; }
 
  private:
-  void find_rows(const Extents& corner, const Extents& size);
-  void find_source(const Extents& corner, const Extents& size, int axis, Run row);
+  void find_rows();
+  void find_source();
+  void add_source(const std::array<Run, 4>& parts);
 
   const Window& window_;
   std::int64_t floats_;
   Scratch staged_;
   std::int64_t index_ = -1;
+  Extents corner_{};
+  Extents size_{};
   bool padded_ = false;
   std::vector<Run> source_;
   std::vector<Run> rows_;

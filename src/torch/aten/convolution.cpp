@@ -10,6 +10,7 @@
 #include <span>
 
 #include "torch/aten/in_float32.h"
+#include "torch/aten/products.h"
 #include "torch/device/fallback/fallback.h"
 #include "torch/device/hazards/operator_checks.h"
 #include "torch/device/hazards/stream_order.h"
@@ -34,15 +35,8 @@ enum Argument {
   kGroups
 };
 
-bool is_plain_like(const Tensor& tensor, const Tensor& first) {
-  return tensor.defined() && tensor.is_privateuseone() && tensor.device() == first.device() &&
-         tensor.scalar_type() == first.scalar_type() && !tensor.is_neg() &&
-         !tensor._is_zerotensor() && tensor.numel() > 0;
-}
-
 bool ours_is_faster(c10::ScalarType dtype) {
-  if (dtype == at::kFloat) return current_isa() != Isa::kPortable;
-  return dtype == at::kHalf || dtype == at::kBFloat16;
+  return is_cube_float(dtype) && (dtype != at::kFloat || current_isa() != Isa::kPortable);
 }
 
 /// A list's value for one of `axes` axes, or -1 if it has none that is fit to use.
@@ -80,7 +74,8 @@ std::optional<Problem> problem_of(std::span<const c10::IValue> arguments) {
   const std::int64_t groups = arguments[kGroups].toInt();
   if (!is_plain_like(input, input) || !is_plain_like(weight, input) ||
       !ours_is_faster(input.scalar_type()) || input.dim() < 3 || input.dim() > 5 ||
-      weight.dim() != input.dim() || groups < 1 || weight.size(0) % groups != 0) {
+      weight.dim() != input.dim() || input.numel() == 0 || weight.numel() == 0 || groups < 1 ||
+      weight.size(0) % groups != 0) {
     return std::nullopt;
   }
   const std::int64_t narrow = weight.size(1) * groups;

@@ -1,4 +1,4 @@
-// Moving pixels between tensors and float32 buffers, and stencils on those buffers.
+// Moving pixels between tensors and float32 buffers.
 
 #include "kernels/convolution/isa/ragged_rows.h"
 #include "kernels/simd/shuffle.h"
@@ -19,6 +19,11 @@ FOOTHILL_INLINE Floats load_every(const Elements& source, std::int64_t index, st
   if constexpr (kStep == 1) {
     return load_from<kType>(source, index);
   } else if constexpr (kStep == 2) {
+    if (kType != DType::kFloat32 && index <= source.size - 2 * kLanes) [[likely]] {
+      const auto pairs = load<Words>(static_cast<const std::uint16_t*>(source.data) + index);
+      return kType == DType::kFloat16 ? from_float16(narrow(pairs & 0xFFFF))
+                                      : as<Floats>(pairs << 16);
+    }
     return shuffle<float, EvenLanes>(load_from<kType>(source, index),
                                      load_from<kType>(source, index + kLanes));
   } else {
@@ -140,74 +145,6 @@ void emit(const float* sums, std::int64_t phases, std::int64_t phase_stride,
   });
 }
 
-template <int kRows>
-void apply_to_rows(const Stencil stencil, bool accumulate) {
-  constexpr int kVectors = kRows == 3 ? 3 : 8 / kRows;
-  static_assert(kVectors * kLanes <= kSpareFloats);
-  for (std::int64_t column = 0; column < stencil.columns; column += kVectors * kLanes) {
-    Floats sums[kRows * kVectors] = {};
-    for (std::int64_t step = 0; step < stencil.steps; ++step) {
-      const float* pixels = stencil.staged + stencil.offsets[step] + column;
-      const float* weights = stencil.weights + stencil.indices[step];
-      FOOTHILL_UNROLL
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        sums[i] = multiply_add(splat(weights[i / kVectors * stencil.weight_stride]),
-                               load<Floats>(pixels + i % kVectors * kLanes), sums[i]);
-      }
-    }
-    FOOTHILL_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      float* out =
-          stencil.sums + i / kVectors * stencil.sums_stride + column + i % kVectors * kLanes;
-      store(out, accumulate ? sums[i] + load<Floats>(out) : sums[i]);
-    }
-  }
-}
-
-void apply_stencil(const Stencil& stencil, bool accumulate) {
-  static_assert(kMaxStencilRows == 4);
-  with_constant<1, 2, 3, 4>(stencil.rows,
-                            [&]<int kRows> { apply_to_rows<kRows>(stencil, accumulate); });
-}
-
-/// Fits kSteps weights of a row, from `first` on.
-template <int kSteps>
-void fit_steps(const Stencil& stencil, const float* used, std::int64_t row, std::int64_t first) {
-  constexpr int kVectors = 2;
-  const float* gradient = stencil.sums + row * stencil.sums_stride;
-  Floats sums[kSteps][kVectors] = {};
-  for (std::int64_t column = 0; column < stencil.columns; column += kVectors * kLanes) {
-    FOOTHILL_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const std::int64_t at = column + v * kLanes;
-      // An unused column's pixel may be infinite, so a gradient of 0 does not hide it.
-      const Ints counts = load<Floats>(used + at) != 0;
-      const Floats factor = counts ? load<Floats>(gradient + at) : Floats{};
-      FOOTHILL_UNROLL
-      for (int s = 0; s < kSteps; ++s) {
-        const auto pixels = load<Floats>(stencil.staged + stencil.offsets[first + s] + at);
-        sums[s][v] = multiply_add(counts ? pixels : Floats{}, factor, sums[s][v]);
-      }
-    }
-  }
-  FOOTHILL_UNROLL
-  for (int s = 0; s < kSteps; ++s) {
-    stencil.weights[row * stencil.weight_stride + stencil.indices[first + s]] +=
-        reduce(sums[s][0] + sums[s][1], kAdd);
-  }
-}
-
-void fit_stencil(const Stencil& stencil, const float* used) {
-  constexpr std::int64_t kTogether = 5;
-  for (std::int64_t row = 0; row < stencil.rows; ++row) {
-    for (std::int64_t first = 0; first < stencil.steps; first += kTogether) {
-      with_constant<1, 2, 3, 4, 5>(smaller(stencil.steps - first, kTogether), [&]<int kSteps> {
-        fit_steps<kSteps>(stencil, used, row, first);
-      });
-    }
-  }
-}
-
 float sum(DType dtype, const void* x, std::int64_t length) {
   Floats totals[4] = {};
   with_float_type(dtype, [&]<DType kType> {
@@ -226,7 +163,7 @@ float sum(DType dtype, const void* x, std::int64_t length) {
 }  // namespace
 
 void install_window_steps(KernelTable& table) {
-  table.convolution.window = {kLanes, stage, gather_rows, emit, apply_stencil, fit_stencil, sum};
+  table.convolution.window = {kLanes, stage, gather_rows, emit, sum};
 }
 
 }  // namespace foothill::FOOTHILL_TARGET
