@@ -6,6 +6,7 @@
 #include <span>
 
 #include "fixtures.h"
+#include "kernels/convolution/overlap_add.h"
 #include "kernels/convolution/tiling.h"
 #include "kernels/convolution/winograd.h"
 
@@ -20,6 +21,10 @@ ConvolutionAxis axis(std::int64_t input, std::int64_t taps, std::int64_t stride 
                      std::int64_t padding = 0, std::int64_t dilation = 1) {
   const std::int64_t output = (input + 2 * padding - (taps - 1) * dilation - 1) / stride + 1;
   return {input, output, taps, stride, padding, dilation};
+}
+
+Elements elements_of(const Buffer& buffer) {
+  return {buffer.data(), buffer.view().dtype, buffer.view().columns};
 }
 
 std::vector<double> values_of(const Buffer& buffer) {
@@ -169,6 +174,7 @@ TEST_P(Convolutions, MatchTheDefinition) {
       {{}, 2, 3, 1, 2, {{{}, axis(97, 3, 2, 1), axis(93, 5, 2, 2)}}},
       {{}, 2, 2, 1, 1, {{axis(3, 2), axis(19, 7, 1, 3), axis(11, 4, 1, 2)}}},
       {{}, 1, 2, 1, 3, {{{}, axis(43, 5, 1, 2), axis(101, 3, 2, 1)}}},
+      {{}, 7, 1, 3, 19, {{axis(2, 2, 2), axis(5, 5, 5), axis(3, 3)}}},
       {{}, 2, 5, 1, 1, {{{}, {}, axis(4500, 4, 1, 3)}}},
       {{}, 1, 2, 9, 3, {{{}, axis(13, 3, 1, 1), axis(9, 3, 1, 1)}}},
       {{}, 1, 1, 13, 4, {{{}, axis(3, 1, 5, 4), axis(2, 2, 7, 3)}}}};
@@ -208,24 +214,43 @@ TEST_P(Convolutions, BothTilesMatchTheDefinition) {
       {DType::kFloat16, 2, 1, 6, 5, {{axis(5, 3, 1, 1), axis(21, 3, 1, 1), axis(18, 3, 1, 1)}}}};
   for (const Convolution& shape : shapes) {
     const Case problem(shape, random);
-    const auto all = [](const Buffer& buffer) {
-      return Elements{buffer.data(), buffer.view().dtype, buffer.view().columns};
-    };
     const std::vector<float> bias(512);
     const Context where = context();
     const Tensors& given = problem.given;
-    const convolution::Pass forward{shape, false, all(given.input), kernel_table(where.isa), where};
-    const convolution::Pass backward{shape, true, all(given.output), forward.table, where};
+    const convolution::Pass forward{shape, false, elements_of(given.input), kernel_table(where.isa),
+                                    where};
+    const convolution::Pass backward{shape, true, elements_of(given.output), forward.table, where};
     for (const std::int64_t side : {2, 4}) {
       SCOPED_TRACE(testing::Message() << shape.input_channels << " channels, side " << side);
       const Tensors made(shape);
       ASSERT_TRUE(convolve_tiles(forward, {forward, side},
-                                 {all(given.weight), bias.data(), made.output.data()}));
+                                 {elements_of(given.weight), bias.data(), made.output.data()}));
       ASSERT_TRUE(convolve_tiles(backward, {backward, side},
-                                 {all(given.weight), bias.data(), made.input.data()}));
-      ASSERT_TRUE(fit_tiles(forward, {forward, side}, all(given.output), made.weight.data()));
+                                 {elements_of(given.weight), bias.data(), made.input.data()}));
+      ASSERT_TRUE(
+          fit_tiles(forward, {forward, side}, elements_of(given.output), made.weight.data()));
       check(problem, made, usual_noise(shape.dtype));
     }
+  }
+}
+
+TEST_P(Convolutions, OverlapAddMatchesTheDefinition) {
+  const std::vector<Convolution> shapes{
+      {DType::kFloat16, 2, 2, 3, 5, {{{}, axis(7, 4), axis(203, 200)}}},
+      {DType::kBFloat16, 1, 1, 1, 7, {{{}, {}, axis(4003, 21, 6, 9)}}},
+      {DType::kFloat32, 1, 1, 2, 3, {{{}, {}, axis(1601, 2, 5, 700)}}},
+      {DType::kFloat32, 1, 1, 2, 3, {{{}, axis(66, 3, 2, 1), axis(35, 2, 2, 3, 3)}}},
+      {DType::kFloat16, 1, 1, 2, 2, {{axis(30, 2, 1, 1), axis(6, 3, 2, 0, 2), axis(17, 3, 1, 1)}}}};
+  for (const Convolution& shape : shapes) {
+    const Case problem(shape, random);
+    const Context where = context();
+    const std::vector<float> bias(512);
+    const Tensors made(shape);
+    convolution::overlap_add(
+        {shape, true, elements_of(problem.given.output), kernel_table(where.isa), where},
+        {elements_of(problem.given.weight), bias.data(), made.input.data()});
+    EXPECT_TRUE(rounds(made.input, problem.define()[0], usual_noise(shape.dtype)))
+        << shape.axes[2].input;
   }
 }
 

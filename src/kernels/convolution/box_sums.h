@@ -27,15 +27,6 @@ class BoxSums {
   }
   std::int64_t stride() const { return stride_; }
 
-  /// The memory that emit() writes first.
-  Matrix target(const Operands& operands, const Run& run, std::int64_t group, std::int64_t first,
-                std::int64_t rows) const {
-    const DType dtype = pass_.shape.dtype;
-    return {static_cast<std::byte*>(operands.target) +
-                bytes(dtype, pass_.target_start(group, first) + run.to),
-            dtype, rows, run.count, pass_.target_pixels()};
-  }
-
   /// Writes `rows` channels of the target, from `first` on.
   void emit(const Operands& operands, std::span<const Run> runs, std::int64_t group,
             std::int64_t first, std::int64_t rows) const {

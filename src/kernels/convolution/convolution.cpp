@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "foothill/matmul.h"
 #include "kernels/convolution/direct.h"
+#include "kernels/convolution/overlap_add.h"
 #include "kernels/convolution/window.h"
 #include "kernels/convolution/winograd.h"
 #include "kernels/views.h"
@@ -34,6 +36,32 @@ Convolution simplified(const Convolution& given) {
   return shape;
 }
 
+/// Whether each filter covers a whole image, which makes the convolution a linear layer.
+bool is_linear(const Convolution& shape) {
+  return shape.groups == 1 && std::ranges::all_of(shape.axes, [](const ConvolutionAxis& axis) {
+           return axis.output == 1 && axis.input == axis.taps && axis.padding == 0 &&
+                  (axis.dilation == 1 || axis.taps == 1);
+         });
+}
+
+/// A tensor of a linear layer, with a row for each of its first index.
+Matrix as_rows(const Elements& tensor, std::int64_t rows) {
+  return {tensor.data, tensor.dtype, rows, tensor.size / rows};
+}
+
+void apply_linear(const Pass& pass, const Operands& operands) {
+  const Convolution& shape = pass.shape;
+  const Matrix weights = as_rows(operands.weights, shape.output_channels);
+  const std::int64_t pixels = pass.target_pixels();
+  std::vector<float> bias(pass.target_channels() * pixels);
+  for (std::int64_t i = 0; i < pass.target_channels(); ++i) {
+    std::fill_n(&bias[i * pixels], pixels, operands.bias[i]);
+  }
+  matmul(as_rows(pass.source, shape.batch), pass.transposed ? weights : weights.transposed(),
+         {operands.target, shape.dtype, shape.batch, std::ssize(bias)}, {.bias = {bias.data()}},
+         pass.context);
+}
+
 Elements inputs(const Convolution& shape, const void* data) {
   return {data, shape.dtype,
           shape.batch * shape.groups * shape.input_channels * shape.input_pixels()};
@@ -50,8 +78,10 @@ void run_pass(const Pass& pass, const void* weight, const Vector& bias, void* ta
   if (bias) gather(pass.table, bias, channels, DType::kFloat32, dense_bias.data());
   const Operands operands{
       {weight, pass.shape.dtype, pass.shape.weights()}, dense_bias.data(), target};
+  if (is_linear(pass.shape)) return apply_linear(pass, operands);
   const std::int64_t side = choose_tile_side(pass);
   if (side != 0 && convolve_tiles(pass, Tiling(pass, side), operands)) return;
+  if (prefers_overlap_add(pass)) return overlap_add(pass, operands);
   const auto run = pass.target_channels() <= kMaxStencilRows ? apply_stencils : multiply_boxes;
   for (std::int64_t z = 0; z < Window::phases(pass, 0); ++z) {
     for (std::int64_t y = 0; y < Window::phases(pass, 1); ++y) run(pass, operands, {z, y});
@@ -81,6 +111,11 @@ void convolution_weight_gradient(const Convolution& shape, const void* input, co
   const Convolution simple = simplified(shape);
   const Pass pass{simple, false, inputs(shape, input), kernel_table(context.isa), context};
   const Elements target = outputs(shape, output);
+  if (is_linear(shape)) {
+    const Matrix images = as_rows(pass.source, shape.batch);
+    return matmul(as_rows(target, shape.batch).transposed(), images,
+                  {weight, shape.dtype, shape.output_channels, images.columns}, {}, context);
+  }
   const std::int64_t side = choose_tile_side(pass);
   if (side == 0 || !fit_tiles(pass, Tiling(pass, side), target, weight))
     fit_directly(pass, target, weight);

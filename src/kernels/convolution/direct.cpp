@@ -19,6 +19,8 @@ struct ProductPlan {
   std::int64_t channels;  ///< Of the source, staged together.
   std::int64_t depth;     ///< Of a block.
   std::int64_t rows;      ///< Of a task.
+  /// One block makes the sums, so a few rows at a time go to the target while they are in L1.
+  bool is_shallow;
   std::vector<Steps> steps;
 };
 
@@ -121,8 +123,7 @@ class PackedWeights {
 
   /// The weights of a pass that is not transposed are a matrix as they lie.
   Matrix view(std::int64_t start, std::int64_t rows, std::int64_t depth) const {
-    return {static_cast<const std::byte*>(weights_.data) + bytes(weights_.dtype, start),
-            weights_.dtype, rows, depth, pass_.weight_start(0, 0, 1)};
+    return {weights_.at(start), weights_.dtype, rows, depth, pass_.weight_start(0, 0, 1)};
   }
 
   bool is_packed() const { return is_packed_; }
@@ -171,7 +172,7 @@ class ProductWorker {
         box_(window, plan.channels),
         pixels_(pass, window, plan.depth),
         weights_(pass, operands.weights, plan, window.boxes() > 1 && pass.shape.groups == 1),
-        sums_(pass, window, plan.rows, window.places()) {
+        sums_(pass, window, plan.is_shallow ? PackedWeights::kRows : plan.rows, window.places()) {
     for (std::int64_t phase = 0; phase < window.phases(); ++phase) {
       if (plan.steps[phase].taps == 0) sums_.clear(plan.rows, phase);
     }
@@ -180,7 +181,7 @@ class ProductWorker {
   void run(std::int64_t box, std::int64_t group, std::int64_t first_row) {
     if (box_.move_to(box)) pixels_.move_to(box_);
     weights_.start_task(group * pass_.target_channels() + first_row);
-    const std::int64_t rows = smaller(plan_.rows, pass_.target_channels() - first_row);
+    const Rows rows{group, first_row, smaller(plan_.rows, pass_.target_channels() - first_row)};
     for (std::int64_t channel = 0; channel < pass_.source_channels(); channel += plan_.channels) {
       const std::int64_t channels = smaller(plan_.channels, pass_.source_channels() - channel);
       const float* staged = box_.stage(group, channel, channels);
@@ -191,36 +192,44 @@ class ProductWorker {
           block.depth = smaller(plan_.depth, channels * steps.taps - step);
           block.right = pixels_.pack(staged, std::span(steps.offsets).subspan(step, block.depth));
           block.accumulate = channel > 0 || step > 0;
-          if (channel + channels == pass_.source_channels()) {
-            block.next_right = sums_.target(operands_, box_.target_by_place().front(), group,
-                                            first_row, smaller(rows, PackedWeights::kRows));
-          }
-          multiply(block, pass_.weight_start(group, channel, first_row),
-                   std::span(steps.indices).subspan(step, block.depth), rows, phase);
+          multiply(block, rows, channel, std::span(steps.indices).subspan(step, block.depth),
+                   phase);
         }
       }
     }
-    sums_.emit(operands_, box_.target_by_place(), group, first_row, rows);
+    if (!plan_.is_shallow)
+      sums_.emit(operands_, box_.target_by_place(), group, first_row, rows.count);
   }
 
  private:
-  void multiply(Block block, std::int64_t start, std::span<const std::int64_t> indices,
-                std::int64_t rows, std::int64_t phase) {
-    constexpr std::int64_t kRows = PackedWeights::kRows;
-    const std::int64_t row_stride = pass_.weight_start(0, 0, 1);
-    for (std::int64_t row = 0; row < rows; row += kRows) {
-      const std::int64_t count = smaller(kRows, rows - row);
-      block.left = weights_.pack(start + row * row_stride, indices, count);
-      block.sums = float_sums(sums_.at(row, phase), sums_.stride(), count, box_.places());
+  struct Rows {
+    std::int64_t group;
+    std::int64_t first;
+    std::int64_t count;
+  };
+
+  void multiply(Block block, const Rows& rows, std::int64_t channel,
+                std::span<const std::int64_t> indices, std::int64_t phase) {
+    const std::int64_t piece =
+        plan_.is_shallow ? round_up(24, pass_.kernel().rows) : PackedWeights::kRows;
+    const auto start = [&](std::int64_t row) {
+      return pass_.weight_start(rows.group, channel, rows.first + row);
+    };
+    for (std::int64_t row = 0; row < rows.count; row += piece) {
+      const std::int64_t count = smaller(piece, rows.count - row);
+      block.left = weights_.pack(start(row), indices, count);
+      block.sums = float_sums(sums_.at(plan_.is_shallow ? 0 : row, phase), sums_.stride(), count,
+                              box_.places());
       if (!pass_.transposed && !weights_.is_packed()) {
         // The next rows, or else the first rows of the next block.
-        const bool more = row + kRows < rows;
-        const std::int64_t next = more ? (row + kRows) * row_stride : block.depth;
+        const std::int64_t next =
+            row + piece < rows.count ? start(row + piece) : start(0) + block.depth;
         block.next_right =
-            weights_.view(start + indices[0] + next, smaller(kRows, rows), block.depth);
+            weights_.view(next + indices[0], smaller(piece, rows.count), block.depth);
       }
       pass_.kernel().multiply(block);
-      block.next_right = {};
+      if (plan_.is_shallow)
+        sums_.emit(operands_, box_.target_by_place(), rows.group, rows.first + row, count);
     }
   }
 
@@ -249,6 +258,7 @@ void multiply_boxes(const Pass& pass, const Operands& operands,
   plan.channels = smaller(piece_size(all, ceil_div(all, round_down(most, step)), step), all);
   const std::int64_t depth = larger(plan.channels * window.taps(), 1);
   plan.depth = piece_size(depth, ceil_div(depth, max_depth), kernel.line_depth);
+  plan.is_shallow = window.phases() == 1 && window.taps() > 0 && all * window.taps() <= plan.depth;
   plan.steps = window.steps(plan.channels);
 
   constexpr std::int64_t kMaxSums = 1 << 18;

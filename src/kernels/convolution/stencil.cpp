@@ -8,53 +8,73 @@
 namespace foothill::convolution {
 namespace {
 
+struct StencilPlan {
+  std::int64_t channels;  ///< Of the source, staged together.
+  std::int64_t groups;    ///< Of a task. If they are several, `channels` is all of a group's.
+  std::vector<Steps> steps;
+};
+
 class StencilWorker {
  public:
   StencilWorker(const Pass& pass, const Operands& operands, const Window& window,
-                std::int64_t channels, const std::vector<Steps>& steps)
+                const StencilPlan& plan)
       : pass_(pass),
         operands_(operands),
-        channels_(channels),
-        steps_(steps),
+        plan_(plan),
+        channel_floats_(window.channel_floats()),
         column_taps_(
             pass.source_channels() == 1 && pass.target_channels() < 4 ? window.column_taps() : 0),
-        box_(window, channels),
-        sums_(pass, window, pass.target_channels(), window.positions() + kSpareFloats),
-        weights_((pass.weight_start(1, 0, 0) + kSpareFloats) * kWordBytes) {}
+        box_(window, plan.groups * plan.channels),
+        sums_(pass, window, plan.groups * pass.target_channels(),
+              window.positions() + kSpareFloats),
+        weights_((pass.weight_start(plan.groups, 0, 0) + kSpareFloats) * kWordBytes) {}
 
-  void run(std::int64_t box, std::int64_t group) {
+  void run(std::int64_t box, std::int64_t first_group) {
+    const std::int64_t groups = smaller(plan_.groups, pass_.shape.groups - first_group);
     box_.move_to(box);
-    if (std::exchange(group_, group) != group) {
-      const Run all{0, 0, pass_.weight_start(1, 0, 0)};
-      pass_.table.convolution.window.stage(operands_.weights, group * all.count, 1, {{&all, 1}},
-                                           weights_.data<float>());
+    if (std::exchange(first_group_, first_group) != first_group) {
+      const Run all{0, 0, pass_.weight_start(groups, 0, 0)};
+      pass_.table.convolution.window.stage(operands_.weights, pass_.weight_start(first_group, 0, 0),
+                                           1, {{&all, 1}}, weights_.data<float>());
     }
-    for (std::int64_t channel = 0; channel < pass_.source_channels(); channel += channels_) {
-      const std::int64_t count = smaller(channels_, pass_.source_channels() - channel);
-      const float* staged = box_.stage(group, channel, count);
-      for (std::int64_t phase = 0; phase < std::ssize(steps_); ++phase) {
-        const Steps& own = steps_[phase];
-        const Stencil stencil{.staged = staged,
-                              .offsets = own.offsets.data(),
-                              .indices = own.indices.data(),
-                              .steps = count * own.taps,
-                              .weights = weights_.data<float>() + pass_.weight_start(0, channel, 0),
-                              .weight_stride = pass_.weight_start(0, 0, 1),
-                              .sums = sums_.at(0, phase),
-                              .sums_stride = sums_.stride(),
-                              .rows = pass_.target_channels(),
-                              .columns = box_.positions()};
-        if (column_taps_ == 3 || column_taps_ == 5 || column_taps_ == 7) {
-          slide(stencil, own.row_taps);
-        } else {
-          pass_.table.convolution.stencil.apply(stencil, channel > 0);
-        }
+    for (std::int64_t channel = 0; channel < pass_.source_channels(); channel += plan_.channels) {
+      const std::int64_t count = smaller(plan_.channels, pass_.source_channels() - channel);
+      const float* staged = box_.stage(first_group, channel, groups * count);
+      for (std::int64_t phase = 0; phase < std::ssize(plan_.steps); ++phase) {
+        const Steps& steps = plan_.steps[phase];
+        apply({.staged = staged,
+               .offsets = steps.offsets.data(),
+               .indices = steps.indices.data(),
+               .steps = count * steps.taps,
+               .weights = weights_.data<float>() + pass_.weight_start(0, channel, 0),
+               .weight_stride = pass_.weight_start(0, 0, 1),
+               .sums = sums_.at(0, phase),
+               .sums_stride = sums_.stride(),
+               .rows = pass_.target_channels(),
+               .columns = box_.positions()},
+              steps.row_taps, groups, channel > 0);
       }
     }
-    sums_.emit(operands_, box_.target_by_position(), group, 0, pass_.target_channels());
+    sums_.emit(operands_, box_.target_by_position(), first_group, 0,
+               groups * pass_.target_channels());
   }
 
  private:
+  /// Applies the first group's stencil, and those of the next.
+  void apply(Stencil stencil, std::int64_t row_taps, std::int64_t groups, bool accumulate) const {
+    const std::int64_t weights = pass_.weight_start(1, 0, 0);
+    for (std::int64_t group = 0; group < groups; ++group) {
+      if (column_taps_ == 3 || column_taps_ == 5 || column_taps_ == 7) {
+        slide(stencil, row_taps);
+      } else {
+        pass_.table.convolution.stencil.apply(stencil, accumulate);
+      }
+      stencil.staged += plan_.channels * channel_floats_;
+      stencil.weights += weights;
+      stencil.sums += stencil.rows * stencil.sums_stride;
+    }
+  }
+
   void slide(const Stencil& all, std::int64_t row_taps) const {
     const Extents& size = box_.size();
     Stencil one = all;
@@ -74,13 +94,13 @@ class StencilWorker {
 
   const Pass& pass_;
   const Operands& operands_;
-  std::int64_t channels_;  ///< Of the source, staged together.
-  const std::vector<Steps>& steps_;
+  const StencilPlan& plan_;
+  std::int64_t channel_floats_;
   std::int64_t column_taps_;
   Box box_;
   BoxSums sums_;
   Scratch weights_;
-  std::int64_t group_ = -1;
+  std::int64_t first_group_ = -1;
 };
 
 }  // namespace
@@ -96,23 +116,25 @@ void apply_stencils(const Pass& pass, const Operands& operands,
       ceil_div(pass.shape.batch * pass.shape.output_pixels() * groups, pass.context.threads);
   const Window window(
       pass, all == 1 ? most : std::clamp<std::int64_t>(share, 128, smaller(most, 1024)), phases);
-  const std::int64_t channels =
-      std::clamp<std::int64_t>(kMaxSteps / larger(window.taps(), 1), 1, all);
-  const std::vector<Steps> steps = window.steps(channels);
-  const std::int64_t tasks = window.boxes() * groups;
+  StencilPlan plan{};
+  plan.channels = std::clamp<std::int64_t>(kMaxSteps / larger(window.taps(), 1), 1, all);
+  plan.steps = window.steps(plan.channels);
+  // Small planes go together, to share the cost of a task.
+  constexpr std::int64_t kTaskFloats = 2048;
+  const std::int64_t floats = larger(all * window.channel_floats(),
+                                     window.phases() * window.positions() * pass.target_channels());
+  plan.groups = plan.channels < all
+                    ? 1
+                    : std::clamp<std::int64_t>(kTaskFloats / floats, 1, smaller(groups, 32));
+  const std::int64_t bundles = ceil_div(groups, plan.groups);
   const std::int64_t cycles =
+      50 +
       window.positions() * all * (window.phases() * window.taps() * pass.target_channels() + 8) / 8;
-  // Neighbouring groups are neighbours in memory, and are too small to hand out one by one.
-  const std::int64_t batch = ceil_div(20000, cycles + 200);
-  const int threads = useful_threads(pass.context, static_cast<double>(tasks * cycles));
-  run_workers(pass.context, threads, ceil_div(tasks, batch), [&](const auto& next) {
-    StencilWorker worker(pass, operands, window, channels, steps);
-    while (const auto first = next()) {
-      for (std::int64_t task = *first * batch; task < smaller((*first + 1) * batch, tasks);
-           ++task) {
-        worker.run(task / groups, task % groups);
-      }
-    }
+  const int threads =
+      useful_threads(pass.context, static_cast<double>(window.boxes() * groups * cycles));
+  run_workers(pass.context, threads, window.boxes() * bundles, [&](const auto& next) {
+    StencilWorker worker(pass, operands, window, plan);
+    while (const auto task = next()) worker.run(*task / bundles, *task % bundles * plan.groups);
   });
 }
 

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 
@@ -15,6 +16,10 @@ struct Elements {
   const void* data = nullptr;
   DType dtype = DType::kFloat32;
   std::int64_t size = 0;
+
+  const std::byte* at(std::int64_t index) const {
+    return static_cast<const std::byte*>(data) + bytes(dtype, index);
+  }
 };
 
 /// Elements to copy. `count` counts those that are written.
@@ -47,6 +52,7 @@ struct WindowSteps {
   /// `i % phases`.
   void (*emit)(const float* sums, std::int64_t phases, std::int64_t phase_stride,
                const ChannelRuns& what, const float* bias, DType dtype, void* out);
+  void (*add)(const float* values, const ChannelRuns& what, float* sums);
   float (*sum)(DType dtype, const void* x, std::int64_t count);
 };
 

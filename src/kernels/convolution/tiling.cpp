@@ -151,7 +151,6 @@ bool Tiling::is_even() const {
   const std::int64_t band_rows = band * side_ + 2;
   const std::int64_t stride = larger(pass_.target_size(2) + 2, width + padding_[2]);
   const std::int64_t count = pass_.shape.batch * pass_.shape.groups * depth * bands;
-  const Matrix all{pass_.source.data, pass_.source.dtype, 1, pass_.source.size};
   std::atomic<bool> even = true;
   const auto cycles = static_cast<double>(band_rows * width * (pass_.source_channels() / 4 + 8));
   for_each_range(pass_.context, count, cycles, [&](std::int64_t begin, std::int64_t end) {
@@ -165,7 +164,7 @@ bool Tiling::is_even() const {
       const std::int64_t start =
           pass_.source_start(plane / depth, 0) + (plane % depth * height + first) * width;
       pass_.table.convolution.winograd.find_peaks(
-          {all.at(0, start), all.dtype, pass_.source_channels(), rows * width,
+          {pass_.source.at(start), pass_.source.dtype, pass_.source_channels(), rows * width,
            pass_.source_pixels()},
           dense.data<float>());
       padded.assign(band_rows * stride, 0);

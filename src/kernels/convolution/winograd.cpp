@@ -1,6 +1,6 @@
 // For each point, a product whose rows are tiles, whose depth is the source's layers, and whose
-// columns are the target's channels. Filters are transformed as they are needed, which is faster
-// than reading four times as many values, twice as wide, from memory.
+// columns are the target's channels. Filters are transformed as they are needed, since a copy would
+// be up to eight times their size, and would have to come from memory.
 
 #include "kernels/convolution/winograd.h"
 

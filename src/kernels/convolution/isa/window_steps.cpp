@@ -145,6 +145,22 @@ void emit(const float* sums, std::int64_t phases, std::int64_t phase_stride,
   });
 }
 
+void add(const float* values, const ChannelRuns& given, float* sums) {
+  const ChannelRuns what = given;
+  for (const Run run : what.runs) {
+    const std::int64_t whole = round_down(run.count - 1, kLanes);
+    const Ints rest = lane_indices() < static_cast<int>(run.count - whole);
+    for (std::int64_t c = 0; c < what.channels; ++c) {
+      const float* from = values + c * what.from_stride + run.from;
+      float* to = sums + c * what.to_stride + run.to;
+      for (std::int64_t i = 0; i < whole; i += kLanes) {
+        store(to + i, load<Floats>(to + i) + load<Floats>(from + i));
+      }
+      store(to + whole, load<Floats>(to + whole) + (rest ? load<Floats>(from + whole) : Floats{}));
+    }
+  }
+}
+
 float sum(DType dtype, const void* x, std::int64_t length) {
   Floats totals[4] = {};
   with_float_type(dtype, [&]<DType kType> {
@@ -163,7 +179,7 @@ float sum(DType dtype, const void* x, std::int64_t length) {
 }  // namespace
 
 void install_window_steps(KernelTable& table) {
-  table.convolution.window = {kLanes, stage, gather_rows, emit, sum};
+  table.convolution.window = {kLanes, stage, gather_rows, emit, add, sum};
 }
 
 }  // namespace foothill::FOOTHILL_TARGET
