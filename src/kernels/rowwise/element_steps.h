@@ -50,6 +50,10 @@ struct ElementTable {
                         void* dgate, void* dlinear, std::int64_t count);
   void (*gate_clipped)(Clipping how, const float* gate, const float* linear, float* out,
                        std::int64_t count);
+  /// `z * sigmoid(scale * z)`.
+  void (*swish)(const float* z, float scale, DType to, void* out, std::int64_t count);
+  /// Overwrites `z` with its gradient.
+  void (*swish_backward)(float* z, float scale, DType dtype, const void* dy, std::int64_t count);
   /// Moves the even elements of `2 * pairs` before the odd ones. `out` is not `x`.
   void (*deinterleave)(DType dtype, const void* x, void* out, std::int64_t pairs);
   /// Each block of `2 * span` elements pairs its first half with its second.

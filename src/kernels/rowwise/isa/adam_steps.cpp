@@ -14,6 +14,7 @@ void adam_step_as(AdamRule rule, const AdamState& state, std::int64_t first, std
   void* const m = from_first(state.m);
   void* const v = from_first(state.v);
   const bool has_least = state.least_v != nullptr;
+  const float boost = 1 / rule.correction;
   const Floats gain1 = splat(1 - rule.beta1), gain2 = splat(1 - rule.beta2);
   map<kType>(
       Inputs<5>{var, m, v, from_first(state.grad), has_least ? from_first(state.least_v) : v},
@@ -23,7 +24,7 @@ void adam_step_as(AdamRule rule, const AdamState& state, std::int64_t first, std
         const Floats square = multiply_add(g * gain2, g, in[2] * rule.beta2);
         const Floats used = !has_least ? square : is_nan(square) ? square : max(square, in[4]);
         const Floats direction = rule.nesterov ? multiply_add(g, gain1, mean * rule.beta1) : mean;
-        Floats change = direction / (sqrt(used / rule.correction) + rule.epsilon);
+        Floats change = direction / (sqrt(used * boost) + rule.epsilon);
         if (rule.decay != 0) change = multiply_add(in[0], splat(rule.decay), change);
         return Values<3>{multiply_add(change, splat(-rule.rate), in[0] * rule.keep), mean, square};
       });

@@ -143,6 +143,26 @@ void gate_clipped(Clipping how, const float* gate, const float* linear, float* o
   });
 }
 
+void swish(const float* z, float scale, DType to, void* out, std::int64_t length) {
+  with_float_type(to, [&]<DType kType> {
+    for_each_vector(length, [=](std::int64_t i, auto count) {
+      const Floats value = load_floats<kFloat32>(z, i, count);
+      store_floats<kType>(out, i, count, value * sigmoid(value * scale).value);
+    });
+  });
+}
+
+void swish_backward(float* z, float scale, DType dtype, const void* dy, std::int64_t length) {
+  with_float_type(dtype, [&]<DType kType> {
+    for_each_vector(length, [=](std::int64_t i, auto count) {
+      const Floats scaled = load_floats<kFloat32>(z, i, count) * scale;
+      const Sigmoid s = sigmoid(scaled);
+      const Floats slope = multiply_add(scaled, s.slope, s.value);
+      store_floats<kFloat32>(z, i, count, slope * load_floats<kType>(dy, i, count));
+    });
+  });
+}
+
 template <int kParity>
 struct AlternateRule {
   static constexpr int source(int lane) { return 2 * lane + kParity; }
@@ -221,8 +241,8 @@ void mix(DType dtype, const WeightedRow* rows, std::int64_t row_count, void* out
 }  // namespace
 
 void install_element_steps(KernelTable& table) {
-  table.element = {activate,     differentiate, gate,   gate_backward,
-                   gate_clipped, deinterleave,  rotate, mix};
+  table.element = {activate, differentiate,  gate,         gate_backward, gate_clipped,
+                   swish,    swish_backward, deinterleave, rotate,        mix};
 }
 
 }  // namespace foothill::FOOTHILL_TARGET

@@ -73,8 +73,7 @@ class BackwardRecorder::Plan {
   std::optional<c10::OperatorHandle> op;
   Stack defaults;
   /// Each is a position among the backward operator's arguments, and that of its source.
-  std::vector<std::pair<int, int>> from_arguments, from_results;
-  std::pair<int, int> gradient;
+  std::vector<std::pair<int, int>> from_arguments, from_results, from_gradients;
 
  private:
   void resolve() {
@@ -90,7 +89,7 @@ class BackwardRecorder::Plan {
       const std::string source = binding.substr(binding.find('=') + 1);
       std::erase_if(from_arguments, [&](const auto& shared) { return shared.first == to; });
       if (const auto of = numbered(source, "grad")) {
-        gradient = {to, *of};
+        from_gradients.emplace_back(to, *of);
       } else if (const auto result = numbered(source, "result")) {
         from_results.emplace_back(to, *result);
       } else {
@@ -123,12 +122,13 @@ void BackwardRecorder::operator()(const c10::OperatorHandle& op, c10::DispatchKe
     op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
   }
   const Results results(stack.end() - std::ssize(op.schema().returns()), stack.end());
-  const Tensor& output = results[plan.gradient.second].toTensor();
+  Tensors outputs;
+  for (const auto& [to, from] : plan.from_gradients) outputs.push_back(results[from].toTensor());
   c10::SmallVector<Tensor, 5> inputs;
   for (const int position : plan.inputs) {
     inputs.push_back(tensor_in(arguments[position]));
     // A cast may return its input, which has its history already.
-    if (inputs.back().is_same(output)) return;
+    if (inputs.back().is_same(outputs[0])) return;
   }
   if (std::ranges::none_of(inputs, &Tensor::requires_grad)) return;
 
@@ -137,18 +137,20 @@ void BackwardRecorder::operator()(const c10::OperatorHandle& op, c10::DispatchKe
   for (const auto& [to, from] : plan.from_results) prepared.arguments[to] = results[from];
   if (plan.backward.setup != nullptr) plan.backward.setup(call, results, prepared);
   if (!prepared.reason.empty()) {
-    return refuse_gradient(c10::str(call.op(), ": ", prepared.reason), {output},
+    return refuse_gradient(c10::str(call.op(), ": ", prepared.reason), outputs,
                            {inputs.begin(), inputs.end()});
   }
   const auto gradients = [&plan](const Tensors& of_outputs, Stack saved) {
-    saved[plan.gradient.first] = of_outputs[0];
+    for (std::size_t i = 0; i < of_outputs.size(); ++i) {
+      if (of_outputs[i].defined()) saved[plan.from_gradients[i].first] = of_outputs[i];
+    }
     plan.op->callBoxed(saved);
     saved.resize(plan.inputs.size());
     Tensors of_inputs;
     std::ranges::transform(saved, std::back_inserter(of_inputs), tensor_in);
     return of_inputs;
   };
-  attach_backward(call.op(), output, inputs, std::move(prepared.arguments), gradients,
+  attach_backward(call.op(), outputs, inputs, std::move(prepared.arguments), gradients,
                   plan.backward.twice);
 }
 

@@ -41,7 +41,8 @@ struct Backward {
   /// requires a gradient makes the forward call an error.
   const char* inputs = nullptr;
   /// What its other arguments are: "dy=grad, rstd=result1, scale_value=scale". `grad` is the
-  /// gradient of the first result, and `grad1` that of the second. Only that result has one.
+  /// gradient of the first result, and `grad1` that of the second. Only the results that are
+  /// bound have one. If there are several, one that got no gradient gives None.
   const char* bind = nullptr;
   /// Called after the forward pass, for what `bind` cannot say.
   void (*setup)(const Call& call, const Results& results, BackwardCall& backward) = nullptr;

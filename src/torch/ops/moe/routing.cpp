@@ -271,10 +271,11 @@ Results compute_expert_tokens(const Call& call) {
   // Gating gives a finished token the number of experts as its expert.
   const Integers experts = call.integers(kSorted, 0, count);
   call.require(std::ranges::is_sorted(experts), kSorted, " must not decrease");
-  Integers sizes(count + 1);
-  for (const std::int64_t expert : experts) ++sizes[expert];
-  sizes.pop_back();
-  write_integers(ends_of(std::move(sizes)), out);
+  Integers ends(count);
+  for (std::int64_t expert = 0; expert < count; ++expert) {
+    ends[expert] = std::ranges::upper_bound(experts, expert) - experts.begin();
+  }
+  write_integers(ends, out);
   return {out};
 }
 

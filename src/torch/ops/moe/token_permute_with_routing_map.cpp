@@ -8,6 +8,7 @@
 
 #include "torch/ops/core/kernel_call.h"
 #include "torch/ops/core/operator.h"
+#include "torch/ops/moe/expert_rows.h"
 
 namespace foothill::npu::routing_map_ops {
 namespace {
@@ -28,19 +29,46 @@ c10::SymInt rows_per_group(const Call& call, const c10::SymInt& rows, const c10:
   return rows / groups;
 }
 
+/// The experts of each token in turn. Each token must have `top_k`.
+Integers chosen_experts(const Call& call, const Tensor& map, std::int64_t top_k) {
+  const Tensor dense = map.resolve_neg().contiguous();
+  const auto* flag = static_cast<const std::uint8_t*>(dense.const_data_ptr());
+  const std::int64_t experts = map.size(1);
+  Integers chosen(map.size(0) * top_k + experts + 1);
+  std::int64_t* next = chosen.data();
+  for (std::int64_t token = 0; token < map.size(0); ++token) {
+    const std::int64_t* first = next;
+    for (std::int64_t expert = 0; expert < experts; ++expert) {
+      *next = expert;
+      next += *flag++ != 0 ? 1 : 0;
+    }
+    call.require(next - first == top_k,
+                 "the number of each token's experts in routing_map must be from ", top_k, " to ",
+                 top_k, ", but got ", next - first, " at position ", token);
+  }
+  chosen.resize(next - chosen.data());
+  return chosen;
+}
+
 /// The flat positions of the flags that are set, token by token or expert by expert.
 Tensor set_positions(const Call& call, const Tensor& map, const c10::SymInt& top_k,
                      bool by_expert) {
-  const Tensor flags = map.ne(0);
-  const Tensor flat = (by_expert ? flags.t() : flags).flatten();
-  const c10::SymInt count = map.sym_size(0) * top_k;
   if (!call.has_values()) {
     // In a traced graph, the faster nonzero_static would be reported as one that a chip lacks.
-    return flat.argsort(/*stable=*/true, 0, /*descending=*/true).narrow_symint(0, 0, count);
+    const Tensor flags = map.ne(0);
+    return (by_expert ? flags.t() : flags)
+        .flatten()
+        .argsort(/*stable=*/true, 0, /*descending=*/true)
+        .narrow_symint(0, 0, map.sym_size(0) * top_k);
   }
-  call.check_range("the number of each token's experts in routing_map", integers_of(flags.sum(1)),
-                   top_k.expect_int(), top_k.expect_int());
-  return flat.nonzero_static_symint(count).squeeze(1);
+  const std::int64_t tokens = map.size(0), experts = map.size(1), choices = top_k.expect_int();
+  const Integers chosen = chosen_experts(call, map, choices);
+  Integers positions = by_expert ? sorted_order(chosen) : Integers(chosen.size());
+  for (std::int64_t i = 0; i < std::ssize(positions); ++i) {
+    positions[i] = by_expert ? chosen[positions[i]] * tokens + positions[i] / choices
+                             : i / choices * experts + chosen[i];
+  }
+  return tensor_of(positions, map);
 }
 
 /// For each padded row, its flat position in a table of experts by tokens.
@@ -76,23 +104,31 @@ Results permute(const Call& call) {
       call.given("num_out_tokens") ? call.integer("num_out_tokens", 0) : count;
   call.require(wanted <= map.sym_numel(), "num_out_tokens must be at most the ", map.sym_numel(),
                " flags of routing_map, but got ", wanted);
-  const bool padded = call.flag("drop_and_pad");
-  Tensor token_of_row, positions;
-  if (padded) {
-    // An expert takes its own tokens first, and then others' as padding.
-    const Tensor order = map.ne(0).t().argsort(/*stable=*/true, 1, /*descending=*/true);
-    token_of_row = order.narrow_symint(1, 0, wanted / experts).flatten();
-    positions = padded_positions(call, token_of_row, count, experts);
-  } else {
-    positions = set_positions(call, map, wanted / count, /*by_expert=*/true);
-    token_of_row = positions.remainder(count);
+  const auto probs_at = [&](const Tensor& positions) {
+    return probs.t().flatten().index_select(0, positions);
+  };
+  if (!call.flag("drop_and_pad")) {
+    const c10::SymInt top_k = wanted / count;
+    const Tensor chosen =
+        call.has_values() ? tensor_of(chosen_experts(call, map, top_k.expect_int()), map)
+                          : set_positions(call, map, top_k, /*by_expert=*/false).remainder(experts);
+    const Results permuted =
+        invoke("npu_moe_token_permute", {tokens, chosen.view_symint({count, top_k})});
+    return {
+        permuted[0],
+        probs.defined() ? probs_at(set_positions(call, map, top_k, /*by_expert=*/true)) : Tensor(),
+        permuted[1]};
   }
+  // An expert takes its own tokens first, and then others' as padding.
+  const Tensor order = map.ne(0).t().argsort(/*stable=*/true, 1, /*descending=*/true);
+  const Tensor token_of_row = order.narrow_symint(1, 0, wanted / experts).flatten();
   // Through float32, a token's gradient is rounded once.
   const Tensor source =
       tokens.requires_grad() && c10::GradMode::is_enabled() ? tokens.to(at::kFloat) : tokens;
-  return {source.index_select(0, token_of_row).to(tokens.scalar_type()),
-          probs.defined() ? probs.t().flatten().index_select(0, positions) : Tensor(),
-          (padded ? token_of_row : token_of_row.argsort(/*stable=*/true)).to(at::kInt)};
+  return {
+      source.index_select(0, token_of_row).to(tokens.scalar_type()),
+      probs.defined() ? probs_at(padded_positions(call, token_of_row, count, experts)) : Tensor(),
+      token_of_row.to(at::kInt)};
 }
 
 Results permute_grad(const Call& call) {

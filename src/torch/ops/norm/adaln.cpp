@@ -1,15 +1,28 @@
 // MindIE-SD's layer norms: the adaptive one of diffusion transformers, and the plain one.
 
-#include <ATen/ops/native_layer_norm.h>
-
+#include "kernels/reduction/standardize.h"
+#include "support/parallel.h"
+#include "torch/ops/core/floats.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/norm/operands.h"
 
 namespace foothill::npu::norms::adaln_ops {
 namespace {
 
-/// The result, the means and the reciprocal deviations, computed in float32. With a `scale`, the
-/// result is modulated.
+/// Turns a scale and a shift into the weight and the bias that have the effect of all four.
+void modulate(const std::vector<float>& weight, const std::vector<float>& bias, float* scale,
+              float* shift) {
+  const KernelTable& table = kernel_table(current_isa());
+  const std::int64_t count = std::ssize(weight);
+  const float one = 1;
+  std::vector<float> moved(count);
+  table.quantize.rescale(scale, count, {&one, true}, {bias.data()}, moved.data());
+  table.quantize.rescale(shift, count, {moved.data()}, {}, shift);
+  table.quantize.rescale(scale, count, {&one, true}, {weight.data()}, scale);
+}
+
+/// The result, the means and the reciprocal deviations, computed in float32. A `scale` and a
+/// `shift` have a row for each sequence, and modulate its result.
 Results normalize(const Call& call, const char* name, c10::SymIntArrayRef shape, double epsilon,
                   const Tensor& scale = {}, const Tensor& shift = {}) {
   const Tensor x = call.tensor(name, kFloats);
@@ -19,15 +32,38 @@ Results normalize(const Call& call, const char* name, c10::SymIntArrayRef shape,
                "the shape of ", name, " must end in ", shape, ", but got ", x.sym_sizes());
   const Tensor weight = call.shaped("weight", {dtype, at::kFloat}, {shape});
   const Tensor bias = call.shaped("bias", {dtype, at::kFloat}, {shape});
-  const auto [y, mean, rstd] = at::native_layer_norm_symint(
-      as_float32(x), shape, as_float32(weight), as_float32(bias), epsilon);
-  if (scale.defined()) {
-    const auto by_token = [&](const Tensor& row) {
-      return as_float32(row.dim() < x.dim() ? row.unsqueeze(-2) : row);
-    };
-    y.mul_(by_token(scale).add(1)).add_(by_token(shift));
+  c10::SymDimVector statistics(x.sym_sizes().slice(0, leading));
+  statistics.append(shape.size(), 1);
+  const Tensor y = call.empty_like(x);
+  const Tensor mean = call.empty(statistics, dtype), rstd = call.empty_like(mean);
+  if (!call.has_values()) return {y, mean, rstd};
+  if (x.numel() == 0) return {y, mean.zero_(), rstd.fill_(NAN)};
+
+  const Tensor dense = x.contiguous();
+  const Matrix rows = rows_of(dense, x.numel() / mean.numel());
+  const MutableMatrix out = mutable_rows_of(y, rows.columns);
+  std::vector<float> weights = floats_of(weight), biases = floats_of(bias);
+  weights.resize(rows.columns, 1);
+  biases.resize(rows.columns, 0);
+  // Modulation makes a weight and a bias for each sequence.
+  std::vector<float> gammas = floats_of(scale), betas = floats_of(shift);
+  for (std::size_t first = 0; first < gammas.size(); first += weights.size()) {
+    modulate(weights, biases, &gammas[first], &betas[first]);
   }
-  return {y.to(dtype), mean.to(dtype), rstd.to(dtype)};
+  const std::int64_t sequences = scale.defined() ? scale.numel() / rows.columns : 1;
+  const std::int64_t tokens = rows.rows / sequences;
+  std::vector<float> means(rows.rows), rstds(rows.rows);
+  const auto job = [&](std::int64_t sequence, const Context& context) {
+    const std::int64_t row = sequence * tokens, first = sequence * rows.columns;
+    layer_norm(rows.block(row, 0, tokens, rows.columns),
+               {&(scale.defined() ? gammas : weights)[first],
+                &(scale.defined() ? betas : biases)[first], &means[row], &rstds[row]},
+               epsilon, out.at(row, 0), context);
+  };
+  for_each_job(kernel_context(), sequences, static_cast<double>(tokens * rows.columns), job);
+  write_floats(means, mean);
+  write_floats(rstds, rstd);
+  return {y, mean, rstd};
 }
 
 Results layernorm(const Call& call) {
@@ -54,13 +90,18 @@ const std::string kArguments =
     "float? epsilon=1e-5) -> ";
 
 const Operators kOperators{
-    {.schema = "mindiesd::adaln" + kArguments + "Tensor", .run = adaln, .name = "mindiesd.adaln"},
+    {.schema = "mindiesd::adaln" + kArguments + "Tensor",
+     .run = adaln,
+     .tuned = true,
+     .name = "mindiesd.adaln"},
     {.schema = "mindiesd::adaln_v2" + kArguments + "(Tensor, Tensor, Tensor)",
      .run = adaln_v2,
+     .tuned = true,
      .name = "mindiesd.adaln_v2"},
     {.schema = "mindiesd::layernorm(Tensor input, int[] normalized_shape, Tensor? weight=None, "
                "Tensor? bias=None, float eps=1e-05, int impl_mode=0) -> (Tensor, Tensor, Tensor)",
      .run = layernorm,
+     .tuned = true,
      .name = "mindiesd.layernorm",
      .notes = "Every `impl_mode` gives the precise result."},
 };

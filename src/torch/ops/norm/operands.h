@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "torch/ops/core/autograd.h"
+#include "torch/ops/norm/float32_rms_norm.h"
 #include "torch/ops/quant/quantized_tensor.h"
 
 namespace foothill::npu::norms {
@@ -28,11 +30,22 @@ inline Tensor as_float32(const Tensor& x) {
   return x.defined() ? x.to(at::kFloat).contiguous() : x;
 }
 
+/// Whether autograd wants the gradient of any of these.
+inline bool is_followed(const Call& call, std::initializer_list<Tensor> inputs) {
+  return std::ranges::any_of(inputs, [&](const Tensor& x) { return wants_gradient(call.op(), x); });
+}
+
+/// The mean and the rstd of each row, one element wide, with gradients.
+inline std::pair<Tensor, Tensor> row_statistics(const Tensor& x, double epsilon) {
+  const Tensor mean = x.mean(-1, /*keepdim=*/true);
+  return {mean, rms_norm_rstd(x.sub(mean), epsilon)};
+}
+
 /// The gradient of rows, from that of the same rows once normalised.
 inline Tensor normalize_backward(const Tensor& dy, const Tensor& normalized, const Tensor& rstd) {
   return dy.sub(dy.mean(-1, true))
       .sub_(normalized.mul(dy.mul(normalized).mean(-1, true)))
-      .mul_(rstd);
+      .mul(rstd);
 }
 
 }  // namespace foothill::npu::norms

@@ -29,13 +29,9 @@ std::vector<Band> row_groups(const Call& call, const char* name, Grouping groupi
   return groups;
 }
 
-void scale_groups(const Tensor& rows, const std::vector<Band>& groups, const Tensor& scales,
-                  const Tensor& offsets, bool divide) {
+void scale_groups(const Tensor& rows, const std::vector<Band>& groups, const Tensor& scales) {
   for (std::int64_t i = 0; i < std::ssize(groups); ++i) {
-    if (groups[i].count == 0) continue;
-    const Tensor group = rows_in(rows, groups[i]);
-    if (scales.defined()) divide ? group.div_(scales[i]) : group.mul_(scales[i]);
-    if (offsets.defined()) group.add_(offsets[i]);
+    if (groups[i].count > 0 && scales.defined()) rows_in(rows, groups[i]).mul_(scales[i]);
   }
 }
 

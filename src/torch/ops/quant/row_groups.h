@@ -27,9 +27,8 @@ enum class Grouping : std::uint8_t { kSizes, kEnds };
 std::vector<Band> row_groups(const Call& call, const char* name, Grouping grouping,
                              const c10::SymInt& rows, bool all_rows = false);
 
-/// Overwrites group g with `rows * scales[g] + offsets[g]`, or divides. Either may be undefined.
-void scale_groups(const Tensor& rows, const std::vector<Band>& groups, const Tensor& scales,
-                  const Tensor& offsets = {}, bool divide = false);
+/// Multiplies group g by `scales[g]`, unless that is undefined.
+void scale_groups(const Tensor& rows, const std::vector<Band>& groups, const Tensor& scales);
 
 /// Marks the rows that no group holds as unwritten, as a chip leaves them.
 void mark_ungrouped(const Tensor& rows, const std::vector<Band>& groups);

@@ -16,7 +16,7 @@ def group_norm_swish(x, weight, bias, scale=1.0):
 
 
 @every_float
-def test_group_norms(dtype):
+def test_group_norms(tier, dtype):
     x, weight, bias = inputs = randoms(dtype, (3, 6, 5, 7), 6, 6)
     check_with_gradients(
         lambda x, *rest: torch_npu.npu_group_norm_swish(x, 2, *rest, swish_scale=1.5)[0],
@@ -34,7 +34,7 @@ def test_group_norms(dtype):
     assert_rounds(plain, group_norm_swish(x.double(), torch.ones(6), torch.zeros(6)), ATOL)
 
 
-def test_group_norm_swish_grad():
+def test_group_norm_swish_grad(tier):
     x, weight, bias, dy = randoms(FP32, (3, 6, 5, 7), 6, 6, (3, 6, 5, 7))
     _, mean, rstd = call(torch_npu.npu_group_norm_swish, x, 2, weight, bias)
     arguments = dy, x, 2, weight, bias, mean, rstd

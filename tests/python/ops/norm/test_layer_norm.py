@@ -1,4 +1,6 @@
+import pytest
 import samples
+import torch
 import torch_npu
 from float64_checks import check_with_gradients, every_float
 from low_precision import FP32, call, ones
@@ -13,13 +15,28 @@ def layer_norm(x, gamma, beta, epsilon):
 
 
 @every_float
-def test_add_layer_norm(dtype):
+def test_add_layer_norm(tier, dtype):
     check_with_gradients(
         lambda *inputs: torch_npu.npu_add_layer_norm(*inputs)[0],
         lambda x1, x2, gamma, beta: layer_norm(x1 + x2, gamma, beta, 1e-5),
         *randoms(dtype, (2, 3, 37), (2, 3, 37), 37, 37),
         atol=ATOL,
     )
+
+
+@every_float
+@pytest.mark.parametrize("results", [(0, 3), (3,)])
+def test_the_sum_passes_its_gradient_on(tier, dtype, results):
+    def ours(*inputs):
+        outputs = torch_npu.npu_add_layer_norm(*inputs, 1e-5, True)
+        return torch.stack([outputs[i] for i in results])
+
+    def definition(x1, x2, gamma, beta):
+        y = layer_norm(x1 + x2, gamma, beta, 1e-5)
+        return torch.stack([y if i == 0 else x1 + x2 + 0 * y for i in results])
+
+    inputs = randoms(dtype, (531, 19), (531, 19), 19, 19)
+    check_with_gradients(ours, definition, *inputs, atol=4 * ATOL)
 
 
 def test_add_layer_norm_of_two_dtypes_and_its_backward():
