@@ -51,6 +51,8 @@ struct Routine {
 
 struct Bytecode {
   std::string name;
+  /// Runs once on each thread, and computes the indices that all programs share. They never die.
+  Routine prologue;
   Routine body;
   std::vector<Type> types;  ///< Of each register.
   /// The registers that always hold one uniform value, and its `base`.

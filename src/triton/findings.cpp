@@ -13,9 +13,10 @@ struct Wording {
 };
 
 const Wording& wording(Fault fault) {
-  static constexpr std::array<Wording, 4> kWordings{{
+  static constexpr std::array<Wording, 5> kWordings{{
       {"out of bounds", "Check the offsets and the mask, above all of the last block."},
       {"race between programs", "Give each program its own addresses, or use an atomic operation."},
+      {"ignored indices", "Reduce with positions along the axis, and add any offset afterwards."},
       {"ub overflow", "Use smaller blocks, and a loop over them."},
       {"unsupported dtype", "Use float32, float16 or bfloat16."},
   }};

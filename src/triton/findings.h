@@ -9,7 +9,7 @@
 
 namespace foothill::triton {
 
-enum class Fault : std::uint8_t { kOutOfBounds, kRace, kOverflow, kDtype };
+enum class Fault : std::uint8_t { kOutOfBounds, kRace, kIgnoredIndices, kOverflow, kDtype };
 
 /// Something that runs here, but may fail or go wrong on a chip.
 struct Finding {

@@ -4,6 +4,8 @@
 #include <bit>
 #include <utility>
 
+#include "aicore/text.h"
+
 namespace foothill::triton {
 
 Frame::Frame(const Shared& shared, std::span<const Value> arguments,
@@ -16,6 +18,7 @@ Frame::Frame(const Shared& shared, std::span<const Value> arguments,
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     registers_[shared.code.body.parameters[i]] = arguments[i];
   }
+  run(shared.code.prologue);
 }
 
 void Frame::run_program(std::int64_t program) {
@@ -51,7 +54,7 @@ Grid Frame::position(std::int64_t program) const {
 
 std::string Frame::described(std::int64_t program) const {
   const auto [x, y, z] = position(program);
-  return "(" + std::to_string(x) + ", " + std::to_string(y) + ", " + std::to_string(z) + ")";
+  return aicore::join({"(", x, ", ", y, ", ", z, ")"});
 }
 
 bool Frame::may_overwrite(std::size_t i) const {
@@ -59,12 +62,19 @@ bool Frame::may_overwrite(std::size_t i) const {
          std::ranges::binary_search(current_->dying, current_->operands[i]);
 }
 
-void Frame::set_result(Value value, std::size_t i) {
+void Frame::set_result(Value&& value, std::size_t i) {
   const Type& type = result_type(i);
   if (value.form == Form::kView && type.shape.count() == 1) {
-    value = {.origin = value.origin, .base = read_element(value.data, type.element)};
+    return set_uniform(read_element(value.data, type.element), value.origin, i);
   }
   registers_[current_->results[i]] = std::move(value);
+}
+
+void Frame::set_uniform(std::int64_t base, int origin, std::size_t i) {
+  Value& result = registers_[current_->results[i]];
+  if (!result.is_uniform()) result = {};
+  result.base = base;
+  result.origin = origin;
 }
 
 void Frame::move_operands() {

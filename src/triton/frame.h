@@ -63,7 +63,8 @@ class Frame {
   bool may_overwrite(std::size_t i) const;
 
   const Type& result_type(std::size_t i = 0) const { return types_[current_->results[i]]; }
-  void set_result(Value value, std::size_t i = 0);
+  void set_result(Value&& value, std::size_t i = 0);
+  void set_uniform(std::int64_t base, int origin = kNoOrigin, std::size_t i = 0);
   /// Sets each result to its operand, all at once.
   void move_operands();
 

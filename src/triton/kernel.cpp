@@ -48,6 +48,7 @@ class Supervisor {
   using Clock = std::chrono::steady_clock;
   struct Stopped {};
   static constexpr std::chrono::milliseconds kPeriod{50};
+  static constexpr std::chrono::microseconds kSpin{2000};  ///< How long a wait spins.
 
   template <class Work>
   void guarded(const Work& work) {
@@ -60,7 +61,11 @@ class Supervisor {
 
   void await_others() {
     for (const Clock::time_point start = Clock::now(); working_ > 0; checkpoint()) {
-      std::this_thread::sleep_for((Clock::now() - start) > kPeriod ? kPeriod / 50 : kPeriod * 0);
+      if (Clock::now() - start > kSpin) {
+        std::this_thread::sleep_for(kSpin / 10);
+      } else {
+        std::this_thread::yield();
+      }
     }
   }
 

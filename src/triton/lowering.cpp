@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <map>
-#include <memory>
 #include <set>
+#include <tuple>
 #include <unordered_map>
 
 #include "support/check.h"
@@ -17,6 +17,19 @@ using Registers = std::vector<Register>;
 
 /// How often a loop is guessed to run.
 constexpr double kTrips = 8;
+
+/// Of the blocks that the prologue may hold, were they all to become elements.
+constexpr std::int64_t kMaxPrologueBytes = 16 << 20;
+
+/// Whether it is one of the operations of which indices and masks are made. The front end repeats
+/// these at each use, and they would cost as much as the arithmetic on small blocks.
+bool is_indexing(const Operation& op) {
+  static const std::set<std::string_view> kNames{
+      "arith.addi",   "arith.andi",     "arith.cmpi",          "arith.divsi",   "arith.extsi",
+      "arith.muli",   "arith.remsi",    "arith.sitofp",        "arith.subi",    "tt.addptr",
+      "tt.broadcast", "tt.expand_dims", "tt.get_num_programs", "tt.make_range", "tt.splat"};
+  return kNames.contains(op.name);
+}
 
 /// One call of a function.
 struct Scope {
@@ -33,6 +46,7 @@ class Lowering {
     code_.name = kernel.text("sym_name");
     routine_ = &code_.body;
     code_.body.parameters = fresh(kernel.regions.at(0).at(0).argument_types);
+    invariants_.insert(code_.body.parameters.begin(), code_.body.parameters.end());
     Scope scope;
     inline_function(kernel, code_.body.parameters, {}, scope);
     optimise(code_.body, code_);
@@ -65,6 +79,7 @@ class Lowering {
     }
     const Register made = fresh({&type, 1})[0];
     constants_.emplace(base, made);
+    invariants_.insert(made);
     code_.constants.emplace_back(made, base);
     return made;
   }
@@ -87,11 +102,15 @@ class Lowering {
 
   /// Returns its place, for land() to set a target that lies ahead.
   int jump(Registers unless = {}, int target = 0) {
+    recent_.clear();
     routine_->instructions.push_back({.operands = std::move(unless), .target = target});
     return here() - 1;
   }
 
-  void land(int jump) { routine_->instructions[jump].target = here(); }
+  void land(int jump) {
+    recent_.clear();
+    routine_->instructions[jump].target = here();
+  }
 
   void move(const Registers& from, const Registers& to) {
     const auto type_of = [&](Register held) { return code_.types[held]; };
@@ -100,6 +119,28 @@ class Lowering {
     if (to.empty()) return;
     routine_->instructions.push_back(
         {.step = &Frame::move_operands, .operands = from, .results = to, .name = "move"});
+  }
+
+  /// Computes an index once, and in the prologue if it is the same for all programs.
+  Register emit_index(Operation op, const Registers& operands) {
+    const Type type = op.result_types.at(0);
+    const bool is_invariant =
+        std::ranges::all_of(operands, [&](Register held) { return invariants_.contains(held); });
+    Expressions& expressions = is_invariant ? hoisted_ : recent_;
+    Expressions::key_type key{op.name, operands, op.attributes};
+    const auto [first, last] = expressions.equal_range(key);
+    for (auto known = first; known != last; ++known) {
+      if (code_.types[known->second] == type) return known->second;
+    }
+    if (is_invariant && (prologue_bytes_ += type.bytes()) > kMaxPrologueBytes) {
+      return emit(std::move(op), operands)[0];
+    }
+    if (is_invariant) routine_ = &code_.prologue;
+    const Register result = emit(std::move(op), operands)[0];
+    routine_ = &code_.body;
+    if (is_invariant) invariants_.insert(result);
+    expressions.emplace(std::move(key), result);
+    return result;
   }
 
   /// An operation that is neither control flow nor a constant.
@@ -160,6 +201,8 @@ class Lowering {
     if (op.name == "scf.while") return lower_while(op, operands, scope);
     Operation placed = op;
     if (scope.caller != nullptr) placed.site = *scope.caller;
+    if (routine_ == &code_.body && is_indexing(op))
+      return {emit_index(std::move(placed), operands)};
     return emit(std::move(placed), operands);
   }
 
@@ -303,11 +346,18 @@ class Lowering {
     return reduction(op, lanes == 1 ? std::move(scalar) : lower_combiner(op, lanes), lanes);
   }
 
+  using Expressions =
+      std::multimap<std::tuple<std::string, Registers, decltype(Operation::attributes)>, Register>;
+
   Bytecode code_;
   Routine* routine_ = nullptr;
   std::map<std::string, const Operation*> functions_;
   std::set<std::string> calling_;
   std::multimap<std::int64_t, Register> constants_;
+  std::set<Register> invariants_;
+  Expressions hoisted_;
+  Expressions recent_;  ///< Since the last jump or target of one.
+  std::int64_t prologue_bytes_ = 0;
   std::int64_t lanes_ = 1;
   double repeats_ = 1;
 };

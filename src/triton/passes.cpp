@@ -91,6 +91,8 @@ Registers without(const Registers& a, const Registers& b) {
 void find_lifetimes(Routine& routine, const Bytecode& code) {
   std::vector<bool> is_constant(code.types.size());
   for (const auto& [held, base] : code.constants) is_constant[held] = true;
+  for (const Instruction& shared : code.prologue.instructions)
+    is_constant[shared.results[0]] = true;
   const auto blocks_among = [&](Registers registers) {
     std::erase_if(registers, [&](Register held) {
       return is_constant[held] || code.types[held].shape.rank == 0;

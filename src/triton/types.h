@@ -38,9 +38,10 @@ constexpr bool is_narrow(Element element) {
   return is_float(element) && element < Element::kFloat32;
 }
 
+inline constexpr std::array<std::int8_t, 12> kElementSizes{1, 1, 2, 4, 8, 8, 1, 1, 2, 2, 4, 8};
+
 constexpr std::int64_t size_of(Element element) {
-  constexpr std::array<std::int64_t, 12> kSizes{1, 1, 2, 4, 8, 8, 1, 1, 2, 2, 4, 8};
-  return kSizes[static_cast<std::size_t>(element)];
+  return kElementSizes[static_cast<std::size_t>(element)];
 }
 
 /// Calls `function.operator()<T>()` with the signed integer of `size` bytes.

@@ -75,25 +75,25 @@ std::int64_t read_element(const std::byte* address, Element element) {
   });
 }
 
-Value affine(const Type& type, std::int64_t base, PerAxis strides) {
-  base = wrapped(base, type.element);
-  bool varies = false;
-  bool is_small = base > -kMaxBase && base < kMaxBase;
+Value affine(const Type& type, std::int64_t base, const PerAxis& strides) {
+  Value value = uniform(wrapped(base, type.element));
+  bool is_exact = value.base > -kMaxBase && value.base < kMaxBase;
   for (int axis = 0; axis < type.shape.rank; ++axis) {
-    if (type.shape[axis] == 1) strides[axis] = 0;
-    varies |= strides[axis] != 0;
-    is_small &= strides[axis] > -kMaxStride && strides[axis] < kMaxStride;
+    if (type.shape[axis] == 1 || strides[axis] == 0) continue;
+    value.form = Form::kAffine;
+    value.strides[axis] = strides[axis];
+    is_exact &= strides[axis] > -kMaxStride && strides[axis] < kMaxStride;
   }
-  if (!varies) return uniform(base);
-  if (is_small) {
-    const auto [least, greatest] = range_of(type.shape, base, strides);
-    if (wrapped(least, type.element) == least && wrapped(greatest, type.element) == greatest) {
-      return {.form = Form::kAffine, .base = base, .strides = strides};
-    }
+  if (value.is_uniform()) return value;
+  if (is_exact) {
+    const auto [least, greatest] = range_of(type.shape, value.base, value.strides);
+    is_exact = wrapped(least, type.element) == least && wrapped(greatest, type.element) == greatest;
   }
-  Value elements = allocate(type);
-  write_affine(type, base, strides, elements.buffer.data());
-  return elements;
+  if (!is_exact) {
+    value = allocate(type);
+    write_affine(type, base, strides, value.buffer.data());
+  }
+  return value;
 }
 
 Value box_mask(const Shape& shape, const Box& box) {
@@ -102,7 +102,7 @@ Value box_mask(const Shape& shape, const Box& box) {
     if (box.lower[axis] >= box.upper[axis]) return uniform(0);
     is_whole &= box.upper[axis] - box.lower[axis] == shape[axis];
   }
-  return is_whole ? uniform(1) : Value{.form = Form::kBox, .box = box};
+  return is_whole ? uniform(1) : Value{.form = Form::kBox, .strides = std::bit_cast<PerAxis>(box)};
 }
 
 Value allocate(const Type& type) {
@@ -115,7 +115,7 @@ Value allocate(const Type& type) {
 
 void write_elements(const Value& value, const Type& type, std::byte* out) {
   if (value.form == Form::kAffine) return write_affine(type, value.base, value.strides, out);
-  if (value.form == Form::kBox) return write_box(type.shape, value.box, out);
+  if (value.form == Form::kBox) return write_box(type.shape, value.box(), out);
   const std::int64_t size = size_of(type.element);
   copy_block(type.shape, size, value.elements(), value.strides, out, row_major(type.shape, size));
 }

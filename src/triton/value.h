@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -14,7 +15,7 @@ namespace foothill::triton {
 enum class Form : std::uint8_t {
   kUniform,  ///< Every element is `base`. Scalars always have this form.
   kAffine,  ///< Integers or pointers: `base` plus each index times its stride, none of which wraps.
-  kBox,     ///< A mask that is true inside `box`, which is neither empty nor whole.
+  kBox,     ///< A mask that is true inside `box()`, which is neither empty nor whole.
   kView,    ///< Elements at `data`, with strides in bytes. Without a buffer, they are a tensor's.
 };
 
@@ -34,9 +35,9 @@ struct Value {
   std::int64_t base = 0;   ///< An integer with its sign extended, or the bits of a float.
   const std::byte* data = nullptr;
   Buffer buffer = {};
-  PerAxis strides = {};
-  Box box = {};
+  PerAxis strides = {};  ///< Or a box. Values are copied often, so the two share their room.
 
+  Box box() const { return std::bit_cast<Box>(strides); }
   bool is_uniform() const { return form == Form::kUniform; }
   /// For integers and pointers: whether `base` and `strides` describe it.
   bool is_affine() const { return form <= Form::kAffine; }
@@ -70,7 +71,7 @@ std::int64_t read_element(const std::byte* address, Element element);
 
 inline Value uniform(std::int64_t base) { return {.base = base}; }
 /// The low bits of `base` plus each index times its stride. If any wrap, it makes the elements.
-Value affine(const Type& type, std::int64_t base, PerAxis strides);
+Value affine(const Type& type, std::int64_t base, const PerAxis& strides);
 /// A mask that is true inside the box.
 Value box_mask(const Shape& shape, const Box& box);
 /// A dense block, to be filled through its buffer.

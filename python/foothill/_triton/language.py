@@ -4,6 +4,7 @@
 """
 
 import math
+import warnings
 from typing import Any
 
 import triton
@@ -54,17 +55,11 @@ def load(*args: Any, care_padding: Any = True, _semantic: Semantic = None, **kwa
 
 
 @builtin
-def make_block_ptr(
-    base: Any,
-    shape: Any,
-    strides: Any,
-    offsets: Any,
-    block_shape: Any,
-    order: Any,
-    _semantic: Semantic = None,
-) -> Any:
-    """On Ascend it is not deprecated, so it does not warn."""
-    return _semantic.make_block_ptr(base, shape, strides, offsets, block_shape, order)
+def make_block_ptr(*args: Any, _semantic: Semantic = None, **kwargs: Any) -> Any:
+    """On Ascend it is not deprecated."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "tl.make_block_ptr is deprecated")
+        return tl.make_block_ptr(*args, **kwargs, _semantic=_semantic)
 
 
 @builtin

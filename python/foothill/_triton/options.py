@@ -5,7 +5,7 @@ from typing import Any
 # They steer a chip's compiler, or a GPU's, and change no result.
 _HINTS = """
     add_auto_scheduling allow_fp8e4nv auto_blockify_size
-    auto_tile_and_bind_subblock auto_vectorize_v2_max_fused_ops_num bisheng_options cluster_dims
+    auto_tile_and_bind_subblock auto_vectorize_v2_max_fused_ops_num bisheng_options
     compile_mode compile_on_910_95 disable_auto_inject_block_sync disable_fma
     disable_size_align_for_cast disable_tightly_coupled_buffer_reuse enable_auto_bind_sub_block
     enable_auto_vectorize_v2 enable_bishengir_simt_optimization enable_cce_vf_auto_sync
@@ -37,6 +37,7 @@ class Options:
     def __init__(self, chip: str, given: dict[str, Any]) -> None:
         vars(self).update(dict.fromkeys(_HINTS.split()))
         self.arch = chip
+        self.cluster_dims = (1, 1, 1)
         self.debug = bool(given.get("debug"))
         self.num_ctas = given.get("num_ctas", 1)
         self.num_stages = given.get("num_stages", 1)

@@ -33,6 +33,7 @@ def install() -> None:
     # Ascend's blocks have any size. MLIR's verifier cannot be told, so lowering checks types.
     _utils.is_power_of_two = lambda size: size > 0
     ir.module.verify = ir.OpState.verify = lambda self: True
+    ir.module.verify_with_diagnostics = ir.module.verify  # As Triton 3.5 calls it.
 
 
 def _hash_with_file(source: Any) -> str:

@@ -59,7 +59,7 @@ std::optional<Tile> tile_of(const Frame& frame, const Access& access) {
   const Value& pointers = access.pointers;
   if (!pointers.is_affine() || access.mask.form == Form::kView) return std::nullopt;
   const Shape& whole = access.type.shape;
-  Tile tile{whole, access.mask.is_uniform() ? whole_box(whole) : access.mask.box, nullptr, {}};
+  Tile tile{whole, access.mask.is_uniform() ? whole_box(whole) : access.mask.box(), nullptr, {}};
   for (int axis = 0; axis < whole.rank; ++axis) {
     tile.shape.sizes[axis] = tile.box.upper[axis] - tile.box.lower[axis];
   }
@@ -218,9 +218,16 @@ Value load(const Frame& frame, const Access& access, const Value& other) {
   if (tile && access.mask.is_uniform()) {
     return {.form = Form::kView, .data = tile->address, .strides = access.pointers.strides};
   }
-  Value result = copy_of(other, access.type);
-  result.origin = kNoOrigin;
+  Value result = allocate(access.type);
   std::byte* out = result.buffer.data();
+  if (tile && other.is_uniform() && is_row_major(tile->shape, result.strides, size)) {
+    const std::int64_t first = tile->offset_in(result.strides) / size;
+    const std::int64_t end = first + tile->shape.count();
+    fill_elements(other.elements(), size, out, first);
+    fill_elements(other.elements(), size, out + end * size, access.type.shape.count() - end);
+  } else {
+    write_elements(other, access.type, out);
+  }
   if (tile) {
     copy_block(tile->shape, size, tile->address, access.pointers.strides,
                out + tile->offset_in(result.strides), result.strides);

@@ -46,7 +46,7 @@ std::optional<Function> function_of(std::int64_t code, Element element) {
                                                  {"arith.minsi", "arith.minimumf"},
                                                  {"arith.maxui"},
                                                  {"arith.minui"}}};
-  if (code == kNames.size()) return std::nullopt;
+  if (code == std::ssize(kNames)) return std::nullopt;
   const std::optional<Function> function =
       is_float(element) ? commutative_float_function(kNames.at(code).floats, element)
                         : commutative_integer_function(kNames.at(code).integers, element);

@@ -96,10 +96,10 @@ Value room_for_result(const Frame& frame) {
   return allocate(type);
 }
 
-Value map_blocks(const Frame& frame, const Function& function) {
+/// For operands of any form, row by row.
+void map_rows(const Frame& frame, const Function& function, std::byte* out) {
   const std::size_t arity = frame.operand_count();
   const Type& type = frame.result_type();
-  Value result = room_for_result(frame);
 
   std::array<const Value*, kMaxOperands> operands{};
   std::array<std::optional<Value>, kMaxOperands> copies;
@@ -126,7 +126,6 @@ Value map_blocks(const Frame& frame, const Function& function) {
   }
   if (has_changed) rows = Rows(type.shape, std::span(strides).first(arity));
 
-  std::byte* out = result.buffer.data();
   do {
     Sources sources;
     for (std::size_t i = 0; i < arity; ++i) {
@@ -135,6 +134,25 @@ Value map_blocks(const Frame& frame, const Function& function) {
     map_row(frame.table(), function, sources, arity, out, type.element, rows.length());
     out += rows.length() * size_of(type.element);
   } while (rows.next());
+}
+
+Value map_blocks(const Frame& frame, const Function& function) {
+  Value result = room_for_result(frame);
+  Sources sources;
+  bool is_one_row = true;
+  for (std::size_t i = 0; i < frame.operand_count(); ++i) {
+    const Value& operand = frame.operand(i);
+    const Element element = frame.type(i).element;
+    sources[i] = {operand.elements(), operand.is_uniform() ? 0 : size_of(element), element};
+    is_one_row &= operand.is_uniform() || is_dense(operand, frame.type(i));
+  }
+  if (is_one_row) {
+    const Type& type = frame.result_type();
+    map_row(frame.table(), function, sources, frame.operand_count(), result.buffer.data(),
+            type.element, type.shape.count());
+  } else {
+    map_rows(frame, function, result.buffer.data());
+  }
   return result;
 }
 

@@ -130,9 +130,11 @@ Shortened divide_affine(const Frame& frame) {
 
 Shortened offset_affine(const Frame& frame) {
   if (!frame.operand(0).is_affine()) return std::nullopt;
+  const Type& type = frame.result_type();
+  if (are_affine(frame))
+    return scaled_sum(type, frame.operand(0), frame.operand(1), size_of(type.pointee));
   const Value offsets = recognised(frame.operand(1), frame.type(1));
   if (!offsets.is_affine()) return std::nullopt;
-  const Type& type = frame.result_type();
   return scaled_sum(type, frame.operand(0), offsets, size_of(type.pointee));
 }
 
@@ -147,10 +149,11 @@ Shortened join_masks(const Frame& frame) {
   if (!kNeutral || frame.operand(0).form != Form::kBox || frame.operand(1).form != Form::kBox) {
     return std::nullopt;
   }
-  Box box = frame.operand(0).box;
+  Box box = frame.operand(0).box();
+  const Box other = frame.operand(1).box();
   for (int axis = 0; axis < kMaxRank; ++axis) {
-    box.lower[axis] = std::max(box.lower[axis], frame.operand(1).box.lower[axis]);
-    box.upper[axis] = std::min(box.upper[axis], frame.operand(1).box.upper[axis]);
+    box.lower[axis] = std::max(box.lower[axis], other.lower[axis]);
+    box.upper[axis] = std::min(box.upper[axis], other.upper[axis]);
   }
   return box_mask(frame.result_type().shape, box);
 }

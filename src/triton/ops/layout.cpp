@@ -22,7 +22,9 @@ Meaning rearranging(const AxisMap& axes) {
           .cycles = 0};
 }
 
-void keep_scalar(Frame& frame) { frame.set_result(frame.operand(0)); }
+void keep_scalar(Frame& frame) {
+  frame.set_uniform(frame.operand(0).base, frame.operand(0).origin);
+}
 
 Meaning broadcast(const Operation& op) {
   const Shape& from = source_shape(op);
@@ -58,7 +60,7 @@ void reshape_elements(Frame& frame) {
     if (is_row_major(from, value.strides, step)) {
       Value result = affine(type, value.base, row_major(type.shape, step));
       result.origin = value.origin;
-      return frame.set_result(value.is_uniform() ? value : result);
+      return frame.set_result(std::move(value.is_uniform() ? value : result));
     }
   }
   value = frame.dense_operand(0);
@@ -106,9 +108,9 @@ void concatenate(Frame& frame) {
 void split(Frame& frame) {
   Value half = strided(frame.operand(0), frame.type(0));
   const std::int64_t gap = std::exchange(half.strides[frame.type(0).shape.rank - 1], 0);
-  frame.set_result(half, 0);
+  frame.set_result(Value(half), 0);
   half.data += gap;
-  frame.set_result(half, 1);
+  frame.set_result(std::move(half), 1);
 }
 
 Meaning make_range(const Operation& op) {
@@ -120,14 +122,20 @@ Meaning make_range(const Operation& op) {
 }  // namespace
 
 Value rearranged(const Value& value, const Shape& to, const AxisMap& axes) {
+  if (value.form == Form::kBox) {
+    const Box from = value.box();
+    Box box = whole_box(to);
+    for (int axis = 0; axis < to.rank; ++axis) {
+      if (axes[axis] == kNewAxis) continue;
+      box.lower[axis] = from.lower[axes[axis]];
+      box.upper[axis] = from.upper[axes[axis]];
+    }
+    return box_mask(to, box);
+  }
   Value result = value;
   result.strides = {};
-  if (value.form == Form::kBox) result.box = whole_box(to);
   for (int axis = 0; axis < to.rank; ++axis) {
-    if (axes[axis] == kNewAxis) continue;
-    result.strides[axis] = value.strides[axes[axis]];
-    result.box.lower[axis] = value.box.lower[axes[axis]];
-    result.box.upper[axis] = value.box.upper[axes[axis]];
+    if (axes[axis] != kNewAxis) result.strides[axis] = value.strides[axes[axis]];
   }
   return result;
 }

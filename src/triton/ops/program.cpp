@@ -15,13 +15,13 @@ namespace {
 
 Meaning program_id(const Operation& op) {
   return {[axis = op.integer("axis")](Frame& frame) {
-    frame.set_result(uniform(frame.position(frame.program()).at(axis)));
+    frame.set_uniform(frame.position(frame.program()).at(axis));
   }};
 }
 
 Meaning program_count(const Operation& op) {
   return {[axis = op.integer("axis")](Frame& frame) {
-    frame.set_result(uniform(frame.shared().grid.at(axis)));
+    frame.set_uniform(frame.shared().grid.at(axis));
   }};
 }
 

@@ -38,6 +38,26 @@ Value converted(const Frame& frame, const Value& value, const Type& type, Elemen
   return result;
 }
 
+/// Whether it reduces values and indices by comparing and choosing, as `argmax` does.
+bool chooses_index(const Operation& op, const Routine& combiner) {
+  if (op.operand_types.size() != 2) return false;
+  const Element index = op.operand_types[1].element;
+  const auto is_logic = [](const Instruction& each) {
+    return each.name.starts_with("arith.cmp") || each.name == "arith.andi" ||
+           each.name == "arith.ori" || each.name == "arith.xori" || each.name == "arith.select";
+  };
+  const auto is_chosen = [&](std::size_t i) {
+    return std::ranges::any_of(combiner.instructions, [&](const Instruction& each) {
+      return each.name == "arith.select" && each.results[0] == combiner.results[i] &&
+             std::ranges::is_permutation(
+                 std::span(each.operands).subspan(1),
+                 std::array{combiner.parameters[i], combiner.parameters[2 + i]});
+    });
+  };
+  return (index == Element::kInt32 || index == Element::kInt64) &&
+         std::ranges::all_of(combiner.instructions, is_logic) && is_chosen(0) && is_chosen(1);
+}
+
 class Reduction {
  public:
   Reduction(const Operation& op, Routine combiner, std::int64_t lanes)
@@ -52,6 +72,7 @@ class Reduction {
     std::rotate(to_front_.begin(), to_front_.begin() + axis_, to_front_.begin() + axis_ + 1);
     std::rotate(to_place_.begin(), to_place_.begin() + 1, to_place_.begin() + axis_ + 1);
     find_function(op.operand_types[0].element);
+    gives_positions_ = op.name == "tt.reduce" && chooses_index(op, combiner_);
   }
 
   void reduce(Frame& frame) const {
@@ -63,6 +84,7 @@ class Reduction {
     for (std::size_t i = 0; i < columns.size(); ++i) {
       frame.set_result(result_of(frame, columns[i], frame.result_type(i)), i);
     }
+    if (gives_positions_) check_indices(frame, columns[1]);
   }
 
   void scan(Frame& frame, bool is_reversed) const {
@@ -119,7 +141,9 @@ class Reduction {
     Columns columns;
     for (std::size_t i = 0; i < frame.operand_count(); ++i) {
       const Type type{frame.type(i).element, permuted(shape_, to_front_)};
-      const Value moved = rearranged(frame.operand(i), type.shape, to_front_);
+      const Value moved = gives_positions_ && i == 1
+                              ? affine(type, 0, {1})
+                              : rearranged(frame.operand(i), type.shape, to_front_);
       if (function_ && is_narrow(type.element)) {
         columns.push_back(
             {converted(frame, dense(moved, type), type, Element::kFloat32), Element::kFloat32});
@@ -128,6 +152,23 @@ class Reduction {
       }
     }
     return columns;
+  }
+
+  void check_indices(const Frame& frame, const Column& positions) const {
+    const Type type{positions.element, permuted(shape_, to_front_)};
+    const Value moved = rearranged(frame.operand(1), type.shape, to_front_);
+    if (moved.is_affine() && moved.base == 0 && moved.strides == PerAxis{length_ > 1}) return;
+    const Value given = dense(moved, type);
+    for (std::int64_t i = 0; i < width_; ++i) {
+      const std::int64_t position = read_element(positions.at(i), type.element);
+      const std::byte* chosen = given.data + (position * width_ + i) * size_of(type.element);
+      if (const std::int64_t index = read_element(chosen, type.element); index != position) {
+        return frame.report(Fault::kIgnoredIndices,
+                            "the reduction gives the position " + std::to_string(position) +
+                                ", as on a chip, and not the index " + std::to_string(index) +
+                                " that it was given there");
+      }
+    }
   }
 
   /// The start of a column, as a block of that type.
@@ -181,6 +222,7 @@ class Reduction {
   AxisMap to_place_{};
   Routine combiner_;
   std::int64_t lanes_;
+  bool gives_positions_ = false;  ///< A chip's own instruction finds them, whatever the indices.
   std::optional<Function> function_;
   std::optional<ReduceOp> along_rows_;  ///< Where the elements of a result are neighbours.
 };

@@ -113,6 +113,24 @@ def test_a_program_may_overwrite_its_own_store():
     assert out.tolist() == [2, 1, 2, 1, 2, 1]
 
 
+def test_a_reduction_with_indices_gives_positions(checks):
+    @triton.jit
+    def larger(a, a_index, b, b_index):
+        return tl.where(a > b, a, b), tl.where(a > b, a_index, b_index)
+
+    @triton.jit
+    def index_of_largest(values, indices):
+        return tl.reduce((values, indices), 0, larger)[1]
+
+    x, positions = torch.tensor([3, 1, 9, 4]), torch.arange(4)
+    assert mapped(index_of_largest, x, positions)[0] == 2
+    checks("warn")
+    with pytest.warns(
+        foothill.HazardWarning, match="position 2, as on a chip, and not the index 12"
+    ):
+        assert mapped(index_of_largest, x, positions + 10)[0] == 2
+
+
 def test_the_unified_buffer_overflows_before_the_kernel_runs():
     x, out = torch.ones(48_000).npu(), torch.zeros(48_000).npu()
     with pytest.raises(foothill.HazardError, match=r"estimate.* 3072000 bits while 1572864 bits"):

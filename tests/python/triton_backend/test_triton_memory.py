@@ -186,3 +186,15 @@ def test_a_grid_has_three_axes_and_may_be_empty():
     assert out.tolist() == [
         [[100 * x + 10 * y + z for z in range(4)] for y in range(3)] for x in (0, 1)
     ]
+
+
+def test_rows_selected_by_the_extension():
+    @triton.jit
+    def kernel(x, rows, out, width):
+        index = tl.load(rows + tl.arange(0, 3))
+        tile = tl.extra.cann.extension.index_select_simd(x, 0, index, (5, width), (-1, 2), (-1, 6))
+        tl.store(out + offsets(3, 6), tile)
+
+    x, rows, out = torch.randn(5, 7), torch.tensor([4, 0, 4]), torch.empty(3, 6).npu()
+    kernel[(1,)](x.npu(), rows.npu(), out, 7)
+    assert_equal(out, torch.nn.functional.pad(x[rows, 2:], (0, 1)))

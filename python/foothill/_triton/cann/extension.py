@@ -15,12 +15,12 @@ def __getattr__(name: str) -> NoReturn:
     raise AttributeError(f"triton.language.extra.cann.extension.{name} is not implemented")
 
 
-def _for_each_axis(function: str, block: Any, **lists: Any) -> list[list[Any]]:
+def _for_each_axis(function: str, rank: int, **lists: Any) -> list[list[Any]]:
     found = [[plain(item) for item in plain(items)] for items in lists.values()]
     for name, items in zip(lists, found, strict=True):
-        if len(items) != len(block.shape):
+        if len(items) != rank:
             raise ValueError(
-                f"{function}: {name} must have one entry for each of {len(block.shape)} axes, "
+                f"{function}: {name} must have one entry for each of {rank} axes, "
                 f"but has {len(items)}"
             )
     return found
@@ -39,7 +39,7 @@ def extract_slice(
     ful: Any, offsets: Any, sizes: Any, strides: Any, _semantic: Semantic = None
 ) -> Any:
     offsets, sizes, strides = _for_each_axis(
-        "extract_slice", ful, offsets=offsets, sizes=sizes, strides=strides
+        "extract_slice", len(ful.shape), offsets=offsets, sizes=sizes, strides=strides
     )
     operands = [ful, *_indices(_semantic, offsets + strides)]
     return external(_semantic, "extract_slice", operands, tl.block_type(ful.dtype, sizes))
@@ -50,7 +50,7 @@ def insert_slice(
     ful: Any, sub: Any, offsets: Any, sizes: Any, strides: Any, _semantic: Semantic = None
 ) -> Any:
     offsets, sizes, strides = _for_each_axis(
-        "insert_slice", ful, offsets=offsets, sizes=sizes, strides=strides
+        "insert_slice", len(ful.shape), offsets=offsets, sizes=sizes, strides=strides
     )
     if sub.type != (expected := tl.block_type(ful.dtype, sizes)):
         raise ValueError(f"insert_slice: sub must be {expected}, but got {sub.type}")
@@ -60,9 +60,43 @@ def insert_slice(
 
 @builtin
 def get_element(src: Any, indice: Any, _semantic: Semantic = None) -> Any:
-    (offsets,) = _for_each_axis("get_element", src, indice=indice)
+    (offsets,) = _for_each_axis("get_element", len(src.shape), indice=indice)
     operands = [src, *_indices(_semantic, offsets + [1] * len(offsets))]
     return external(_semantic, "extract_slice", operands, src.dtype)
+
+
+@builtin
+def index_select_simd(
+    src: Any,
+    dim: Any,
+    index: Any,
+    src_shape: Any,
+    src_offset: Any,
+    read_shape: Any,
+    _semantic: Semantic = None,
+) -> Any:
+    """Loads a tile of a dense tensor, at `index` on one axis. Beyond the tensor it holds 0."""
+    sizes, starts, lengths = _for_each_axis(
+        "index_select_simd",
+        len(src_shape),
+        src_shape=src_shape,
+        src_offset=src_offset,
+        read_shape=read_shape,
+    )
+    if not 0 <= plain(dim) < len(sizes):
+        raise ValueError(
+            f"index_select_simd: dim must be from 0 to {len(sizes) - 1}, but got {plain(dim)}"
+        )
+    offsets, mask = _semantic.scalar_constant(0, tl.int64), _semantic.to_tensor(True)
+    for axis, (size, start, length) in enumerate(zip(sizes, starts, lengths, strict=True)):
+        is_indexed = axis == plain(dim)
+        at = index if is_indexed else _semantic.add(_semantic.arange(0, length), start, False)
+        shape = [plain(at.numel) if other == axis else 1 for other in range(len(sizes))]
+        at = _semantic.reshape(at, shape, False)
+        offsets = _semantic.add(_semantic.mul(offsets, size, False), at, False)
+        if not is_indexed:
+            mask = _semantic.and_(mask, _semantic.less_than(at, size))
+    return tl.load(_semantic.add(src, offsets, False), mask, _semantic=_semantic)
 
 
 @builtin

@@ -112,13 +112,14 @@ c10::Device call_with_aliases(const c10::OperatorHandle& op, DispatchKey kernel,
     for_each_tensor(arguments[i], [&](const at::Tensor& tensor) { aliases.write_back(tensor); });
   }
   const bool stays_on_cpu = std::ranges::any_of(arguments, asks_for_cpu);
-  torch::jit::drop(*stack, count);
-  for (const c10::IValue& result : host) {
-    stack->push_back(map_tensors(result, [&](const at::Tensor& made) {
+  for (c10::IValue& result : host) {  // The device may have no room for one.
+    result = map_tensors(result, [&](const at::Tensor& made) {
       return stays_on_cpu ? made : aliases.to_device(made);
-    }));
-    if (reordered) for_each_tensor(stack->back(), mark_reordered);
+    });
+    if (reordered) for_each_tensor(result, mark_reordered);
   }
+  torch::jit::drop(*stack, count);
+  for (c10::IValue& result : host) stack->push_back(std::move(result));
   return device;
 }
 

@@ -68,6 +68,16 @@ def test_only_the_results_of_a_fused_operator_must_fit(run_python):
     run_python(code, FOOTHILL_MEMORY="8MiB")
 
 
+def test_running_out_at_a_second_result_raises(run_python):
+    code = """
+        import pytest, torch
+        x = torch.randn(64, 16000).npu()
+        with pytest.raises(torch.OutOfMemoryError):
+            x.sort()
+    """
+    run_python(code, FOOTHILL_MEMORY="12MiB")
+
+
 def test_a_freed_block_is_reused():
     address = torch.empty(MIB, device="npu").data_ptr()
     assert torch.ones(1, device="npu").expand(MIB).exp().data_ptr() == address
