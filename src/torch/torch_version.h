@@ -82,6 +82,8 @@ namespace foothill::npu {
 using c10::DeviceAllocator;
 using c10::MempoolId_t;
 
+inline constexpr bool kSdpaKernelSetsOverrideable = true;
+
 template <class Backend>
 void set_timeout(Backend& backend, std::chrono::milliseconds timeout) {
   backend.setTimeout(timeout);
@@ -95,6 +97,9 @@ namespace foothill::npu {
 
 using DeviceAllocator = c10::Allocator;
 using MempoolId_t = std::pair<unsigned long long, unsigned long long>;
+
+/// torch.nn.attention.sdpa_kernel leaves that backend enabled, whichever it is asked for.
+inline constexpr bool kSdpaKernelSetsOverrideable = false;
 
 template <class Backend>
 void set_timeout(Backend& /*backend*/, std::chrono::milliseconds /*timeout*/) {

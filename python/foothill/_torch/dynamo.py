@@ -11,7 +11,7 @@ from torch._prims import rng_prims
 
 from foothill._torch import release, triton_kernels
 from foothill._torch.dispatcher import DispatchKey, patch_kernels
-from foothill._torch.patching import Function
+from foothill._torch.patching import Function, patch
 
 npu: Any = torch.get_device_module("npu")
 maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
@@ -55,6 +55,7 @@ def introduce_device() -> None:
     """Teaches Dynamo `torch.npu` as it knows `torch.cuda`, so that its calls break no graph."""
     for name in ("npu", *(f"npu:{index}" for index in range(npu.device_count()))):
         device_interface.register_interface_for_device(name, _Interface)
+    patch(device_interface.CudaInterface, "is_available", _is_cuda_itself_available)
     release.trace_contexts(npu)
     UserDefinedClassVariable._in_graph_classes().update({npu.Event, npu.Stream})
     _introduce_functions()
@@ -66,6 +67,11 @@ def introduce_device() -> None:
     keys = [DispatchKey.BackendSelect]
     patch_kernels(rng_prims.run_and_save_rng_state, keys, _run_and_save_rng_state)
     patch_kernels(rng_prims.run_with_rng_state, keys, _run_with_rng_state)
+
+
+def _is_cuda_itself_available(original: Function) -> bool:
+    """After transfer_to_npu, Dynamo would ask an npu for a GPU's compute capability."""
+    return original() and torch.cuda.Stream is not npu.Stream
 
 
 def _introduce_functions() -> None:

@@ -103,8 +103,8 @@ std::int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor
   };
   const at::Context& context = at::globalContext();
   // Programs ask for a fused kernel by any of these names.
-  const bool enabled = context.userEnabledOverrideableSDP() || context.userEnabledFlashSDP() ||
-                       context.userEnabledMemEfficientSDP();
+  const bool enabled = (kSdpaKernelSetsOverrideable && context.userEnabledOverrideableSDP()) ||
+                       context.userEnabledFlashSDP() || context.userEnabledMemEfficientSDP();
   if (!is_supported(query, key, value, mask.value_or(Tensor()), dropout, groups)) return on_cpu();
   if (mask && mask->defined()) check_mask_shape(query, key, *mask);
   if (!enabled) return on_cpu();

@@ -1,4 +1,4 @@
-"""Its presence puts this folder on the path, so that every room can import the references here."""
+"""The fixtures of the operators' tests."""
 
 import pytest
 from samples import arguments_of, find, table_of_families
