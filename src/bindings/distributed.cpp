@@ -38,16 +38,29 @@ class CoutFilter final : public std::streambuf {
   std::streambuf* behind_ = nullptr;
 };
 
+/// Gloo's destructor joins threads that may be waiting for the interpreter. pybind11 has an option
+/// for this only from its release 3, and older releases of PyTorch come with 2.
+void destroy_backends_without_gil() {
+  using Holder = c10::intrusive_ptr<HcclBackend>;
+  pybind11::detail::type_info* type = pybind11::detail::get_type_info(typeid(HcclBackend));
+  static const auto deallocate = type->dealloc;
+  type->dealloc = [](pybind11::detail::value_and_holder& instance) {
+    const pybind11::error_scope pending_error;
+    Holder backend = instance.holder_constructed() ? instance.holder<Holder>() : Holder();
+    deallocate(instance);
+    const pybind11::gil_scoped_release released;
+    backend.reset();
+  };
+}
+
 }  // namespace
 
 void bind_distributed(pybind11::module_& module) {
   namespace py = pybind11;
   constexpr std::int64_t kHcclMegabytes = 200;  // Upstream's default for HCCL_BUFFSIZE.
   py::module_::import("torch.distributed");     // It binds the base class.
-  // Gloo's destructor joins threads that may be waiting for the interpreter.
-  py::class_<HcclBackend, c10::intrusive_ptr<HcclBackend>>(
-      module, "ProcessGroupHCCL", py::type::of<c10d::Backend>(),
-      py::release_gil_before_calling_cpp_dtor())
+  py::class_<HcclBackend, c10::intrusive_ptr<HcclBackend>>(module, "ProcessGroupHCCL",
+                                                           py::type::of<c10d::Backend>())
       .def(py::init([](c10::intrusive_ptr<c10d::Backend> gloo, std::uint64_t machine,
                        std::int64_t buffer_megabytes) {
              return c10::make_intrusive<HcclBackend>(std::move(gloo), machine, buffer_megabytes);
@@ -62,6 +75,7 @@ void bind_distributed(pybind11::module_& module) {
             return backend.getGroupUid();
           },
           py::arg("rankid"), py::arg("init_comm") = true);
+  destroy_backends_without_gil();
   module.attr("HCCL_MEGABYTES") = kHcclMegabytes;
   module.def("report_pending_failures", [] { report_pending_failures(); });
   module.def("mute_cout_in_this_thread", [](bool muted) {
