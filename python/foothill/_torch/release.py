@@ -58,6 +58,9 @@ def install() -> None:
     if RELEASE < (2, 9):
         patch(torch._utils, "get_tensor_metadata", _get_metadata)
         patch(torch._utils, "set_tensor_metadata", _set_metadata)
+    if RELEASE < (2, 10):
+        for gradient in (torch.ops.aten.mish_backward, torch.ops.aten.silu_backward):
+            patch(gradient.default, "decompose", _keep_whole)
     if RELEASE < (2, 12):
         name = "aten::_scaled_dot_product_fused_attention_overrideable_backward"
         torch.library.impl(name, "Meta", _attention_gradients)
@@ -99,6 +102,11 @@ def _get_metadata(original: Function, tensor: Tensor) -> dict[str, bool]:
 def _set_metadata(original: Function, tensor: Tensor, metadata: dict[str, bool]) -> None:
     """The reverse of `_get_metadata`."""
     (_C.set_tensor_metadata if tensor.device.type == "npu" else original)(tensor, metadata)
+
+
+def _keep_whole(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Tracers take the operator apart although the device has a kernel, and so round each step."""
+    return NotImplemented if args[0].device.type == "npu" else original(*args, **kwargs)
 
 
 def _attention_gradients(
