@@ -328,7 +328,7 @@ def _patch_in_device_context(npu: types.ModuleType) -> None:
             return ConstantVariable.create(None)
 
         def exit(self, tx: Any, *args: Any) -> Any:
-            (self if RELEASE >= (2, 8) else self.state).cleanup_assert()
+            getattr(self, "state", self).cleanup_assert()  # 2.7 keeps the hook apart.
             tx.output.create_node("call_function", exchange, (self.entry,), {})
             return ConstantVariable.create(False)
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.utils._device
+from torch.utils import _triton
 
 from foothill import _C
 from foothill._torch.device import allow_on_lazy_parameters
@@ -100,6 +101,9 @@ def _redirect_cuda_module() -> None:
     _replace(torch.cuda, CUDAGraph=npu.NPUGraph, DoubleTensor=npu.FloatTensor)
     for name in ("_record_memory_history", "_snapshot", "_dump_snapshot"):
         setattr(torch.cuda.memory, name, _redirected(getattr(npu.memory, name)))
+    # Beside Triton, Dynamo probes for a GPU's tensor memory accelerator by its compute capability.
+    probes = (name for name in vars(_triton) if name.startswith("has_") and "_tma" in name)
+    _replace(_triton, **dict.fromkeys(probes, lambda: False))
 
 
 def _redirect_tensors() -> None:

@@ -104,8 +104,9 @@ class _ExperimentalConfig:
 
     def __eq__(self, other: object) -> bool:
         """Whether they ask for the same."""
-        is_config = isinstance(other, _ExperimentalConfig)
-        return is_config and self.__getstate__() == other.__getstate__()
+        return (
+            isinstance(other, _ExperimentalConfig) and self.__getstate__() == other.__getstate__()
+        )
 
     def _is_detailed(self) -> bool:
         """Upstream too collects AI core metrics only from level 1 up."""
