@@ -53,6 +53,8 @@ struct Sequence {
   /// `exp(score - max)` before dropout; both count the sink. With nothing to see: -infinity and 0.
   Rows<float> max = {};
   Rows<float> sum = {};
+  /// `max + log(sum)`. It is optional too, and the backward pass takes it in place of both.
+  Rows<float> log_sum_exp = {};
 
   /// The dropout bit of head h, query i and key j is `dropout_start + (h * queries + i) * keys +
   /// j`.
@@ -111,8 +113,8 @@ struct SequenceGradients {
 
 void attention_forward(const Attention& attention, const Context& context);
 
-/// Needs the out, max and sum of the forward pass. Score gradients that a mask hides may be left
-/// unwritten.
+/// Needs the out and the statistics of the forward pass. Score gradients that a mask hides may be
+/// left unwritten.
 void attention_backward(const Attention& attention,
                         const std::function<SequenceGradients(std::int64_t index)>& gradients,
                         const Context& context);

@@ -126,6 +126,9 @@ class Worker {
       const Span seen = group.visible(rows, block);
       if (seen.empty()) continue;
       const std::int64_t skipped = seen.begin - block.begin;
+      const Span next{larger(first - shape_.block_rows, 0), first};
+      group.fetch(group.sequence().query, attention_.dtype, key_width_, next);
+      group.fetch(job.gradients.out, attention_.dtype, value_width_, next);
       const Matrix queries = group.queries(rows, copies_.data());
       const Matrix out_gradients = group.like_output(
           job.gradients.out, rows, copies_.data() + shape_.block_rows * widest_ * kWordBytes);
@@ -250,12 +253,16 @@ class Wave {
     const auto sums_of = [&](const Job& job, std::int64_t row) {
       return sums.data<float>() + (job.first_row + row) * shape_.query_stride;
     };
-    for_each_row([&](const Job& job, std::int64_t row) {
+    for_each_row([&](const Job& job, std::int64_t row, Span ahead) {
+      const std::int64_t width = attention_.value_width;
+      job.group.fetch(job.group.sequence().out, attention_.out_dtype, width, ahead);
+      job.group.fetch(job.gradients.out, attention_.dtype, width, ahead);
       std::fill_n(sums_of(job, row), shape_.query_stride, 0.0F);
       totals.data<RowTotals>()[job.first_row + row] = totals_of(job, row);
     });
     run_tasks(totals.data<RowTotals>(), sums.data<float>());
-    for_each_row([&](const Job& job, std::int64_t row) {
+    for_each_row([&](const Job& job, std::int64_t row, Span ahead) {
+      job.group.fetch(job.gradients.query, attention_.dtype, attention_.key_width, ahead);
       table_.attention.store_scaled(sums_of(job, row), attention_.scale,
                                     job.group.query_row(job.gradients.query, attention_.dtype, row),
                                     attention_.dtype, attention_.key_width);
@@ -272,8 +279,10 @@ class Wave {
 
   RowTotals totals_of(const Job& job, std::int64_t row) const {
     const Sequence& sequence = job.group.sequence();
-    const float row_max = *job.group.typed_row(sequence.max, row);
-    const float sum = *job.group.typed_row(sequence.sum, row);
+    // The weights are exp(score - log_sum_exp), as if that were the largest score and the sum 1.
+    const bool joined = sequence.log_sum_exp.data != nullptr;
+    const float row_max = *job.group.typed_row(joined ? sequence.log_sum_exp : sequence.max, row);
+    const float sum = joined ? 1 : *job.group.typed_row(sequence.sum, row);
     if (sum == 0 || row_max == -INFINITY) return {INFINITY, 0, 0};
     return {row_max, 1 / sum,
             table_.attention.dot(job.group.query_row(sequence.out, attention_.out_dtype, row),
@@ -282,15 +291,18 @@ class Wave {
                                  attention_.dtype, attention_.value_width)};
   }
 
+  /// Calls `body(job, row, ahead)`, where `ahead` is a row to fetch for later, or none.
   template <class Body>
   void for_each_row(const Body& body) const {
+    constexpr std::int64_t kRowsAhead = 8;
     const auto cycles = static_cast<double>(attention_.key_width + 30);
     for_each_range(context_, rows_, cycles, [&](std::int64_t begin, std::int64_t end) {
       auto job = std::ranges::upper_bound(jobs_, begin, {}, &Job::first_row) - 1;
       for (; job != jobs_.end() && job->first_row < end; ++job) {
         const std::int64_t last = smaller(end - job->first_row, job->group.rows());
-        for (std::int64_t row = larger(begin - job->first_row, 0); row < last; ++row)
-          body(*job, row);
+        for (std::int64_t row = larger(begin - job->first_row, 0); row < last; ++row) {
+          body(*job, row, Span{row + kRowsAhead, smaller(row + kRowsAhead + 1, last)});
+        }
       }
     });
   }

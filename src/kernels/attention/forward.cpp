@@ -120,135 +120,6 @@ class Plan {
   std::vector<std::int64_t> starts_;
 };
 
-/// One thread's memory, and the loops over keys and strips.
-class Worker {
- public:
-  Worker(const Attention& attention, const KernelTable& table, std::int64_t task_rows)
-      : attention_(attention),
-        table_(table),
-        family_(table.gemm.family(attention.dtype, attention.dtype)),
-        depth_(attention.key_width + attention.rope_width),
-        strip_(strip_rows(family_.tiled)),
-        queries_(larger(left_bytes(family_.tiled, task_rows, depth_),
-                        left_bytes(family_.direct, kDirectRows, depth_))),
-        keys_(right_bytes(family_.tiled, depth_, kKeyBlock)),
-        values_(right_bytes(family_.tiled, kKeyBlock, attention.value_width)),
-        key_copy_(kKeyBlock * depth_ * kWordBytes),
-        value_copy_(kKeyBlock * attention.value_width * kWordBytes),
-        scores_(2 * strip_ * kScoreStride * kWordBytes),
-        weights_(left_bytes(family_.tiled, strip_, kKeyBlock)) {}
-
-  /// Overwrites `running` with the softmax of `rows` over `keys`, which start a block.
-  void run(const HeadGroup& group, Span rows, Span keys, const RunningSoftmax& running) const {
-    const bool direct = group.rows() <= kDirectRows;
-    const Microkernel& kernel = direct ? family_.direct : family_.tiled;
-    std::fill_n(running.max, rows.size(), -INFINITY);
-    std::fill_n(running.sum, rows.size(), 0.0F);
-    std::fill_n(running.out, round_up(rows.size(), kernel.rows) * running.out_stride, 0.0F);
-    for (std::int64_t row = rows.begin; row < rows.end; row += strip_) {
-      kernel.pack_left(group.queries({row, smaller(row + strip_, rows.end)}, key_copy_.data()),
-                       queries_from(kernel, row - rows.begin), nullptr);
-    }
-
-    // A block that lies in one page is read in place.
-    const std::int64_t page = attention_.page_size;
-    const std::int64_t step = direct && page >= 64 && kKeyBlock % page == 0 ? page : kKeyBlock;
-    const Span band = group.band(rows);
-    with_registers_held(kernel, [&] {
-      for (std::int64_t key = larger(keys.begin, round_down(band.begin, step));
-           key < smaller(keys.end, band.end); key += step) {
-        add_block(kernel, group, rows, {key, smaller(key + step, keys.end)}, running);
-      }
-    });
-  }
-
- private:
-  Panels queries_from(const Microkernel& kernel, std::int64_t row) const {
-    return {queries_.data() + left_bytes(kernel, row, depth_), left_stride(kernel, depth_)};
-  }
-
-  AttentionTable::Softmax softmax_for(const Microkernel& kernel) const {
-    const AttentionTable& table = table_.attention;
-    if (&kernel == &family_.direct) return table.direct_softmax;
-    if (attention_.dtype == DType::kFloat32) return table.float32_softmax;
-    return attention_.dtype == DType::kFloat16 ? table.float16_softmax : table.bfloat16_softmax;
-  }
-
-  void add_block(const Microkernel& kernel, const HeadGroup& group, Span rows, Span block,
-                 const RunningSoftmax& running) const {
-    const std::int64_t width = attention_.value_width;
-    const Panels packed_keys{keys_.data(), right_stride(kernel, depth_)};
-    const Panels packed_values{values_.data(), right_stride(kernel, kKeyBlock)};
-    const Panels weights{weights_.data(), left_stride(kernel, kKeyBlock)};
-    auto* scores = scores_.data<float>();
-    Matrix keys;
-    Matrix values;
-    for (std::int64_t row = rows.begin; row < rows.end; row += strip_) {
-      const Span strip{row, smaller(row + strip_, rows.end)};
-      const Span seen = group.visible(strip, block);
-      if (seen.empty()) continue;
-      if (keys.data == nullptr) {
-        keys = group.keys(block, key_copy_.data()).transposed();
-        values = group.values(block, value_copy_.data());
-        if (kernel.pack_right != nullptr) {
-          kernel.pack_right(keys, packed_keys);
-          kernel.pack_right(values, packed_values);
-        }
-      }
-
-      const std::int64_t first = seen.begin - block.begin;
-      const std::int64_t done = row - rows.begin;
-      kernel.multiply({.left = queries_from(kernel, done),
-                       .right = right_from(kernel, packed_keys, 0, first),
-                       .right_view = keys.block(0, first, depth_, seen.size()),
-                       .depth = depth_,
-                       .sums = float_sums(scores, kScoreStride, strip.size(), seen.size())});
-      const RunningSoftmax part{running.max + done, running.sum + done,
-                                running.out + done * running.out_stride, running.out_stride};
-      softmax_for(kernel)(
-          group.prepare(scores, kScoreStride, strip, seen, scores + strip_ * kScoreStride), part,
-          weights, kernel.rows);
-      kernel.multiply({.left = weights,
-                       .right = right_from(kernel, packed_values, first, 0),
-                       .right_view = values.block(first, 0, seen.size(), width),
-                       .depth = seen.size(),
-                       .sums = float_sums(part.out, part.out_stride, strip.size(), width),
-                       .accumulate = true});
-    }
-  }
-
-  const Attention& attention_;
-  const KernelTable& table_;
-  const GemmFamily& family_;
-  std::int64_t depth_;
-  std::int64_t strip_;
-  Scratch queries_;
-  Scratch keys_;
-  Scratch values_;
-  Scratch key_copy_;
-  Scratch value_copy_;
-  Scratch scores_;
-  Scratch weights_;
-};
-
-/// Adds the softmax over other keys to `running`.
-void merge(const AttentionTable& table, const RunningSoftmax& running, const RunningSoftmax& other,
-           std::int64_t rows, float scale) {
-  for (std::int64_t row = 0; row < rows; ++row) {
-    const float row_max = std::max(running.max[row], other.max[row]);
-    const auto factor = [&](float own) {
-      return own == row_max ? 1 : std::exp((own - row_max) * scale);
-    };
-    const float mine = factor(running.max[row]);
-    const float theirs = factor(other.max[row]);
-    running.max[row] = row_max;
-    running.sum[row] = running.sum[row] * mine + other.sum[row] * theirs;
-    table.add_scaled(running.out + row * running.out_stride, mine,
-                     other.out + row * other.out_stride, DType::kFloat32, theirs,
-                     running.out_stride);
-  }
-}
-
 void write_rows(const Attention& attention, const AttentionTable& table, const HeadGroup& group,
                 Span rows, const RunningSoftmax& running) {
   const Sequence& sequence = group.sequence();
@@ -276,6 +147,189 @@ void write_rows(const Attention& attention, const AttentionTable& table, const H
     }
     if (sequence.max.data != nullptr) *group.typed_row(sequence.max, row) = row_max;
     if (sequence.sum.data != nullptr) *group.typed_row(sequence.sum, row) = sum;
+    if (sequence.log_sum_exp.data != nullptr) {
+      *group.typed_row(sequence.log_sum_exp, row) = row_max + std::log(sum);
+    }
+  }
+}
+
+/// One thread's memory, and the loops over keys and strips.
+class Worker {
+ public:
+  Worker(const Attention& attention, const KernelTable& table, std::int64_t task_rows)
+      : attention_(attention),
+        table_(table),
+        family_(table.gemm.family(attention.dtype, attention.dtype)),
+        depth_(attention.key_width + attention.rope_width),
+        strip_(strip_rows(family_.tiled)),
+        queries_(larger(left_bytes(family_.tiled, task_rows, depth_),
+                        left_bytes(family_.direct, kDirectRows, depth_))),
+        query_copy_(strip_ * depth_ * kWordBytes),
+        keys_(right_bytes(family_.tiled, depth_, kKeyBlock)),
+        values_(right_bytes(family_.tiled, kKeyBlock, attention.value_width)),
+        key_copy_(kKeyBlock * depth_ * kWordBytes),
+        value_copy_(kKeyBlock * attention.value_width * kWordBytes),
+        scores_(2 * strip_ * kScoreStride * kWordBytes),
+        weights_(left_bytes(family_.tiled, strip_, kKeyBlock)) {}
+
+  /// Takes the softmax of `rows` over `keys`, which start a block. If it `writes` the results,
+  /// `running` is only room to work in, and otherwise they are left there.
+  void run(const HeadGroup& group, Span rows, Span keys, const RunningSoftmax& running,
+           bool writes) const {
+    const bool direct = group.rows() <= kDirectRows;
+    const Microkernel& kernel = direct ? family_.direct : family_.tiled;
+    // A block that lies in one page is read in place.
+    const std::int64_t page = attention_.page_size;
+    const std::int64_t step = direct && page >= 64 && kKeyBlock % page == 0 ? page : kKeyBlock;
+    const Span band = group.band(rows);
+    const std::int64_t first = larger(keys.begin, round_down(band.begin, step));
+    const std::int64_t blocks = larger(ceil_div(smaller(keys.end, band.end) - first, step), 1);
+    fetch_queries(group, {rows.begin, smaller(rows.begin + strip_, rows.end)});
+    with_registers_held(kernel, [&] {
+      for (std::int64_t i = 0; i < blocks; ++i) {
+        const std::int64_t key = first + i * step;
+        add_block(kernel, group, rows, {key, smaller(key + step, keys.end)}, running,
+                  {.starts = i == 0, .ends = writes && i == blocks - 1});
+      }
+    });
+  }
+
+ private:
+  /// A strip is set up at its first block and written at its last, while it is in the cache.
+  struct Stage {
+    bool starts;
+    bool ends;
+  };
+
+  /// A block of keys and values, which is read when a strip first sees it.
+  struct KeyBlock {
+    Span span;
+    Matrix keys = {};
+    Matrix values = {};
+  };
+
+  void fetch_queries(const HeadGroup& group, Span rows) const {
+    group.fetch(group.sequence().query, attention_.dtype, attention_.key_width, rows);
+  }
+
+  Panels queries_from(const Microkernel& kernel, std::int64_t row) const {
+    return {queries_.data() + left_bytes(kernel, row, depth_), left_stride(kernel, depth_)};
+  }
+
+  AttentionTable::Softmax softmax_for(const Microkernel& kernel) const {
+    const AttentionTable& table = table_.attention;
+    if (&kernel == &family_.direct) return table.direct_softmax;
+    if (attention_.dtype == DType::kFloat32) return table.float32_softmax;
+    return attention_.dtype == DType::kFloat16 ? table.float16_softmax : table.bfloat16_softmax;
+  }
+
+  void add_block(const Microkernel& kernel, const HeadGroup& group, Span rows, Span keys,
+                 const RunningSoftmax& running, Stage stage) const {
+    KeyBlock block{keys};
+    for (std::int64_t row = rows.begin; row < rows.end; row += strip_) {
+      const Span strip{row, smaller(row + strip_, rows.end)};
+      // With nothing to keep for another block, all strips use the same memory.
+      const std::int64_t place = stage.starts && stage.ends ? 0 : row - rows.begin;
+      const Panels queries = queries_from(kernel, place);
+      const RunningSoftmax part{running.max + place, running.sum + place,
+                                running.out + place * running.out_stride, running.out_stride};
+      if (stage.starts) {
+        std::fill_n(part.max, strip.size(), -INFINITY);
+        std::fill_n(part.sum, strip.size(), 0.0F);
+        std::fill_n(part.out, round_up(strip.size(), kernel.rows) * part.out_stride, 0.0F);
+        kernel.pack_left(group.queries(strip, query_copy_.data()), queries, nullptr);
+        fetch_queries(group, {strip.end, smaller(strip.end + strip_, rows.end)});
+      }
+      if (const Span seen = group.visible(strip, keys); !seen.empty()) {
+        if (block.keys.data == nullptr) read(kernel, group, block);
+        add_strip(kernel, group, strip, queries, block, seen, part, stage);
+      }
+      if (stage.ends) write_rows(attention_, table_.attention, group, strip, part);
+    }
+  }
+
+  Panels packed_keys(const Microkernel& kernel) const {
+    return {keys_.data(), right_stride(kernel, depth_)};
+  }
+  Panels packed_values(const Microkernel& kernel) const {
+    return {values_.data(), right_stride(kernel, kKeyBlock)};
+  }
+
+  void read(const Microkernel& kernel, const HeadGroup& group, KeyBlock& block) const {
+    block.keys = group.keys(block.span, key_copy_.data());
+    block.values = group.values(block.span, value_copy_.data());
+    if (kernel.pack_right == nullptr) return;
+    kernel.pack_right(block.keys.transposed(), packed_keys(kernel));
+    kernel.pack_right(block.values, packed_values(kernel));
+  }
+
+  void add_strip(const Microkernel& kernel, const HeadGroup& group, Span strip, Panels queries,
+                 const KeyBlock& block, Span seen, const RunningSoftmax& part, Stage stage) const {
+    const AttentionTable& table = table_.attention;
+    const auto is_streamed = [&](const Matrix& cache) {
+      return &kernel == &family_.direct && cache.columns % table.lanes == 0;
+    };
+    const std::int64_t first = seen.begin - block.span.begin;
+    const Matrix keys = block.keys.block(first, 0, seen.size(), depth_);
+    auto* scores = scores_.data<float>();
+    const Sums dots = float_sums(scores, kScoreStride, strip.size(), seen.size());
+    if (is_streamed(keys)) {
+      table.score_keys(queries, keys, dots);
+    } else {
+      kernel.multiply({.left = queries,
+                       .right = right_from(kernel, packed_keys(kernel), 0, first),
+                       .right_view = keys.transposed(),
+                       .depth = depth_,
+                       .sums = dots});
+    }
+
+    const Panels weights{weights_.data(), left_stride(kernel, kKeyBlock)};
+    softmax_for(kernel)(
+        group.prepare(scores, kScoreStride, strip, seen, scores + strip_ * kScoreStride), part,
+        weights, kernel.rows);
+
+    const Matrix values = block.values.block(first, 0, seen.size(), attention_.value_width);
+    const Sums out = float_sums(part.out, part.out_stride, strip.size(), values.columns);
+    if (stage.ends) group.fetch(group.sequence().out, attention_.out_dtype, values.columns, strip);
+    if (is_streamed(values)) return table.add_values(weights, values, out);
+    kernel.multiply({.left = weights,
+                     .right = right_from(kernel, packed_values(kernel), first, 0),
+                     .right_view = values,
+                     .depth = seen.size(),
+                     .sums = out,
+                     .accumulate = true});
+  }
+
+  const Attention& attention_;
+  const KernelTable& table_;
+  const GemmFamily& family_;
+  std::int64_t depth_;
+  std::int64_t strip_;
+  Scratch queries_;
+  Scratch query_copy_;
+  Scratch keys_;
+  Scratch values_;
+  Scratch key_copy_;
+  Scratch value_copy_;
+  Scratch scores_;
+  Scratch weights_;
+};
+
+/// Adds the softmax over other keys to `running`.
+void merge(const AttentionTable& table, const RunningSoftmax& running, const RunningSoftmax& other,
+           std::int64_t rows, float scale) {
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const float row_max = std::max(running.max[row], other.max[row]);
+    const auto factor = [&](float own) {
+      return own == row_max ? 1 : std::exp((own - row_max) * scale);
+    };
+    const float mine = factor(running.max[row]);
+    const float theirs = factor(other.max[row]);
+    running.max[row] = row_max;
+    running.sum[row] = running.sum[row] * mine + other.sum[row] * theirs;
+    table.add_scaled(running.out + row * running.out_stride, mine,
+                     other.out + row * other.out_stride, DType::kFloat32, theirs,
+                     running.out_stride);
   }
 }
 
@@ -307,22 +361,19 @@ void attention_forward(const Attention& attention, const Context& context) {
       const Span rows = plan.rows(task, group.rows());
       const std::int64_t keys = group.sequence().keys;
       const std::int64_t blocks = ceil_div(keys, kKeyBlock);
-      RunningSoftmax running =
+      const RunningSoftmax running =
           task.parts > 1 ? part_of(*index) : Totals::in(own.data<float>(), plan.task_rows(), width);
       worker.run(group, rows,
                  {blocks * task.part / task.parts * kKeyBlock,
                   smaller(blocks * (task.part + 1) / task.parts * kKeyBlock, keys)},
-                 running);
-      if (task.parts > 1) {
-        const std::int64_t first = *index - task.part;
-        if (++finished[first] < task.parts) continue;
-        running = part_of(first);
-        for (std::int64_t part = 1; part < task.parts; ++part) {
-          merge(table.attention, running, part_of(first + part), rows.size(),
-                group.pending_scale());
-        }
+                 running, /*writes=*/task.parts == 1);
+      const std::int64_t first = *index - task.part;
+      if (task.parts == 1 || ++finished[first] < task.parts) continue;
+      const RunningSoftmax all = part_of(first);
+      for (std::int64_t part = 1; part < task.parts; ++part) {
+        merge(table.attention, all, part_of(first + part), rows.size(), group.pending_scale());
       }
-      write_rows(attention, table.attention, group, rows, running);
+      write_rows(attention, table.attention, group, rows, all);
     }
   });
 }

@@ -58,6 +58,17 @@ class HeadGroup {
   Matrix keys(Span keys, std::byte* spare) const;
   Matrix values(Span keys, std::byte* spare) const;
 
+  /// Starts to load rows of something that is shaped like the queries. They are short, and often
+  /// far apart, so the hardware does not see them coming.
+  template <class T>
+  void fetch(const Rows<T>& source, DType dtype, std::int64_t width, Span rows) const {
+    const std::int64_t size = bytes(dtype, width);
+    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+      const std::byte* first = query_row(source, dtype, row);
+      for (std::int64_t i = 0; i < size; i += kLineBytes) __builtin_prefetch(first + i, 0, 2);
+    }
+  }
+
   /// The keys that the band lets any of the rows see.
   Span band(Span rows) const;
   /// Those of `keys` that the band lets one row see.

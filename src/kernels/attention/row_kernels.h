@@ -48,6 +48,13 @@ struct AttentionTable {
   Softmax bfloat16_softmax;
   Softmax float32_softmax;
 
+  /// In place of the direct microkernel, for a cache whose rows are a multiple of `lanes` wide.
+  /// `left` is packed by that kernel. The first overwrites `sums`, and the second adds to them.
+  using CacheProduct = void (*)(Panels left, const Matrix& cache, const Sums& sums);
+  CacheProduct score_keys;
+  CacheProduct add_values;
+  std::int64_t lanes;
+
   /// Turns scores into weights after dropout, and `gradients` of those into gradients of scores.
   void (*softmax_backward)(const ScoreStrip& strip, const RowTotals* totals, float* gradients);
 

@@ -14,7 +14,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
 
 #include "torch/device/hazards/hazards.h"
 #include "torch/device/hazards/stream_order.h"
@@ -198,15 +197,13 @@ Results forward(const Call& call) {
     dropout.offset = stream.offset;
   }
   const Output out(call, empty_like_query(query, problem.attention.value_width));
-  const Tensor max = call.empty(query.sym_sizes().slice(0, 3), at::kFloat);
-  const Tensor sum = call.empty_like(max);
+  const Tensor lse = call.empty(query.sym_sizes().slice(0, 3), at::kFloat);
   problem.out = out.grid();
-  problem.max = Grid(max, "BNS");
-  problem.sum = Grid(sum, "BNS");
+  problem.log_sum_exp = Grid(lse, "BNS");
   problem.forward();
   const Tensor none;
   return {out.finish(),
-          into_log_sum_exp(max, sum),
+          lse,
           none,
           none,
           query.size(2),
@@ -224,11 +221,8 @@ Results backward(const Call& call) {
     dropout.seed = *call.tensor("philox_seed", {at::kLong}, 0).const_data_ptr<std::int64_t>();
     dropout.offset = *call.tensor("philox_offset", {at::kLong}, 0).const_data_ptr<std::int64_t>();
   }
-  // The weights are exp(score - logsumexp), so that can stand for the largest score, with a sum
-  // of 1.
   const Tensor lse = call.shaped("logsumexp", {at::kFloat}, {query.sym_sizes().slice(0, 3)});
-  problem.max = Grid(lse, "BNS");
-  problem.sum = Grid(lse.ne(-std::numeric_limits<double>::infinity()).to(at::kFloat), "BNS");
+  problem.log_sum_exp = Grid(lse, "BNS");
   const Tensor out = call.shaped("out", {query.scalar_type()},
                                  {replace_last(query, 1, {problem.attention.value_width})});
   problem.out = Grid(out, "BNSD");

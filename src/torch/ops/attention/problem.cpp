@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "support/integers.h"
 #include "torch/ops/core/kernel_call.h"
@@ -126,6 +127,7 @@ Sequence Problem::sequence(std::int64_t index) const {
           .bias = bias.rows<const void>(index, row, column),
           .max = statistics(max),
           .sum = statistics(sum),
+          .log_sum_exp = statistics(log_sum_exp),
           .dropout_start = item.first_score,
           .query_rope = query_rope.rows<const void>(index, first_query),
           .key_rope = key_rope.rows<const void>(index, first_key),
@@ -139,13 +141,11 @@ void Problem::forward() const { attention_forward(with_sequences(*this), kernel_
 void Problem::forward_into(const Tensor& result, std::string_view layout, const Tensor& lse,
                            std::string_view lse_layout) {
   out = Grid(result, layout, attention.heads);
-  attention.out_dtype = kernel_dtype(result.scalar_type());
-  if (!lse.defined()) return forward();
-  const Tensor sums = lse.new_zeros(lse.sizes());
-  max = Grid(lse.zero_(), lse_layout);
-  sum = Grid(sums, lse_layout);
+  const c10::ScalarType dtype = result.scalar_type();
+  attention.out_dtype = kernel_dtype(dtype);
+  // Padding belongs to no item, and has seen nothing.
+  if (lse.defined()) log_sum_exp = Grid(lse.fill_(-INFINITY), lse_layout);
   forward();
-  into_log_sum_exp(lse, sums);
 }
 
 void Problem::backward(const Gradients& gradients, const Tensor& like) const {

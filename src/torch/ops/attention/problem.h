@@ -83,7 +83,7 @@ struct Problem {
   /// Not 0 if packed items keep max and sum in a (heads, tokens, block_step) block each.
   std::int64_t block_step = 0;
 
-  Grid query, key, value, out, mask, bias, max, sum, query_rope, key_rope;
+  Grid query, key, value, out, mask, bias, max, sum, log_sum_exp, query_rope, key_rope;
   CacheGrids key_scales, value_scales;
 };
 
