@@ -87,6 +87,43 @@ TEST_P(Matmul, IntegerSumsAreExact) {
   }
 }
 
+TEST_P(Matmul, IntegerSumsAreExactAtEveryRowCountOfABatch) {
+  for (std::int64_t m = 1; m <= 33; ++m) {
+    for (const Order order : {kRowMajor, kColumnMajor}) {
+      const auto [a, b] = std::array{std::pair{kInt8, kInt8}, std::pair{kInt8, kInt4},
+                                     std::pair{kInt4, kInt4}}[m % 3];
+      const Shape shape{m, 512 + static_cast<std::int64_t>(random() % 300), 1 + 4 * (33 - m)};
+      const Buffer left = random_operand(random, a, m, shape.k);
+      const double limit = b == kInt8 ? 128 : 8;
+      const Buffer right = Buffer(b, shape.k, shape.n, order).fill(random, -limit, limit - 1);
+      const Buffer out(kInt32, m, shape.n);
+      matmul(left.view(), right.view(), out.view(), {}, context());
+      EXPECT_TRUE(near(out, product(left, right))) << shape;
+    }
+  }
+}
+
+TEST_P(Matmul, ThreadsSplitATransposedInt4OperandAtWholeBytes) {
+  const Buffer left = Buffer(kInt4, 14, 4000, kColumnMajor).fill(random, -8, 7);
+  const Buffer right = Buffer(kInt4, 4000, 32, kColumnMajor).fill(random, -8, 7);
+  const Buffer out(kInt32, 14, 32);
+  matmul(left.view(), right.view(), out.view(), {}, context(2));
+  EXPECT_TRUE(near(out, product(left, right)));
+}
+
+TEST_P(Matmul, SixteenBitSumsAreWidenedInTime) {
+  constexpr std::int64_t kDepth = 9000, kColumns = 3;
+  for (const DType dtype : {kInt8, kInt4}) {
+    for (const Order order : {kRowMajor, kColumnMajor}) {
+      const double lowest = dtype == kInt8 ? -128 : -8;
+      const Buffer out(kInt32, 7, kColumns);
+      matmul(Buffer(dtype, 7, kDepth).fill(lowest).view(),
+             Buffer(kInt4, kDepth, kColumns, order).fill(7).view(), out.view(), {}, context());
+      EXPECT_TRUE(near(out, std::vector<double>(7 * kColumns, lowest * 7 * kDepth)));
+    }
+  }
+}
+
 TEST_P(Matmul, LargeIntegerSumsAreExact) {
   for (const Shape& shape : {Shape{97, 515, 257}, {131, 2100, 300}}) {
     Buffer left = random_operand(random, kInt8, shape.m, shape.k);

@@ -85,7 +85,7 @@ TEST_P(MatmulScaled, UnpacksEveryCode) {
 }
 
 TEST_P(MatmulScaled, TakesIntegersAtEveryRowCount) {
-  for (std::int64_t m = 1; m <= 33; ++m) {
+  for (std::int64_t m = 1; m <= 97; m += m < 33 ? 1 : 64) {
     for (const Order order : {kRowMajor, kColumnMajor}) {
       const std::int64_t k = 1 + random() % (m < 9 ? 4500 : 700), n = 1 + random() % 70;
       const std::int64_t group = std::array<std::int64_t, 4>{32, 96, 128, k}[random() % 4];

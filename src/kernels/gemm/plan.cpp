@@ -33,12 +33,13 @@ std::int64_t max_columns(const Microkernel& kernel, const Plan& plan, std::int64
 
 /// Of `min_blocks` to `max_blocks` blocks of rows, the number that should finish first. Threads
 /// take tasks in rounds, and each task prepares its right operand anew, which costs as much as a
-/// few rows.
+/// few rows, or as one if it is not packed.
 std::int64_t best_row_blocks(const Microkernel& kernel, std::int64_t rows, std::int64_t across,
                              int threads, std::int64_t min_blocks, std::int64_t max_blocks) {
+  const std::int64_t preparing = kernel.rows == 1 ? 1 : 2 * kernel.rows;
   const auto time = [&](std::int64_t blocks) {
     const std::int64_t height = piece_size(rows, blocks, kernel.rows);
-    return ceil_div(ceil_div(rows, height) * across, threads) * (height + 2 * kernel.rows);
+    return ceil_div(ceil_div(rows, height) * across, threads) * (height + preparing);
   };
   std::int64_t best = min_blocks;
   for (std::int64_t blocks = min_blocks + 1; blocks <= max_blocks; ++blocks) {
@@ -164,8 +165,10 @@ void split_columns(const Microkernel& kernel, std::int64_t depth, std::int64_t l
   if (across == 1)
     min_blocks = std::max(min_blocks, ceil_div(m, cached_rows(kernel, depth, l2_bytes)));
   const std::int64_t max_blocks = std::min(min_blocks + plan.threads - 1, m / (4 * kernel.rows));
-  plan.rows = piece_size(
-      m, best_row_blocks(kernel, m, across, plan.threads, min_blocks, max_blocks), kernel.rows);
+  // An even height starts each block of a transposed int4 operand at a whole byte.
+  plan.rows =
+      piece_size(m, best_row_blocks(kernel, m, across, plan.threads, min_blocks, max_blocks),
+                 round_up(kernel.rows, 2));
   plan.shares_left =
       across > 1 && kernel.rows > 1 && left_bytes(kernel, m, depth) > kPrivateLeftBytes;
 }
@@ -187,6 +190,8 @@ const Microkernel& choose_kernel(const GemmFamily& family, const Product& produc
     const Microkernel& dots = family.dots.multiply != nullptr ? family.dots : family.direct;
     return m <= dots.max_dot_rows ? dots : family.tiled;
   }
+  // Short dot products spend their time on adding lanes.
+  if (right.column_stride != 1 && m > 4) return family.tiled;
   return m <= family.direct.max_rows ? family.direct : family.tiled;
 }
 

@@ -111,7 +111,7 @@ void groupwise_matmul(const Matrix& left, const Matrix& right, const GroupScalin
   // allow, since long rows of weights are read faster.
   const std::int64_t height = ceil_div(out.rows, ceil_div(out.rows, 128));
   const std::int64_t share = piece_size(out.columns, context.threads, 64);
-  const std::int64_t width = smaller(height <= 16 ? 2048 : 256, share);
+  const std::int64_t width = smaller(height <= 8 ? 2048 : height <= 32 ? 1024 : 256, share);
   const std::int64_t per_column = ceil_div(out.rows, height);
   const double cycles = static_cast<double>(left.columns * width * (height + 8)) / 32;
   for_each_range(context, per_column * ceil_div(out.columns, width), cycles,

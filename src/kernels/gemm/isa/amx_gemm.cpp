@@ -191,7 +191,7 @@ void install_amx_gemm(KernelTable& table) {
   // Tiles are so much faster than vectors that they repay packing sooner.
   for (GemmFamily* family :
        {&gemm.by_int8, &gemm.int8_by_int4, &gemm.int4_by_int4, &gemm.bfloat16, &gemm.float16}) {
-    family->direct.max_dot_rows = family->direct.max_rows;
+    family->direct.max_rows = family->direct.max_dot_rows = family->dots.max_dot_rows = 4;
   }
 }
 

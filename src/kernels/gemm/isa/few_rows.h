@@ -16,7 +16,6 @@ struct FewRows {
   Source right;
   Sums sums;
   bool accumulate;
-  GroupScales scales;
 };
 
 /// Source rows that one pass over the sums takes. More would evict each other from L1, whose
@@ -125,30 +124,6 @@ struct Dots {
   std::int64_t end;
 };
 
-/// How a dot product reads a vector of a column, and of a row. Any order of the lanes will do, if
-/// it is the same for both.
-template <class Encoding, DType kType>
-struct DotOperands {
-  FOOTHILL_INLINE static void column(const std::byte* in, Words (&out)[Encoding::kPlanes]) {
-    Encoding::template along<kType, Side::kRight>(in, out);
-  }
-  FOOTHILL_INLINE static Words row(const std::byte* in) { return load<Words>(in); }
-};
-
-#if FOOTHILL_VECTOR_BYTES == 64
-/// Sixteen nibbles take one load and one shift if their halves may come out interleaved.
-template <>
-struct DotOperands<FloatWords, DType::kInt4> {
-  FOOTHILL_INLINE static void column(const std::byte* in, Words (&out)[1]) {
-    const Vec<std::uint64_t> shifts{0, 4, 8, 12, 16, 20, 24, 28};
-    out[0] = as<Words>(low_nibbles_to_floats(as<Words>(splat(load<std::uint64_t>(in)) >> shifts)));
-  }
-  FOOTHILL_INLINE static Words row(const std::byte* in) {
-    return interleave_halves<std::uint32_t>(load<Words>(in));
-  }
-};
-#endif
-
 /// Adds to the unreduced sums of kRows rows and kColumns columns: `out[r * kDotColumns + c]`.
 /// Meanwhile it fetches what lies `ahead` bytes on.
 template <class Arithmetic, DType kType, int kRows, int kColumns>
@@ -172,7 +147,6 @@ FOOTHILL_INLINE void dot_columns(const FewRows& job, const Dots& dots, std::int6
 
   // Narrow elements take several vectors to a cache line, and one prefetch is enough for them.
   constexpr int kRun = Encoding::kIsInteger ? kStep : 32;
-  constexpr bool kScaled = !Encoding::kIsInteger && !is_float(kType);
   const auto add = [&](auto& sums, std::int64_t step, int within,
                        std::int64_t length) __attribute__((always_inline)) {
     Words factors[kRows][Encoding::kPlanes];
@@ -182,15 +156,15 @@ FOOTHILL_INLINE void dot_columns(const FewRows& job, const Dots& dots, std::int6
       if (bytes(kType, within) % kLineBytes == 0) prefetch<2>(address, ahead);
       const Patch<kType, 1, kStep> patch(address, 0, 1, length);
       Words planes[Encoding::kPlanes];
-      DotOperands<Encoding, kType>::column(patch.data, planes);
+      Encoding::template along<kType, Side::kRight>(patch.data, planes);
       if constexpr (kRows > 1) pin(planes[0]);
       FOOTHILL_UNROLL
       for (int i = 0; i < kRows * Encoding::kPlanes; ++i) {
         const int r = i / Encoding::kPlanes;
         const int p = i % Encoding::kPlanes;
         if (c == 0) {
-          factors[r][p] = DotOperands<Encoding, kType>::row(
-              rows[r] + left_word<Encoding>(1, step / Encoding::kDepth, p) + within * kWordBytes);
+          factors[r][p] = load<Words>(rows[r] + left_word<Encoding>(1, step / Encoding::kDepth, p) +
+                                      within * kWordBytes);
           if constexpr (!Encoding::kIsInteger) pin(factors[r][p]);
         }
         sums[r][c] = Arithmetic::step(sums[r][c], factors[r][p], planes[p]);
@@ -198,36 +172,25 @@ FOOTHILL_INLINE void dot_columns(const FewRows& job, const Dots& dots, std::int6
       }
     }
   };
-  const float* scales = kScaled ? job.scales.data + dots.column : nullptr;
   const auto save = [&](const auto& sums, bool is_first) __attribute__((always_inline)) {
     FOOTHILL_UNROLL
     for (int i = 0; i < kRows * kColumns; ++i) {
       Sum& total = out[i / kColumns * kDotColumns + i % kColumns];
-      const Sum before = is_first ? Sum{} : total;
-      const Sum sum = sums[i / kColumns][i % kColumns];
-      if constexpr (kScaled) {
-        total = multiply_add(sum, splat(scales[i % kColumns]), before);
-      } else {
-        total = before + sum;
-      }
+      total = (is_first ? Sum{} : total) + sums[i / kColumns][i % kColumns];
     }
   };
-  for (std::int64_t step = dots.begin; step < dots.end;) {
-    const std::int64_t end = kScaled ? smaller(step + job.scales.size, dots.end) : dots.end;
-    const bool is_first = step == 0;
-    Sum sums[kRows][kColumns] = {};
-    for (; step + kRun <= end; step += kRun) {
-      FOOTHILL_UNROLL
-      for (int within = 0; within < kRun; within += kStep) add(sums, step, within, kStep);
-    }
-    save(sums, is_first);
-    // Padding calls a function, so sums that lived through this would be kept in memory.
-    for (; step < end; step += kStep) {
-      Sum rest[kRows][kColumns] = {};
-      add(rest, step, 0, end - step);
-      save(rest, false);
-    }
-    if constexpr (kScaled) scales += job.scales.stride;
+  std::int64_t step = dots.begin;
+  Sum sums[kRows][kColumns] = {};
+  for (; step + kRun <= dots.end; step += kRun) {
+    FOOTHILL_UNROLL
+    for (int within = 0; within < kRun; within += kStep) add(sums, step, within, kStep);
+  }
+  save(sums, dots.begin == 0);
+  // Padding calls a function, so sums that lived through this would be kept in memory.
+  for (; step < dots.end; step += kStep) {
+    Sum rest[kRows][kColumns] = {};
+    add(rest, step, 0, dots.end - step);
+    save(rest, false);
   }
 }
 
@@ -247,10 +210,9 @@ template <class Arithmetic, DType kType>
 void multiply_along(const FewRows& job) {
   using Encoding = typename Arithmetic::Encoding;
   using Sum = typename Arithmetic::Sum;
-  constexpr bool kScaled = !Encoding::kIsInteger && !is_float(kType);
   const std::int64_t rows = job.sums.rows;
   const std::int64_t depth = job.right.depth;
-  const std::int64_t stretch = kScaled ? depth : 1024 * Encoding::kDepth / Encoding::kPlanes;
+  const std::int64_t stretch = 1024 * Encoding::kDepth / Encoding::kPlanes;
   Sum products[kDotRows * kDotColumns];
   constexpr int kRowsInVector = kLanes / kDotColumns;
   for (std::int64_t i = rows * kDotColumns; i % kLanes != 0; ++i) products[i] = Sum{};
@@ -293,8 +255,7 @@ void multiply_few_rows(const Block& block) {
       {static_cast<const std::byte*>(view.data),
        bytes(view.dtype, across ? view.row_stride : view.column_stride), view.columns, view.rows},
       block.sums,
-      block.accumulate,
-      block.scales};
+      block.accumulate};
   for (std::int64_t row = 0; row < block.sums.rows; row += max_rows) {
     job.sums.rows = smaller(block.sums.rows - row, max_rows);
     with_constant<kTypes...>(view.dtype, [&]<DType kType> {

@@ -26,7 +26,6 @@ void install_float_gemm(KernelTable& table) {
   family.tiled.pack_left = pack_left_floats<kTileRows>;
   family.tiled.pack_right = pack_right_floats;
   table.gemm.float16 = table.gemm.bfloat16 = table.gemm.float32 = family;
-  table.gemm.float_by_integers = direct_kernel<FloatArithmetic, DType::kInt8, DType::kInt4>(1);
 }
 
 }  // namespace foothill::FOOTHILL_TARGET

@@ -1,6 +1,6 @@
 // Exact int8 and int4 products in vector registers.
 
-#include "kernels/gemm/isa/few_rows.h"
+#include "kernels/gemm/isa/integer_rows.h"
 #include "kernels/gemm/isa/strassen.h"
 #include "kernels/table.h"
 
@@ -39,14 +39,23 @@ using TiledArithmetic = QuadArithmetic;
 void install_families(GemmTable& gemm) {
   gemm.by_int8.tiled = register_tile_kernel<TiledArithmetic>(256, 8);
   gemm.by_int8.large = {};
-  gemm.by_int8.direct = direct_kernel<QuadArithmetic, DType::kInt8>(4);
+  gemm.by_int8.direct = batch_kernel<QuadArithmetic, QuadArithmetic, DType::kInt8>(4);
+  gemm.by_int8.dots = band_kernel<QuadArithmetic, DType::kInt8>(4);
   gemm.by_int8.streaming = register_tile_kernel<QuadArithmetic, true>(4096, 8);
   gemm.by_int8.streaming.max_rows = 4 * kTileRows;
-  for (Microkernel* kernel : {&gemm.by_int8.tiled, &gemm.by_int8.direct, &gemm.by_int8.streaming}) {
+  for (Microkernel* kernel :
+       {&gemm.by_int8.tiled, &gemm.by_int8.direct, &gemm.by_int8.dots, &gemm.by_int8.streaming}) {
     kernel->int8_offset = kOffsetsInt8 ? 128 : 0;
   }
   gemm.int8_by_int4.tiled = gemm.by_int8.tiled;
-  gemm.int8_by_int4.direct = direct_kernel<QuadArithmetic, DType::kInt4>(4);
+  gemm.int8_by_int4.direct = batch_kernel<QuadArithmetic, QuadArithmetic, DType::kInt4>(4);
+  gemm.int8_by_int4.dots = band_kernel<QuadArithmetic, DType::kInt4>(4);
+  // Only the tiled kernel has the instructions for squares, which are twice as fast.
+  if constexpr (MultipliesSquares<TiledArithmetic>) {
+    for (GemmFamily* family : {&gemm.by_int8, &gemm.int8_by_int4}) {
+      family->direct.max_rows = family->dots.max_dot_rows = kBatchRows / 4;
+    }
+  }
   gemm.int4_by_int4 = gemm.int8_by_int4;
 }
 
@@ -67,10 +76,11 @@ struct HalfNibbleArithmetic {
   FOOTHILL_INLINE static Words total(Sum sum) { return sum; }
 };
 
-/// With nibbles on both sides, even the sums fit 16 bits for a while.
+/// Even their sums fit 16 bits for a while, if no left element exceeds kLargest in magnitude.
+template <int kLargest>
 struct NibbleArithmetic {
-  static constexpr int kMaxWords = 128;
-  static_assert(kMaxWords * 2 * 15 * 8 <= INT16_MAX);
+  static constexpr int kMaxWords = 1024 / kLargest;
+  static_assert(kMaxWords * 2 * 15 * kLargest <= INT16_MAX);
 
   using Encoding = Bytes;
   using Sum = Shorts;
@@ -104,14 +114,21 @@ void install_families(GemmTable& gemm) {
   gemm.by_int8.large.keeps_sums = true;
   gemm.by_int8.large.fetches = false;
   gemm.by_int8.large.multiply = multiply_by_strassen;
-  gemm.by_int8.direct = direct_kernel<WideArithmetic, DType::kInt8>(2);
+  gemm.by_int8.direct = batch_kernel<WideArithmetic, WideArithmetic, DType::kInt8>(2);
+  gemm.by_int8.dots = band_kernel<WideArithmetic, DType::kInt8>(2);
   gemm.by_int8.streaming = register_tile_kernel<WideArithmetic, true>(1024, 2.5);
   gemm.by_int8.streaming.pack_right = pack_right<Bytes>;
   gemm.by_int8.streaming.max_rows = 48;
   gemm.int8_by_int4.tiled = register_tile_kernel<HalfNibbleArithmetic>(256, 3);
-  gemm.int8_by_int4.direct = direct_kernel<HalfNibbleArithmetic, DType::kInt4>(2);
-  gemm.int4_by_int4.tiled = register_tile_kernel<NibbleArithmetic>(NibbleArithmetic::kMaxWords, 5);
-  gemm.int4_by_int4.direct = gemm.int8_by_int4.direct;
+  gemm.int8_by_int4.direct =
+      batch_kernel<NibbleArithmetic<128>, HalfNibbleArithmetic, DType::kInt4>(3);
+  // Its 16-bit sums save a multiplication in every step, which the tiled kernel cannot.
+  gemm.int8_by_int4.direct.max_rows = 5 * kBatchRows;
+  gemm.int8_by_int4.dots = band_kernel<HalfNibbleArithmetic, DType::kInt4>(3);
+  using Nibbles = NibbleArithmetic<8>;
+  gemm.int4_by_int4.tiled = register_tile_kernel<Nibbles>(Nibbles::kMaxWords, 5);
+  gemm.int4_by_int4.direct = batch_kernel<Nibbles, HalfNibbleArithmetic, DType::kInt4>(4);
+  gemm.int4_by_int4.dots = band_kernel<Nibbles, DType::kInt4>(4);
 }
 
 #endif

@@ -197,8 +197,8 @@ template <class Arithmetic, int kRows, bool kCompact>
         continue;
       }
     }
-    // A last, narrow tile skips its padding, if one vector's sums are enough to hide their latency.
-    if constexpr (kRows >= 12) {
+    // A last, narrow tile skips its padding, if one vector's sums hide most of their latency.
+    if constexpr (kRows >= 12 || (kRows == 6 && kLanes == 8 && !Encoding::kIsInteger)) {
       if (block.sums.columns - column <= kLanes) {
         multiply.template operator()<1>();
         break;

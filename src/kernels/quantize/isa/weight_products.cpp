@@ -46,7 +46,7 @@ class Scaler {
 // Contiguous depth: dot products.
 
 constexpr int kPieceColumns = 6;
-constexpr int kDotRows = kManyRegisters ? 4 : 2;
+constexpr int kPieceRows = kManyRegisters ? 4 : 2;
 
 /// Writes steps `begin` to `end` of kPieceColumns columns, kAlongDepth floats apart. Past the edge,
 /// the last column is read again.
@@ -116,9 +116,9 @@ void multiply_weights_along(
     for (std::int64_t begin = 0; begin < block.depth; begin += kAlongDepth) {
       const std::int64_t depth = smaller(block.depth - begin, kAlongDepth);
       decode(block, column, begin, begin + depth, weights);
-      for (std::int64_t row = 0; row < block.rows; row += kDotRows) {
-        with_constant<1, 2, 3, 4>(smaller(block.rows - row, kDotRows), [&]<int kRows> {
-          if constexpr (kRows <= kDotRows)
+      for (std::int64_t row = 0; row < block.rows; row += kPieceRows) {
+        with_constant<1, 2, 3, 4>(smaller(block.rows - row, kPieceRows), [&]<int kRows> {
+          if constexpr (kRows <= kPieceRows)
             dot_piece<kRows>(block, weights, row, column, begin, depth);
         });
       }

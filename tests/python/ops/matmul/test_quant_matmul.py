@@ -272,6 +272,16 @@ def test_mx(tier, ascend950, left, right, flips):
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E2M1])
+@pytest.mark.parametrize("flipped", [False, True])
+def test_mx_on_each_side_of_every_change_of_kernel(tier, ascend950, dtype, flipped):
+    x2, scale, b = mx_operand(dtype, (598, 102), -2, flipped)
+    for m in 1, 2, 3, 4, 5, 32, 97, 193:
+        x1, rows, a = mx_operand(dtype, (m, 598), -1, False)
+        options = MX | type_names(dtype, dtype) | {"pertoken_scale": rows}
+        check(call(npu_quant_matmul, x1, x2, scale, **options), a @ b, FP32, a.abs() @ b.abs())
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E2M1])
 def test_mx_takes_what_the_quantiser_gives_and_spreads_nan_by_row(ascend950, dtype):
     x, w = wide_ranging(5, 200), wide_ranging(40, 200)
     x[2, 70] = torch.inf

@@ -35,7 +35,7 @@ def check(out, expected, dtype):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("mode", ["tensor", "channel", "group"])
 def test_values(tier, dtype, bits, transposed, mode):
-    for m, k, n in [(1, 72, 8), (4, 328, 136), (5, 136, 72), (37, 648, 280)]:
+    for m, k, n in [(1, 72, 8), (4, 328, 136), (5, 136, 72), (37, 648, 280), (97, 136, 40)]:
         x, values = torch.randn(m, k).to(dtype), integers(k, n, limit=2 ** (bits - 1))
         pack = pack_int4 if bits == 4 else torch.Tensor.contiguous
         weight = pack(values.T).T if transposed else pack(values)
@@ -45,7 +45,7 @@ def test_values(tier, dtype, bits, transposed, mode):
         if transposed:
             scale, offset = (t.t().contiguous().t() for t in (scale, offset))
         bias = torch.randn(n).to(FP16 if dtype == FP16 else torch.float32)
-        for shift in None, offset:
+        for shift in None, offset, offset.round():
             out = run(x, weight, scale, shift, bias=bias, antiquant_group_size=group_size)
             check(out, reference(x, values, scale, shift, group_size) + bias, dtype)
 
