@@ -64,13 +64,6 @@ struct Output {
   float addend_scale = 1;
 };
 
-/// Factors for the partial sums of each column, one for each run of `size` steps along the depth.
-struct GroupScales {
-  const float* data = nullptr;
-  std::int64_t stride = 0;  ///< From one group to the next. It leaves room for whole lines.
-  std::int64_t size = 0;    ///< A multiple of 32, or the whole depth.
-};
-
 /// The work of one call of a microkernel: a right operand that fits the cache, by any number of
 /// rows.
 struct Block {
@@ -83,9 +76,7 @@ struct Block {
   Sums sums;
   bool accumulate = false;         ///< Adds to the sums, and does not overwrite them.
   const Output* output = nullptr;  ///< Takes the sums, if they are complete after this block.
-  /// Needed by float_by_integers when columns are contiguous, and read by no other.
-  GroupScales scales = {};
-  Matrix next_right = {};  ///< The memory of the next block's right operand, if known.
+  Matrix next_right = {};          ///< The memory of the next block's right operand, if known.
 };
 
 struct Microkernel {
@@ -139,14 +130,6 @@ struct GemmTable {
   GemmFamily float16;
   GemmFamily bfloat16;
   GemmFamily float32;
-  Microkernel float_by_integers;  ///< A direct kernel.
-  /// `out = (values + offset) * scale` by column, with both steps rounded to the type of `out`,
-  /// which lies as `values` does. The offsets may be null.
-  void (*dequantize)(const Matrix& values, const float* offsets, const float* scales,
-                     const MutableMatrix& out) = nullptr;
-  /// `totals += (sums + offsets * left_sum) * scales`, in whole lines.
-  void (*add_group)(const float* sums, const float* offsets, float left_sum, const float* scales,
-                    float* totals, std::int64_t count) = nullptr;
   Output::Finish (*choose_finish)(bool integer_sums, DType out) = nullptr;
 
   const GemmFamily& family(DType left, DType right) const;
