@@ -31,7 +31,8 @@ c10::SymInt rows_per_group(const Call& call, const c10::SymInt& rows, const c10:
 
 /// The experts of each token in turn. Each token must have `top_k`.
 Integers chosen_experts(const Call& call, const Tensor& map, std::int64_t top_k) {
-  const Tensor dense = map.resolve_neg().contiguous();
+  // Autograd follows these operators, so a tensor of zeros may arrive without memory.
+  const Tensor dense = (map._is_zerotensor() ? map.clone() : map).contiguous();
   const auto* flag = static_cast<const std::uint8_t*>(dense.const_data_ptr());
   const std::int64_t experts = map.size(1);
   Integers chosen(map.size(0) * top_k + experts + 1);
