@@ -22,6 +22,25 @@ constexpr int kTogether = 4;
 constexpr int kRunVectors = smaller(kColumnPadding / kLanes, kTogether);
 constexpr int kRunColumns = kRunVectors * kLanes;
 
+/// Two vectors of bfloat16 share the shuffles that narrow them.
+template <DType kOut>
+FOOTHILL_INLINE void store_two(std::byte* out, Floats first, Floats second) {
+#if FOOTHILL_VECTOR_BYTES == 32
+  if constexpr (kOut == DType::kBFloat16) {
+    const auto rounded = [](Floats x) __attribute__((always_inline)) {
+      const auto word = as<Words>(x);
+      return as<Native>((word + 0x7FFF + (word >> 16 & 1)) >> 16);
+    };
+    if (_mm256_movemask_ps(_mm256_cmp_ps(first, second, _CMP_UNORD_Q)) == 0) [[likely]] {
+      const Native parts = _mm256_packus_epi32(rounded(first), rounded(second));
+      return store(out, _mm256_permute4x64_epi64(parts, 0b11'01'10'00));
+    }
+  }
+#endif
+  store_floats<kOut>(out, first);
+  store_floats<kOut>(out + bytes(kOut, kLanes), second);
+}
+
 /// Finishes kRunColumns columns of kRows rows, from a place within `sums`. The sums and the arrays
 /// of an Output are padded, so only the stores need care at a ragged end.
 template <bool kIntegerSums, DType kOut, int kRows>
@@ -93,17 +112,59 @@ FOOTHILL_INLINE void finish_run(const Output& output, const Sums& sums, std::int
     std::memcpy(out + r * stride, padded[r], (sums.columns - column) * kSize);
 }
 
+/// The commonest epilogue only rounds float sums, perhaps after an addend. This takes the whole
+/// runs of each row, and returns their number of columns.
+template <DType kOut, bool kAdds>
+FOOTHILL_INLINE std::int64_t round_runs(const Output& output, const Sums sums) {
+  constexpr int kSize = bits(kOut) / 8;
+  const std::int64_t columns = round_down(sums.columns, kRunColumns);
+  const Floats scale = splat(output.addend_scale);
+  for (std::int64_t row = 0; row < sums.rows; ++row) {
+    const auto corner = [&](const auto& matrix) __attribute__((always_inline)) {
+      return ((sums.row + row) * matrix.row_stride + sums.column) * kSize;
+    };
+    const std::byte* in = sums.data + row * sums.stride;
+    std::byte* out = static_cast<std::byte*>(output.matrix.data) + corner(output.matrix);
+    const auto* addend = static_cast<const std::byte*>(output.addend.data);
+    if constexpr (kAdds) addend += corner(output.addend);
+    for (std::int64_t first = 0; first < columns; first += kRunColumns) {
+      Floats x[kRunVectors];
+      FOOTHILL_UNROLL
+      for (int i = 0; i < kRunVectors; ++i) {
+        const std::int64_t column = first + i * kLanes;
+        x[i] = load<Floats>(in + column * kWordBytes);
+        if constexpr (kAdds) {
+          x[i] = multiply_add(load_floats<kOut>(addend + column * kSize), scale, x[i]);
+        }
+      }
+      FOOTHILL_UNROLL
+      for (int i = 0; i < kRunVectors; i += 2) {
+        store_two<kOut>(out + (first + i * kLanes) * kSize, x[i], x[i + 1]);
+      }
+    }
+  }
+  return columns;
+}
+
 template <bool kIntegerSums, DType kOut>
 [[gnu::flatten]] void finish(const Output& output, const Sums& sums) {
+  std::int64_t first = 0;
+  if constexpr (!kIntegerSums && is_float(kOut)) {
+    if (output.column_scale == nullptr && output.row_scale == nullptr && output.bias == nullptr &&
+        output.activation == Activation::kNone) {
+      first = output.addend.data != nullptr ? round_runs<kOut, true>(output, sums)
+                                            : round_runs<kOut, false>(output, sums);
+    }
+  }
   constexpr int kRows = kTogether / kRunVectors;
   std::int64_t row = 0;
   for (; row + kRows <= sums.rows; row += kRows) {
-    for (std::int64_t column = 0; column < sums.columns; column += kRunColumns) {
+    for (std::int64_t column = first; column < sums.columns; column += kRunColumns) {
       finish_run<kIntegerSums, kOut, kRows>(output, sums, row, column);
     }
   }
   if (kRows == 1 || row == sums.rows) return;
-  for (std::int64_t column = 0; column < sums.columns; column += kRunColumns) {
+  for (std::int64_t column = first; column < sums.columns; column += kRunColumns) {
     finish_run<kIntegerSums, kOut, 1>(output, sums, row, column);
   }
 }
