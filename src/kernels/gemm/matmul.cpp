@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/gemm/few_columns.h"
+#include "kernels/gemm/narrow_products.h"
 #include "kernels/gemm/nest.h"
 #include "kernels/gemm/output.h"
 #include "kernels/gemm/series.h"
@@ -100,14 +100,15 @@ void multiply(const Matrix& left_view, const Matrix& right, Panels packed_right,
 
   const PreparedOutput output(table, !is_float(left.dtype), out, epilogue);
   if (left.columns == 0) return finish_zeros(output.get());
-  const GemmFamily& family = table.gemm.family(left.dtype, right.dtype);
   const Product product{.left = left,
                         .right = along_the_depth(right),
                         .packed_right = packed_right,
                         .output = output.get(),
                         .next_right = next_right};
-  if (has_few_columns(family, product)) return run_transposed(table.gemm, product, context);
-  run_product(family, product, context);
+  if (is_float(left.dtype) && packed_right.data == nullptr) {
+    return run_float_product(table.gemm, product, context);
+  }
+  run_product(table.gemm.family(left.dtype, right.dtype), product, context);
 }
 
 }  // namespace

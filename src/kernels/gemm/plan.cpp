@@ -16,6 +16,8 @@ constexpr std::int64_t kSumsBytes = std::int64_t{2} << 20;
 constexpr std::int64_t kPrivateLeftBytes = std::int64_t{128} << 10;
 /// A thread's own packed rows, which wait in the last level of cache between blocks of columns.
 constexpr std::int64_t kMaxKeptLeftBytes = std::int64_t{4} << 20;
+/// A product this small is one block, which spares it the cost of planning.
+constexpr std::int64_t kTinySide = 64;
 /// With more rows, copying the right operand is too small a part of the time to be worth room in
 /// L2.
 constexpr std::int64_t kMaxFetchingRows = 192;
@@ -218,8 +220,16 @@ Plan make_plan(const Microkernel& kernel, const Product& product, const Context&
             .keeps_sums = depth < k || kernel.keeps_sums,
             .fetches_right = kernel.fetches && (floats || !copies_right || m <= kMaxFetchingRows)};
 
-  if (floats && kernel.rows > 1 && split_floats(kernel, k, l2_bytes, plan)) return plan;
-  if (!split_rows(kernel, k, l2_bytes, plan)) split_columns(kernel, k, l2_bytes, plan);
+  const bool float_tiles = floats && kernel.rows > 1;
+  if (plan.threads == 1 && k <= depth && m <= kTinySide && n <= kTinySide) {
+    plan.rows = round_up(m, kernel.rows);
+    plan.columns = round_up(n, column_unit(kernel));
+  } else if (!(float_tiles && split_floats(kernel, k, l2_bytes, plan)) &&
+             !split_rows(kernel, k, l2_bytes, plan)) {
+    split_columns(kernel, k, l2_bytes, plan);
+  }
+  // What is read only once is best packed just before that.
+  if (float_tiles && plan.columns >= n) plan.streams_left = true;
   return plan;
 }
 

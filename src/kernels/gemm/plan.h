@@ -19,7 +19,7 @@ struct Plan {
   bool keeps_sums;           ///< A whole block's sums are held, and not just one row of tiles.
   bool fetches_right;        ///< The next block of the right operand is fetched during this one.
   bool shares_left = false;  ///< The threads pack one left operand together.
-  /// The left operand is too deep to keep, and is packed anew for each block.
+  /// The left operand is packed anew for each block, and not kept through the whole depth.
   bool streams_left = false;
 };
 

@@ -112,59 +112,52 @@ FOOTHILL_INLINE void finish_run(const Output& output, const Sums& sums, std::int
     std::memcpy(out + r * stride, padded[r], (sums.columns - column) * kSize);
 }
 
-/// The commonest epilogue only rounds float sums, perhaps after an addend. This takes the whole
-/// runs of each row, and returns their number of columns.
+/// The commonest epilogue only rounds float sums, perhaps after an addend.
 template <DType kOut, bool kAdds>
-FOOTHILL_INLINE std::int64_t round_runs(const Output& output, const Sums sums) {
+[[gnu::flatten]] void round_sums(const Output& output, const Sums sums) {
   constexpr int kSize = bits(kOut) / 8;
-  const std::int64_t columns = round_down(sums.columns, kRunColumns);
+  const std::int64_t paired = round_down(sums.columns, 2 * kLanes);
   const Floats scale = splat(output.addend_scale);
   for (std::int64_t row = 0; row < sums.rows; ++row) {
-    const auto corner = [&](const auto& matrix) __attribute__((always_inline)) {
+    const auto corner = [&](const auto& matrix) {
       return ((sums.row + row) * matrix.row_stride + sums.column) * kSize;
     };
     const std::byte* in = sums.data + row * sums.stride;
     std::byte* out = static_cast<std::byte*>(output.matrix.data) + corner(output.matrix);
     const auto* addend = static_cast<const std::byte*>(output.addend.data);
     if constexpr (kAdds) addend += corner(output.addend);
-    for (std::int64_t first = 0; first < columns; first += kRunColumns) {
-      Floats x[kRunVectors];
-      FOOTHILL_UNROLL
-      for (int i = 0; i < kRunVectors; ++i) {
-        const std::int64_t column = first + i * kLanes;
-        x[i] = load<Floats>(in + column * kWordBytes);
-        if constexpr (kAdds) {
-          x[i] = multiply_add(load_floats<kOut>(addend + column * kSize), scale, x[i]);
-        }
-      }
-      FOOTHILL_UNROLL
-      for (int i = 0; i < kRunVectors; i += 2) {
-        store_two<kOut>(out + (first + i * kLanes) * kSize, x[i], x[i + 1]);
-      }
+    const auto value = [&](std::int64_t column, auto count) {
+      const auto sum = load<Floats>(in + column * kWordBytes);
+      return kAdds ? multiply_add(load_floats<kOut>(addend, column, count), scale, sum) : sum;
+    };
+    for (std::int64_t column = 0; column < paired; column += 2 * kLanes) {
+      store_two<kOut>(out + column * kSize, value(column, AllLanes{}),
+                      value(column + kLanes, AllLanes{}));
     }
+    for_each_vector(sums.columns - paired, [&](std::int64_t index, auto count) {
+      store_floats<kOut>(out, paired + index, count, value(paired + index, count));
+    });
   }
-  return columns;
 }
 
 template <bool kIntegerSums, DType kOut>
 [[gnu::flatten]] void finish(const Output& output, const Sums& sums) {
-  std::int64_t first = 0;
   if constexpr (!kIntegerSums && is_float(kOut)) {
     if (output.column_scale == nullptr && output.row_scale == nullptr && output.bias == nullptr &&
         output.activation == Activation::kNone) {
-      first = output.addend.data != nullptr ? round_runs<kOut, true>(output, sums)
-                                            : round_runs<kOut, false>(output, sums);
+      return output.addend.data != nullptr ? round_sums<kOut, true>(output, sums)
+                                           : round_sums<kOut, false>(output, sums);
     }
   }
   constexpr int kRows = kTogether / kRunVectors;
   std::int64_t row = 0;
   for (; row + kRows <= sums.rows; row += kRows) {
-    for (std::int64_t column = first; column < sums.columns; column += kRunColumns) {
+    for (std::int64_t column = 0; column < sums.columns; column += kRunColumns) {
       finish_run<kIntegerSums, kOut, kRows>(output, sums, row, column);
     }
   }
   if (kRows == 1 || row == sums.rows) return;
-  for (std::int64_t column = first; column < sums.columns; column += kRunColumns) {
+  for (std::int64_t column = 0; column < sums.columns; column += kRunColumns) {
     finish_run<kIntegerSums, kOut, 1>(output, sums, row, column);
   }
 }

@@ -25,6 +25,8 @@ void install_float_gemm(KernelTable& table) {
           direct_kernel<FloatArithmetic, DType::kFloat16, DType::kBFloat16, DType::kFloat32>(1)};
   family.tiled.pack_left = pack_left_floats<kTileRows>;
   family.tiled.pack_right = pack_right_floats;
+  // Dot products of three rows at a time fall behind the tiles sooner than those of four.
+  family.direct.max_dot_rows = 4 * kDotTileRows;
   table.gemm.float16 = table.gemm.bfloat16 = table.gemm.float32 = family;
 }
 
