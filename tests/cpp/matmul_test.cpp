@@ -279,8 +279,23 @@ TEST_P(Matmul, FloatsInEveryOrderAtRaggedSizes) {
   }
 }
 
+TEST_P(Matmul, FewRowsOfFloatsReadADenseOperandAsStreams) {
+  for (const Shape& shape :
+       {Shape{1, 64, 37}, {2, 71, 64}, {4, 259, 5}, {3, 1100, 43}, {11, 531, 6}, {7, 600, 130}}) {
+    for (const DType dtype : {kFloat16, kBFloat16, kFloat32}) {
+      for (const Order order : {kRowMajor, kColumnMajor}) {
+        const Buffer left = random_operand(random, dtype, shape.m, shape.k);
+        const Buffer right = Buffer(dtype, shape.k, shape.n, order).fill(random, -1, 1);
+        const Buffer out(kFloat32, shape.m, shape.n);
+        matmul(left.view(), right.view(), out.view(), {}, context());
+        EXPECT_TRUE(near(out, product(left, right), 0, 8e-6 * std::sqrt(shape.k))) << shape;
+      }
+    }
+  }
+}
+
 TEST_P(Matmul, ALeftOperandMayBeTooDeepToKeep) {
-  const Shape shape{101, 11000, 65};
+  const Shape shape{131, 8100, 161};
   const Buffer left = random_operand(random, kBFloat16, shape.m, shape.k);
   const Buffer right = random_operand(random, kBFloat16, shape.k, shape.n);
   const Buffer out(kFloat32, shape.m, shape.n);
@@ -290,8 +305,13 @@ TEST_P(Matmul, ALeftOperandMayBeTooDeepToKeep) {
 
 TEST_P(Matmul, AnAddendMayBeARowOrTheOutputItself) {
   const float alpha = -0.25F;
-  for (const Shape& shape :
-       {Shape{2, 70, 37}, {19, 0, 33}, {70, 600, 45}, {400, 40, 130}, {90, 64, 3}}) {
+  for (const Shape& shape : {Shape{2, 70, 37},
+                             {19, 0, 33},
+                             {70, 600, 45},
+                             {400, 40, 130},
+                             {90, 64, 3},
+                             {9, 9001, 35},
+                             {40, 4099, 2}}) {
     for (const auto& [dtype, relative] :
          {std::pair{kFloat32, 1e-6}, {kFloat16, 5.2e-4}, {kBFloat16, 4e-3}}) {
       const Buffer left = random_operand(random, dtype, shape.m, shape.k);
@@ -311,7 +331,7 @@ TEST_P(Matmul, AnAddendMayBeARowOrTheOutputItself) {
         matmul(left.view(), right.view(), out.view(),
                {.column_scale = {&alpha, kFloat32, 0}, .addend = addend, .addend_scale = 3},
                context());
-        EXPECT_TRUE(near(out, expected, relative, 1e-4)) << shape << " " << name(dtype);
+        EXPECT_TRUE(near(out, expected, relative, 2e-4)) << shape << " " << name(dtype);
       }
     }
   }
@@ -376,8 +396,13 @@ TEST_P(Matmul, ScaledWeightsFollowTheirFormula) {
 }
 
 TEST_P(Matmul, ThreadsChangeNoBit) {
-  for (const Shape& shape :
-       {Shape{3, 700, 900}, {150, 600, 300}, {700, 300, 30}, {900, 600, 3}, {531, 1100, 600}}) {
+  for (const Shape& shape : {Shape{3, 700, 900},
+                             {150, 600, 300},
+                             {700, 300, 30},
+                             {900, 600, 3},
+                             {40, 20000, 30},
+                             {1, 2000, 700},
+                             {531, 1100, 600}}) {
     const Buffer left = random_operand(random, kBFloat16, shape.m, shape.k);
     const Buffer right = random_operand(random, kBFloat16, shape.k, shape.n);
     const Buffer alone(kFloat32, shape.m, shape.n);

@@ -18,13 +18,20 @@ struct FewRows {
   bool accumulate;
 };
 
+/// Neighbouring rows or columns of a right operand would be read by turns within a page, which the
+/// hardware's prefetcher does not follow. Floats are taken from far apart, so that each makes a
+/// long stream, and are fetched this many bytes ahead.
+inline constexpr std::int64_t kStreamAhead = 512;
+
 /// Source rows that one pass over the sums takes. More would evict each other from L1, whose
 /// eight ways they share when their stride is a power of two.
 inline constexpr int kRowsPerPass = 8;
 
-/// Adds kRowsPerPass rows of kRepeat groups of columns to their sums.
+/// Adds kRowsPerPass rows of kRepeat groups of columns to their sums. Only floats may have a
+/// `spacing` of more than one row.
 template <class Arithmetic, DType kType, int kRows, int kRepeat>
-FOOTHILL_INLINE void add_across(const FewRows& job, std::int64_t step, std::int64_t column) {
+FOOTHILL_INLINE void add_across(const FewRows& job, std::int64_t step, std::int64_t spacing,
+                                std::int64_t column) {
   using Encoding = typename Arithmetic::Encoding;
   using Sum = typename Arithmetic::Sum;
   constexpr int kGroup = Encoding::template kGroup<kType>;
@@ -32,13 +39,14 @@ FOOTHILL_INLINE void add_across(const FewRows& job, std::int64_t step, std::int6
   const Source& right = job.right;
   const std::byte* corner = right.data + step * right.stride + (column * bits(kType) >> 3);
   const Patch<kType, kRowsPerPass, kVectors * kLanes> patch(
-      corner, right.stride, right.depth - step, right.lanes - column);
-  const std::int64_t ahead = (right.stride < 1024 ? 4 : 1) * kRowsPerPass * right.stride;
+      corner, spacing * right.stride, right.depth - step, right.lanes - column);
+  const std::int64_t ahead =
+      spacing > 1 ? kStreamAhead : (right.stride < 1024 ? 4 : 1) * kRowsPerPass * right.stride;
   FOOTHILL_UNROLL
   for (int i = 0; i < kRowsPerPass; ++i) {
     FOOTHILL_UNROLL
     for (int line = 0; line < decltype(patch)::kRunBytes; line += kLineBytes) {
-      prefetch<2>(corner, ahead + i * right.stride + line);
+      prefetch<2>(corner, ahead + i * spacing * right.stride + line);
     }
   }
 
@@ -62,8 +70,8 @@ FOOTHILL_INLINE void add_across(const FewRows& job, std::int64_t step, std::int6
       for (int i = 0; i < kRows * Encoding::kPlanes; ++i) {
         const int r = i / Encoding::kPlanes;
         const int p = i % Encoding::kPlanes;
-        const Words factor = splat(
-            load<std::uint32_t>(left + r * job.left_stride + p * kLineBytes + word * kWordBytes));
+        const Words factor = splat(load<std::uint32_t>(left + r * job.left_stride + p * kLineBytes +
+                                                       word * spacing * kWordBytes));
         FOOTHILL_UNROLL
         for (int g = 0; g < kGroup; ++g) {
           Sum& sum = sums[r][repeat * kGroup + g];
@@ -90,17 +98,25 @@ template <class Arithmetic, DType kType, int kRows>
   for (int r = 0; r < kRows && !job.accumulate; ++r) {
     std::memset(job.sums.data + r * job.sums.stride, 0, columns * kWordBytes);
   }
-  for (std::int64_t step = 0; step < job.right.depth; step += kRowsPerPass) {
+  const auto add_rows = [&](std::int64_t step,
+                            std::int64_t spacing) __attribute__((always_inline)) {
     std::int64_t column = 0;
     if constexpr (kRepeat > 1) {
       for (; column + kRepeat * kWidth <= job.right.lanes; column += kRepeat * kWidth) {
-        add_across<Arithmetic, kType, kRows, kRepeat>(job, step, column);
+        add_across<Arithmetic, kType, kRows, kRepeat>(job, step, spacing, column);
       }
     }
     for (; column < columns; column += kWidth) {
-      add_across<Arithmetic, kType, kRows, 1>(job, step, column);
+      add_across<Arithmetic, kType, kRows, 1>(job, step, spacing, column);
     }
-  }
+  };
+  // An odd spacing keeps the streams out of each other's cache sets.
+  const bool spreads = is_float(kType) && job.right.depth >= 8 * kRowsPerPass &&
+                       job.right.stride == bytes(kType, job.right.lanes);
+  const std::int64_t spacing = spreads ? (job.right.depth / kRowsPerPass - 1) | 1 : 0;
+  for (std::int64_t step = 0; step < spacing; ++step) add_rows(step, spacing);
+  for (std::int64_t step = spacing * kRowsPerPass; step < job.right.depth; step += kRowsPerPass)
+    add_rows(step, 1);
   // Such sums cannot be added to later, which is why the kernel takes the whole depth at once.
   if constexpr (kGroup > 1) {
     for (int r = 0; r < kRows; ++r) {
@@ -120,6 +136,7 @@ inline constexpr int kDotTileRows = kTileRows * kTileVectors > 12 ? 4 : 3;
 struct Dots {
   std::int64_t row;
   std::int64_t column;
+  std::int64_t spacing;  ///< From one of the columns to the next.
   std::int64_t begin;
   std::int64_t end;
 };
@@ -142,7 +159,8 @@ FOOTHILL_INLINE void dot_columns(const FewRows& job, const Dots& dots, std::int6
   // Past the edge, the last column is read again and its sums are never used.
   FOOTHILL_UNROLL
   for (int c = 0; c < kColumns; ++c) {
-    columns[c] = right.data + smaller(dots.column + c, right.lanes - 1) * right.stride;
+    columns[c] =
+        right.data + smaller(dots.column + c * dots.spacing, right.lanes - 1) * right.stride;
   }
 
   // Narrow elements take several vectors to a cache line, and one prefetch is enough for them.
@@ -198,8 +216,9 @@ template <class Arithmetic, DType kType, int kRows>
 [[gnu::noinline]] void dot_panel(const FewRows& job, Dots dots, typename Arithmetic::Sum* out) {
   constexpr int kTogether = kRows > kDotTileRows ? 2 : 4;
   const std::int64_t stride = job.right.stride;
-  const std::int64_t ahead = (stride < 1024 ? 32 : kDotColumns) * stride;
-  for (int c = 0; c < kDotColumns; c += kTogether, dots.column += kTogether) {
+  const std::int64_t ahead =
+      dots.spacing > 1 ? kStreamAhead : (stride < 1024 ? 32 : kDotColumns) * stride;
+  for (int c = 0; c < kDotColumns; c += kTogether, dots.column += kTogether * dots.spacing) {
     dot_columns<Arithmetic, kType, kRows, kTogether>(job, dots, ahead, out + c);
   }
 }
@@ -216,17 +235,22 @@ void multiply_along(const FewRows& job) {
   Sum products[kDotRows * kDotColumns];
   constexpr int kRowsInVector = kLanes / kDotColumns;
   for (std::int64_t i = rows * kDotColumns; i % kLanes != 0; ++i) products[i] = Sum{};
-  for (std::int64_t column = 0; column < job.right.lanes; column += kDotColumns) {
+  const std::int64_t lanes = job.right.lanes;
+  const bool spreads = is_float(kType) && job.right.stride >= 512 && lanes > kDotColumns;
+  const std::int64_t spacing = spreads ? ceil_div(lanes, kDotColumns) : 1;
+  for (std::int64_t column = 0; column < (spreads ? spacing : lanes);
+       column += spreads ? 1 : kDotColumns) {
     for (std::int64_t begin = 0; begin < depth; begin += stretch) {
       for (std::int64_t row = 0; row < rows;) {
-        const Dots dots{row, column, begin, smaller(begin + stretch, depth)};
+        const Dots dots{row, column, spacing, begin, smaller(begin + stretch, depth)};
         with_rows<kFewRows>(rows - row > kFewRows ? kDotTileRows : rows - row, [&]<int kRows> {
           dot_panel<Arithmetic, kType, kRows>(job, dots, products + row * kDotColumns);
           row += kRows;
         });
       }
     }
-    using Row = Vec<std::remove_cvref_t<decltype(products[0][0])>, kDotColumns>;
+    using Scalar = std::remove_cvref_t<decltype(products[0][0])>;
+    using Row = Vec<Scalar, kDotColumns>;
     for (std::int64_t row = 0; row < rows; row += kRowsInVector) {
       const Sum sums =
           reduce_each(reinterpret_cast<const Sum(&)[kLanes]>(products[row * kDotColumns]), kAdd);
@@ -235,7 +259,15 @@ void multiply_along(const FewRows& job) {
         if (row + r >= rows) break;
         std::byte* out = job.sums.data + (row + r) * job.sums.stride + column * kWordBytes;
         const Row sum = load<Row>(reinterpret_cast<const std::byte*>(&sums) + r * sizeof(Row));
-        store(out, job.accumulate ? sum + load<Row>(out) : sum);
+        if (!spreads) {
+          store(out, job.accumulate ? sum + load<Row>(out) : sum);
+          continue;
+        }
+        FOOTHILL_UNROLL
+        for (int c = 0; c < kDotColumns; ++c, out += spacing * kWordBytes) {
+          if (column + c * spacing >= lanes) break;
+          store(out, job.accumulate ? sum[c] + load<Scalar>(out) : sum[c]);
+        }
       }
     }
   }
