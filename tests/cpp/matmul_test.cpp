@@ -295,7 +295,7 @@ TEST_P(Matmul, FewRowsOfFloatsReadADenseOperandAsStreams) {
 }
 
 TEST_P(Matmul, ALeftOperandMayBeTooDeepToKeep) {
-  const Shape shape{131, 8100, 161};
+  const Shape shape{129, 8100, 259};
   const Buffer left = random_operand(random, kBFloat16, shape.m, shape.k);
   const Buffer right = random_operand(random, kBFloat16, shape.k, shape.n);
   const Buffer out(kFloat32, shape.m, shape.n);
