@@ -47,6 +47,11 @@ class Sink:
     COLUMN_MEANS: ClassVar[Sink]
     SUM: ClassVar[Sink]
     MEAN: ClassVar[Sink]
+    def __init__(self, value: int) -> None: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def value(self) -> int: ...
 
 class FusedLoop:
     def __init__(

@@ -47,14 +47,14 @@ def constant_of(node: Node) -> float | None:
 def memory_order(fake: torch.Tensor) -> list[int]:
     """The axes of a dense tensor, the outermost first."""
     axes = [axis for axis in range(fake.dim()) if traced_size(fake.shape[axis]) > 1]
-    ordered = iter(sorted(axes, key=lambda axis: -traced_size(fake.stride(axis))))
+    ordered = iter(sorted(axes, key=lambda axis: -traced_size(fake.stride()[axis])))
     return [next(ordered) if axis in axes else axis for axis in range(fake.dim())]
 
 
 def _lower(node: Node, formula: Formula) -> Lowered:
     tensors: list[torch.Tensor] = []
 
-    def leaf(argument: Node) -> Term:
+    def leaf(argument: Node) -> Any:
         fake = value(argument)
         if isinstance(fake, _SYMBOLIC):
             return Term("number", source=argument)

@@ -37,7 +37,8 @@ def fuse_loops(graph: Graph) -> None:
 
 def _insert_loop(graph: Graph, group: Group, members: Sequence[Node]) -> dict[Node, Node]:
     """Returns a new node for each member that is needed outside."""
-    inside, needed = set(members), []
+    inside = set(members)
+    needed: list[Node] = []
     for node in reversed(members):
         if any(user not in inside for user in node.users):
             needed.insert(0, node)
@@ -61,7 +62,7 @@ def _insert_loop(graph: Graph, group: Group, members: Sequence[Node]) -> dict[No
         call = graph.call_function(_caller(_loop(program, group), separately), arguments)
         for index, node in enumerate(outputs):
             made[node] = graph.call_function(operator.getitem, (call, index))
-        for view in filter(group.views.__contains__, needed):
+        for view in (node for node in needed if node in group.views):
             made[view] = graph.node_copy(view, lambda source: made.get(source, source))
     return made
 
