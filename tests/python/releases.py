@@ -5,6 +5,8 @@ import torch
 
 from foothill._triton.activity import require_release
 
+# What a CPU kernel raises for a dtype that it lacks.
+DTYPE_REFUSAL = NotImplementedError if torch.__version__ >= "2.8" else RuntimeError
 # Whether PyTorch's Meta kernel refuses a kernel that is larger than the input along any one axis.
 META_CHECKS_CONVOLUTIONS = torch.__version__ >= "2.13"
 

@@ -5,13 +5,14 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from releases import DTYPE_REFUSAL
 from torch.testing import assert_close
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_computed_in_float32(dtype):
     a, b = torch.randn(3, 5).to(dtype), torch.randn(4, 5).to(dtype)
-    with pytest.raises(NotImplementedError):
+    with pytest.raises(DTYPE_REFUSAL, match="not implemented for"):
         torch.cdist(a, b)
     exact, x = a.double().requires_grad_(), a.npu().requires_grad_()
     expected, actual = (exact[:, None] - b).norm(dim=-1), torch.cdist(x, b.npu())
@@ -130,7 +131,7 @@ def test_other_refusals_stand():
         x.to("npu", torch.float64) @ x
     with pytest.raises(RuntimeError, match="same dtype"):
         x.int() @ x.long()
-    with pytest.raises(NotImplementedError, match="not implemented for 'Int'"):
+    with pytest.raises(DTYPE_REFUSAL, match="not implemented for 'Int'"):
         x.int().softmax(0)
     with pytest.raises(IndexError, match="Target 5 is out of bounds"):
         F.nll_loss(x, torch.tensor([0, 5], dtype=torch.int32, device="npu"))
