@@ -33,7 +33,7 @@ SQUARE = (256, 256)
 Function = Callable[..., Any]
 # A shape stands for normal noise in the dtype under test. A tensor only changes its device.
 Operand = tuple[int, ...] | torch.Tensor
-Case = tuple[Function, *tuple[Operand, ...]]
+Case = tuple[Any, ...]  # A function, and then its operands.
 
 
 def below(limit: int, *shape: int) -> torch.Tensor:
@@ -111,7 +111,7 @@ GROUPS: dict[str, dict[str, Case]] = {
     },
     "copy": {
         "clone": (torch.clone, ROWS),
-        "to float32": (lambda x: x.to(torch.float32, copy=True), ROWS),
+        "to float32": (lambda x: x.detach().to(torch.float32, copy=True), ROWS),
         "from float32": (lambda x, y: y.to(x.dtype, copy=True), ROWS, torch.ones(ROWS)),
         "to int32": (torch.Tensor.int, ROWS),
         "from bool": (lambda x, mask: mask.to(x.dtype), ROWS, MASK),
@@ -152,7 +152,7 @@ GROUPS: dict[str, dict[str, Case]] = {
     },
     "norm": {
         "layer_norm": (lambda x, w: F.layer_norm(x, (WIDTH,), w, w), ROWS, (WIDTH,)),
-        "rms_norm": (lambda x, w: F.rms_norm(x, (WIDTH,), w), ROWS, (WIDTH,)),
+        "rms_norm": (lambda x, w: F.rms_norm(x, (WIDTH,), w, 1e-6), ROWS, (WIDTH,)),
         "group_norm": (lambda x, w: F.group_norm(x, 32, w, w), IMAGE, CHANNELS),
         "batch_norm": (partial(batch_norm, training=False), IMAGE, CHANNELS),
         "batch_norm training": (partial(batch_norm, training=True), IMAGE, CHANNELS),

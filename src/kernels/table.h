@@ -11,6 +11,7 @@
 #include "kernels/gemm/microkernel.h"
 #include "kernels/quantize/steps.h"
 #include "kernels/quantize/weight_kernels.h"
+#include "kernels/random/draw_steps.h"
 #include "kernels/ranking/ranking_steps.h"
 #include "kernels/reduction/fold_steps.h"
 #include "kernels/rowwise/adam_steps.h"
@@ -34,6 +35,7 @@ struct KernelTable {
   TileTable tile;
   FoldTable fold;
   WeightTable weights;
+  DrawTable random;
   NormTable norm;
   SoftmaxTable softmax;
   RankingTable ranking;

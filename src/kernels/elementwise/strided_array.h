@@ -21,6 +21,13 @@ struct StridedArray {
   std::array<std::int64_t, kMaxRank> strides;
 };
 
+inline StridedArray dense_array(const void* data, DType dtype, Sizes sizes) {
+  StridedArray array{data, dtype, bits(dtype) / 8, {}};
+  std::int64_t stride = 1;
+  for (std::size_t dim = sizes.size(); dim-- > 0; stride *= sizes[dim]) array.strides[dim] = stride;
+  return array;
+}
+
 /// One value for every element. It must outlive the array.
 inline StridedArray constant_array(const float* value) { return {value, DType::kFloat32, 4, {}}; }
 

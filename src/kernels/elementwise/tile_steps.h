@@ -11,7 +11,10 @@ namespace foothill {
 
 /// A function of the operands a, b, c and d, which is computed in float32 and rounded once.
 enum class Formula : std::uint8_t {
-  kAbs,               ///< |a|
+  kAbs,   ///< |a|
+  kSign,  ///< 0 for NaN.
+  kHardSigmoid,
+  kHardSwish,
   kSqrt,              ///< sqrt(a)
   kRsqrt,             ///< 1 / sqrt(a)
   kMultiply,          ///< a * b
@@ -20,6 +23,8 @@ enum class Formula : std::uint8_t {
   kMinimum,           ///< NaN if a or b is.
   kSigmoidGradient,   ///< a * (1 - b) * b
   kTanhGradient,      ///< a * (1 - b * b)
+  kGate,              ///< a * sigmoid(b)
+  kNegativePart,      ///< a > 0 ? 0 : a * b
   kLess,              ///< 1 if a < b, and else 0.
   kLessEqual,         ///< 1 if a <= b, and else 0.
   kEqual,             ///< 1 if a == b, and else 0.
@@ -34,12 +39,17 @@ enum class Formula : std::uint8_t {
   kHuber,             ///< The smooth L1 distance of a and b, which is quadratic below c.
   kAddProduct,        ///< a + d * b * c
   kAddQuotient,       ///< a + d * b / c
+  kNanToNum,          ///< a, but b for NaN, c for infinity and d for minus infinity.
   kScaledDifference,  ///< (a - b) * c * d
 };
 
 constexpr int arity(Formula formula) {
   if (formula < Formula::kMultiply) return 1;
   return formula < Formula::kAdd ? 2 : formula < Formula::kAddProduct ? 3 : 4;
+}
+
+constexpr bool is_comparison(Formula formula) {
+  return formula >= Formula::kLess && formula <= Formula::kNotEqual;
 }
 
 /// Strides count elements.

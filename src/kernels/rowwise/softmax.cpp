@@ -1,5 +1,7 @@
 #include "kernels/rowwise/softmax.h"
 
+#include <cmath>
+
 #include "kernels/table.h"
 #include "support/integers.h"
 #include "support/memory.h"
@@ -47,6 +49,18 @@ void softmax(const Scores& scores, const MutableMatrix& out, const Context& cont
   for_each_buffered_row(scores.x, context, [&](std::int64_t row, float* powers) {
     const float factor = exponentiate_scores(steps, scores, row, powers);
     steps.rescale({powers, kFloat32}, {.scale = factor}, out.columns, out.dtype, out.at(row, 0));
+  });
+}
+
+void log_softmax(const Matrix& x, const MutableMatrix& out, const Context& context) {
+  const SoftmaxTable& steps = kernel_table(context.isa).softmax;
+  for_each_buffered_row(x, context, [&](std::int64_t row, float* /*buffer*/) {
+    const FloatRow values{x.at(row, 0), x.dtype};
+    const float highest = steps.highest(values, x.columns);
+    const double total = steps.exponentiate(values, highest, x.columns, nullptr,
+                                            x.at(smaller(row + 1, x.rows - 1), 0));
+    steps.rescale(values, {.shift = highest, .offset = static_cast<float>(-std::log(total))},
+                  x.columns, out.dtype, out.at(row, 0));
   });
 }
 

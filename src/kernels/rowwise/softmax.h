@@ -29,6 +29,7 @@ struct Scores {
 
 /// `out` has any float type, and may be `x`.
 void softmax(const Scores& scores, const MutableMatrix& out, const Context& context);
+void log_softmax(const Matrix& x, const MutableMatrix& out, const Context& context);
 
 /// The gradient of `x`, which holds the scores or, if `is_result`, their softmax. `dy` and `dx` are
 /// dense, and of one type.

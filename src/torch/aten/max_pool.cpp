@@ -11,6 +11,7 @@
 #include "chip/options.h"
 #include "support/integers.h"
 #include "support/parallel.h"
+#include "torch/device/fallback/direct.h"
 #include "torch/device/fallback/fallback.h"
 #include "torch/device/hazards/operator_checks.h"
 #include "torch/device/hazards/stream_order.h"
@@ -90,19 +91,27 @@ void into_out(const c10::OperatorHandle& op, Stack* stack) {
   (stack->back().toTensor().scalar_type() == at::kLong ? run_on_host : run_into_out)(op, stack);
 }
 
-void widen_indices(const c10::OperatorHandle& op, Stack* stack) {
+/// The argument that holds the indices, which it takes out of a mask.
+c10::IValue& unmask_indices(const c10::OperatorHandle& op, Stack* stack) {
   const auto arguments = arguments_of(op, stack);
   c10::IValue& value = arguments[op.schema().argumentIndexWithName("indices").value_or(0)];
-  Tensor indices = value.toTensor();
-  if (indices.scalar_type() == at::kChar &&
+  if (value.toTensor().scalar_type() == at::kChar &&
       is_named(op, "aten::max_pool2d_with_indices_backward")) {
-    indices = indices_in(indices, torch::jit::last(*stack, arguments.size()));
+    value = indices_in(value.toTensor(), torch::jit::last(*stack, arguments.size()));
   }
+  return value;
+}
+
+void widen_indices(const c10::OperatorHandle& op, Stack* stack) {
+  c10::IValue& value = unmask_indices(op, stack);
+  Tensor indices = value.toTensor();
   if (indices.scalar_type() == at::kInt) indices = indices.to(at::kLong);
   value = indices.contiguous();
 }
 
 void with_int64_indices(const c10::OperatorHandle& op, Stack* stack) {
+  unmask_indices(op, stack);
+  if (run_direct_if_narrow(op, stack)) return;
   widen_indices(op, stack);
   run_on_host(op, stack);
 }

@@ -7,7 +7,6 @@
 #include "torch/device/fallback/direct.h"
 #include "torch/device/fallback/fallback.h"
 #include "torch/device/fallback/widening.h"
-#include "torch/device/hazards/operator_checks.h"
 #include "torch/device/runtime/ivalues.h"
 
 namespace foothill::npu::aten_norms {
@@ -104,12 +103,7 @@ void group_norm_backward(const c10::OperatorHandle& op, Stack* stack) {
 /// A direct kernel needs none of the casts that kKernel makes for the CPU's.
 template <auto kKernel>
 void direct_or(const c10::OperatorHandle& op, Stack* stack) {
-  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  if (is_narrow(arguments.front())) {
-    check_call(op, arguments);
-    if (run_direct(op, stack)) return;
-  }
-  kKernel(op, stack);
+  if (!run_direct_if_narrow(op, stack)) kKernel(op, stack);
 }
 
 }  // namespace

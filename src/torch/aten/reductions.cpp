@@ -3,10 +3,8 @@
 #include <torch/library.h>
 
 #include "torch/aten/in_float32.h"
-#include "torch/device/fallback/direct.h"
 #include "torch/device/fallback/fallback.h"
 #include "torch/device/hazards/hazards.h"
-#include "torch/device/hazards/operator_checks.h"
 
 namespace foothill::npu::aten_reductions {
 namespace {
@@ -35,8 +33,6 @@ void product(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       (dtype.isNone() || dtype.toScalarType() == own) &&
       (!arguments.back().isTensor() || arguments.back().toTensor().dtype() == own);
   if (!c10::isReducedFloatingType(own) || !keeps_dtype) return run_on_host(op, stack);
-  check_call(op, torch::jit::last(*stack, arguments.size()));
-  if (run_direct(op, stack)) return;
   dtype = c10::IValue();
   run_in_float32(op, stack);
 }

@@ -2,6 +2,7 @@
 
 #include <torch/library.h>
 
+#include "torch/device/fallback/direct.h"
 #include "torch/device/fallback/fallback.h"
 
 namespace foothill::npu::aten_softmax {
@@ -11,6 +12,7 @@ namespace {
 void softmax(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto arguments = arguments_of(op, stack);
   if (arguments[2].toBool() && c10::isReducedFloatingType(arguments[0].toTensor().scalar_type())) {
+    if (run_direct_if_narrow(op, stack)) return;
     arguments[0] = arguments[0].toTensor().to(at::kFloat);
     arguments[2] = false;
   }

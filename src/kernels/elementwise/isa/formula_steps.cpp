@@ -16,6 +16,11 @@ FOOTHILL_INLINE Floats value_of(const Floats* operands) {
   [[maybe_unused]] const Floats c = operands[2 % arity(kFormula)];
   [[maybe_unused]] const Floats d = operands[3 % arity(kFormula)];
   if constexpr (kFormula == kAbs) return abs(a);
+  if constexpr (kFormula == kSign) return one_if(a > 0.0F) - one_if(a < 0.0F);
+  if constexpr (kFormula == kHardSigmoid || kFormula == kHardSwish) {
+    const Floats ramp = min(splat(6.0F), max(Floats{}, a + 3.0F));
+    return (kFormula == kHardSwish ? a * ramp : ramp) / 6.0F;
+  }
   if constexpr (kFormula == kSqrt) return sqrt(a);
   if constexpr (kFormula == kRsqrt) return 1.0F / sqrt(a);
   if constexpr (kFormula == kMultiply) return a * b;
@@ -24,6 +29,8 @@ FOOTHILL_INLINE Floats value_of(const Floats* operands) {
   if constexpr (kFormula == kMinimum) return is_nan(a) ? a : min(a, b);
   if constexpr (kFormula == kSigmoidGradient) return a * (1.0F - b) * b;
   if constexpr (kFormula == kTanhGradient) return a * multiply_add(-b, b, splat(1.0F));
+  if constexpr (kFormula == kGate) return a / (1.0F + exp(-b));
+  if constexpr (kFormula == kNegativePart) return a > 0.0F ? Floats{} : a * b;
   if constexpr (kFormula == kLess) return one_if(a < b);
   if constexpr (kFormula == kLessEqual) return one_if(a <= b);
   if constexpr (kFormula == kEqual) return one_if(a == b);
@@ -44,6 +51,9 @@ FOOTHILL_INLINE Floats value_of(const Floats* operands) {
   }
   if constexpr (kFormula == kAddProduct) return multiply_add(d * b, c, a);
   if constexpr (kFormula == kAddQuotient) return a + d * b / c;
+  if constexpr (kFormula == kNanToNum) {
+    return is_nan(a) ? b : a == kInfinity ? c : a == -kInfinity ? d : a;
+  }
   if constexpr (kFormula == kScaledDifference) return (a - b) * c * d;
 }
 
@@ -63,13 +73,17 @@ FOOTHILL_INLINE TwoVectors load_two(const std::byte* address) {
   }
 }
 
+/// Into the high half. A NaN must have a low half of 0, as one does that arithmetic makes or passes
+/// on from bfloat16.
+FOOTHILL_INLINE Words rounded_high(Floats x) {
+  const auto word = as<Words>(x);
+  return word + 0x7FFF + (word >> 16 & 1);
+}
+
 template <DType kType, bool kIsExact>
 FOOTHILL_INLINE void store_two(std::byte* address, TwoVectors x) {
   if constexpr (kType == kBFloat16) {
-    const auto rounded = [](Floats value) {
-      const auto word = as<Words>(value);
-      return kIsExact ? word : (word + 0x7FFF + (word >> 16 & 1)) | as<Words>(is_nan(value));
-    };
+    const auto rounded = [](Floats y) { return kIsExact ? as<Words>(y) : rounded_high(y); };
     store(address, rounded(x.first) >> 16 | (rounded(x.second) & 0xFFFF0000));
   } else {
     store_floats<kType>(address, x.first);
@@ -77,25 +91,34 @@ FOOTHILL_INLINE void store_two(std::byte* address, TwoVectors x) {
   }
 }
 
-/// `length` bytes of each operand, in whole steps. One without an address is in `constants`.
-template <Formula kFormula, DType kType>
+/// `length` bytes of each operand, in whole steps. One without an address is in `constants`. Unless
+/// kLeading is 0, those are known to be all but the first kLeading.
+template <Formula kFormula, DType kType, int kLeading>
 [[gnu::noinline]] void evaluate_run(const std::byte* const* addresses, const float* constants,
                                     std::byte* out, std::int64_t length) {
   constexpr int kArity = arity(kFormula);
-  constexpr bool kIsExact = kFormula >= kLess && kFormula <= kNotEqual;
+  // These only choose among their operands, so rounding the constants is enough.
+  constexpr bool kChooses = kFormula == kAbs || kFormula == kMaximum || kFormula == kMinimum ||
+                            kFormula == kClamp || kFormula == kSelect || kFormula == kNanToNum;
+  constexpr bool kIsExact = kChooses || kFormula == kSign || is_comparison(kFormula);
   const std::byte* in[kArity];
   Floats shared[kArity];
   FOOTHILL_UNROLL
   for (int j = 0; j < kArity; ++j) {
     in[j] = addresses[j];
     shared[j] = splat(constants[j]);
+    if constexpr (kType == kBFloat16) {
+      shared[j] = is_nan(shared[j]) ? splat(__builtin_nanf("")) : shared[j];
+      if (kChooses) shared[j] = as<Floats>(rounded_high(shared[j]) & 0xFFFF0000);
+    }
   }
   for (std::int64_t i = 0; i < length; i += bytes(kType, 2 * kLanes)) {
     Floats first[kArity];
     Floats second[kArity];
     FOOTHILL_UNROLL
     for (int j = 0; j < kArity; ++j) {
-      const TwoVectors x = in[j] ? load_two<kType>(in[j] + i) : TwoVectors{shared[j], shared[j]};
+      const bool varies = kLeading == 0 ? in[j] != nullptr : j < kLeading;
+      const TwoVectors x = varies ? load_two<kType>(in[j] + i) : TwoVectors{shared[j], shared[j]};
       first[j] = x.first;
       second[j] = x.second;
     }
@@ -105,26 +128,43 @@ template <Formula kFormula, DType kType>
 
 using Run = void (*)(const std::byte* const*, const float*, std::byte*, std::int64_t);
 
+/// The commonest formulas have loops without a branch.
+template <Formula kFormula, DType kType>
+Run run_for(int leading) {
+  if constexpr (kFormula == kMultiply || kFormula == kAdd || kFormula == kClamp) {
+    if (leading == 1) return evaluate_run<kFormula, kType, 1>;
+    if (leading == 2) return evaluate_run<kFormula, kType, 2>;
+  }
+  return evaluate_run<kFormula, kType, 0>;
+}
+
 template <int... kIndex>
-Run find_run(Formula formula, DType dtype, std::integer_sequence<int, kIndex...> /*formulas*/) {
+Run find_run(Formula formula, DType dtype, const Tile* in,
+             std::integer_sequence<int, kIndex...> /*formulas*/) {
+  int leading = 0;
+  for (int j = 0; j < arity(formula); ++j) {
+    if (in[j].column_stride != 0) leading = leading == j ? j + 1 : 0;
+  }
   Run found = nullptr;
   with_float_type(dtype, [&]<DType kType> {
-    static constexpr Run kRuns[] = {evaluate_run<static_cast<Formula>(kIndex), kType>...};
-    found = kRuns[static_cast<int>(formula)];
+    static constexpr Run (*kFinders[])(int) = {run_for<static_cast<Formula>(kIndex), kType>...};
+    found = kFinders[static_cast<int>(formula)](leading);
   });
   return found;
 }
 
 void evaluate(TileSize size, Formula formula, DType dtype, const Tile* in, Tile out) {
   constexpr int kMaxArity = arity(kScaledDifference);
-  const Run run = find_run(
-      formula, dtype, std::make_integer_sequence<int, static_cast<int>(kScaledDifference) + 1>{});
+  const Run run =
+      find_run(formula, dtype, in,
+               std::make_integer_sequence<int, static_cast<int>(kScaledDifference) + 1>{});
   const int count = arity(formula);
   const std::int64_t element = bytes(dtype, 1);
   const std::int64_t rest = size.columns % (2 * kLanes) * element;
   const std::int64_t whole = size.columns * element - rest;
+  constexpr std::int64_t kRowsAhead = 6;
+  const std::int64_t fetched = size.rows > kRowsAhead && whole <= 256 ? whole : 0;
   alignas(kVectorBytes) std::byte padded[kMaxArity + 1][2 * kVectorBytes];
-  if (rest != 0) std::memset(padded, 0, sizeof padded);
   for (std::int64_t row = 0; row < size.rows; ++row) {
     const std::byte* addresses[kMaxArity] = {};
     float constants[kMaxArity] = {};
@@ -133,6 +173,10 @@ void evaluate(TileSize size, Formula formula, DType dtype, const Tile* in, Tile 
         constants[j] = load<float>(in[j].data + row * in[j].row_stride * bytes(kFloat32, 1));
       } else {
         addresses[j] = in[j].data + row * in[j].row_stride * element;
+        // The hardware does not foresee short rows that lie far apart.
+        for (std::int64_t i = 0; i < fetched; i += 64) {
+          prefetch(addresses[j], kRowsAhead * in[j].row_stride * element + i);
+        }
       }
     }
     std::byte* to = out.data + row * out.row_stride * element;
@@ -140,6 +184,8 @@ void evaluate(TileSize size, Formula formula, DType dtype, const Tile* in, Tile 
     if (rest == 0) continue;
     for (int j = 0; j < count; ++j) {
       if (addresses[j] == nullptr) continue;
+      store(padded[j], Words{});
+      store(padded[j] + kVectorBytes, Words{});
       std::memcpy(padded[j], addresses[j] + whole, rest);
       addresses[j] = padded[j];
     }

@@ -1,9 +1,12 @@
 // The pointwise operators that take only a few instructions, and so wait for memory or the call.
 
+#include <array>
 #include <limits>
 
+#include "torch/aten/direct/axes.h"
 #include "torch/aten/direct/pointwise.h"
 #include "torch/aten/direct/tabulated.h"
+#include "torch/device/memory/strided_arrays.h"
 
 namespace foothill::npu::direct::arithmetic {
 namespace {
@@ -54,6 +57,30 @@ DirectResults leaky_relu_backward(const DirectCall& call) {
   return pointwise(call, kLeaky, {value(1), value(0), value(2)});
 }
 
+DirectResults nan_to_num(const DirectCall& call) {
+  const double largest = largest_of(call.tensor(0).scalar_type());
+  return pointwise(call, kNanToNum,
+                   {value(0), value_or(1, 0), value_or(2, largest), value_or(3, -largest)});
+}
+
+DirectResults glu(const DirectCall& call) {
+  const at::Tensor& x = call.tensor(0);
+  const std::optional<std::int64_t> axis = axis_of(x, call[1].toInt());
+  if (!axis || x.size(*axis) % 2 != 0 || !is_16_bit_float(x.scalar_type())) return {};
+  const std::int64_t half = x.size(*axis) / 2;
+  const std::array<c10::IValue, 2> halves{x.narrow(*axis, 0, half), x.narrow(*axis, half, half)};
+  return pointwise({call.op, halves, call.device}, kGate, {value(0), value(1)});
+}
+
+DirectResults prelu_backward(const DirectCall& call) {
+  const at::Tensor& x = call.tensor(1);
+  if (call.tensor(0).dtype() != x.dtype() || call.tensor(2).dtype() != x.dtype()) return {};
+  DirectResults results = pointwise(call, kLeaky, {value(1), value(0), value(2)});
+  if (results.empty() || results.front().sizes() != x.sizes()) return {};
+  results.append(pointwise(call, kNegativePart, {value(1), value(0)}));
+  return results;
+}
+
 const DirectKernels kKernels{
     {"add.Tensor add_.Tensor add.Scalar", as(kAdd, value(0), value(1), value(2))},
     {"sub.Tensor sub_.Tensor sub.Scalar", as(kAdd, value(0), value(1), minus(2))},
@@ -63,6 +90,8 @@ const DirectKernels kKernels{
     {"neg neg_", as(kMultiply, value(0), number(-1))},
     {"reciprocal reciprocal_", as(kDivide, number(1), value(0))},
     {"abs", as(kAbs, value(0))},
+    {"sign sgn", as(kSign, value(0))},
+    {"nan_to_num nan_to_num_", nan_to_num},
     {"sqrt sqrt_", as(kSqrt, value(0))},
     {"rsqrt rsqrt_", as(kRsqrt, value(0))},
     {"pow.Tensor_Scalar pow_.Scalar", power},
@@ -91,6 +120,10 @@ const DirectKernels kKernels{
     {"leaky_relu leaky_relu_", as(kLeaky, value(0), value(0), value(1))},
     {"leaky_relu_backward", leaky_relu_backward},
     {"_prelu_kernel", of_one_dtype(as(kLeaky, value(0), value(0), value(1)))},
+    {"_prelu_kernel_backward", prelu_backward},
+    {"hardsigmoid hardsigmoid_", as(kHardSigmoid, value(0))},
+    {"hardswish hardswish_", as(kHardSwish, value(0))},
+    {"glu", glu},
     {"sigmoid_backward", as(kSigmoidGradient, value(0), value(1))},
     {"tanh_backward", as(kTanhGradient, value(0), value(1))},
     {"native_dropout_backward", as(kProduct, value(0), mask(1), value(2))},

@@ -1,7 +1,6 @@
 // Sums, means, norms, products and extremes, and the losses that end in one.
 
 #include <ATen/core/Reduction.h>
-#include <c10/util/strides.h>
 
 #include <array>
 #include <optional>
@@ -158,17 +157,15 @@ DirectResults loss(const DirectCall& call, Formula formula, float parameter) {
   const at::Tensor& x = call.tensor(0);
   const at::Tensor& target = call.tensor(1);
   const std::int64_t reduction = call[2].toInt();
-  if (!c10::isReducedFloatingType(x.scalar_type()) || !is_kernel_float(x.scalar_type()) ||
-      x.dtype() != target.dtype() || x.sizes() != target.sizes() ||
+  if (!is_16_bit_float(x.scalar_type()) || x.dtype() != target.dtype() ||
+      x.sizes() != target.sizes() ||
       (reduction != at::Reduction::Mean && reduction != at::Reduction::Sum)) {
     return {};
   }
   const Context context = kernel_context();
   const Scratch memory(bytes(DType::kFloat32, x.numel()));
-  StridedArray terms{memory.data(), DType::kFloat32, 4, {}};
-  std::ranges::copy(c10::contiguous_strides(x.sizes()), terms.strides.begin());
   const std::array in{array_of(x), array_of(target), constant_array(&parameter)};
-  evaluate(formula, x.sizes(), in, terms, context);
+  evaluate(formula, x.sizes(), in, dense_array(memory.data(), DType::kFloat32, x.sizes()), context);
   at::Tensor out = call.result({}, x.scalar_type());
   AxisView pass{memory.data(), DType::kFloat32, 1, x.numel(), 1};
   run_passes(formula == Formula::kHuber ? Fold::kSum : Fold::kSumOfSquares, {&pass, 1},

@@ -1,10 +1,8 @@
 // Operators that only move elements.
 
-#include <algorithm>
-#include <atomic>
-#include <cstring>
 #include <optional>
 
+#include "support/memory.h"
 #include "support/parallel.h"
 #include "torch/aten/direct/axes.h"
 #include "torch/aten/direct/pointwise.h"
@@ -86,83 +84,48 @@ DirectResults zero(const DirectCall& call) {
                                                        : DirectResults{};
 }
 
-/// Of each row of `length` items, takes `count`. Indices start `index_stride` further on each time.
-struct Picks {
-  std::int64_t rows;
-  std::int64_t length;
-  std::int64_t count;
-  std::int64_t index_stride;
-};
-
-/// Returns false if an index is out of range. Size is that of an item, as a constant if it is
-/// small.
-template <class Size>
-bool pick(const Picks picks, Size size, const std::byte* in, const std::int64_t* indices,
-          std::byte* out) {
-  std::atomic<bool> in_range = true;
-  const double cycles = 1 + 0.2 * static_cast<double>(size);
-  const auto pick_range = [=, &in_range](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t row = begin / picks.count; row * picks.count < end; ++row) {
-      const std::int64_t* wanted = indices + row * picks.index_stride;
-      const std::byte* from = in + row * picks.length * size;
-      std::byte* to = out + row * picks.count * size;
-      const auto length = static_cast<std::uint64_t>(picks.length);
-      const std::int64_t last = std::min(picks.count, end - row * picks.count);
-      for (auto i = std::max<std::int64_t>(0, begin - row * picks.count); i < last; ++i) {
-        if (static_cast<std::uint64_t>(wanted[i]) >= length) return in_range.store(false);
-        std::memcpy(to + i * size, from + wanted[i] * size, size);
-      }
-    }
-  };
-  for_each_range(kernel_context(), picks.rows * picks.count, cycles, pick_range);
-  return in_range;
-}
-
-DirectResults picked(const DirectCall& call, const Picks& picks, c10::IntArrayRef sizes) {
+/// Takes factors of 1 and 2, where both roundings pick the same element. The arguments are `self,
+/// output_size`, and a scale for each of those sizes.
+DirectResults upsample_nearest(const DirectCall& call) {
   const at::Tensor& x = call.tensor(0);
-  if (!is_kernel_float(x.scalar_type()) || !x.is_contiguous() ||
-      call.tensor(2).scalar_type() != at::kLong) {
+  c10::DimVector sizes = call[1].toDimVector();
+  if (!is_16_bit_float(x.scalar_type()) || !x.is_contiguous() || x.dim() != std::ssize(sizes) + 2 ||
+      call.arguments.size() != sizes.size() + 2) {
     return {};
   }
-  const at::Tensor indices = call.dense(2);
+  sizes.insert(sizes.begin(), {x.size(0), x.size(1)});
+  for (std::int64_t axis = 2; axis < x.dim(); ++axis) {
+    const int factor = axis + 1 < x.dim() && sizes[axis] == x.size(axis) ? 1 : 2;
+    if (sizes[axis] != factor * x.size(axis)) return {};
+    if (!call[axis].isNone() && call[axis].toDouble() != factor) return {};
+  }
   at::Tensor out = call.result(sizes, x.scalar_type());
-  const auto run = [&](auto size) {
-    return pick(picks, size, static_cast<const std::byte*>(x.const_data_ptr()),
-                indices.const_data_ptr<std::int64_t>(), static_cast<std::byte*>(output_data(out)));
-  };
-  const auto size = static_cast<std::int64_t>(x.nbytes()) / (picks.rows * picks.length);
-  const bool in_range = size == 2   ? run(std::integral_constant<std::int64_t, 2>{})
-                        : size == 4 ? run(std::integral_constant<std::int64_t, 4>{})
-                                    : run(size);
-  return in_range ? DirectResults{std::move(out)} : DirectResults{};
-}
-
-DirectResults index_select(const DirectCall& call) {
-  const at::Tensor& x = call.tensor(0);
-  const std::optional<std::int64_t> axis = axis_of(x, call[1].toInt());
-  if (!axis || call.tensor(2).dim() != 1) return {};
-  c10::DimVector sizes(x.sizes());
-  sizes[*axis] = call.tensor(2).numel();
-  const std::int64_t rows = c10::multiply_integers(x.sizes().slice(0, *axis));
-  return picked(call, {rows, x.size(*axis), sizes[*axis], 0}, sizes);
-}
-
-/// Takes the last dimension only.
-DirectResults gather(const DirectCall& call) {
-  const at::Tensor& x = call.tensor(0);
-  const at::Tensor& index = call.tensor(2);
-  const std::int64_t last = x.dim() - 1;
-  if (axis_of(x, call[1].toInt()) != last || index.dim() != x.dim() ||
-      index.sizes().slice(0, last) != x.sizes().slice(0, last)) {
-    return {};
+  // A doubled element is one 32-bit word, and the copies of a row are a broadcast dimension.
+  const Scratch doubled(2 * static_cast<std::int64_t>(x.nbytes()));
+  const auto* from = static_cast<const std::uint16_t*>(x.const_data_ptr());
+  const Context context = kernel_context();
+  for_each_range(context, x.numel(), 1,
+                 [from, to = doubled.data<std::uint32_t>()](auto begin, auto end) {
+                   for (std::int64_t i = begin; i < end; ++i) to[i] = from[i] * 0x10001U;
+                 });
+  c10::DimVector shape{x.size(0) * x.size(1)};
+  StridedArray rows{doubled.data(), DType::kFloat32, 4, {x.numel() / shape[0]}};
+  for (std::int64_t axis = 2, stride = rows.strides[0]; axis < x.dim(); ++axis) {
+    rows.strides[shape.size()] = stride /= x.size(axis);
+    shape.append({x.size(axis), axis + 1 < x.dim() ? sizes[axis] / x.size(axis) : 1});
   }
-  const std::int64_t count = index.size(last);
-  return picked(call, {index.numel() / count, x.size(last), count, count}, index.sizes());
+  copy_strided(shape, rows, dense_array(output_data(out), DType::kFloat32, shape), context);
+  return {std::move(out)};
 }
 
 const DirectKernels kKernels{
-    {"cat", cat},    {"flip", flip},     {"fill_.Scalar", fill},
-    {"zero_", zero}, {"gather", gather}, {"index_select", index_select},
+    {"cat", cat},
+    {"flip", flip},
+    {"fill_.Scalar", fill},
+    {"zero_", zero},
+    {"upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d "
+     "_upsample_nearest_exact2d _upsample_nearest_exact3d",
+     upsample_nearest},
 };
 
 }  // namespace

@@ -78,7 +78,7 @@ torch::jit::Stack run_piece(const DirectCall& call, const Rule& rule, Piece piec
 bool suits(const DirectCall& call, const Rule& rule) {
   constexpr std::int64_t kMinElements = 1 << 14;
   const at::Tensor& x = call.tensor(0);
-  if ((x.scalar_type() != at::kHalf && x.scalar_type() != at::kBFloat16) || x.dim() != rule.rank) {
+  if (!is_16_bit_float(x.scalar_type()) || x.dim() != rule.rank) {
     return false;
   }
   std::int64_t most = 0;
@@ -143,18 +143,15 @@ DirectKernel by(Rule rule) {
 
 const DirectKernels kKernels{
     {"max_pool2d_with_indices adaptive_max_pool2d avg_pool2d _adaptive_avg_pool2d "
-     "upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d",
+     "upsample_bilinear2d",
      by({.rank = 4, .is_channels_last = true})},
-    {"avg_pool2d_backward _adaptive_avg_pool2d_backward",
-     by({.rank = 4, .is_channels_last = true, .shape = 1})},
-    {"upsample_nearest2d_backward _upsample_nearest_exact2d_backward upsample_bilinear2d_backward",
-     by({.rank = 4, .is_channels_last = true, .shape = 2})},
-    {"max_pool2d_with_indices_backward", by({.rank = 4, .shape = 1})},
-    {"upsample_bicubic2d", by({.rank = 4})},
-    {"max_pool3d_with_indices avg_pool3d _adaptive_avg_pool3d upsample_nearest3d",
-     by({.rank = 5, .is_channels_last = true})},
-    {"max_pool3d_with_indices_backward avg_pool3d_backward", by({.rank = 5, .shape = 1})},
-    {"upsample_nearest3d_backward", by({.rank = 5, .is_channels_last = true, .shape = 2})},
+    {"avg_pool2d_backward", by({.rank = 4, .is_channels_last = true, .shape = 1})},
+    {"upsample_bilinear2d_backward", by({.rank = 4, .is_channels_last = true, .shape = 2})},
+    {"_adaptive_avg_pool2d_backward", by({.rank = 4, .shape = 1})},
+    {"upsample_nearest2d_backward _upsample_nearest_exact2d_backward", by({.rank = 4, .shape = 2})},
+    {"max_pool3d_with_indices", by({.rank = 5, .is_channels_last = true})},
+    {"avg_pool3d", by({.rank = 5})},
+    {"avg_pool3d_backward", by({.rank = 5, .shape = 1})},
 };
 
 }  // namespace

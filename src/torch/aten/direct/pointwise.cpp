@@ -29,11 +29,6 @@ std::optional<double> scalar_in(const at::Tensor& tensor) {
   }
 }
 
-float rounded_to(c10::ScalarType dtype, float given) {
-  if (dtype == at::kHalf) return at::Half(given);
-  return dtype == at::kBFloat16 ? static_cast<float>(at::BFloat16(given)) : given;
-}
-
 class Operands {
  public:
   bool add(const DirectCall& call, const Source& source) {
@@ -135,11 +130,19 @@ class Operands {
 
 }  // namespace
 
+float rounded_to(c10::ScalarType dtype, float given) {
+  if (dtype == at::kHalf) return at::Half(given);
+  return dtype == at::kBFloat16 ? static_cast<float>(at::BFloat16(given)) : given;
+}
+
+float largest_of(c10::ScalarType dtype) {
+  if (dtype == at::kHalf) return std::numeric_limits<at::Half>::max();
+  if (dtype == at::kBFloat16) return std::numeric_limits<at::BFloat16>::max();
+  return std::numeric_limits<float>::max();
+}
+
 bool fits(double given, c10::ScalarType dtype) {
-  const float largest = dtype == at::kHalf       ? float{std::numeric_limits<at::Half>::max()}
-                        : dtype == at::kBFloat16 ? float{std::numeric_limits<at::BFloat16>::max()}
-                                                 : std::numeric_limits<float>::max();
-  return std::abs(given) <= largest || std::isinf(given);
+  return std::abs(given) <= largest_of(dtype) || std::isinf(given);
 }
 
 DirectResults pointwise(const DirectCall& call, Formula formula,
@@ -150,7 +153,7 @@ DirectResults pointwise(const DirectCall& call, Formula formula,
   }
   const std::optional<c10::ScalarType> dtype = operands.common_dtype();
   if (!dtype) return {};
-  const bool compares = formula >= Formula::kLess && formula <= Formula::kNotEqual;
+  const bool compares = is_comparison(formula);
   if (compares) operands.round_constants(*dtype);
   const bool is_in_place = call.is_in_place();
   if (is_in_place &&

@@ -31,6 +31,9 @@ constexpr Source number(double given) { return {Source::Kind::kNumber, 0, given}
 DirectResults pointwise(const DirectCall& call, Formula formula,
                         std::initializer_list<Source> sources);
 
+float largest_of(c10::ScalarType dtype);
+float rounded_to(c10::ScalarType dtype, float given);
+
 /// Whether PyTorch would take a number for that float dtype, and it is not NaN.
 bool fits(double given, c10::ScalarType dtype);
 

@@ -61,16 +61,13 @@ const void* find_table(const DirectCall& call,
   return tables.back().values.const_data_ptr();
 }
 
-bool is_16_bit(const at::Tensor& tensor) {
-  return tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16;
-}
-
 /// For a backward operator that is its first argument times a function of argument kInput.
 template <std::size_t kInput>
 DirectResults by_slopes(const DirectCall& call) {
   const at::Tensor& dy = call.tensor(0);
   const at::Tensor& x = call.tensor(kInput);
-  if (!is_16_bit(x) || dy.dtype() != x.dtype() || dy.sizes() != x.sizes()) return {};
+  if (!is_16_bit_float(x.scalar_type()) || dy.dtype() != x.dtype() || dy.sizes() != x.sizes())
+    return {};
   const void* slopes = find_table(call, [&](std::size_t argument) {
     const at::Tensor all = every_value(x.scalar_type()).to(at::kFloat);
     return argument == kInput ? all : all.fill_(1);
@@ -83,10 +80,10 @@ DirectResults by_slopes(const DirectCall& call) {
 }
 
 const DirectKernels kTabulatedKernels{
-    {"acos asin atan atanh asinh acosh ceil cos cosh elu elu_ erf erfc erfinv exp exp_ exp2 expm1 "
-     "floor frac hardsigmoid hardsigmoid_ hardswish hardswish_ log log_ log10 log1p log2 logit "
-     "mish mish_ nan_to_num nan_to_num_ round sgn sigmoid sigmoid_ sign silu silu_ sin sinc sinh "
-     "softplus softshrink hardshrink tan tanh tanh_ trunc",
+    {"acos acosh asin asinh atan atanh cos cosh elu elu_ erf erfc erfinv exp exp_ exp2 expm1 log "
+     "log_ log10 log1p log2 logit mish mish_ sigmoid sigmoid_ silu silu_ sin sinc sinh softplus "
+     "tan "
+     "tanh tanh_",
      tabulated},
     {"silu_backward mish_backward softplus_backward", by_slopes<1>},
     {"elu_backward", by_slopes<5>},
@@ -96,7 +93,7 @@ const DirectKernels kTabulatedKernels{
 
 DirectResults tabulated(const DirectCall& call) {
   const at::Tensor& x = call.tensor(0);
-  if (!is_16_bit(x)) return {};
+  if (!is_16_bit_float(x.scalar_type())) return {};
   const void* values = find_table(call, [&](std::size_t) { return every_value(x.scalar_type()); });
   if (values == nullptr) return {};
   at::Tensor out = call.is_in_place() ? x : call.result(x.sizes(), x.scalar_type());

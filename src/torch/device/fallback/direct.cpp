@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "torch/device/fallback/cpu_kernel.h"
+#include "torch/device/hazards/operator_checks.h"
 #include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/empty.h"
 #include "torch/device/memory/memory_pool.h"
@@ -126,6 +127,16 @@ bool run_direct(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   torch::jit::drop(*stack, arguments.size());
   for (at::Tensor& made : results) stack->emplace_back(std::move(made));
   return true;
+}
+
+bool run_direct_if_narrow(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  if (!is_16_bit_float(arguments.front().toTensor().scalar_type()) ||
+      find_direct_kernel(op) == nullptr) {
+    return false;
+  }
+  check_call(op, arguments);
+  return run_direct(op, stack);
 }
 
 }  // namespace foothill::npu

@@ -47,4 +47,7 @@ struct DirectKernels {
 /// Runs a call that has had check_call. False, with the stack unchanged, if no kernel takes it.
 bool run_direct(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
+/// The same with the check, for a 16-bit call that would be cast for the CPU's kernel.
+bool run_direct_if_narrow(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
 }  // namespace foothill::npu

@@ -8,8 +8,12 @@
 
 namespace foothill::npu {
 
+inline bool is_16_bit_float(c10::ScalarType dtype) {
+  return dtype == at::kHalf || dtype == at::kBFloat16;
+}
+
 inline bool is_kernel_float(c10::ScalarType dtype) {
-  return dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16;
+  return dtype == at::kFloat || is_16_bit_float(dtype);
 }
 
 /// Whether a tensor has elements, and they lie in host memory just as its strides say.

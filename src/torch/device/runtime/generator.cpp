@@ -115,13 +115,15 @@ PresetStreams::PresetStreams(RandomStream first) { preset = first; }
 
 PresetStreams::~PresetStreams() { preset.reset(); }
 
+std::uint64_t key_of(RandomStream stream) { return mix(mix(stream.seed) + stream.offset); }
+
 at::Generator host_generator(RandomStream stream) {
   at::Generator generator = at::detail::createCPUGenerator(stream.seed);
   // Fill the twister's whole state: it keeps only 32 bits of a seed, and streams would collide.
   auto* host = generator.get<at::CPUGeneratorImpl>();
   at::mt19937 engine = host->engine();
   at::mt19937_data_pod data = engine.data();
-  std::uint64_t counter = mix(mix(stream.seed) + stream.offset);
+  std::uint64_t counter = key_of(stream);
   for (std::uint32_t& word : data.state_) word = mix(counter += 0x9e3779b97f4a7c15) >> 32;
   engine.set_data(data);
   host->set_engine(engine);

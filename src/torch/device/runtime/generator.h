@@ -29,6 +29,9 @@ class PresetStreams {
   PresetStreams& operator=(const PresetStreams&) = delete;
 };
 
+/// A hash of the stream, from which its numbers follow.
+std::uint64_t key_of(RandomStream stream);
+
 /// A CPU generator that yields the stream. No seed of PyTorch's own gives the same numbers.
 at::Generator host_generator(RandomStream stream);
 

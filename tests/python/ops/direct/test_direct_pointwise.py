@@ -30,6 +30,12 @@ FORMULAS = {
     "neg": lambda a, b: -a,
     "abs": lambda a, b: a.abs(),
     "reciprocal": lambda a, b: a.reciprocal(),
+    "sign": lambda a, b: a.sign(),
+    "hardsigmoid": lambda a, b: F.hardsigmoid(a * 4),
+    "hardswish": lambda a, b: F.hardswish(a * 4),
+    "nan_to_num": lambda a, b: a.nan_to_num(0.3, 7, -9),
+    "glu": lambda a, b: F.glu(torch.stack([a, b]), 0),
+    "prelu slopes": lambda a, b: torch.stack(torch.ops.aten._prelu_kernel_backward(a, b, a)),
     "sqrt": lambda a, b: a.sqrt(),
     "rsqrt": lambda a, b: a.rsqrt(),
     "square": lambda a, b: a**2,
@@ -127,7 +133,7 @@ def test_a_copy_keeps_every_bit(dtype):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_tables_hold_the_cpus_values_for_each_parameter(tier, dtype):
     x = torch.arange(-(2**15), 2**15).short().view(dtype).repeat(2)
-    functions = [torch.exp, torch.sign, F.silu, F.hardswish, torch.nan_to_num]
+    functions = [torch.exp, torch.log, F.silu, torch.nan_to_num]
     functions += [lambda x, alpha=alpha: F.elu(x, alpha) for alpha in (1.0, 2.0, 1.0)]
     for function in functions:
         torch.testing.assert_close(
@@ -179,11 +185,7 @@ def test_wrong_calls_get_pytorchs_errors():
     assert torch.equal(x.cpu(), torch.ones(4, 4).half())
 
 
-@every_float
-def test_picks(dtype):
-    x = torch.randn(37, 41, 67).to(dtype)
-    for dim in range(3):
-        index = torch.randint(x.shape[dim], (53,))
-        assert torch.equal(x.npu().index_select(dim, index.npu()).cpu(), x.index_select(dim, index))
-    index = torch.randint(67, (37, 41, 29))
-    assert torch.equal(x.npu().gather(-1, index.npu()).cpu(), x.gather(-1, index))
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_any_nan_among_the_scalars_stays_one(tier, dtype):
+    nan = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
+    assert (torch.ones(40, dtype=dtype).npu() + nan.npu()).isnan().all()

@@ -67,6 +67,25 @@ def test_layer_norm(tier, dtype, shape):
     check_with_gradients(norm, norm, *(x.to(dtype) for x in inputs), atol=2e-5)
 
 
+@every_half
+def test_rms_norm_with_and_without_gradients(tier, dtype):
+    def norm(x, weight):
+        return F.rms_norm(x, (131,), weight, 1e-6)
+
+    x, weight = torch.randn(5, 131).to(dtype), torch.randn(131).to(dtype)
+    assert_rounds(norm(x.npu(), weight.npu()), norm(x.double(), weight.double()))
+    assert norm(x.npu(), weight.npu().requires_grad_()).requires_grad
+
+
+@every_float
+def test_softmax(tier, dtype):
+    x = (torch.randn(5, 131) * 3).to(dtype)
+    x[0, :70], x[1], x[2, 5] = -math.inf, -math.inf, math.nan
+    for function in torch.softmax, torch.log_softmax:
+        for result in dtype, torch.float32:
+            assert_rounds(function(x.npu(), -1, dtype=result), function(x.double(), -1))
+
+
 @every_float
 def test_a_constant_row_becomes_zero(tier, dtype):
     x = torch.full((2, 4099), 1000.1).to(dtype).npu()
@@ -75,14 +94,15 @@ def test_a_constant_row_becomes_zero(tier, dtype):
 
 @every_float
 @pytest.mark.parametrize("training", [False, True])
-def test_batch_norm(tier, dtype, training):
+@pytest.mark.parametrize("shape", [(3, 5, 7, 9), (37, 5)])
+def test_batch_norm(tier, dtype, training, shape):
     start = (torch.rand(2, 5) + 0.5).to(dtype)
     running = {"npu": start.npu(), "cpu": start.double()}
 
     def norm(x, weight, bias):
         return F.batch_norm(x, *running[x.device.type], weight, bias, training, 0.25)
 
-    inputs = torch.randn(3, 5, 7, 9) + 2, torch.randn(5), torch.randn(5)
+    inputs = torch.randn(shape) + 2, torch.randn(5), torch.randn(5)
     check_with_gradients(norm, norm, *(x.to(dtype) for x in inputs), atol=2e-5)
     assert_rounds(running["npu"], running["cpu"])
 
@@ -110,10 +130,11 @@ PLANEWISE = {
     "avg_pool2d": partial(F.avg_pool2d, kernel_size=3, stride=2, padding=1, ceil_mode=True),
     "adaptive_avg_pool2d": partial(F.adaptive_avg_pool2d, output_size=(5, 7)),
     "nearest": partial(F.interpolate, scale_factor=1.5),
+    "nearest twice": partial(F.interpolate, scale_factor=2, mode="nearest-exact"),
+    "nearest 1d": lambda x: F.interpolate(x.flatten(2), scale_factor=2),
     "bilinear": partial(F.interpolate, scale_factor=2, mode="bilinear"),
     "max_pool3d": lambda x: F.max_pool3d(x.unflatten(2, (3, 7)), 2),
     "avg_pool3d": lambda x: F.avg_pool3d(x.unflatten(2, (3, 7)), 2),
-    "nearest 3d": lambda x: F.interpolate(x.unflatten(2, (3, 7)), scale_factor=2),
 }
 
 
@@ -122,6 +143,14 @@ PLANEWISE = {
 @pytest.mark.parametrize("shape", [(3, 29, 21, 23), (1, 3, 21, 601)])
 def test_planewise(tier, dtype, name, shape):
     check_with_gradients(PLANEWISE[name], PLANEWISE[name], torch.randn(shape).to(dtype))
+
+
+@every_half
+@pytest.mark.parametrize("factors", [(2, 2, 2), (1, 2, 2), (2, 2, 1)])
+def test_nearest_in_three_dimensions(tier, dtype, factors):
+    x = torch.randn(2, 3, 3, 7, 23).to(dtype)
+    resized = partial(F.interpolate, scale_factor=factors)
+    assert torch.equal(resized(x.npu()).cpu(), resized(x.double()))
 
 
 def test_results_do_not_depend_on_the_threads():

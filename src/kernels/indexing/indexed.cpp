@@ -1,0 +1,122 @@
+#include "kernels/indexing/indexed.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/table.h"
+#include "support/integers.h"
+#include "support/memory.h"
+#include "support/parallel.h"
+
+namespace foothill {
+namespace {
+
+/// Size is a constant for the small items, whose copies are then single moves.
+template <class Size>
+void take_items(Places<> places, Size size, const std::byte* in, std::byte* out, std::int64_t begin,
+                std::int64_t end) {
+  for (std::int64_t row = begin / places.count; row * places.count < end; ++row) {
+    const std::int64_t* indices = places.indices + row * places.stride;
+    const std::byte* from = in + row * places.length * size;
+    std::byte* to = out + row * places.count * size;
+    const std::int64_t last = smaller(places.count, end - row * places.count);
+    for (std::int64_t i = larger(0, begin - row * places.count); i < last; ++i) {
+      std::memcpy(to + i * size, from + indices[i] * size, size);
+    }
+  }
+}
+
+}  // namespace
+
+template <class Index>
+bool are_in_range(const Places<Index>& places, const Context& context) {
+  std::atomic<bool> all = true;
+  const std::int64_t count = (places.rows - 1) * places.stride + places.count;
+  for_each_range(context, count, 1, [&](std::int64_t begin, std::int64_t end) {
+    const auto is_outside = [limit =
+                                 static_cast<std::uint64_t>(places.length)](std::int64_t index) {
+      return static_cast<std::uint64_t>(index) >= limit;
+    };
+    if (std::any_of(places.indices + begin, places.indices + end, is_outside)) all = false;
+  });
+  return all;
+}
+
+void take(const Places<>& places, std::int64_t size, const void* in, void* out,
+          const Context& context) {
+  const auto* from = static_cast<const std::byte*>(in);
+  auto* to = static_cast<std::byte*>(out);
+  const double cycles = 1 + 0.2 * static_cast<double>(size);
+  for_each_range(context, places.rows * places.count, cycles, [&](auto begin, auto end) {
+    const auto take_as = [&](auto known) { take_items(places, known, from, to, begin, end); };
+    if (size == 2) return take_as(std::integral_constant<std::int64_t, 2>{});
+    if (size == 4) return take_as(std::integral_constant<std::int64_t, 4>{});
+    take_as(size);
+  });
+}
+
+void put(const Places<>& places, const std::uint16_t* in, std::uint16_t* out,
+         const Context& context) {
+  const auto cycles = static_cast<double>(2 * places.count);
+  for_each_range(context, places.rows, cycles, [=](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t row = begin; row < end; ++row) {
+      const std::int64_t* indices = places.indices + row * places.stride;
+      const std::uint16_t* from = in + row * places.count;
+      std::uint16_t* to = out + row * places.length;
+      for (std::int64_t i = 0; i < places.count; ++i) to[indices[i]] = from[i];
+    }
+  });
+}
+
+template <class Index>
+void add_at(const Places<Index>& places, DType dtype, const void* in, void* out, bool is_new,
+            const Context& context) {
+  const auto convert = kernel_table(context.isa).convert;
+  const Matrix terms{in, dtype, places.rows, places.count};
+  const MutableMatrix totals{out, dtype, places.rows, places.length};
+  const auto cycles = static_cast<double>(50 + 2 * places.count + places.length / 2);
+  for_each_range(context, places.rows, cycles, [&](std::int64_t begin, std::int64_t end) {
+    const Scratch memory(bytes(DType::kFloat32, places.length + places.count));
+    float* const sums = memory.data<float>();
+    float* const wide = sums + places.length;
+    for (std::int64_t row = begin; row < end; ++row) {
+      if (is_new) {
+        std::memset(sums, 0, bytes(DType::kFloat32, places.length));
+      } else {
+        convert(totals.at(row, 0), dtype, sums, DType::kFloat32, places.length);
+      }
+      convert(terms.at(row, 0), dtype, wide, DType::kFloat32, places.count);
+      const Index* indices = places.indices + row * places.stride;
+      for (std::int64_t i = 0, count = places.count; i < count; ++i) sums[indices[i]] += wide[i];
+      convert(sums, DType::kFloat32, totals.at(row, 0), dtype, places.length);
+    }
+  });
+}
+
+void add_rows(std::span<const std::int64_t> indices, const Matrix& in, float alpha,
+              const MutableMatrix& out, const Context& context) {
+  const TileTable& steps = kernel_table(context.isa).tile;
+  const double cycles =
+      static_cast<double>(in.rows * (40 + in.columns)) / static_cast<double>(out.rows);
+  // Each thread passes over all the indices, and takes those of its own rows.
+  for_each_range(context, out.rows, cycles, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t row = 0; row < in.rows; ++row) {
+      if (indices[row] < begin || indices[row] >= end) continue;
+      const Tile total{out.at(indices[row], 0), 0, 1};
+      const std::array<Tile, 3> operands{{total,
+                                          {const_cast<std::byte*>(in.at(row, 0)), 0, 1},
+                                          {reinterpret_cast<std::byte*>(&alpha), 0, 0}}};
+      steps.evaluate({1, in.columns}, Formula::kAdd, in.dtype, operands.data(), total);
+    }
+  });
+}
+
+template bool are_in_range(const Places<std::int32_t>&, const Context&);
+template bool are_in_range(const Places<>&, const Context&);
+template void add_at(const Places<std::int32_t>&, DType, const void*, void*, bool, const Context&);
+template void add_at(const Places<>&, DType, const void*, void*, bool, const Context&);
+
+}  // namespace foothill

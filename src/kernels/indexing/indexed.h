@@ -1,0 +1,46 @@
+// Reading, writing and adding at indices along the rows of a dense array.
+
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "foothill/context.h"
+#include "foothill/matrix.h"
+
+namespace foothill {
+
+/// In each of `rows` rows of `length` items, `count` places. Those of the next row start `stride`
+/// indices further on.
+template <class Index = std::int64_t>
+struct Places {
+  const Index* indices;
+  std::int64_t rows;
+  std::int64_t length;
+  std::int64_t count;
+  std::int64_t stride;
+};
+
+/// Everything below needs this to hold.
+template <class Index>
+bool are_in_range(const Places<Index>& places, const Context& context);
+
+/// Items are of `size` bytes. `out` has `count` of them in each row.
+void take(const Places<>& places, std::int64_t size, const void* in, void* out,
+          const Context& context);
+
+/// The reverse, for a 16-bit type. Where an index repeats, the last value stays.
+void put(const Places<>& places, const std::uint16_t* in, std::uint16_t* out,
+         const Context& context);
+
+/// Adds in float32, to the rows of `out` or, if it `is_new`, to zeros.
+template <class Index>
+void add_at(const Places<Index>& places, DType dtype, const void* in, void* out, bool is_new,
+            const Context& context);
+
+/// Adds each row of `in`, times `alpha`, to the row of `out` that its index names, in order.
+void add_rows(std::span<const std::int64_t> indices, const Matrix& in, float alpha,
+              const MutableMatrix& out, const Context& context);
+
+}  // namespace foothill

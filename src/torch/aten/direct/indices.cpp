@@ -1,0 +1,181 @@
+// Operators that read, write or add at indices.
+
+#include <optional>
+#include <vector>
+
+#include "kernels/indexing/indexed.h"
+#include "kernels/rowwise/mix_rows.h"
+#include "torch/aten/direct/axes.h"
+#include "torch/aten/direct/pointwise.h"
+#include "torch/device/memory/strided_arrays.h"
+#include "torch/ops/core/kernel_call.h"
+
+namespace foothill::npu::direct::indices {
+namespace {
+
+/// The places that arguments `self, dim, index` name. It keeps the dense indices alive.
+struct Indexing {
+  at::Tensor index;
+  Places<> places;
+  std::int64_t axis;
+};
+
+/// With `is_shared`, as index_select has them: a vector that every row shares. Otherwise as gather
+/// has them, but for the last dimension only.
+std::optional<Indexing> indexing_of(const DirectCall& call, bool is_shared) {
+  const at::Tensor& x = call.tensor(0);
+  const at::Tensor& given = call.tensor(2);
+  const std::optional<std::int64_t> axis = axis_of(x, call[1].toInt());
+  if (!axis || !is_kernel_float(x.scalar_type()) || !x.is_contiguous() ||
+      given.scalar_type() != at::kLong || given.dim() != (is_shared ? 1 : x.dim())) {
+    return std::nullopt;
+  }
+  const c10::IntArrayRef leading = x.sizes().slice(0, *axis);
+  if (!is_shared && (*axis != x.dim() - 1 || given.sizes().slice(0, *axis) != leading)) {
+    return std::nullopt;
+  }
+  at::Tensor index = call.dense(2);
+  const std::int64_t count = index.size(-1);
+  const Places<> places{index.const_data_ptr<std::int64_t>(), c10::multiply_integers(leading),
+                        x.size(*axis), count, is_shared ? 0 : count};
+  if (!are_in_range(places, kernel_context())) return std::nullopt;
+  return Indexing{std::move(index), places, *axis};
+}
+
+c10::DimVector selected_sizes(const at::Tensor& x, const Indexing& indexing) {
+  c10::DimVector sizes(x.sizes());
+  sizes[indexing.axis] = indexing.places.count;
+  return sizes;
+}
+
+template <bool kIsShared>
+DirectResults select(const DirectCall& call) {
+  const at::Tensor& x = call.tensor(0);
+  const std::optional<Indexing> indexing = indexing_of(call, kIsShared);
+  if (!indexing) return {};
+  const Places<>& places = indexing->places;
+  at::Tensor out = call.result(selected_sizes(x, *indexing), x.scalar_type());
+  take(places, static_cast<std::int64_t>(x.nbytes()) / (places.rows * places.length),
+       x.const_data_ptr(), output_data(out), kernel_context());
+  return {std::move(out)};
+}
+
+/// For arguments `self, dim, index, source`. In float32 the CPU does as well. In 16 bits it widens
+/// the whole of `self`, or takes each row as a call of its own.
+std::optional<Indexing> indexing_of_update(const DirectCall& call, bool is_shared) {
+  const at::Tensor& x = call.tensor(0);
+  const at::Tensor& source = call.tensor(3);
+  if (!is_16_bit_float(x.scalar_type()) || source.dtype() != x.dtype() ||
+      (call.is_in_place() && (source.is_alias_of(x) || call.tensor(2).is_alias_of(x)))) {
+    return std::nullopt;
+  }
+  std::optional<Indexing> indexing = indexing_of(call, is_shared);
+  return indexing && source.sizes().equals(selected_sizes(x, *indexing)) ? indexing : std::nullopt;
+}
+
+at::Tensor updated(const DirectCall& call) {
+  const at::Tensor& x = call.tensor(0);
+  if (call.is_in_place()) return x;
+  at::Tensor out = call.result(x.sizes(), x.scalar_type());
+  copy_strided(x.sizes(), array_of(x), array_of(out), kernel_context());
+  return out;
+}
+
+DirectResults scatter(const DirectCall& call) {
+  const std::optional<Indexing> indexing = indexing_of_update(call, false);
+  if (!indexing) return {};
+  at::Tensor out = updated(call);
+  put(indexing->places, static_cast<const std::uint16_t*>(call.dense(3).const_data_ptr()),
+      static_cast<std::uint16_t*>(output_data(out)), kernel_context());
+  return {std::move(out)};
+}
+
+DirectResults added_at(const DirectCall& call, const Places<>& places) {
+  at::Tensor out = updated(call);
+  add_at(places, kernel_dtype(out.scalar_type()), call.dense(3).const_data_ptr(), output_data(out),
+         /*is_new=*/false, kernel_context());
+  return {std::move(out)};
+}
+
+DirectResults scatter_add(const DirectCall& call) {
+  const std::optional<Indexing> indexing = indexing_of_update(call, false);
+  return indexing ? added_at(call, indexing->places) : DirectResults{};
+}
+
+DirectResults index_add(const DirectCall& call) {
+  if (!call[4].isInt() && !call[4].isDouble()) return {};
+  const double alpha = call[4].toScalar().toDouble();
+  const std::optional<Indexing> indexing = indexing_of_update(call, true);
+  if (!indexing || !fits(alpha, call.tensor(0).scalar_type())) return {};
+  const Places<>& places = indexing->places;
+  const std::int64_t width = call.tensor(0).numel() / (places.rows * places.length);
+  if (width == 1 && alpha == 1 && 16 * places.count >= places.length) return added_at(call, places);
+  if (places.rows != 1 || width == 1) return {};
+  at::Tensor out = updated(call);
+  add_rows({places.indices, static_cast<std::size_t>(places.count)}, rows_of(call.dense(3), width),
+           static_cast<float>(alpha), mutable_rows_of(out, width), kernel_context());
+  return {std::move(out)};
+}
+
+/// Sums in float32, and only the rows that were looked up.
+DirectResults embedding_backward(const DirectCall& call) {
+  const at::Tensor& dy = call.tensor(0);
+  const at::Tensor& given = call.tensor(1);
+  const std::int64_t rows = call[2].toInt();
+  const std::int64_t padding = call[3].toInt();
+  if (!is_kernel_float(dy.scalar_type()) || given.scalar_type() != at::kLong || call[4].toBool() ||
+      dy.dim() != given.dim() + 1 || dy.sizes().slice(0, given.dim()) != given.sizes()) {
+    return {};
+  }
+  const at::Tensor index = call.dense(1);
+  const std::span wanted(index.const_data_ptr<std::int64_t>(), index.numel());
+  std::vector<RowTerm> terms;
+  for (std::int64_t i = 0; i < index.numel(); ++i) {
+    if (wanted[i] < 0 || wanted[i] >= rows) return {};
+    if (wanted[i] != padding) terms.push_back({wanted[i], i});
+  }
+  const std::int64_t width = dy.size(-1);
+  at::Tensor out = call.result({rows, width}, dy.scalar_type());
+  const at::Tensor dense = call.dense(0);
+  const Matrix in = rows_of(dense, width);
+  mix_rows({&in, 1}, terms, mutable_rows_of(out, width), kernel_context());
+  return {std::move(out)};
+}
+
+/// For arguments that begin with `dy, self` and end with int32 indices into each plane.
+template <std::int64_t kSpatial>
+DirectResults max_pool_backward(const DirectCall& call) {
+  const at::Tensor& dy = call.tensor(0);
+  const at::Tensor& x = call.tensor(1);
+  const at::Tensor& given = call.arguments.back().toTensor();
+  if (!is_16_bit_float(x.scalar_type()) || dy.dtype() != x.dtype() || x.dim() != kSpatial + 2 ||
+      given.scalar_type() != at::kInt || given.sizes() != dy.sizes() || dy.dim() != x.dim() ||
+      dy.sizes().slice(0, 2) != x.sizes().slice(0, 2)) {
+    return {};
+  }
+  const at::Tensor index = call.dense(call.arguments.size() - 1);
+  const std::int64_t planes = x.size(0) * x.size(1);
+  const std::int64_t count = dy.numel() / planes;
+  const Places<std::int32_t> places{index.const_data_ptr<std::int32_t>(), planes,
+                                    x.numel() / planes, count, count};
+  const Context context = kernel_context();
+  if (!are_in_range(places, context)) return {};
+  at::Tensor dx = call.result(x.sizes(), x.scalar_type());
+  add_at(places, kernel_dtype(x.scalar_type()), call.dense(0).const_data_ptr(), output_data(dx),
+         /*is_new=*/true, context);
+  return {std::move(dx)};
+}
+
+const DirectKernels kKernels{
+    {"index_select", select<true>},
+    {"gather", select<false>},
+    {"scatter.src scatter_.src", scatter},
+    {"scatter_add scatter_add_", scatter_add},
+    {"index_add index_add_", index_add},
+    {"embedding_dense_backward", embedding_backward},
+    {"max_pool2d_with_indices_backward", max_pool_backward<2>},
+    {"max_pool3d_with_indices_backward", max_pool_backward<3>},
+};
+
+}  // namespace
+}  // namespace foothill::npu::direct::indices
