@@ -37,9 +37,16 @@ case $(python --version). in
 esac
 
 pip install --quiet "torch==$release.*" 'tomli; python_version < "3.11"'
-# Without the build's own pin, which would replace the environment's PyTorch.
-for group in build test; do python tools/requirements.py $group; done | grep -v '^torch==' |
+# Without the pins for the build's own PyTorch, which would replace the environment's.
+for group in build test; do python tools/requirements.py $group; done | grep -Ev '^(torch|triton)==' |
   pip install --quiet --requirement /dev/stdin
+# The Triton that PyPI's build pins. Those of 2.7 and 2.8 are too old, so its tests skip there.
+case $series in
+  2.9) pip install --quiet 'triton==3.5.*' ;;
+  2.10 | 2.11) pip install --quiet 'triton==3.6.*' ;;
+  2.12 | 2.13) pip install --quiet 'triton==3.7.*' ;;
+  2.14) pip install --quiet 'triton==3.8.*' ;;
+esac
 
 if command -v ccache >/dev/null; then
   # The kernels are the same for every release.

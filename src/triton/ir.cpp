@@ -156,9 +156,14 @@ class Parser {
     if (!scanner_.accept("!tt.ptr<") && !scanner_.accept("!tt.tensordesc<")) {
       return {element_named(scanner_.word())};
     }
-    const Type target = type();
-    if (scanner_.accept(",")) scanner_.number();  // The address space.
-    scanner_.expect(">");
+    Type target;
+    if (is_digit(scanner_.peek())) {
+      target = block_type();  // From Triton 3.8 on, a descriptor has no "tensor<" of its own.
+    } else {
+      target = type();
+      if (scanner_.accept(",")) scanner_.number();  // The address space.
+      scanner_.expect(">");
+    }
     if (target.shape.rank == 0) return {Element::kPointer, {}, target.element};
     return {Element::kPointer, {1, {kWindowWords}}, target.element, true};
   }

@@ -2,8 +2,8 @@
 
 from foothill import _startup
 
-# Those that PyTorch 2.9 to 2.13 pin.
-RELEASES = ("3.5", "3.6", "3.7")
+# Those that PyTorch 2.9 to 2.14 pin.
+RELEASES = ("3.5", "3.6", "3.7", "3.8")
 
 
 def is_active() -> bool:

@@ -187,6 +187,7 @@ Family float_operations() {
       {"arith.mulf", binary<B::kMultiply, std::multiplies{}>},
       {"arith.divf", binary<B::kDivide, std::divides{}>},
       {"tt.precise_divf", binary<B::kDivide, std::divides{}>},
+      {"arith.negf", plain<1, std::negate{}>},
       {"arith.remf", binary_library<std::fmod>},
       {"arith.maximumf", binary<B::kMaximum, kMaximum>},
       {"arith.minimumf", binary<B::kMinimum, kMinimum>},
