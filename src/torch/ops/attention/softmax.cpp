@@ -68,6 +68,11 @@ Results scaled_masked_softmax_backward(const Call& call) {
   return {dx};
 }
 
+/// Upstream does not save `x`, so a program may overwrite it.
+void save_scores(const Call& call, const Results& /*results*/, BackwardCall& backward) {
+  backward.set("x", dense_copy(call.tensor("x")));
+}
+
 /// The kernel's gradient, or for a second derivative one that autograd can follow.
 Results scaled_masked_softmax_gradient(const Call& call) {
   const Tensor dy = call.tensor("y_grad"), x = call.tensor("x"), mask = call.tensor("mask");
@@ -133,6 +138,7 @@ const Operators kOperators{
      .gradient = Backward{.op = "foothill::scaled_masked_softmax_gradient",
                           .inputs = "x",
                           .bind = "y_grad=grad",
+                          .setup = save_scores,
                           .twice = true},
      .tuned = true},
     {.schema = "foothill::scaled_masked_softmax_gradient" + kGradient,

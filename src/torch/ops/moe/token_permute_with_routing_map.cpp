@@ -44,8 +44,8 @@ Integers chosen_experts(const Call& call, const Tensor& map, std::int64_t top_k)
       next += *flag++ != 0 ? 1 : 0;
     }
     call.require(next - first == top_k,
-                 "the number of each token's experts in routing_map must be from ", top_k, " to ",
-                 top_k, ", but got ", next - first, " at position ", token);
+                 "the number of each token's experts in routing_map must be ", top_k, ", but got ",
+                 next - first, " for token ", token);
   }
   chosen.resize(next - chosen.data());
   return chosen;

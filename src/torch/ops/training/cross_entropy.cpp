@@ -91,8 +91,11 @@ Results forward(const Call& call) {
   return {loss, log_prob, call.empty({0}, dtype), call.empty({0}, dtype)};
 }
 
-void check_backward(const Call& call, const Results& /*results*/, BackwardCall& /*backward*/) {
-  Operands(call, "input").check_differentiable();
+/// Upstream does not save the logits, so a program may overwrite them.
+void setup_backward(const Call& call, const Results& /*results*/, BackwardCall& backward) {
+  const Operands in(call, "input");
+  in.check_differentiable();
+  backward.set("input", dense_copy(in.scores));
 }
 
 /// Upstream's operator reads `log_prob`. Autograd's reads the logits, which were not rounded.
@@ -164,7 +167,7 @@ const Operators kOperators{
      .gradient = Backward{.op = "foothill::cross_entropy_gradient",
                           .inputs = "input",
                           .bind = "grad_loss=grad",
-                          .setup = check_backward,
+                          .setup = setup_backward,
                           .twice = true},
      .tuned = true,
      .lacks = "lse_square_scale_for_zloss, return_zloss",

@@ -194,6 +194,24 @@ def test_a_gradient_penalty_raises_where_there_is_no_second_derivative(name, fun
         penalty_gradients(function, [single(1, 2, 16, 16)])
 
 
+@both_modes
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch_npu.npu_cross_entropy_loss(x[0, 0], x.new_ones(32, dtype=torch.long))[0],
+        lambda x: torch_npu.npu_scaled_masked_softmax(x, x < 0, 3),
+    ],
+    ids=["cross_entropy", "masked_softmax"],
+)
+def test_an_input_that_upstream_does_not_save_may_be_overwritten(mode, function):
+    x = trained(single(1, 1, 32, 32))
+    expected = torch.autograd.grad(function(x).square().sum(), x)
+    scores = x.clone()
+    loss = mode(function)(scores).square().sum()
+    scores.detach().zero_()
+    assert_close(torch.autograd.grad(loss, x), expected)
+
+
 def test_a_second_derivative_by_torch_func_raises_too():
     first = torch.func.grad(lambda x: torch_npu.npu_swiglu(x).sin().sum())
     with pytest.raises(NotImplementedError, match="npu_swiglu"):
