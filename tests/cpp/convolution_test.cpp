@@ -294,12 +294,17 @@ TEST_P(Convolutions, AnOutlierStaysInItsWindows) {
 }
 
 TEST_P(Convolutions, NothingPassesAMaskedTap) {
-  Case problem(tiled(DType::kFloat32), random);
-  for (std::int64_t i = 0; i < problem.shape.weights(); ++i) {
-    if (i % 9 > 4) problem.given.weight.set(0, i, 0);
+  for (const ConvolutionAxis& first : {ConvolutionAxis{}, axis(2, 3, 1, 1)}) {
+    SCOPED_TRACE(first.taps);
+    Convolution shape = tiled(DType::kFloat32);
+    shape.axes[0] = first;
+    Case problem(shape, random);
+    for (std::int64_t i = 0; i < shape.weights(); ++i) {
+      if (i % shape.taps() > shape.taps() / 2) problem.given.weight.set(0, i, 0);
+    }
+    problem.given.output.fill(0).set(0, 7 * 16 + 6, 1);
+    EXPECT_TRUE(rounds(problem.run(context()).input, problem.define()[0], 0));
   }
-  problem.given.output.fill(0).set(0, 7 * 16 + 6, 1);
-  EXPECT_TRUE(rounds(problem.run(context()).input, problem.define()[0], 0));
 }
 
 TEST_P(Convolutions, SumChannels) {

@@ -162,12 +162,11 @@ class TileWorker {
 
 /// Looks at the first output channel alone, since a mask is the same for all.
 bool has_masked_tap(const Pass& pass, const Elements& weights) {
-  constexpr int kTaps = 9;
-  std::array<float, kSpareFloats> peaks;
-  const std::int64_t filters = pass.shape.input_channels * pass.shape.axes[0].taps;
-  pass.table.convolution.winograd.find_peaks({weights.data, weights.dtype, filters, kTaps},
-                                             peaks.data());
-  return std::ranges::count(std::span(peaks).first(kTaps), 0.0F) > 0;
+  const std::int64_t taps = pass.shape.taps();
+  std::vector<float> peaks(taps + kSpareFloats);
+  pass.table.convolution.winograd.find_peaks(
+      {weights.data, weights.dtype, pass.shape.input_channels, taps}, peaks.data());
+  return std::ranges::count(std::span(peaks).first(taps), 0.0F) > 0;
 }
 
 }  // namespace
