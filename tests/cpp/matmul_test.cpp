@@ -415,6 +415,18 @@ TEST_P(Matmul, ThreadsChangeNoBit) {
   }
 }
 
+TEST_P(Matmul, ThreadsChangeNoBitOfFewRowsByAnOperandWithoutGaps) {
+  for (const Order order : {kRowMajor, kColumnMajor}) {
+    const Buffer left = Buffer(kFloat32, 2, 1000).fill(random, -1, 1);
+    const Buffer right = Buffer(kFloat32, 1000, 900, order).fill(random, -1, 1);
+    const Buffer alone(kFloat32, 2, 900);
+    const Buffer shared(kFloat32, 2, 900);
+    matmul(left.view(), right.view(), alone.view(), {}, context(1));
+    matmul(left.view(), right.view(), shared.view(), {}, context(3));
+    EXPECT_TRUE(shared.raw() == alone.raw());
+  }
+}
+
 TEST_P(Matmul, ThreadsMayShareOnePackedMatrix) {
   constexpr int kCallers = 8;
   const Buffer right = random_operand(random, kInt8, 130, 270);

@@ -40,8 +40,11 @@ FOOTHILL_INLINE void add_across(const FewRows& job, std::int64_t step, std::int6
   const std::byte* corner = right.data + step * right.stride + (column * bits(kType) >> 3);
   const Patch<kType, kRowsPerPass, kVectors * kLanes> patch(
       corner, spacing * right.stride, right.depth - step, right.lanes - column);
-  const std::int64_t ahead =
-      spacing > 1 ? kStreamAhead : (right.stride < 1024 ? 4 : 1) * kRowsPerPass * right.stride;
+  // Gaps between the rows break the streams, and then a later pass's rows are fetched.
+  const std::int64_t next_pass = (spacing > 1 ? 1 : kRowsPerPass) * right.stride;
+  const std::int64_t ahead = spacing > 1 && right.stride == right.lanes * (bits(kType) / 8)
+                                 ? kStreamAhead
+                                 : (right.stride < 1024 ? 4 : 1) * next_pass;
   FOOTHILL_UNROLL
   for (int i = 0; i < kRowsPerPass; ++i) {
     FOOTHILL_UNROLL
@@ -110,9 +113,9 @@ template <class Arithmetic, DType kType, int kRows>
       add_across<Arithmetic, kType, kRows, 1>(job, step, spacing, column);
     }
   };
-  // An odd spacing keeps the streams out of each other's cache sets.
-  const bool spreads = is_float(kType) && job.right.depth >= 8 * kRowsPerPass &&
-                       job.right.stride == bytes(kType, job.right.lanes);
+  // The spacing orders the sums, so it must not depend on the columns, which threads split. An odd
+  // one keeps the streams out of each other's cache sets.
+  const bool spreads = is_float(kType) && job.right.depth >= 8 * kRowsPerPass;
   const std::int64_t spacing = spreads ? (job.right.depth / kRowsPerPass - 1) | 1 : 0;
   for (std::int64_t step = 0; step < spacing; ++step) add_rows(step, spacing);
   for (std::int64_t step = spacing * kRowsPerPass; step < job.right.depth; step += kRowsPerPass)
