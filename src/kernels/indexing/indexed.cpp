@@ -4,7 +4,10 @@
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <numeric>
 #include <type_traits>
+#include <utility>
+#include <vector>
 
 #include "kernels/table.h"
 #include "support/integers.h"
@@ -98,18 +101,32 @@ void add_at(const Places<Index>& places, DType dtype, const void* in, void* out,
 
 void add_rows(std::span<const std::int64_t> indices, const Matrix& in, float alpha,
               const MutableMatrix& out, const Context& context) {
-  const TileTable& steps = kernel_table(context.isa).tile;
-  const double cycles =
-      static_cast<double>(in.rows * (40 + in.columns)) / static_cast<double>(out.rows);
-  // Each thread passes over all the indices, and takes those of its own rows.
-  for_each_range(context, out.rows, cycles, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t row = 0; row < in.rows; ++row) {
-      if (indices[row] < begin || indices[row] >= end) continue;
-      const Tile total{out.at(indices[row], 0), 0, 1};
-      const std::array<Tile, 3> operands{{total,
-                                          {const_cast<std::byte*>(in.at(row, 0)), 0, 1},
+  const KernelTable& table = kernel_table(context.isa);
+  std::vector<std::int64_t> order(indices.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](std::int64_t row) { return std::pair(indices[row], row); });
+  const auto index_at = [&](std::int64_t place) { return indices[order[place]]; };
+  const auto cycles = static_cast<double>(40 + in.columns);
+  // The rows that share an index all go to the thread that has the first of them.
+  for_each_range(context, in.rows, cycles, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<WeightedRow> terms;
+    for (std::int64_t first = begin; first < end; ++first) {
+      const std::int64_t index = index_at(first);
+      if (first != 0 && index_at(first - 1) == index) continue;
+      std::byte* const total = out.at(index, 0);
+      terms.assign({{total, 1}});
+      for (std::int64_t i = first; i < in.rows && index_at(i) == index; ++i) {
+        terms.push_back({in.at(order[i], 0), alpha});
+      }
+      if (terms.size() > 2) {
+        table.element.mix(in.dtype, terms.data(), std::ssize(terms), total, in.columns);
+        continue;
+      }
+      // One addition has a faster loop.
+      const std::array<Tile, 3> operands{{{total, 0, 1},
+                                          {const_cast<std::byte*>(in.at(order[first], 0)), 0, 1},
                                           {reinterpret_cast<std::byte*>(&alpha), 0, 0}}};
-      steps.evaluate({1, in.columns}, Formula::kAdd, in.dtype, operands.data(), total);
+      table.tile.evaluate({1, in.columns}, Formula::kAdd, in.dtype, operands.data(), operands[0]);
     }
   });
 }

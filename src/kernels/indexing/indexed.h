@@ -39,7 +39,8 @@ template <class Index>
 void add_at(const Places<Index>& places, DType dtype, const void* in, void* out, bool is_new,
             const Context& context);
 
-/// Adds each row of `in`, times `alpha`, to the row of `out` that its index names, in order.
+/// Adds each row of `in`, times `alpha`, to the row of `out` that its index names. Each sum is
+/// taken in float32, in order, and rounded once.
 void add_rows(std::span<const std::int64_t> indices, const Matrix& in, float alpha,
               const MutableMatrix& out, const Context& context);
 

@@ -6,6 +6,7 @@
 
 #include "kernels/reduction/standardize.h"
 #include "torch/device/fallback/direct.h"
+#include "torch/device/hazards/stream_order.h"
 #include "torch/device/memory/strided_arrays.h"
 #include "torch/ops/core/kernel_call.h"
 
@@ -163,7 +164,9 @@ void update_running(const c10::IValue& running, const Floats& seen, double weigh
   for (std::size_t i = 0; i < seen.size(); ++i) {
     values[i] = static_cast<float>(momentum * weight * seen[i] + (1 - momentum) * values[i]);
   }
-  drop_packed_copies(filled(running.toTensor(), values).storage());
+  const at::Tensor written = filled(running.toTensor(), values);
+  drop_packed_copies(written.storage());
+  note_write(written);
 }
 
 DirectResults of_batch(const DirectCall& call) {

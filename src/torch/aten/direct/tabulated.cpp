@@ -82,8 +82,7 @@ DirectResults by_slopes(const DirectCall& call) {
 const DirectKernels kTabulatedKernels{
     {"acos acosh asin asinh atan atanh cos cosh elu elu_ erf erfc erfinv exp exp_ exp2 expm1 log "
      "log_ log10 log1p log2 logit mish mish_ sigmoid sigmoid_ silu silu_ sin sinc sinh softplus "
-     "tan "
-     "tanh tanh_",
+     "tan tanh tanh_",
      tabulated},
     {"silu_backward mish_backward softplus_backward", by_slopes<1>},
     {"elu_backward", by_slopes<5>},

@@ -57,6 +57,17 @@ def test_every_kind_of_operator_reads_and_writes(name, side):
         result.sum()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_batch_norm_writes_its_running_statistics(dtype, side):
+    x, mean, variance = (ones(*shape).to(dtype) for shape in ((2, 4, 16), (4,), (4,)))
+    npu.synchronize()
+    with npu.stream(side):
+        F.batch_norm(x, mean, variance, training=True)
+    for running in mean, variance:
+        with races():
+            running.sum()
+
+
 def recorded(stream):
     return stream.record_event()
 

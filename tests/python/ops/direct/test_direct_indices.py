@@ -38,6 +38,15 @@ def test_index_add_of_rows(tier, dtype):
     assert torch.equal(result.cpu(), x.double().index_add(0, index, source.double(), alpha=0.5))
 
 
+@every_float
+def test_index_add_rounds_each_sum_once(tier, dtype):
+    x, source = torch.randn(7, 45).to(dtype), torch.randint(4, (9001, 45)).to(dtype)
+    index = torch.randint(4, (9001,))
+    index[100] = 5
+    result = x.npu().index_add_(0, index.npu(), source.npu())
+    assert_rounds(result, x.double().index_add(0, index, source.double()))
+
+
 def test_an_update_out_of_range_is_refused():
     x, index = torch.zeros(2, 3).half().npu(), torch.tensor([[0], [3]]).npu()
     for update in x.scatter_, x.scatter_add_:
