@@ -101,10 +101,11 @@ DirectResults gradients_of(const DirectCall& call, std::size_t weight, c10::IntA
   return results;
 }
 
-/// The sizes of a layer norm's statistics. None if `x` does not end with `shape`.
+/// The sizes of a layer norm's statistics. None if `x` does not end with `shape`, or that is small.
 c10::DimVector row_sizes(const at::Tensor& x, c10::IntArrayRef shape) {
   const std::int64_t leading = x.dim() - std::ssize(shape);
   if (shape.empty() || leading < 0 || x.sizes().slice(leading) != shape) return {};
+  if (c10::multiply_integers(shape) < kMinArea) return {};
   c10::DimVector sizes(x.sizes().slice(0, leading));
   sizes.resize(x.dim(), 1);
   return sizes;
@@ -135,7 +136,6 @@ DirectResults of_layer_backward(const DirectCall& call) {
     return {};
   }
   const std::int64_t width = c10::multiply_integers(shape);
-  if (width < kMinArea) return {};
   const std::int64_t count = x.numel() / width;
   Operands operands{
       floats_of(call[5], width, 1), {}, floats_of(call[3], count), floats_of(call[4], count)};
