@@ -101,6 +101,8 @@ void Frame::detach_from(const Extent& extent) {
     for (const Register held : *needed) {
       Value& value = registers_[held];
       if (value.form != Form::kView || value.buffer) continue;
+      // An atomic operation's result is still its last one, whose buffer has been given back.
+      if (std::ranges::count(current_->results, held) > 0) continue;
       const Type& type = types_[held];
       const Range range =
           range_of(type.shape, std::bit_cast<std::int64_t>(value.data), value.strides);

@@ -31,6 +31,16 @@ bool is_indexing(const Operation& op) {
   return kNames.contains(op.name);
 }
 
+/// A window holds which argument it may reach, so arithmetic on its words would reach any memory.
+void require_intact_windows(const Operation& op) {
+  static const Family kOfWindows = window_operations();
+  if (kOfWindows.contains(op.name)) return;
+  if (op.name == "arith.select" && op.operand_types.at(0).shape.rank == 0) return;
+  require(std::ranges::none_of(op.operand_types, &Type::is_window) &&
+              std::ranges::none_of(op.result_types, &Type::is_window),
+          op.name, " takes no block pointer or tensor descriptor. Use tl.advance to move one");
+}
+
 /// One call of a function.
 struct Scope {
   std::unordered_map<std::string, Register> registers = {};
@@ -45,7 +55,12 @@ class Lowering {
     const Operation& kernel = functions.front();
     code_.name = kernel.text("sym_name");
     routine_ = &code_.body;
-    code_.body.parameters = fresh(kernel.regions.at(0).at(0).argument_types);
+    const std::vector<Type>& parameters = kernel.regions.at(0).at(0).argument_types;
+    if (std::ranges::any_of(parameters, &Type::is_window)) {
+      throw Unsupported("kernel " + code_.name +
+                        ": tensor descriptors made on the host are not implemented");
+    }
+    code_.body.parameters = fresh(parameters);
     invariants_.insert(code_.body.parameters.begin(), code_.body.parameters.end());
     Scope scope;
     inline_function(kernel, code_.body.parameters, {}, scope);
@@ -84,6 +99,11 @@ class Lowering {
     return made;
   }
 
+  bool have_equal_types(std::span<const Register> a, std::span<const Register> b) const {
+    const auto type_of = [&](Register held) { return code_.types[held]; };
+    return std::ranges::equal(a, b, {}, type_of, type_of);
+  }
+
   static void bind(Scope& scope, std::span<const std::string> names, const Registers& registers) {
     require(names.size() == registers.size(), "Triton's IR must pass ", names.size(),
             " values, but passes ", registers.size());
@@ -102,6 +122,8 @@ class Lowering {
 
   /// Returns its place, for land() to set a target that lies ahead.
   int jump(Registers unless = {}, int target = 0) {
+    require(unless.empty() || code_.types[unless[0]].shape.count() == 1, "kernel ", code_.name,
+            ": a condition must be a scalar, but is a block");
     recent_.clear();
     routine_->instructions.push_back({.operands = std::move(unless), .target = target});
     return here() - 1;
@@ -113,8 +135,7 @@ class Lowering {
   }
 
   void move(const Registers& from, const Registers& to) {
-    const auto type_of = [&](Register held) { return code_.types[held]; };
-    require(std::ranges::equal(from, to, {}, type_of, type_of), "kernel ", code_.name,
+    require(have_equal_types(from, to), "kernel ", code_.name,
             ": a variable must keep its type and shape on every path");
     if (to.empty()) return;
     routine_->instructions.push_back(
@@ -151,6 +172,7 @@ class Lowering {
     for (Type& type : op.result_types) type = widened(type);
     Meaning meaning;
     try {
+      require_intact_windows(op);
       meaning = op.name == "tt.reduce" || op.name == "tt.scan" ? combining(op) : meaning_of(op);
     } catch (const Unsupported& lack) {
       throw Unsupported(context(op) + lack.what());
@@ -326,6 +348,9 @@ class Lowering {
     Scope scope{.caller = &op.site};
     combiner.parameters = fresh(op.regions.at(0).at(0).argument_types);
     combiner.results = lower_region(op.regions[0], combiner.parameters, scope);
+    const auto first = std::span(combiner.parameters).first(op.operand_types.size());
+    require(have_equal_types(combiner.results, first),
+            "the combining function must return values of the types that it takes");
     optimise(combiner, code_);
     code_.cycles = cycles;
     lanes_ = outer_lanes;

@@ -32,6 +32,7 @@ def redirect_cuda(profile: type) -> None:
     _redirect_tensors()
     _redirect_modes()
     _redirect_distributed()
+    _redirect_triton()
     torch.serialization.register_package(0, lambda storage: None, _restore_cuda_storage)
     patch(torch.serialization, "_get_restore_location", _restore_by_npu_keys)
     _replace(torch.profiler, profile=profile)
@@ -104,6 +105,16 @@ def _redirect_cuda_module() -> None:
     # Beside Triton, Dynamo probes for a GPU's tensor memory accelerator by its compute capability.
     probes = (name for name in vars(_triton) if name.startswith("has_") and "_tma" in name)
     _replace(_triton, **dict.fromkeys(probes, lambda: False))
+
+
+def _redirect_triton() -> None:
+    """NVIDIA's driver would take the redirected `torch.cuda` for a GPU, and get every launch."""
+    try:
+        from triton.backends import backends
+    except ImportError:
+        return
+    if "nvidia" in backends:
+        _replace(backends["nvidia"].driver, is_active=staticmethod(lambda: False))
 
 
 def _redirect_tensors() -> None:

@@ -37,6 +37,9 @@ class Utilities:
         """The module, the function, and three figures of a GPU's."""
         return ir, ir, 0, 0, 0
 
+    def unload_module(self, ir: bytes) -> None:
+        pass
+
 
 def _run_time_leaves(types: Any, values: Any) -> Iterator[Any]:
     """The values that a kernel has parameters for: no constants, and a tuple's one by one."""

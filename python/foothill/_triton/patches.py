@@ -52,6 +52,9 @@ class _Generator(_StockGenerator):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.semantic = _Semantic(self.builder)
+        # MLIR verifies what it prints, and aborts at some ill-typed operations. An attribute of no
+        # dialect ends that early, and gives the generic form, which the interpreter reads.
+        self.module.set_attr("generic", self.builder.get_unit_attr())
 
     def call_Function(self, node: ast.AST, fn: Any, args: list[Any], kws: dict[str, Any]) -> Any:
         """Some functions take more types or more arguments, or give another type."""
@@ -104,6 +107,24 @@ class _Semantic(TritonSemantic):
     def not_(self, input: Any) -> Any:
         """Of an integer, it inverts every bit."""
         return self.invert(input)
+
+    def where(self, condition: Any, x: Any, y: Any) -> Any:
+        """Triton leaves this to the verifier, and crashes at a load through the result."""
+        if len({isinstance(each, tl.tensor) and each.dtype.is_ptr() for each in (x, y)}) > 1:
+            raise TypeError("where: the choices must have one type, but only one is a pointer")
+        return super().where(condition, x, y)
+
+    def gather(self, src: Any, index: Any, axis: int) -> Any:
+        """The IR's integers have no sign, and the interpreter reads an index as signed."""
+        return super().gather(src, self._as_signed(index), axis)
+
+    def histogram(self, input: Any, num_bins: int, mask: Any) -> Any:
+        """As for an index."""
+        return super().histogram(self._as_signed(input), num_bins, mask)
+
+    def _as_signed(self, values: Any) -> Any:
+        is_short = values.dtype.is_int_unsigned() and values.dtype.primitive_bitwidth < 32
+        return self.cast(values, tl.int32) if is_short else values
 
     def atom_red_typechecking_impl(self, ptr: Any, val: Any, mask: Any, op: str) -> Any:
         """Atomic operations take 8- and 16-bit types too."""

@@ -150,6 +150,7 @@ void require_one_shape(const Operation& op, const Type& type) {
 
 Meaning load_operation(const Operation& op) {
   require_one_shape(op, op.result_types.at(0));
+  require_mask(op, 1);
   const auto step = [all = uniform(1), zero = uniform(0)](Frame& frame) {
     const Access access{frame.result_type(), frame.operand(0), operand_or(frame, 1, all)};
     frame.set_result(load(frame, access, operand_or(frame, 2, zero)));
@@ -160,6 +161,7 @@ Meaning load_operation(const Operation& op) {
 
 Meaning store_operation(const Operation& op) {
   require_one_shape(op, op.operand_types.at(1));
+  require_mask(op, 2);
   return {[all = uniform(1)](Frame& frame) {
             prepare_to_write(frame, frame.operand(0));
             store(frame, {frame.type(1), frame.operand(0), operand_or(frame, 2, all)},
@@ -202,6 +204,12 @@ void for_each_run(const Frame& frame, const Access& access, Direction direction,
     }
     visit(first, bytes_at(address), next - first);
   }
+}
+
+void require_mask(const Operation& op, std::size_t i) {
+  if (i >= op.operand_types.size()) return;
+  require(op.operand_types[i] == Type{Element::kBool, op.operand_types[0].shape}, "the mask of ",
+          op.name, " must be boolean, and have the shape of the pointers");
 }
 
 void prepare_to_write(Frame& frame, const Value& pointers) {

@@ -28,6 +28,9 @@ using RunVisitor =
 void for_each_run(const Frame& frame, const Access& access, Direction direction,
                   const RunVisitor& visit);
 
+/// Checks the operation's mask, if it has one as its operand `i`.
+void require_mask(const Operation& op, std::size_t i);
+
 /// Must come before a write through these pointers, and before its operands are copied.
 void prepare_to_write(Frame& frame, const Value& pointers);
 

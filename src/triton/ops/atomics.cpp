@@ -56,6 +56,7 @@ std::optional<Function> function_of(std::int64_t code, Element element) {
 
 Meaning read_modify_write(const Operation& op) {
   require_like_result(op, 1);
+  require_mask(op, 2);
   const Element element = op.result_types[0].element;
   const std::int64_t size = size_of(element);
   return {[=, function = function_of(op.integer("atomic_rmw_op"), element)](Frame& frame) {

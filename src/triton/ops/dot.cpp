@@ -174,6 +174,9 @@ Meaning dot(const Operation& op) {
   require(left.element == right ||
               (is_float(right) && size_of(right) == 1 && size_of(left.element) == 1),
           "the operands of tt.dot must have one type");
+  require(batches_of(left.shape) == batches_of(op.operand_types[1].shape),
+          "the operands of tt.dot must have one batch size, but have ", batches_of(left.shape),
+          " and ", batches_of(op.operand_types[1].shape));
   const auto cycles = static_cast<double>(left.shape[left.shape.rank - 1]) / 16;
   if (is_float(left.element) && is_float(result.element) &&
       (left.element == Element::kFloat64) == (result.element == Element::kFloat64)) {

@@ -105,6 +105,13 @@ void concatenate(Frame& frame) {
   write_both(frame, {size_of(frame.type(0).element)}, frame.type(0).bytes());
 }
 
+template <void (*kStep)(Frame&)>
+Meaning of_two_blocks(const Operation& op) {
+  require(op.operand_types.at(0).element == op.operand_types.at(1).element, "the operands of ",
+          op.name, " must have one type");
+  return {kStep};
+}
+
 void split(Frame& frame) {
   Value half = strided(frame.operand(0), frame.type(0));
   const std::int64_t gap = std::exchange(half.strides[frame.type(0).shape.rank - 1], 0);
@@ -155,9 +162,9 @@ Family layout_operations() {
       {"tt.expand_dims", reshape},
       {"tt.reshape", reshape},
       {"tt.trans", transpose},
-      {"tt.join", plainly(join)},
+      {"tt.join", of_two_blocks<join>},
       {"tt.split", plainly(split)},
-      {"tt.cat", plainly(concatenate)},
+      {"tt.cat", of_two_blocks<concatenate>},
   };
 }
 

@@ -72,6 +72,8 @@ Meaning print(const Operation& op) {
 }
 
 Meaning assertion(const Operation& op) {
+  require(op.operand_types.at(0).element == Element::kBool,
+          "the condition of device_assert must be boolean");
   const auto step = [message = op.text("message")](Frame& frame) {
     const Type& type = frame.type(0);
     const Value truths = frame.dense_operand(0);

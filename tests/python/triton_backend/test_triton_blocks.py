@@ -194,6 +194,20 @@ def test_top_values_and_a_histogram():
     assert_equal(bins, x.bincount()[:7].int())
 
 
+def test_unsigned_bytes_index_up_to_255():
+    @triton.jit
+    def counts(a):
+        return tl.histogram(a, 256)
+
+    @triton.jit
+    def picked(a, b):
+        return tl.gather(a, b, 0)
+
+    x, indices = torch.randn(256), torch.randint(0, 256, (256,), dtype=torch.uint8)
+    assert_equal(mapped(counts, indices, dtype=torch.int64), indices.bincount(minlength=256))
+    assert_equal(mapped(picked, x, indices), x[indices.long()])
+
+
 def test_slices_are_values():
     @triton.jit
     def kernel(x, out):

@@ -145,6 +145,23 @@ def test_triton_is_as_it_was_until_a_kernel_is_compiled(run_python):
     """)
 
 
+def test_a_script_for_cuda_launches_on_the_npu(run_python):
+    run_python("""
+        import torch
+        import triton
+        import triton.language as tl
+        from torch_npu.contrib import transfer_to_npu
+
+        @triton.jit
+        def mark(out):
+            tl.store(out, 7)
+
+        out = torch.zeros(1, device="cuda")
+        mark[(1,)](out)
+        assert out.item() == 7
+    """)
+
+
 def test_a_dormant_foothill_leaves_triton_alone(run_python):
     run_python(
         """

@@ -22,11 +22,7 @@ def _dialect_hash() -> str:
 
 def _print_generic(module: Any, metadata: dict[str, Any]) -> bytes:
     """No pass runs, since MLIR's verifier would refuse most of Ascend's block sizes."""
-    from triton._C.libtriton import ir
-
     metadata.update(name=module.get_entry_func_name(), shared=0)
-    # MLIR prints the generic form of what does not verify, as an attribute of no dialect does not.
-    module.set_attr("generic", ir.builder(module.context).get_unit_attr())
     return str(module).encode()
 
 
