@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "fixtures.h"
-#include "kernels/quantize/scaled_weights.h"
+#include "kernels/quantize/scaled_matmul.h"
 
 namespace foothill::test {
 namespace {

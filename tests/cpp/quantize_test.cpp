@@ -9,8 +9,8 @@
 #include <string>
 
 #include "fixtures.h"
-#include "kernels/quantize/decoding_matmul.h"
 #include "kernels/quantize/groupwise_matmul.h"
+#include "kernels/quantize/scaled_matmul.h"
 
 namespace foothill::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "kernels/quantize/scaled_weights.h"
+#include "kernels/quantize/scaled_matmul.h"
 
 #include <array>
 #include <cmath>

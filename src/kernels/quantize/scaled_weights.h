@@ -1,5 +1,3 @@
-// Products of floats with quantised weights, which are never dequantised whole.
-
 #pragma once
 
 #include "foothill/matmul.h"
@@ -34,9 +32,5 @@ struct ScaledWeights {
 /// Weights are rounded to the left operand's type, except integers beside up to this many rows:
 /// then the scales apply to each group's float32 sum.
 inline constexpr std::int64_t kMaxUnroundedRows = 4;
-
-/// matmul() for a left operand of floats. The caller has checked the arguments.
-void matmul_scaled(const Matrix& left, const ScaledWeights& right, const MutableMatrix& out,
-                   const Epilogue& epilogue, const Context& context);
 
 }  // namespace foothill

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "kernels/quantize/groupwise_matmul.h"
-#include "kernels/quantize/scaled_weights.h"
+#include "kernels/quantize/scaled_matmul.h"
 #include "kernels/rowwise/activation.h"
 #include "kernels/table.h"
 #include "support/memory.h"

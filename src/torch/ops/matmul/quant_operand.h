@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "kernels/quantize/decoding_matmul.h"
+#include "kernels/quantize/scaled_matmul.h"
 #include "torch/ops/matmul/matmul_arguments.h"
 #include "torch/ops/matmul/matrix_stack.h"
 

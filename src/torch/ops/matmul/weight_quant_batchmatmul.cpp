@@ -1,6 +1,6 @@
 // Weight-only quantisation: x @ ((weight + antiquant_offset) * antiquant_scale) + bias.
 
-#include "kernels/quantize/scaled_weights.h"
+#include "kernels/quantize/scaled_matmul.h"
 #include "support/integers.h"
 #include "torch/ops/core/operator.h"
 #include "torch/ops/matmul/quant_operand.h"

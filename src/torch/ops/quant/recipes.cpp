@@ -5,8 +5,8 @@
 
 #include <c10/util/accumulate.h>
 
-#include "kernels/quantize/decoding_matmul.h"
 #include "kernels/quantize/quantize.h"
+#include "kernels/quantize/scaled_matmul.h"
 #include "kernels/quantize/scales.h"
 #include "kernels/table.h"
 #include "support/integers.h"

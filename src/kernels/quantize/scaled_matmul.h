@@ -1,3 +1,5 @@
+// Products with quantised operands, which are never dequantised whole.
+
 #pragma once
 
 #include "foothill/matmul.h"
@@ -19,15 +21,14 @@ struct ScaledCodes {
   ScaledWeights weights() const;
 };
 
+/// matmul() for a left operand of floats. The caller has checked the arguments.
+void matmul_scaled(const Matrix& left, const ScaledWeights& right, const MutableMatrix& out,
+                   const Epilogue& epilogue, const Context& context);
+
 /// `out = epilogue(left @ right)`, summed in float32. `working` is a float type that holds both
 /// operands. bfloat16 holds every small float exactly, also when scaled by a power of two, and E2M1
 /// scaled by E4M3.
 void decoding_matmul(const ScaledCodes& left, ScaledWeights right, DType working,
                      const MutableMatrix& out, const Epilogue& epilogue, const Context& context);
-
-/// matmul_scaled() for many rows and no offsets. Each weight is dequantised once, to the left
-/// operand's type, a panel at a time.
-void multiply_by_panels(const Matrix& left, const ScaledWeights& right, const MutableMatrix& out,
-                        const Epilogue& epilogue, const Context& context);
 
 }  // namespace foothill
