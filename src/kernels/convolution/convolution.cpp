@@ -116,7 +116,8 @@ void convolution_weight_gradient(const Convolution& shape, const void* input, co
     return matmul(as_rows(target, shape.batch).transposed(), images,
                   {weight, shape.dtype, shape.output_channels, images.columns}, {}, context);
   }
-  const std::int64_t side = choose_tile_side(pass);
+  // In tiles, a filter's nine gradients share their rounding errors, which float32 would show.
+  const std::int64_t side = shape.dtype == DType::kFloat32 ? 0 : choose_tile_side(pass);
   if (side == 0 || !fit_tiles(pass, Tiling(pass, side), target, weight))
     fit_directly(pass, target, weight);
 }

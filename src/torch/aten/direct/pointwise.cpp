@@ -101,7 +101,10 @@ class Operands {
     } else {
       const std::optional<double> scalar = scalar_in(tensor);
       if (!scalar) return false;
-      if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) promote(dimensionless_);
+      if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+        if (dtype == at::kLong) return false;  // addcdiv refuses two of these.
+        promote(dimensionless_);
+      }
       return add_constant(*scalar);
     }
     ++count_;

@@ -175,6 +175,7 @@ def test_wrong_calls_get_pytorchs_errors():
         (lambda: x.fill_(1e9), "without overflow"),
         (lambda: x - (x > 0), "bool tensor"),
         (lambda: x.lerp(x.float(), 0.5), "dtype"),
+        (lambda: x.addcdiv(*[torch.tensor(3).npu()] * 2), "Integer division"),
         (lambda: x + x.cpu(), "same device"),
         (lambda: torch.cat([x, x[:, :3]]), "must match except"),
         (lambda: x.index_select(0, torch.tensor([4]).npu()), "out of"),
