@@ -16,12 +16,13 @@ using enum Distribution::Kind;
 /// For arguments that begin with `self` and end with `generator`.
 DirectResults fill(const DirectCall& call, Distribution distribution) {
   const at::Tensor& self = call.tensor(0);
-  if (!self.is_non_overlapping_and_dense()) return {};
+  const at::Tensor out = call.is_in_place() ? self : call.result(self.sizes(), self.scalar_type());
+  if (!out.is_non_overlapping_and_dense()) return {};
   const RandomStream stream =
       next_stream(call.arguments.back().toOptional<at::Generator>(), call.device);
-  draw(distribution, key_of(stream), array_of(self).dtype, output_data(self), self.numel(),
+  draw(distribution, key_of(stream), array_of(out).dtype, output_data(out), out.numel(),
        kernel_context());
-  return {self};
+  return {out};
 }
 
 DirectResults bernoulli(const DirectCall& call) {
@@ -50,8 +51,9 @@ DirectResults normal(const DirectCall& call) {
               {kNormal, static_cast<float>(call[1].toDouble()), static_cast<float>(deviation)});
 }
 
+// A traced bernoulli_ becomes bernoulli.p, which must draw the same. The others are composites.
 const DirectKernels kKernels{
-    {"bernoulli_.float", bernoulli}, {"uniform_", uniform}, {"normal_", normal}};
+    {"bernoulli_.float bernoulli.p", bernoulli}, {"uniform_", uniform}, {"normal_", normal}};
 
 }  // namespace
 }  // namespace foothill::npu::direct::draws
