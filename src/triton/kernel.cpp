@@ -46,7 +46,7 @@ class Supervisor {
 
  private:
   using Clock = std::chrono::steady_clock;
-  struct Stopped {};
+  struct Stopped : std::exception {};
   static constexpr std::chrono::milliseconds kPeriod{50};
   static constexpr std::chrono::microseconds kSpin{2000};  ///< How long a wait spins.
 

@@ -153,7 +153,8 @@ class Lowering {
     for (auto known = first; known != last; ++known) {
       if (code_.types[known->second] == type) return known->second;
     }
-    if (is_invariant && (prologue_bytes_ += type.bytes()) > kMaxPrologueBytes) {
+    if (is_invariant) prologue_bytes_ += type.bytes();
+    if (is_invariant && prologue_bytes_ > kMaxPrologueBytes) {
       return emit(std::move(op), operands)[0];
     }
     if (is_invariant) routine_ = &code_.prologue;

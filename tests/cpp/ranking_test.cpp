@@ -134,8 +134,10 @@ TEST_P(Ranking, FiltersKeepTheLikeliestInOrder) {
     if (k > 0) kept.resize(k);
     const std::vector<double> shares = softmax_of(x, row, kept);
     std::size_t count = 1;
-    for (double sum = shares[0]; count < kept.size() && sum < p; sum += shares[count++]) {
+    double sum = shares[0];
+    while (count < kept.size() && sum < p) {
       if (min_p >= 1 || shares[count] < min_p * shares[0]) break;
+      sum += shares[count++];
     }
     kept.resize(count);
     EXPECT_EQ(found[row], kept) << row;

@@ -126,7 +126,8 @@ void sum_channels(const Matrix& planes, std::int64_t channels, void* sums, const
   constexpr std::int64_t kPiece = 4096;
   const KernelTable& table = kernel_table(context.isa);
   std::vector<float> wide(channels);
-  const auto cycles = static_cast<double>(planes.rows / channels * (planes.columns / 8 + 16));
+  const std::int64_t batch = planes.rows / channels;
+  const double cycles = static_cast<double>(batch * (planes.columns + 128)) / 8;
   for_each_range(context, channels, cycles, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t channel = begin; channel < end; ++channel) {
       double total = 0;

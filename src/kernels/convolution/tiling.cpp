@@ -152,7 +152,7 @@ bool Tiling::is_even() const {
   const std::int64_t stride = larger(pass_.target_size(2) + 2, width + padding_[2]);
   const std::int64_t count = pass_.shape.batch * pass_.shape.groups * depth * bands;
   std::atomic<bool> even = true;
-  const auto cycles = static_cast<double>(band_rows * width * (pass_.source_channels() / 4 + 8));
+  const double cycles = static_cast<double>(band_rows * width * (pass_.source_channels() + 32)) / 4;
   for_each_range(pass_.context, count, cycles, [&](std::int64_t begin, std::int64_t end) {
     const Scratch dense((band_rows * width + kSpareFloats) * kWordBytes);
     std::vector<float> padded;

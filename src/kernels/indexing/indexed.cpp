@@ -80,7 +80,7 @@ void add_at(const Places<Index>& places, DType dtype, const void* in, void* out,
   const auto convert = kernel_table(context.isa).convert;
   const Matrix terms{in, dtype, places.rows, places.count};
   const MutableMatrix totals{out, dtype, places.rows, places.length};
-  const auto cycles = static_cast<double>(50 + 2 * places.count + places.length / 2);
+  const double cycles = 50 + static_cast<double>(4 * places.count + places.length) / 2;
   for_each_range(context, places.rows, cycles, [&](std::int64_t begin, std::int64_t end) {
     const Scratch memory(bytes(DType::kFloat32, places.length + places.count));
     float* const sums = memory.data<float>();

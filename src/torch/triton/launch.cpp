@@ -25,9 +25,10 @@ void check_grid(const TritonLaunch& launch) {
   const std::string& name = launch.kernel->name();
   std::int64_t programs = 1;
   for (const std::int64_t size : launch.grid) {
-    TORCH_CHECK_VALUE(size >= 0 && size <= INT32_MAX && (programs *= size) <= INT32_MAX, name,
+    TORCH_CHECK_VALUE(size >= 0 && size <= INT32_MAX && programs * size <= INT32_MAX, name,
                       ": the grid must have 0 to ", INT32_MAX, " programs, but got ",
                       c10::IntArrayRef(launch.grid));
+    programs *= size;
   }
   if (programs <= kMaxPrograms) return;
   // Programs set this as they run, so it is read each time.

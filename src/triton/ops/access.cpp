@@ -138,8 +138,8 @@ void store_tile(const Frame& frame, const Access& access, const Tile& tile, cons
 }
 
 /// The operand `i` if there is one, and else `absent`.
-const Value& operand_or(const Frame& frame, std::size_t i, const Value& absent) {
-  return i < frame.operand_count() ? frame.operand(i) : absent;
+const Value& operand_or(const Frame& frame, std::size_t i, const Value* absent) {
+  return i < frame.operand_count() ? frame.operand(i) : *absent;
 }
 
 void require_one_shape(const Operation& op, const Type& type) {
@@ -152,8 +152,8 @@ Meaning load_operation(const Operation& op) {
   require_one_shape(op, op.result_types.at(0));
   require_mask(op, 1);
   const auto step = [all = uniform(1), zero = uniform(0)](Frame& frame) {
-    const Access access{frame.result_type(), frame.operand(0), operand_or(frame, 1, all)};
-    frame.set_result(load(frame, access, operand_or(frame, 2, zero)));
+    const Access access{frame.result_type(), frame.operand(0), operand_or(frame, 1, &all)};
+    frame.set_result(load(frame, access, operand_or(frame, 2, &zero)));
   };
   // A volatile load is there to see another program's store.
   return {step, op.integer("isVolatile") != 0 ? Effect::kOrdered : Effect::kReads};
@@ -164,7 +164,7 @@ Meaning store_operation(const Operation& op) {
   require_mask(op, 2);
   return {[all = uniform(1)](Frame& frame) {
             prepare_to_write(frame, frame.operand(0));
-            store(frame, {frame.type(1), frame.operand(0), operand_or(frame, 2, all)},
+            store(frame, {frame.type(1), frame.operand(0), operand_or(frame, 2, &all)},
                   frame.operand(1));
           },
           Effect::kWrites};

@@ -40,6 +40,7 @@ void loop_of(const Strip& strip) {
     const std::array in{static_cast<const In*>(strip.in[kOperand])...};
     auto* out = static_cast<Out*>(strip.out);
     for (std::int64_t i = 0, count = strip.count; i < count; ++i) {
+      // NOLINTNEXTLINE(performance-type-promotion-in-math-fn): float64 gives the nearest float32.
       out[i] = static_cast<Out>(kFunction(in[kOperand][i]...));
     }
   }(std::make_index_sequence<kArity>());

@@ -53,7 +53,8 @@ DirectResults power(const DirectCall& call) {
 
 /// From its result, the slope is known only if it is not negative.
 DirectResults leaky_relu_backward(const DirectCall& call) {
-  if (call[3].toBool() && !(call[2].isDouble() && call[2].toDouble() >= 0)) return {};
+  const bool keeps_sign = call[2].isDouble() && call[2].toDouble() >= 0;
+  if (call[3].toBool() && !keeps_sign) return {};
   return pointwise(call, kLeaky, {value(1), value(0), value(2)});
 }
 

@@ -28,7 +28,8 @@ DirectResults fill(const DirectCall& call, Distribution distribution) {
 DirectResults bernoulli(const DirectCall& call) {
   const c10::ScalarType dtype = call.tensor(0).scalar_type();
   const double p = call[1].toDouble();
-  if ((!is_kernel_float(dtype) && dtype != at::kBool) || !(p >= 0 && p <= 1)) return {};
+  const bool is_probability = p >= 0 && p <= 1;
+  if ((!is_kernel_float(dtype) && dtype != at::kBool) || !is_probability) return {};
   return fill(call, {kBernoulli, static_cast<float>(p)});
 }
 
