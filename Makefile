@@ -7,6 +7,10 @@ BUILD := build/extension
 GOOGLETEST := $(CURDIR)/build/googletest
 CXX_FILES = $(shell find $(wildcard bench examples include src tests) -name '*.cpp' -o -name '*.h')
 
+WORKERS := --numprocesses auto --maxprocesses 4
+# The workers share the cores, so their idle threads must not spin.
+test test-old-torch: export OMP_WAIT_POLICY := passive
+
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # An editable install: changes to Python files take effect at once, changes to C++ at the next make.
@@ -14,7 +18,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 INSTALL := $(BIN)/pip install --verbose --no-build-isolation --editable . -Cbuild-dir=$(BUILD)
 
 .PHONY: build build-tests demo test test-package test-sanitized test-emulated
-.PHONY: test-old-torch lint lint-workflows format clean
+.PHONY: test-old-torch conda-tools lint lint-workflows format clean
 .NOTPARALLEL:
 
 build: .venv/has-build
@@ -31,7 +35,7 @@ demo: build
 
 test: build-tests .venv/has-test
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4
+	$(BIN)/pytest -q $(WORKERS)
 
 test-package: build-tests
 	tools/test_package.sh $(BUILD)
@@ -45,14 +49,17 @@ test-emulated: build-tests
 
 # PyTorch 2.10, which vllm-ascend and LLaMA-Factory pin.
 test-old-torch:
-	tools/test_torch.sh build 2.10 tests/python/device tests/python/pytorch --numprocesses auto --maxprocesses 4
+	tools/test_torch.sh build 2.10 tests/python/device tests/python/pytorch $(WORKERS)
 
-build/actionlint/bin/actionlint:
-	micromamba create --yes --quiet --prefix "$(CURDIR)/build/actionlint" \
-	  --override-channels --channel conda-forge actionlint shellcheck
+# Programs that pip does not have.
+build/tools/bin/actionlint:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/build/tools" \
+	  --override-channels --channel conda-forge actionlint ccache shellcheck
 
-lint-workflows: build/actionlint/bin/actionlint
-	$< -shellcheck build/actionlint/bin/shellcheck
+conda-tools: build/tools/bin/actionlint
+
+lint-workflows: conda-tools
+	build/tools/bin/actionlint -shellcheck build/tools/bin/shellcheck
 
 lint: build-tests .venv/has-lint .venv/has-test
 	$(BIN)/ruff format --check .
