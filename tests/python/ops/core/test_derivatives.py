@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_npu
+from releases import needs
 from samples import half, int32, single, trained
 from torch.testing import assert_close
 
@@ -194,7 +195,14 @@ def test_a_gradient_penalty_raises_where_there_is_no_second_derivative(name, fun
         penalty_gradients(function, [single(1, 2, 16, 16)])
 
 
-@both_modes
+@pytest.mark.parametrize(
+    "mode",
+    [
+        lambda f: f,
+        pytest.param(compiled, marks=needs("2.10", "a graph that saves a copy, not its source")),
+    ],
+    ids=["eager", "compiled"],
+)
 @pytest.mark.parametrize(
     "function",
     [

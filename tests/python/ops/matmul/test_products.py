@@ -3,6 +3,7 @@
 import pytest
 import torch
 from float_products import check, every_dtype, on_the_chosen_gemm, random, without_pytorchs_gemm
+from releases import needs
 
 from foothill import allow_hazards
 
@@ -148,7 +149,7 @@ def test_int_mm_is_exact(tier):
     assert result.dtype == torch.int32 and torch.equal(result.cpu().long(), a.long() @ b.long())
 
 
-has_grouped_mm = pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="PyTorch lacks it")
+has_grouped_mm = needs("2.8", "_grouped_mm")
 ENDS = [8, 8, 48, 56]
 CUTS = [slice(*ends) for ends in zip([0, *ENDS[:-1]], ENDS, strict=True)]
 GROUPED = {
