@@ -78,12 +78,17 @@ def test_a_cpu_program_is_undisturbed(run_forking):
 
 def test_backward_works_on_any_thread_even_if_one_ran_before_the_device_came(run_python):
     code = """
-        import concurrent.futures, torch
+        import concurrent.futures, os, threading, time, torch
         def gradient(device):
             x = torch.ones(1, device=device, requires_grad=True)
             return torch.autograd.grad((x * 3).sum(), x)[0].item()
         gradient("cpu")
         import torch_npu
-        assert concurrent.futures.ThreadPoolExecutor().submit(gradient, "npu:1").result() == 3
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            assert pool.submit(gradient, "npu:1").result() == 3
+            thread = pool.submit(threading.get_native_id).result()
+        # PyTorch 2.12 aborts if a thread that ran backward, on any device, ends as Python exits.
+        while os.path.exists(f"/proc/self/task/{thread}"):
+            time.sleep(0.01)
         """
     run_python(code, TORCH_DEVICE_BACKEND_AUTOLOAD=0)
