@@ -46,7 +46,9 @@ void destroy_backends_without_gil() {
   static const auto deallocate = type->dealloc;
   type->dealloc = [](pybind11::detail::value_and_holder& instance) {
     const pybind11::error_scope pending_error;
-    Holder backend = instance.holder_constructed() ? instance.holder<Holder>() : Holder();
+    // Moved, because in PyTorch 2.14 a second owner would revive the Python object.
+    Holder backend;
+    if (instance.holder_constructed()) backend = std::move(instance.holder<Holder>());
     deallocate(instance);
     const pybind11::gil_scoped_release released;
     backend.reset();
