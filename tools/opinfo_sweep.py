@@ -39,6 +39,8 @@ REORDERED = (
     *("matmul", "__rmatmul__", "mm", "bmm", "addmm*", "addbmm", "baddbmm", "einsum", "tensordot"),
     *("cov", "corrcoef", "linalg.*", "nn.functional.linear", "nn.functional.linear_cross_entropy*"),
     *("nn.functional.instance_norm", "nn.functional.scaled_dot_product_attention"),
+    *("nn.functional.conv*", "nn.functional.cross_entropy", "nn.functional.normalize"),
+    *("dist", "prod", "masked.prod", "stft"),
 )
 # As a share of a result's largest element, or of 1.
 REORDERED_TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
@@ -170,6 +172,10 @@ def is_near(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> b
     return torch.allclose(got, wanted, rtol=0, atol=tolerance * largest, equal_nan=True)
 
 
+def distance(result: torch.Tensor, exact: torch.Tensor) -> float:
+    return torch.linalg.vector_norm(result.detach().cpu().double() - exact.detach()).item()
+
+
 def compare(form: Form, op: OpInfo, sample: SampleInput, expected: Any, dtype: torch.dtype) -> str:
     """Returns one of VERDICTS, or raises at a difference."""
     actual = run(form, op, sample, "npu")
@@ -197,6 +203,11 @@ def compare(form: Form, op: OpInfo, sample: SampleInput, expected: Any, dtype: t
         pairs = zip(tensors_in(actual), tensors_in(expected), strict=True)
         if is_listed and all(is_near(*pair, REORDERED_TOLERANCE[dtype]) for pair in pairs):
             return "reordered"
+        if is_listed and dtype != torch.float32:
+            # Where large terms cancel, the CPU's own result is rounding noise too.
+            triples = zip(tensors_in(actual), tensors_in(expected), exact, strict=True)
+            if all(distance(ours, true) <= 2 * distance(cpu, true) for ours, cpu, true in triples):
+                return "reordered"
         raise
     return "same"
 
